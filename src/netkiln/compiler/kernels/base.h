@@ -47,11 +47,22 @@
 #define NK_PREFETCH(address) ((void)(address))
 #endif
 
-/* Stops the compiler from regrouping a chain of integer sums on x86, which would need more registers than there are. */
+/* These hide from a compiler for x86 where a value came from. It then keeps a vector in one register, where it would
+ * load it again for each use, or regroup a chain of sums into more registers than there are. And it reaches a tile from
+ * one address by constant distances, where gcc would keep an address for each row, and spill the weights for them. */
 #if defined(__GNUC__) && defined(__AVX2__) && !defined(NK_EMULATED_INTRINSICS)
-#define NK_KEEP_IN_ORDER(vector) __asm__("" : "+v"(vector))
+#define NK_HOLD_VECTOR(vector) __asm__("" : "+v"(vector))
+#define NK_HOLD(value) __asm__("" : "+r"(value))
 #else
-#define NK_KEEP_IN_ORDER(vector) ((void)0)
+#define NK_HOLD_VECTOR(vector) ((void)0)
+#define NK_HOLD(value) ((void)0)
+#endif
+
+/* One instruction that adds a product to `sum` in its own register. Given an intrinsic, gcc moves the sums of a full
+ * tile from register to register, and through the stack, which costs up to a third of the speed. */
+#if defined(__GNUC__) && !defined(__clang__) && defined(__AVX2__) && !defined(NK_EMULATED_INTRINSICS)
+#define NK_IN_PLACE(instruction, registers, sum, a, b) \
+    __asm__(instruction " {%2, %1, %0|%0, %1, %2}" : "+" registers(sum) : registers(a), registers(b))
 #endif
 
 /* Ends a step of a product. On Arm, gcc would otherwise load the next step's operands early, and run out of registers. */

@@ -40,9 +40,20 @@ NK_INLINE nk_range nk_task_pixels(const nk_blocking *b, const nk_task *task) {
     return b->per_row ? nk_share(task, 0, b->per_row) : (nk_range){0, b->out.h * b->out.w};
 }
 
+/* Whether a task's last tile can run past its pixels. */
+NK_INLINE int nk_is_ragged(const nk_blocking *b) { return (b->per_row ? b->per_row : b->out.h * b->out.w) % b->tile.rows != 0; }
+
+/* In a single column of pixels, such a tile is moved back instead. It stays in its block, which no other worker writes. */
+NK_INLINE int nk_moves_back(const nk_blocking *b) {
+    return nk_is_ragged(b) && b->out.w == 1 && !b->staged_w && (b->per_row ? b->per_row : b->out.h) > b->tile.rows;
+}
+
+/* A block has at least this many pixels. Fewer join the block before them. */
+NK_INLINE int nk_least_block(const nk_blocking *b) { return nk_moves_back(b) ? b->tile.rows : 1; }
+
 NK_INLINE nk_range nk_task_units(const nk_blocking *b, const nk_task *task) {
     const nk_range pixels = nk_task_pixels(b, task);
-    const int units = NK_CEIL_DIV(pixels.last - pixels.first, b->block) * b->groups * nk_panels(b);
+    const int units = (pixels.last - pixels.first - nk_least_block(b) + b->block) / b->block * b->groups * nk_panels(b);
     return b->per_row ? (nk_range){0, units} : nk_share(task, units, 0);
 }
 
@@ -51,9 +62,9 @@ NK_INLINE nk_block nk_take_block(const nk_blocking *b, const nk_task *task, nk_r
     const nk_range pixels = nk_task_pixels(b, task);
     const int panels = nk_panels(b), panel = units->first % panels, count = NK_MIN(panels - panel, units->last - units->first);
     const int group = units->first / panels % b->groups, begin = pixels.first + units->first / panels / b->groups * b->block;
+    const int end = pixels.last - begin < b->block + nk_least_block(b) ? pixels.last : begin + b->block;
     units->first += count;
-    return (nk_block){b->staged_w ? (unsigned)(begin / b->out.w) : 0, (unsigned)begin, (unsigned)NK_MIN(begin + b->block, pixels.last),
-                      group, {panel, panel + count}};
+    return (nk_block){b->staged_w ? (unsigned)(begin / b->out.w) : 0, (unsigned)begin, (unsigned)end, group, {panel, panel + count}};
 }
 
 NK_INLINE int nk_is_narrow(const nk_blocking *b, int panel) {
@@ -77,27 +88,49 @@ NK_INLINE ptrdiff_t nk_run_start(const nk_blocking *b, int ky, int kx) {
     return ky * b->window.dilation_h * nk_source_row(b) + kx * b->window.dilation_w * nk_source_pixel(b);
 }
 
-/* Whether a task's last tile can run past its pixels. */
-NK_INLINE int nk_is_ragged(const nk_blocking *b) { return (b->per_row ? b->per_row : b->out.h * b->out.w) % b->tile.rows != 0; }
-
-/* The distance in the output between a tile's pixels, or 0 if it varies. */
-NK_INLINE ptrdiff_t nk_tile_step(const nk_blocking *b) {
-    return b->out.w % b->tile.rows == 0 ? b->out.pixel : b->out.w == 1 && !nk_is_ragged(b) ? b->out.row : 0;
+/* From each pixel of a tile to the next, or (0, 0) if that varies. */
+NK_INLINE nk_point nk_tile_direction(const nk_blocking *b) {
+    const int across = b->out.w % b->tile.rows == 0;
+    return (nk_point){!across && b->out.w == 1 && (!nk_is_ragged(b) || nk_moves_back(b)), across};
 }
+
+NK_INLINE int nk_is_regular(const nk_blocking *b) { return nk_tile_direction(b).y || nk_tile_direction(b).x; }
 
 /* Row `r` of the tile that starts at pixel `first`. Rows past the end repeat the last pixel, and store it again. */
 NK_INLINE nk_point nk_tile_pixel(const nk_blocking *b, nk_block block, unsigned first, int r) {
     const unsigned width = (unsigned)b->out.w, rows = (unsigned)b->tile.rows;
-    /* A tile that never leaves its row has its pixels at constant distances. */
-    if (width % rows == 0) return (nk_point){first / width, (ptrdiff_t)(first % width) + r};
-    const int ragged = nk_is_ragged(b);
-    if (width == 1 && !ragged) return (nk_point){(ptrdiff_t)first + r, 0};
-    const unsigned pixel = ragged ? NK_MIN(first + (unsigned)r, block.end - 1) : first + (unsigned)r;
+    if (nk_tile_direction(b).x) return (nk_point){first / width, (ptrdiff_t)(first % width) + r};
+    if (nk_tile_direction(b).y) return (nk_point){(ptrdiff_t)(nk_moves_back(b) ? NK_MIN(first, block.end - rows) : first) + r, 0};
+    const unsigned pixel = nk_is_ragged(b) ? NK_MIN(first + (unsigned)r, block.end - 1) : first + (unsigned)r;
     return (nk_point){pixel / width, pixel % width};
 }
 
-NK_INLINE ptrdiff_t nk_window_start(const nk_blocking *b, nk_block block, nk_point at) {
-    return (at.y - (ptrdiff_t)block.top) * b->window.stride_h * nk_source_row(b) + at.x * b->window.stride_w * nk_source_pixel(b);
+NK_INLINE ptrdiff_t nk_window_at(const nk_blocking *b, ptrdiff_t y, ptrdiff_t x) {
+    return y * b->window.stride_h * nk_source_row(b) + x * b->window.stride_w * nk_source_pixel(b);
+}
+
+/* Where the window of a tile's first pixel starts in what the products read. Each row's is `apart` from there. */
+NK_INLINE ptrdiff_t nk_tile_windows(const nk_blocking *b, nk_block block, unsigned first, ptrdiff_t apart[NK_MAX_ROWS]) {
+    const nk_point corner = nk_tile_pixel(b, block, first, 0), direction = nk_tile_direction(b);
+    NK_UNROLL for (int r = 0; r < b->tile.rows; r++) {
+        const nk_point at = nk_tile_pixel(b, block, first, r);
+        apart[r] = nk_is_regular(b) ? r * nk_window_at(b, direction.y, direction.x) : nk_window_at(b, at.y - corner.y, at.x - corner.x);
+        if (r && !nk_is_regular(b)) NK_HOLD(apart[r]);
+    }
+    return nk_window_at(b, corner.y - (ptrdiff_t)block.top, corner.x);
+}
+
+/* The steps of a product in each pass of its loop. With two, clang spills, and so does gcc for x86 and 32-bit Arm. */
+#if defined(__clang__) || defined(__AVX2__) || defined(__arm__)
+#define NK_STEPS_A_PASS 1
+#else
+#define NK_STEPS_A_PASS 2
+#endif
+
+/* Fetches the part of the next panel that is due in one pass. */
+NK_INLINE uintptr_t nk_fetch_ahead(const nk_blocking *b, uintptr_t ahead) {
+    NK_UNROLL for (int line = 0; line < NK_CEIL_DIV(b->prefetch * NK_STEPS_A_PASS, 64); line++) NK_PREFETCH(ahead + (uintptr_t)line * 64);
+    return ahead + (uintptr_t)(b->prefetch * NK_STEPS_A_PASS);
 }
 
 /* The input rows, padding included, that a block reads, and the staged columns that lie inside the image. */

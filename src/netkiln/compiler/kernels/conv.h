@@ -11,6 +11,26 @@ typedef struct {
     nk_epilogue epilogue;
 } nk_conv_layer;
 
+NK_INLINE void nk_conv_finish(const nk_conv_layer *l, nk_conv_operands o, nk_block block, unsigned first, int c, int channels,
+                              nk_vec sums[NK_MAX_ROWS][NK_MAX_VECTORS]) {
+    const nk_blocking *b = &l->blocking;
+    const int rows = b->tile.rows, vectors = NK_CEIL_DIV(channels, NK_LANES);
+    const nk_point corner = nk_tile_pixel(b, block, first, 0), direction = nk_tile_direction(b);
+    nk_conv_operands here = nk_operands_at(&l->epilogue, &b->out, o, corner.y, corner.x, c);
+    NK_UNROLL for (int v = 0; v < vectors; v++) {
+        const nk_vec bias = nk_bias(here, v * NK_LANES);
+        NK_UNROLL for (int r = 0; r < rows; r++) sums[r][v] = nk_add(sums[r][v], bias);
+    }
+    NK_UNROLL for (int r = 0; r < rows; r++) {
+        const nk_point at = nk_tile_pixel(b, block, first, r);
+        if (r && !nk_is_regular(b)) here = nk_operands_at(&l->epilogue, &b->out, o, at.y, at.x, c);
+        NK_UNROLL for (int v = 0; v < vectors; v++) {
+            const int count = NK_MIN(NK_LANES, channels - v * NK_LANES);
+            nk_finish(&l->epilogue, &b->out, here, r * direction.y, r * direction.x, v * NK_LANES, count, sums[r][v]);
+        }
+    }
+}
+
 /* Computes `channels` channels from `c` for a block's pixels. */
 NK_INLINE void nk_conv_panel(const nk_conv_layer *l, nk_conv_operands o, const float *source, nk_block block,
                              const char *weights, int c, int channels) {
@@ -19,34 +39,30 @@ NK_INLINE void nk_conv_panel(const nk_conv_layer *l, nk_conv_operands o, const f
     uintptr_t ahead = (uintptr_t)weights + (uintptr_t)(b->window.kernel_h * runs * run) * vectors * NK_LANES * nk_size(b->weight_type);
 
     NK_ROLLED for (unsigned first = block.begin; first < block.end; first += (unsigned)rows) {
-        const float *pixels[NK_MAX_ROWS];
+        ptrdiff_t apart[NK_MAX_ROWS];
+        const float *const corner = source + nk_tile_windows(b, block, first, apart);
         nk_vec sums[NK_MAX_ROWS][NK_MAX_VECTORS];
-        NK_UNROLL for (int r = 0; r < rows; r++) {
-            pixels[r] = source + nk_window_start(b, block, nk_tile_pixel(b, block, first, r));
+        NK_UNROLL for (int r = 0; r < rows; r++)
             NK_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = nk_splat(0.0f);
-        }
         const char *w = weights;
         NK_ROLLED for (int ky = 0; ky < b->window.kernel_h; ky++) {
             NK_ROLLED for (int plane = 0; plane < b->planes * b->depth; plane++) {
-                const ptrdiff_t start = nk_run_start(b, ky, 0) + plane * b->staged_w;
+                const float *from = corner + nk_run_start(b, ky, 0) + plane * b->staged_w;
+                NK_HOLD(from);
                 NK_UNROLL for (int kx = 0; kx < b->window.kernel_w; kx++)
-                    w = nk_accumulate(sums, rows, vectors, pixels, start + kx * b->window.dilation_w, b->weight_type, w);
+                    w = nk_accumulate(sums, rows, vectors, from + kx * b->window.dilation_w, apart, b->weight_type, w);
             }
             NK_ROLLED for (int kx = 0; kx < runs * !b->planes; kx++) {
-                const ptrdiff_t start = nk_run_start(b, ky, kx);
-                NK_UNROLL_TWICE for (ptrdiff_t k = 0; k < run; k++) {
-                    w = nk_accumulate(sums, rows, vectors, pixels, start + k, b->weight_type, w);
-                    if (b->prefetch) NK_PREFETCH(ahead += (uintptr_t)b->prefetch);
+                const float *from = corner + nk_run_start(b, ky, kx);
+                NK_ROLLED for (int passes = run / NK_STEPS_A_PASS; passes > 0; passes--, from += NK_STEPS_A_PASS) {
+                    NK_HOLD(from);
+                    NK_UNROLL for (int k = 0; k < NK_STEPS_A_PASS; k++) w = nk_accumulate(sums, rows, vectors, from + k, apart, b->weight_type, w);
+                    ahead = nk_fetch_ahead(b, ahead);
                 }
+                if (run % NK_STEPS_A_PASS) w = nk_accumulate(sums, rows, vectors, from, apart, b->weight_type, w);
             }
         }
-        NK_UNROLL for (int r = 0; r < rows; r++) {
-            const nk_point at = nk_tile_pixel(b, block, first, r);
-            NK_UNROLL for (int v = 0; v < vectors; v++) {
-                const int count = NK_MIN(NK_LANES, channels - v * NK_LANES);
-                nk_finish(&l->epilogue, &b->out, o, at.y, at.x, c + v * NK_LANES, count, sums[r][v]);
-            }
-        }
+        nk_conv_finish(l, o, block, first, c, channels, sums);
     }
 }
 

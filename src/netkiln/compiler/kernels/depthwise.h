@@ -10,6 +10,25 @@ typedef struct {
     nk_epilogue epilogue;
 } nk_depthwise_layer;
 
+/* Adds one row of the window, for `count` pixels whose windows start at column `left`. */
+NK_INLINE void nk_depthwise_row(const nk_spans *s, const char *row, const char *weights, int left, int count, int clipped, nk_vec sums[NK_MAX_ROWS]) {
+    const nk_window *window = &s->window;
+    const int first = clipped ? NK_MIN(NK_MAX(left, 0), s->in.w - 1) : left;
+    row += first * s->in.pixel * nk_size(s->in.type);
+    NK_HOLD(row);
+    NK_UNROLL for (int kx = 0; kx < window->kernel_w; kx++) {
+        const nk_vec w = nk_load(s->weight_type, weights, kx * NK_LANES, 1, NK_LANES);
+        NK_UNROLL for (int p = 0; p < count; p++) {
+            const int column = left + p * window->stride_w + kx * window->dilation_w;
+            if (clipped && (column < 0 || column >= s->in.w)) continue;
+            nk_vec value = nk_load(s->in.type, row, (column - first) * s->in.pixel, 1, nk_width(s->in.c));
+            /* Neighbouring windows share it. */
+            if (NK_LANES == 16) NK_HOLD_VECTOR(value);
+            sums[p] = nk_fma(value, w, sums[p]);
+        }
+    }
+}
+
 /* Computes `count` pixels from (y, x). With `clipped`, columns are tested against the image's edges. */
 NK_INLINE void nk_depthwise_span(const nk_depthwise_layer *l, nk_conv_operands o, int y, int x, int count, int clipped) {
     const nk_spans *s = &l->spans;
@@ -24,17 +43,12 @@ NK_INLINE void nk_depthwise_span(const nk_depthwise_layer *l, nk_conv_operands o
         nk_vec sums[NK_MAX_ROWS];
         NK_UNROLL for (int p = 0; p < count; p++) sums[p] = nk_splat(0.0f);
         NK_ROLLED for (ptrdiff_t ky = first; ky < last; ky++) {
-            const ptrdiff_t start = (top + ky * window->dilation_h) * s->in.row + left * s->in.pixel + c;
-            NK_UNROLL for (int kx = 0; kx < window->kernel_w; kx++) {
-                const nk_vec w = nk_load(s->weight_type, o.weights, at * taps + (ky * window->kernel_w + kx) * NK_LANES, 1, NK_LANES);
-                NK_UNROLL for (int p = 0; p < count; p++) {
-                    const int column = p * window->stride_w + kx * window->dilation_w;
-                    if (clipped && (left + column < 0 || left + column >= s->in.w)) continue;
-                    sums[p] = nk_fma(nk_load(s->in.type, o.in, start + column * s->in.pixel, 1, lanes), w, sums[p]);
-                }
-            }
+            const char *weights = o.weights + (at * taps + ky * window->kernel_w * NK_LANES) * nk_size(s->weight_type);
+            nk_depthwise_row(s, o.in + ((top + ky * window->dilation_h) * s->in.row + c) * nk_size(s->in.type), weights, left, count, clipped, sums);
         }
-        NK_UNROLL for (int p = 0; p < count; p++) nk_finish(&l->epilogue, &s->out, o, y, x + p, c, lanes, sums[p]);
+        const nk_conv_operands here = nk_operands_at(&l->epilogue, &s->out, o, y, x, c);
+        const nk_vec bias = nk_bias(here, 0);
+        NK_UNROLL for (int p = 0; p < count; p++) nk_finish(&l->epilogue, &s->out, here, 0, p, 0, lanes, nk_add(sums[p], bias));
     }
 }
 

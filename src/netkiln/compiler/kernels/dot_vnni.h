@@ -17,7 +17,13 @@ NK_INLINE nk_weights nk_load_weights(const int8_t *from) {
 }
 
 NK_INLINE nk_ints nk_dot(nk_ints sum, nk_pixel pixel, nk_weights weights) {
-#if NK_LANES == 16
+#if defined(NK_IN_PLACE) && NK_LANES == 16
+    NK_IN_PLACE("vpdpbusd", "v", sum, pixel, weights);
+    return sum;
+#elif defined(NK_IN_PLACE)
+    NK_IN_PLACE("%{vex%} vpdpbusd", "x", sum, pixel, weights);
+    return sum;
+#elif NK_LANES == 16
     return (nk_ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)pixel, (__m512i)weights);
 #else
     return (nk_ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)pixel, (__m256i)weights);

@@ -33,12 +33,28 @@ NK_INLINE nk_vec nk_activate(const nk_function *f, const float *slopes, nk_vec v
     return NK_IS(NK_PRELU) ? nk_prelu(v, nk_load_floats(slopes)) : nk_apply(f, v);
 }
 
-/* Finishes `count` channels from `c` of the pixel at (y, x). The bias comes last: a sum that started from a large one
- * would round at its size in every step. */
+/* The operands, moved so that channel `c` of the pixel at (y, x) is their first. */
+NK_INLINE nk_conv_operands nk_operands_at(const nk_epilogue *e, const nk_image *out, nk_conv_operands o, ptrdiff_t y, ptrdiff_t x, ptrdiff_t c) {
+    const nk_image *other = &e->residual;
+    o.out += (y * out->row + x * out->pixel + c) * nk_size(out->type);
+    o.table += c;
+    NK_HOLD(o.out);
+    NK_HOLD(o.table);
+    if (other->c) {
+        o.residual += (y * other->row + x * other->pixel + c) * nk_size(other->type);
+        NK_HOLD(o.residual);
+    }
+    return o;
+}
+
+/* The bias is added last: a sum that started from a large one would round at its size in every step. */
+NK_INLINE nk_vec nk_bias(nk_conv_operands o, ptrdiff_t c) { return nk_load_floats(o.table + c); }
+
+/* Finishes `count` channels from `c` of the pixel at (y, x), whose sums have their bias. */
 NK_INLINE void nk_finish(const nk_epilogue *e, const nk_image *out, nk_conv_operands o, ptrdiff_t y, ptrdiff_t x,
                          ptrdiff_t c, int count, nk_vec v) {
     const nk_image *other = &e->residual;
-    v = nk_activate(&e->first, o.table + e->first_slopes + c, nk_add(v, nk_load_floats(o.table + c)));
+    v = nk_activate(&e->first, o.table + e->first_slopes + c, v);
     if (e->scales) v = nk_fma(v, nk_load_floats(o.table + e->scales + c), nk_load_floats(o.table + e->shifts + c));
     if (other->c) v = nk_add(v, nk_load(other->type, o.residual, y * other->row + x * other->pixel + c, 1, count));
     v = nk_activate(&e->last, o.table + e->last_slopes + c, v);

@@ -57,11 +57,14 @@ typedef nk_shorts nk_pair;
 NK_INLINE nk_pair nk_load_pair(const int16_t *from) { return (nk_pair)_mm256_set1_epi32((int)nk_load_few(from, 4)); }
 
 NK_INLINE nk_ints nk_dot_pair(nk_ints sum, nk_pair pair, nk_shorts weights) {
-#ifdef __AVXVNNI__
+#if defined(__AVXVNNI__) && defined(NK_IN_PLACE)
+    NK_IN_PLACE("%{vex%} vpdpwssd", "x", sum, pair, weights);
+    return sum;
+#elif defined(__AVXVNNI__)
     return (nk_ints)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)pair, (__m256i)weights);
 #else
     sum = (nk_ints)((nk_words)sum + (nk_words)_mm256_madd_epi16((__m256i)pair, (__m256i)weights));
-    NK_KEEP_IN_ORDER(sum);
+    NK_HOLD_VECTOR(sum);
     return sum;
 #endif
 }

@@ -62,11 +62,14 @@ typedef nk_shorts nk_pair;
 NK_INLINE nk_pair nk_load_pair(const int16_t *from) { return (nk_pair)_mm512_set1_epi32((int)nk_load_few(from, 4)); }
 
 NK_INLINE nk_ints nk_dot_pair(nk_ints sum, nk_pair pair, nk_shorts weights) {
-#ifdef __AVX512VNNI__
+#if defined(__AVX512VNNI__) && defined(NK_IN_PLACE)
+    NK_IN_PLACE("vpdpwssd", "v", sum, pair, weights);
+    return sum;
+#elif defined(__AVX512VNNI__)
     return (nk_ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)pair, (__m512i)weights);
 #else
     sum = (nk_ints)((nk_words)sum + (nk_words)_mm512_madd_epi16((__m512i)pair, (__m512i)weights));
-    NK_KEEP_IN_ORDER(sum);
+    NK_HOLD_VECTOR(sum);
     return sum;
 #endif
 }

@@ -36,11 +36,18 @@ NK_INLINE void nk_unpack_nibbles(uint8_t *restrict to, const uint8_t *restrict f
     }
 }
 
+NK_INLINE const char *nk_integer_step(const nk_blocking *b, nk_ints sums[NK_MAX_ROWS][NK_MAX_VECTORS], int vectors, const char *from,
+                                      const ptrdiff_t apart[NK_MAX_ROWS], const char *weights) {
+    if (b->weight_type == NK_INT16) return nk_accumulate_shorts(sums, b->tile.rows, vectors, from, apart, weights);
+    return nk_accumulate_units(sums, b->tile.rows, vectors, from, apart, weights);
+}
+
 /* Computes `channels` channels from `c` for a block's pixels. */
 NK_INLINE void nk_integer_panel(const nk_integer_conv_layer *l, const nk_task *task, const char *source, nk_block block,
                                 const char *weights, int c, int channels) {
     const nk_blocking *b = &l->blocking;
-    const int rows = b->tile.rows, vectors = NK_CEIL_DIV(channels, NK_LANES), runs = nk_runs(b), run = nk_run(b), step = nk_step_depth(b);
+    const int rows = b->tile.rows, vectors = NK_CEIL_DIV(channels, NK_LANES), runs = nk_runs(b);
+    const int steps = NK_CEIL_DIV(nk_run(b), nk_step_depth(b)), step_bytes = nk_step_depth(b) * (int)nk_unit_size(b);
     const int32_t *const table = (const int32_t *)(void *)task->operand[3];
     uint8_t *const out = (uint8_t *)task->operand[0] + c;
     uintptr_t ahead = (uintptr_t)weights + (uintptr_t)nk_filter_bytes(b) * vectors * NK_LANES;
@@ -51,31 +58,33 @@ NK_INLINE void nk_integer_panel(const nk_integer_conv_layer *l, const nk_task *t
     }
 
     NK_ROLLED for (unsigned first = block.begin; first < block.end; first += (unsigned)rows) {
-        const char *pixels[NK_MAX_ROWS];
+        ptrdiff_t apart[NK_MAX_ROWS];
+        const char *const corner = source + nk_tile_windows(b, block, first, apart) * nk_unit_size(b);
         nk_ints sums[NK_MAX_ROWS][NK_MAX_VECTORS];
-        NK_UNROLL for (int r = 0; r < rows; r++) {
-            pixels[r] = source + nk_window_start(b, block, nk_tile_pixel(b, block, first, r)) * nk_unit_size(b);
+        NK_UNROLL for (int r = 0; r < rows; r++)
             NK_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = nk_load_ints(table + c + v * NK_LANES);
-        }
         const char *w = weights;
         NK_ROLLED for (int ky = 0; ky < b->window.kernel_h; ky++) {
             NK_ROLLED for (int kx = 0; kx < runs; kx++) {
-                const ptrdiff_t start = nk_run_start(b, ky, kx);
-                NK_UNROLL_TWICE for (ptrdiff_t k = 0; k < run; k += step) {
-                    w = b->weight_type == NK_INT16 ? nk_accumulate_shorts(sums, rows, vectors, pixels, start + k, w)
-                                                   : nk_accumulate_units(sums, rows, vectors, pixels, start + k, w);
-                    if (b->prefetch) NK_PREFETCH(ahead += (uintptr_t)b->prefetch);
+                const char *from = corner + nk_run_start(b, ky, kx) * nk_unit_size(b);
+                NK_ROLLED for (int passes = steps / NK_STEPS_A_PASS; passes > 0; passes--, from += NK_STEPS_A_PASS * step_bytes) {
+                    NK_HOLD(from);
+                    NK_UNROLL for (int k = 0; k < NK_STEPS_A_PASS; k++) w = nk_integer_step(b, sums, vectors, from + k * step_bytes, apart, w);
+                    ahead = nk_fetch_ahead(b, ahead);
                 }
+                if (steps % NK_STEPS_A_PASS) w = nk_integer_step(b, sums, vectors, from, apart, w);
             }
         }
         nk_factors factors[NK_MAX_VECTORS];
         uint8_t *to[NK_MAX_ROWS];
         NK_UNROLL for (int v = 0; v < vectors; v++) factors[v] = nk_channel_factors(&l->rescaling, table, c + v * NK_LANES);
+        const ptrdiff_t distance = nk_tile_direction(b).y * b->out.row + nk_tile_direction(b).x * b->out.pixel;
         NK_UNROLL for (int r = 0; r < rows; r++) {
             const nk_point at = nk_tile_pixel(b, block, first, r);
-            to[r] = out + at.y * b->out.row + at.x * b->out.pixel;
+            to[r] = r && nk_is_regular(b) ? to[0] + r * distance : out + at.y * b->out.row + at.x * b->out.pixel;
+            if (!r) NK_HOLD(to[0]);
         }
-        nk_finish_sums(&l->rescaling, factors, sums, rows, channels, to, nk_tile_step(b) == channels);
+        nk_finish_sums(&l->rescaling, factors, sums, rows, channels, to, distance == channels);
     }
 }
 

@@ -77,30 +77,33 @@ NK_INLINE void nk_integer_patch(const nk_integer_winograd_layer *l, const uint8_
 NK_INLINE void nk_integer_multiply(const nk_tiling *t, const int32_t *transformed, int groups, const char *weights, int vectors, int32_t *products) {
     const int rows = t->tile.rows, depth = t->in.c / 2, rest = depth % NK_LANES, points = nk_points(t);
     const ptrdiff_t point_bytes = (ptrdiff_t)depth * vectors * NK_BYTES;
+    ptrdiff_t apart[NK_MAX_ROWS];
+    NK_UNROLL for (int r = 0; r < rows; r++) apart[r] = r * NK_SHORTS;
     NK_ROLLED for (int point = 0; point < points; point++, weights += point_bytes) {
         const int32_t *from = transformed + point * t->point_stride;
         uintptr_t ahead = (uintptr_t)weights + (uintptr_t)NK_MAX(point_bytes, 4096);
         NK_ROLLED for (int group = 0; group < groups; group++) {
-            const char *w = weights, *pixels[NK_MAX_ROWS];
+            const char *w = weights;
             nk_ints sums[NK_MAX_ROWS][NK_MAX_VECTORS];
             NK_UNROLL for (int r = 0; r < rows; r++)
                 NK_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = nk_splat_int(0);
-            NK_ROLLED for (int k = 0; k < depth / NK_LANES; k++, from += rows * NK_LANES) {
-                NK_UNROLL for (int r = 0; r < rows; r++) pixels[r] = (const char *)(from + r * NK_LANES);
-                NK_ROLLED for (int quad = 0; quad < NK_LANES; quad += NK_QUAD) {
+            NK_ROLLED for (int k = 0; k < depth / NK_LANES; k++, from += (rows - 1) * NK_LANES) {
+                NK_ROLLED for (int quads = NK_LANES / NK_QUAD; quads > 0; quads--, from += NK_QUAD) {
+                    NK_HOLD(from);
                     NK_UNROLL for (int lane = 0; lane < NK_QUAD; lane++) {
-                        w = nk_accumulate_shorts(sums, rows, vectors, pixels, 2 * ((ptrdiff_t)quad + lane), w);
+                        w = nk_accumulate_shorts(sums, rows, vectors, (const char *)(from + lane), apart, w);
                         if (lane * 64 < t->prefetch) NK_PREFETCH(ahead + (uintptr_t)lane * 64);
                     }
                     ahead += (uintptr_t)t->prefetch;
                 }
             }
             if (rest) { /* The last vector was moved back, so its new channels are at its end. */
-                NK_UNROLL for (int r = 0; r < rows; r++) pixels[r] = (const char *)(from + r * NK_LANES + nk_width(depth) - rest);
-                NK_ROLLED for (int lane = 0; lane < rest; lane++) w = nk_accumulate_shorts(sums, rows, vectors, pixels, 2 * lane, w);
+                NK_ROLLED for (int lane = nk_width(depth) - rest; lane < nk_width(depth); lane++)
+                    w = nk_accumulate_shorts(sums, rows, vectors, (const char *)(from + lane), apart, w);
                 from += rows * NK_LANES;
             }
-            int32_t *const to = products + nk_products_at(t, group * rows, 0) + point * NK_LANES;
+            int32_t *to = products + nk_products_at(t, group * rows, 0) + point * NK_LANES;
+            NK_HOLD(to);
             NK_UNROLL for (int r = 0; r < rows; r++)
                 NK_UNROLL for (int v = 0; v < vectors; v++) nk_store_ints(to + nk_products_at(t, r, v), sums[r][v]);
         }

@@ -89,31 +89,33 @@ NK_INLINE void nk_winograd_patch(const nk_tiling *t, const float *in, int top, i
 NK_INLINE void nk_winograd_multiply(const nk_tiling *t, const float *transformed, int groups, const char *weights, int vectors, float *products) {
     const int rows = t->tile.rows, points = nk_points(t), rest = t->in.c % NK_LANES;
     const ptrdiff_t point_bytes = (ptrdiff_t)sizeof(float) * t->in.c * vectors * NK_LANES;
+    ptrdiff_t apart[NK_MAX_ROWS];
+    NK_UNROLL for (int r = 0; r < rows; r++) apart[r] = r * NK_LANES;
     NK_ROLLED for (int point = 0; point < points; point++, weights += point_bytes) {
         const float *from = transformed + point * t->point_stride;
         uintptr_t ahead = (uintptr_t)weights + (uintptr_t)NK_MAX(point_bytes, 4096);
         NK_ROLLED for (int group = 0; group < groups; group++) {
             const char *w = weights;
-            const float *pixels[NK_MAX_ROWS];
             nk_vec sums[NK_MAX_ROWS][NK_MAX_VECTORS];
             NK_UNROLL for (int r = 0; r < rows; r++)
                 NK_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = nk_splat(0.0f);
-            NK_ROLLED for (int k = 0; k < t->in.c / NK_LANES; k++, from += rows * NK_LANES) {
-                NK_UNROLL for (int r = 0; r < rows; r++) pixels[r] = from + r * NK_LANES;
-                NK_ROLLED for (int quad = 0; quad < NK_LANES; quad += NK_QUAD) {
+            NK_ROLLED for (int k = 0; k < t->in.c / NK_LANES; k++, from += (rows - 1) * NK_LANES) {
+                NK_ROLLED for (int quads = NK_LANES / NK_QUAD; quads > 0; quads--, from += NK_QUAD) {
+                    NK_HOLD(from);
                     NK_UNROLL for (int lane = 0; lane < NK_QUAD; lane++) {
-                        w = nk_accumulate(sums, rows, vectors, pixels, (ptrdiff_t)quad + lane, NK_FLOAT32, w);
+                        w = nk_accumulate(sums, rows, vectors, from + lane, apart, NK_FLOAT32, w);
                         if (lane * 64 < t->prefetch) NK_PREFETCH(ahead + (uintptr_t)lane * 64);
                     }
                     ahead += (uintptr_t)t->prefetch;
                 }
             }
             if (rest) { /* The last vector was moved back, so its new channels are at its end. */
-                NK_UNROLL for (int r = 0; r < rows; r++) pixels[r] = from + r * NK_LANES + nk_width(t->in.c) - rest;
-                NK_ROLLED for (int lane = 0; lane < rest; lane++) w = nk_accumulate(sums, rows, vectors, pixels, lane, NK_FLOAT32, w);
+                NK_ROLLED for (int lane = nk_width(t->in.c) - rest; lane < nk_width(t->in.c); lane++)
+                    w = nk_accumulate(sums, rows, vectors, from + lane, apart, NK_FLOAT32, w);
                 from += rows * NK_LANES;
             }
-            float *const to = products + nk_products_at(t, group * rows, 0) + point * NK_LANES;
+            float *to = products + nk_products_at(t, group * rows, 0) + point * NK_LANES;
+            NK_HOLD(to);
             NK_UNROLL for (int r = 0; r < rows; r++)
                 NK_UNROLL for (int v = 0; v < vectors; v++) nk_store_floats(to + nk_products_at(t, r, v), sums[r][v]);
         }
@@ -126,11 +128,13 @@ NK_INLINE void nk_winograd_output(const nk_winograd_layer *l, nk_conv_operands o
     const int top = nk_tile_top(t, tile), left = nk_tile_left(t, tile), height = nk_tile_height(t, top), width = nk_tile_w(t), tall = nk_tile_h(t);
     const int columns = t->points_h > 1 ? t->points_w : 0;
     _Alignas(4 * NK_LANES) float half_done[NK_MAX_POINTS][NK_MAX_POINTS * NK_LANES];
+    const nk_vec bias = nk_bias(o, c);
     nk_vec y[NK_MAX_POINTS];
     if (t->points_w == 1) {
+        const nk_conv_operands here = nk_operands_at(&l->epilogue, &t->out, o, top, left, c);
         nk_transform_output(t->points_h, tall, products, NK_LANES, y);
         NK_UNROLL for (int i = 0; i < tall; i++)
-            if (i < height) nk_finish(&l->epilogue, &t->out, o, top + i, left, c, count, y[i]);
+            if (i < height) nk_finish(&l->epilogue, &t->out, here, i, 0, 0, count, nk_add(y[i], bias));
         return;
     }
     NK_ROLLED for (int j = 0; j < columns; j++) {
@@ -138,9 +142,10 @@ NK_INLINE void nk_winograd_output(const nk_winograd_layer *l, nk_conv_operands o
         NK_UNROLL for (int i = 0; i < tall; i++) nk_store_floats(&half_done[i][j * NK_LANES], y[i]);
     }
     NK_ROLLED for (int i = 0; i < height; i++) {
+        const nk_conv_operands here = nk_operands_at(&l->epilogue, &t->out, o, top + i, left, c);
         nk_transform_output(t->points_w, width, columns ? half_done[i] : products, NK_LANES, y);
         NK_UNROLL for (int j = 0; j < width; j++)
-            if (nk_column_exists(t, left, j)) nk_finish(&l->epilogue, &t->out, o, top + i, left + j, c, count, y[j]);
+            if (nk_column_exists(t, left, j)) nk_finish(&l->epilogue, &t->out, here, 0, j, 0, count, nk_add(y[j], bias));
     }
 }
 
