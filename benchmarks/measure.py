@@ -9,13 +9,16 @@ from functools import partial
 import numpy as np
 
 from benchmarks.engines import Engine
-from benchmarks.workload import Workload
+from benchmarks.workload import Run, Workload
+from netkiln.analysis.ties import outputs_on_same_indices
+from netkiln.engines.native import NativeEngine
+from netkiln.engines.reference import ReferenceEngine
 from netkiln.model.graph import Array
 
 _OUR_LIMIT = 1e-4
 # Peers approximate some activations, and leaving a peer out would flatter netkiln.
 _PEER_LIMIT = 1e-2
-# One near-tie in a pooling index moves outputs by up to 1e-2.
+# A near-tie in a pooling index moves a few outputs far, and a peer's indices cannot be read. So this is for the norm.
 _UNPOOLING_LIMIT = 2e-2
 # This only shows that the same network ran; accuracy is measured on real photos, elsewhere.
 _INT8_LIMIT = 0.5
@@ -48,15 +51,13 @@ class Row:
     lead: float | None = None
 
 
-def difference(outputs: Sequence[Array], expected: Sequence[Array], precision: str) -> float:
-    """FP32: the worst output's largest difference over its largest value. INT8: the ratio of norms, over them all."""
+def difference(outputs: Sequence[Array], expected: Sequence[Array], order: float = np.inf) -> float:
+    """The worst output's largest difference over its largest value. With order 2: the ratio of norms, over them all."""
     if [np.shape(array) for array in outputs] != [array.shape for array in expected]:
         return float("inf")
-    order = np.inf
-    if precision == "int8":
+    if order == 2:
         # Alone, an output that is nearly zero, such as the scores of an empty scene, would be all rounding.
         outputs, expected = ([np.concatenate(arrays, axis=None)] for arrays in (outputs, expected))
-        order = 2
     errors = []
     for actual, wanted in zip(outputs, expected, strict=True):
         values = wanted.astype(np.float64).ravel()
@@ -69,17 +70,17 @@ def measure(
 ) -> dict[str, Timing]:
     """A Timing for every engine. One that fails or gives wrong outputs has its problem in place of a time."""
     timings, calls = {}, {}
-    expected = workload.expected
     for engine in engines:
         try:
             # Its own copy, so that an engine that writes to its input cannot harm another.
-            call = partial(engine.open(workload, threads), *(array.copy() for array in workload.inputs))
-            error = max(difference(call(), expected, engine.precision) for _ in range(2))
+            run = engine.open(workload, threads)
+            call = partial(run, *(array.copy() for array in workload.inputs))
+            expected, order, limit = _standard(workload, engine, run)
+            error = max(difference(call(), expected, order) for _ in range(2))
         except Exception as cause:  # Every peer has its own errors.
             reason = " ".join(f"{type(cause).__name__}: {cause}".split())
             timings[engine.name] = Timing(problem="cannot run", reason=reason[:300])
             continue
-        limit = _limit(workload, engine)
         reason = f"its outputs differ from the reference's by {error:.2g}, and the limit is {limit:g}"
         if error <= limit:
             timings[engine.name], calls[engine.name] = Timing(error=error), call
@@ -125,9 +126,13 @@ def _turn(call: Callable[[], object], seconds: float) -> list[float]:
     return times
 
 
-def _limit(workload: Workload, engine: Engine) -> float:
+def _standard(workload: Workload, engine: Engine, run: Run) -> tuple[list[Array], float, float]:
+    """The outputs that an engine should give, the order of the norm that compares them, and the limit."""
     if engine.precision == "int8":
-        return _INT8_LIMIT
-    if any(node.op_type == "MaxUnpool" for node in workload.model.graph):
-        return _UNPOOLING_LIMIT
-    return _OUR_LIMIT if engine.package == "netkiln" else _PEER_LIMIT
+        return workload.expected, 2, _INT8_LIMIT
+    if not any(node.op_type == "MaxUnpool" for node in workload.model.graph):
+        return workload.expected, np.inf, _OUR_LIMIT if engine.package == "netkiln" else _PEER_LIMIT
+    if not isinstance(run, NativeEngine):
+        return workload.expected, 2, _UNPOOLING_LIMIT
+    settled = outputs_on_same_indices(run, ReferenceEngine(workload.model), workload.inputs, _OUR_LIMIT)
+    return settled or workload.expected, np.inf, _OUR_LIMIT
