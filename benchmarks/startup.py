@@ -1,4 +1,4 @@
-"""From nothing to the first answer: the C demo as a whole process, against ONNX Runtime's session and first run.
+"""From nothing to the first answer: the C demo from before its process exists, against ONNX Runtime's session and first run.
 
 The demo also reads and resizes a photo and decodes boxes. ONNX Runtime's time leaves out those, and Python's start.
 """
@@ -8,47 +8,55 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
 import netkiln
 from benchmarks import networks
 from benchmarks.engines import ENGINES
 from benchmarks.workload import Workload
+from netkiln.data.images import find_images, read_image
 from netkiln.tasks.conventions import image_size_of
 
-_RUNS = 31
+_RUNS = 101
 
 
-def median_ms(call: Callable[[], object]) -> float:
-    times = []
-    for _ in range(_RUNS):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
+def seconds_to_answer(demo: Path, photo: Path) -> float:
+    """From before the process exists until its first box can be read."""
+    start = time.perf_counter()
+    with subprocess.Popen([demo, photo], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        answer = process.stdout.readline()
+        seconds = time.perf_counter() - start
+    if not answer or process.returncode:
+        raise SystemExit(f"the demo gave no answer for {photo}")
+    return seconds
+
+
+def seconds_to_run(workload: Workload) -> float:
+    runtime = next(engine for engine in ENGINES["fp32"] if engine.package == "onnxruntime")
+    start = time.perf_counter()
+    run = runtime.open(workload, 1)
+    run(*workload.inputs)
+    return time.perf_counter() - start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.startup", description=__doc__)
     parser.add_argument("network", nargs="?", default="yolo-fastest-1.1", help="a row of benchmarks/networks.py")
-    (network,) = networks.select([parser.parse_args().network])
+    parser.add_argument("--photo", type=Path, help="default: a photo of the test data")
+    options = parser.parse_args()
+    (network,) = networks.select([options.network])
     workload = Workload(networks.load(network))
-    runtime = next(engine for engine in ENGINES["fp32"] if engine.package == "onnxruntime")
+    photo = options.photo or find_images(networks.shared_path("data/coco/images"))[0]
     with tempfile.TemporaryDirectory() as name:
         folder = netkiln.build(workload.model, Path(name)).folder
         subprocess.run(["make", "-s", "demo"], cwd=folder, check=True)
-        width, height = image_size_of(workload.model)
-        Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)).save(
-            folder / "photo.ppm"
-        )
-        ours = median_ms(
-            lambda: subprocess.run([folder / "demo", folder / "photo.ppm"], check=True, stdout=subprocess.DEVNULL)
-        )
-    theirs = median_ms(lambda: runtime.open(workload, 1)(*workload.inputs))
+        Image.fromarray(read_image(photo)).resize(image_size_of(workload.model)).save(folder / "photo.ppm")
+        turns = [
+            (seconds_to_answer(folder / "demo", folder / "photo.ppm"), seconds_to_run(workload)) for _ in range(_RUNS)
+        ]
+    ours, theirs = (1000 * statistics.median(times) for times in zip(*turns, strict=True))
     print(f"{network.name}: the C demo {ours:.1f} ms, ONNX Runtime {theirs:.1f} ms, {theirs / ours:.1f} times as long")
 
 
