@@ -14,13 +14,16 @@ typedef struct {
     int per_row; /* 1 in a chain */
 } nk_spans;
 
+/* How many pixels the output has as one. */
+NK_INLINE int nk_joined(const nk_spans *s) { return s->out.c / s->in.c; }
+
 NK_INLINE int nk_last_span(const nk_spans *s) { return (s->out.w - 1) / s->span * s->span; }
 
 /* Only wide padding reaches the spans between the first and the last. */
 NK_INLINE int nk_middle_is_clipped(const nk_spans *s) {
     const nk_window *w = &s->window;
     const int reach = (nk_last_span(s) - 1) * w->stride_w + (w->kernel_w - 1) * w->dilation_w - w->pad_left;
-    return s->span * w->stride_w < w->pad_left || reach >= s->in.w;
+    return s->span * w->stride_w < w->pad_left || reach + nk_joined(s) > s->in.w;
 }
 
 #endif

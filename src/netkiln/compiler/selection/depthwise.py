@@ -1,10 +1,13 @@
 """Depthwise convolution: kernels/depthwise.h and integer_depthwise.h."""
 
+from functools import partial
+
 import numpy as np
 
 from netkiln.compiler.calls import TYPES, describe_geometry, row_by_row
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.plan import Call
+from netkiln.compiler.selection import folding
 from netkiln.compiler.selection.shared import Candidate, Packer, ceil_div, round_up
 from netkiln.compiler.selection.tables import describe, operand_rows
 from netkiln.compiler.targets import Target
@@ -12,26 +15,29 @@ from netkiln.model.graph import Array
 
 
 def candidate(convolution: Convolution, target: Target) -> Candidate:
-    vectors = convolution.pixels * ceil_div(convolution.groups, target.lanes)
+    count = folding.depthwise_pixels_to_fold(convolution, target.lanes)
+    vectors = convolution.pixels // count * ceil_div(convolution.groups, target.lanes)
     cycles = vectors * (convolution.taps + 4) * 0.6
     weight_bytes = round_up(convolution.groups, target.lanes) * convolution.taps * convolution.weights.dtype.itemsize
-    return Candidate("depthwise", cycles, weight_bytes, lambda member, packer: [_build(member, target, cycles, packer)])
+    return Candidate("depthwise", cycles, weight_bytes, partial(_build, target, count, cycles))
 
 
-def _build(convolution: Convolution, target: Target, cycles: float, packer: Packer) -> Call:
+def _build(target: Target, count: int, cycles: float, convolution: Convolution, packer: Packer) -> list[Call]:
     array, source = convolution.weights, convolution.source
     assert isinstance(array, np.ndarray)
-    weights = packer.pack(array, "depthwise", lambda: _packed(array[:, 0], target))
+    weights = packer.pack(array, ("depthwise", count), lambda: _packed(np.tile(array[:, 0], (count, 1, 1)), target))
+    if count > 1:
+        convolution = folding.fold_depthwise(convolution, count)
     constants, operands = describe(convolution, weights, target.lanes, target.dot.offset * (array.dtype == np.int8))
     # Scalar integers share their registers with the pointers.
     longest = 4 if convolution.is_integer and target.lanes == 1 else 8
     spans = {"weight_type": TYPES[weights.dtype], "span": _span(convolution.out.shape[2], longest)}
     constants = {"spans": describe_geometry(convolution.out, source, convolution.window) | spans, **constants}
-    call = Call("depthwise", constants, operands, cycles)
+    call = Call("depthwise", constants, operands, cycles, variant=f"{count} pixels as one" * (count > 1))
     if convolution.is_integer:
         padding_row = (source.shape[2] - 1) * source.strides[2] + source.shape[0]
         call = Call("integer_depthwise", constants, operands, cycles, padding_row)
-    return row_by_row(call, "spans", operand_rows(convolution))
+    return [row_by_row(call, "spans", operand_rows(convolution))]
 
 
 def _span(width: int, longest: int) -> int:

@@ -62,6 +62,21 @@ def fold(convolution: Convolution, count: int, with_input: bool, weights: Array)
     )
 
 
+def depthwise_pixels_to_fold(convolution: Convolution, lanes: int) -> int:
+    """How many pixels make one vector; 1 where they cannot be joined."""
+    count, rest = divmod(lanes, convolution.groups)
+    images = [image for image in (convolution.out, convolution.source, convolution.epilogue.residual) if image]
+    is_plain = convolution.window.strides[1] == 1 and all(_is_dense(i) and i.dtype == np.float32 for i in images)
+    return count if is_plain and not rest and convolution.out.shape[2] % count == 0 else 1
+
+
+def fold_depthwise(convolution: Convolution, count: int) -> Convolution:
+    """As kernels/depthwise.h takes it: only the output's pixels are joined."""
+    window = replace(convolution.window, strides=(convolution.window.strides[0], count))
+    out, epilogue = _joined(convolution.out, count), _repeated(convolution.epilogue, count)
+    return replace(convolution, out=out, window=window, epilogue=epilogue)
+
+
 def _is_dense(image: Tensor) -> bool:
     return image.is_adjacent(0) and image.strides[2] == image.shape[0]
 
