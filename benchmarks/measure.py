@@ -135,4 +135,4 @@ def _standard(workload: Workload, engine: Engine, run: Run) -> tuple[list[Array]
     if not isinstance(run, NativeEngine):
         return workload.expected, 2, _UNPOOLING_LIMIT
     settled = outputs_on_same_indices(run, ReferenceEngine(workload.model), workload.inputs, _OUR_LIMIT)
-    return settled or workload.expected, np.inf, _OUR_LIMIT
+    return settled, np.inf, _OUR_LIMIT

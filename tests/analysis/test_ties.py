@@ -4,7 +4,7 @@ import pytest
 from netkiln.analysis.ties import choosers_of, near_ties, outputs_on_same_indices
 from netkiln.engines.reference import ReferenceEngine
 
-from support.checking import Faulty, arrays, chain, first_index_set_to, network, unpooling, with_a_near_tie
+from support.checking import Faulty, arrays, first_index_set_to, network, unpooling, with_a_near_tie
 
 
 @pytest.mark.parametrize(("index", "is_tie"), [(1, True), (10, False)])
@@ -14,11 +14,6 @@ def test_only_a_near_tie_is_taken_over(index, is_tie):
     assert not np.array_equal(engine(x)[0], reference(x)[0])
     (settled,) = outputs_on_same_indices(engine, reference, [x], 1e-4)
     assert np.array_equal(settled, (engine if is_tie else reference)(x)[0])
-
-
-def test_a_network_without_indices_needs_no_second_run():
-    engine = ReferenceEngine(chain())
-    assert outputs_on_same_indices(engine, engine, arrays(1), 1e-4) is None
 
 
 def test_an_equal_value_outside_the_window_or_the_tensor_is_no_tie():

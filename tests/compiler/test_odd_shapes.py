@@ -29,6 +29,30 @@ def test_odd_layers_match_onnx_runtime(kind, target):
     assert kind.__name__ in kernels or kind.__name__ not in ("conv", "winograd", "depthwise", "pool")
 
 
+def test_depthwise_pixels_that_share_a_vector_match_at_every_edge():
+    def layer(channels, width, kernel, dilation, pads):
+        window = f"group={channels}, dilations=[1,{dilation}], pads=[1,{pads[0]},1,{pads[1]}]"
+        body = f"a = Conv(x, k); d = Conv<{window}>(a, w, b); p = PRelu(d, s); y = Conv(p, k)"
+        shapes = {"k": (channels, channels, 1, 1), "w": (channels, 1, 3, kernel), "b": (channels,)}
+        constants = {name: weights(*shape) for name, shape in (shapes | {"s": (channels, 1, 1)}).items()}
+        return onnx_model((1, channels, 5, width), body, **constants)
+
+    cases = [(8, 70, 3, 1, (1, 1)), (4, 40, 5, 1, (2, 2)), (2, 8, 3, 3, (3, 3)), (4, 9, 2, 1, (0, 0))]
+    layers = [layer(*case) for case in (*cases, (4, 96, 3, 35, (35, 35)), (2, 3, 3, 1, (0, 7)))]
+    plan = assert_compiled_like_onnx_runtime(layers, threads=2).plan
+    variants = [call.variant for step in plan.steps for call in step.call.parts() if call.kernel == "depthwise"]
+    assert any("pixels as one" in variant for variant in variants) == (plan.target.lanes > 1)
+
+
+def test_a_sigmoid_that_is_faint_everywhere_passes_its_build(tmp_path):
+    model = netkiln.load(onnx_model((1, 3, 8, 8), "d = Sub(x, b); y = Sigmoid(d)", b=np.float32([14])))
+    x = weights(1, 3, 8, 8)
+    report = netkiln.build(model, tmp_path, [x])
+    assert report.passed
+    exact = 1 / (1 + np.exp(14 - x.astype(float)))
+    np.testing.assert_allclose(report.verification.test_vector[1], exact, rtol=1e-5)
+
+
 def test_a_vector_times_a_stack_of_matrices_adds_each_ones_own_residual():
     body = "r = Tanh(other); p = MatMul(x, w); y = Add(p, r)"
     assert_compiled_like_onnx_runtime([onnx_model("float[5] x, float[3, 7] other", body, w=weights(3, 5, 7))])

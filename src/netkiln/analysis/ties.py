@@ -67,14 +67,13 @@ def trace_on_indices(
 
 def outputs_on_same_indices(
     engine: Engine, reference: Engine, inputs: Sequence[Array], tolerance: float
-) -> list[Array] | None:
-    """The reference's outputs, with every near-tie settled as `engine` settles it. None if there are no indices.
+) -> list[Array]:
+    """The reference's outputs, with every near-tie settled as `engine` settles it.
 
     An index that differs by more than a near-tie stays the reference's, so that the fault shows in the outputs.
     """
-    if not (choosers := choosers_of(reference.model)):
-        return None
-    chosen = {name: array for name, array in engine.trace(*inputs) if name in choosers}
+    choosers = choosers_of(reference.model)
+    chosen = {name: array for name, array in engine.trace(*inputs) if name in choosers} if choosers else {}
     wanted = reference.model.output_shapes
     found = dict(zip(reference.model.input_shapes, inputs, strict=True))
     found.update(item for item in trace_on_indices(reference, inputs, chosen, tolerance) if item[0] in wanted)

@@ -91,11 +91,10 @@ def _at_outputs(
         return found
     if isinstance(reference, IntegerEngine):
         return compared(_outputs_on_same_roundings(engine, reference, inputs))
-    settled = outputs_on_same_indices(engine, reference, inputs, tolerance)
-    # Settling ties needs the loaded graph's tensors, so that graph must first be shown to equal the file.
-    if settled is None or max(map(relative_error, reference(*inputs), found[0])) > tolerance:
+    # The loaded graph, layer by layer, settles ties and has an exact sigmoid. It must first be shown to equal the file.
+    if max(map(relative_error, reference(*inputs), found[0])) > tolerance:
         return found
-    return compared(settled)
+    return compared(outputs_on_same_indices(engine, reference, inputs, tolerance))
 
 
 def _outputs_on_same_roundings(engine: Engine, reference: IntegerEngine, inputs: list[Array]) -> list[Array]:

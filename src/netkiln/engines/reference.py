@@ -72,6 +72,10 @@ class ReferenceEngine(Engine):
         if gives_halves and self._accumulate == "fp16" and node.op_type in SUMS_OF_PRODUCTS:
             with np.errstate(over="ignore", invalid="ignore"):
                 return [sum_in_halves(self._evaluate, node, arrays)]
+        if node.op_type == "Sigmoid" and arrays[0] is not None:
+            # ONNX Runtime's is off by up to 1e-7, which is much of a detector's scores where it sees nothing.
+            with np.errstate(over="ignore"):
+                return [1 / (1 + np.exp(-arrays[0]))]
         return self._evaluate(node, arrays)
 
 
