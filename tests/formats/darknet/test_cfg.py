@@ -1,8 +1,9 @@
 import pytest
 from formats.darknet.darknet_files import CONV, DETECTOR, read, write_cfg
 
+from netkiln.data.paths import locate
 from netkiln.errors import ModelError, NetkilnWarning
-from netkiln.formats.darknet import locate, read_cfg, read_data
+from netkiln.formats.darknet import read_cfg, read_data
 
 pytestmark = pytest.mark.filterwarnings("error::netkiln.errors.NetkilnWarning")
 
@@ -84,5 +85,5 @@ def test_a_data_file_finds_what_it_names(written, tmp_path):
     (tmp_path / "cfg/a.data").write_text(f"classes= 3\r\n#valid = x\r\ntrain  = {written}\r\n")
     data = read_data(tmp_path / "cfg/a.data")
     assert (data.integer("classes"), "valid" in data) == (3, False)
-    assert locate(data.text("train"), tmp_path / "cfg") == tmp_path / "my data/train.txt"
-    assert locate("my data/absent.txt", tmp_path / "cfg") is None
+    assert locate(data.text("train"), tmp_path / "cfg/a.data") == tmp_path / "my data/train.txt"
+    assert locate("my data/absent.txt", tmp_path / "cfg/a.data") is None

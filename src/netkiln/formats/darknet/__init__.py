@@ -1,9 +1,8 @@
 """Darknet's .cfg, .weights, .names and .data files."""
 
 from netkiln.formats.darknet.cfg import Section, read_cfg, read_data
-from netkiln.formats.darknet.companions import locate
 from netkiln.formats.darknet.reader import read
 from netkiln.formats.darknet.training import read_training
 from netkiln.formats.darknet.writer import write
 
-__all__ = ["Section", "locate", "read", "read_cfg", "read_data", "read_training", "write"]
+__all__ = ["Section", "read", "read_cfg", "read_data", "read_training", "write"]

@@ -3,10 +3,10 @@
 import math
 from pathlib import Path
 
+from netkiln.data.paths import locate
 from netkiln.errors import ModelError, UnsupportedError, warn
 from netkiln.files import read_names, whole_number
 from netkiln.formats.darknet.cfg import Section
-from netkiln.formats.darknet.companions import locate
 from netkiln.formats.darknet.layer import Layer
 from netkiln.formats.darknet.network import Network
 from netkiln.model import Card, Decoding, Head, Preprocessing
@@ -18,9 +18,9 @@ _DEFAULT_BETA = 0.6
 _MOST_ANCHORS = 1000
 
 
-def card_of(network: Network, folder: Path) -> Card:
-    """The Card without its labels. `folder` is the cfg's."""
-    decoding = _decoding(network.heads, folder) if network.heads else None
+def card_of(network: Network, cfg: Path) -> Card:
+    """The Card without its labels."""
+    decoding = _decoding(network.heads, cfg) if network.heads else None
     return Card(task=_task(network), preprocessing=preprocessing_of(network), decoding=decoding)
 
 
@@ -59,9 +59,9 @@ def _classes(section: Section) -> int:
     return section.integer("classes", 1 if section.kind == "detection" else 20, least=1)
 
 
-def _decoding(layers: list[Layer], folder: Path) -> Decoding | None:
+def _decoding(layers: list[Layer], cfg: Path) -> Decoding | None:
     last = layers[-1].section
-    heads = tuple(_head(layer, folder) for layer in layers)
+    heads = tuple(_head(layer, cfg) for layer in layers)
     for layer in layers:
         if _classes(layer.section) != _classes(last):
             raise layer.section.invalid("classes", f"differs from classes={_classes(last)} of {last}")
@@ -84,7 +84,7 @@ def _decoding(layers: list[Layer], folder: Path) -> Decoding | None:
     )
 
 
-def _head(layer: Layer, folder: Path) -> Head:
+def _head(layer: Layer, cfg: Path) -> Head:
     section, shape = layer.section, shape_of(layer.output)
     classes = _classes(section)
     if section.kind == "detection":
@@ -100,7 +100,7 @@ def _head(layer: Layer, folder: Path) -> Head:
         section, shape[1], len(anchors) * (classes + (9 if section.kind == "Gaussian_yolo" else 5)), "filters"
     )
     if section.kind == "region":
-        parents = _parents(section, folder) if "tree" in section else ()
+        parents = _parents(section, cfg) if "tree" in section else ()
         return Head(kind="region", anchors=anchors, softmax=section.flag("softmax") or bool(parents), parents=parents)
     scale_xy = section.number("scale_x_y", 1.0)
     if section.kind == "Gaussian_yolo":
@@ -138,10 +138,10 @@ def all_anchors(section: Section) -> tuple[tuple[float, float], ...]:
     return tuple(zip(sizes[::2], sizes[1::2], strict=False))[: max(section.integer("num", 1), max(mask) + 1)]
 
 
-def _parents(section: Section, folder: Path) -> tuple[int, ...]:
+def _parents(section: Section, cfg: Path) -> tuple[int, ...]:
     """From a tree file, whose lines hold a class's name and its parent's index."""
-    path = locate(section.text("tree"), folder)
-    if path is None:
+    path = locate(section.text("tree"), cfg)
+    if path is None or path.is_dir():
         warn(f"{section.describe('tree')} was not found, so boxes cannot be decoded. Put the file beside the cfg.")
         return ()
     parents = []

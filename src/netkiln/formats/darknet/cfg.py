@@ -136,7 +136,7 @@ def read_cfg(path: Path) -> list[Section]:
 
 
 def read_data(path: Path, error: type[NetkilnError] = DataError) -> Section:
-    """A .data file's keys. `companions.locate` finds the files that they name."""
+    """A .data file's keys. `data.paths.locate` finds the files that they name."""
     section = Section("data", -1, str(path), 1)
     # Darknet drops the spaces inside a path too, which no user means.
     for number, line in _lines(read_text(path, error), keep_spaces=True):

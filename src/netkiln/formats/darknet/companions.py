@@ -1,29 +1,13 @@
-"""The files that belong to a cfg: its weights, its class names, and those that a cfg or a .data file names."""
+"""The files that belong to a cfg: its weights and its class names."""
 
-import os
 import re
 from contextlib import suppress
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
-from netkiln import limits
+from netkiln.data.paths import locate
 from netkiln.errors import ModelError, NetkilnError, warn
 from netkiln.files import read_names, read_text
 from netkiln.formats.darknet.cfg import read_data
-
-
-def locate(written: str, folder: Path) -> Path | None:
-    """The file that a path in one of `folder`'s files means.
-
-    Darknet resolves it from its working directory, which is usually the folder or one above it. It may also be
-    another machine's path, so ever shorter tails of it are tried.
-    """
-    path = PureWindowsPath(written)
-    parts = path.parts[1:] if path.anchor else path.parts
-    parts = parts[-limits.NESTING.most :]
-    bases = [folder, *folder.absolute().parents[:2]]
-    candidates = [base.joinpath(*parts[start:]) for start in range(len(parts)) for base in bases]
-    # os.path's test, unlike pathlib's, does not raise on a name that is too long or not permitted.
-    return next(filter(os.path.isfile, [folder / path.as_posix(), *candidates]), None)
 
 
 def find_weights(cfg: Path) -> Path | None:
@@ -66,7 +50,7 @@ def _names_from(path: Path) -> tuple[str, ...]:
             return read_names(path)
         if path.stat().st_size < 2**16 and re.search(r"^[ \t]*(names|labels)[ \t]*=", read_text(path), re.MULTILINE):
             data = read_data(path, ModelError)
-            found = locate(data.text("names" if "names" in data else "labels"), path.parent)
+            found = locate(data.text("names" if "names" in data else "labels"), path)
             return read_names(found) if found else ()
     return ()
 

@@ -22,7 +22,7 @@ def read(path: Path, options: ReadOptions) -> Model:
     sections = parse_cfg(text, str(path))
     dialect = choose_dialect(options.dialect, str(path))
     network = build_network(sections, path.stem, options.size, EPSILONS[dialect])
-    card = card_of(network, path.parent)
+    card = card_of(network, path)
 
     weights_path = options.weights or find_weights(path)
     weights = read_weights(weights_path) if weights_path else None
