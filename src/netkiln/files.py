@@ -79,10 +79,13 @@ def whole_number(text: str) -> int | None:
 
 
 @contextmanager
-def writing(path: Path, *, force: bool = False, is_ours: Callable[[Path], bool] | None = None) -> Iterator[Path]:
+def writing(
+    path: Path, *, force: bool = False, is_ours: Callable[[Path], bool] | None = None, durable: bool = False
+) -> Iterator[Path]:
     """Yields a path beside `path` to write to, and renames it into place if the block ends well.
 
     An existing file is replaced only with `force`, or if `is_ours` recognises it as netkiln's own output.
+    A `durable` file is on the disk before it is renamed, so that a power cut leaves the old one or the new one.
     """
     if path.is_dir():
         raise OutputError(f"{path} is a folder", "Give the name of a file.")
@@ -94,6 +97,9 @@ def writing(path: Path, *, force: bool = False, is_ours: Callable[[Path], bool] 
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
+            if durable:
+                with partial.open("rb+") as file:
+                    os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

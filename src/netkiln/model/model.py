@@ -92,7 +92,7 @@ class Model:
         weights = sum(value.const_value.nbytes for value in self.graph.initializers.values() if value.const_value)
         if weights >= onnx.checker.MAXIMUM_PROTOBUF:
             raise UnsupportedError(f"{path}: {weights:,} bytes of weights do not fit one ONNX file, which holds 2 GB")
-        with writing(Path(path), force=force, is_ours=saved_by_netkiln) as partial:
+        with writing(Path(path), force=force, is_ours=saved_by_netkiln, durable=True) as partial:
             partial.write_bytes(self.to_proto().SerializeToString())
 
 

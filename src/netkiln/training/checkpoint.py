@@ -69,10 +69,8 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "labels": checkpoint.labels,
         "state": state,
     }
-    with writing(path, force=True) as partial, partial.open("wb") as file:
-        file.write(save(tensors, {_KEY: json.dumps(header, default=os.fspath)}))
-        file.flush()
-        os.fsync(file.fileno())
+    with writing(path, force=True, durable=True) as partial:
+        partial.write_bytes(save(tensors, {_KEY: json.dumps(header, default=os.fspath)}))
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
