@@ -18,6 +18,7 @@ import typer
 import netkiln
 from netkiln import errors
 from netkiln.cli import app, main
+from netkiln.cli.legacy.examples import EXAMPLES
 from netkiln.engines.base import Engine
 
 from support import ROOT, lessons, toys
@@ -77,6 +78,20 @@ def command_lines(folder):
         for parameter in command.params:
             yield from (f"{verb} {spelling}" for spelling in (*parameter.opts, *parameter.secondary_opts))
             yield from (f"{verb} {parameter.opts[0]} {choice}" for choice in _choices(types.get(parameter.name)))
+
+
+def older_tools_lines(folder):
+    """Each flag that is taken, as the verb's help lists it."""
+    for example in EXAMPLES:
+        out = io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.suppress(SystemExit):
+            main([*example.split(), "-h"])
+        command = re.match(r"Usage: netkiln ((?:[a-z]\w* )+)", out.getvalue())[1].strip()
+        yield command
+        for spellings, values in re.findall(
+            r"(?m)^  (-\S+(?:, -\S+)*)((?: VALUE\S*)*)(?! +Refused)(?:  |$)", out.getvalue()
+        ):
+            yield from (f"{command} {spelling}{values}" for spelling in spellings.split(", "))
 
 
 def _keys(prefix, item):
@@ -145,7 +160,13 @@ def header_lines(folder):
             yield from (f"{header}: {part.strip()}" for part in re.findall(r"(?:\{[^}]*\}|[^;{])+;", code))
 
 
-PARTS = {"python": python_lines, "commands": command_lines, "json": json_lines, "header": header_lines}
+PARTS = {
+    "python": python_lines,
+    "commands": command_lines,
+    "older-tools": older_tools_lines,
+    "json": json_lines,
+    "header": header_lines,
+}
 
 
 def pinned(part):

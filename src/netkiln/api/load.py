@@ -21,6 +21,7 @@ from netkiln.model.card import Task
 from netkiln.model.shapes import ShapeError
 from netkiln.passes.cut import cut
 from netkiln.passes.size import Size, set_size
+from netkiln.progress import Progress, no_progress
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +47,7 @@ def load(
     random_weights: bool = False,
     seed: int = 0,
     images: StrPath | None = None,
+    progress: Progress = no_progress,
 ) -> Model:
     """Loads a model file, a zoo network, an ONNX message or a PyTorch module.
 
@@ -78,7 +80,7 @@ def load(
         from netkiln.analysis.statistics import measure_statistics
         from netkiln.tasks.samples import open_samples
 
-        loaded = measure_statistics(loaded, open_samples(Path(images), loaded))
+        loaded = measure_statistics(loaded, open_samples(Path(images), loaded), progress)
     if random_weights and loaded.missing:
         from netkiln.passes.seed import seed_missing
 

@@ -39,10 +39,11 @@ class ModelOptions:
         Missing batch-norm statistics are measured on `images`, where the verb has them.
         """
         from netkiln.api.load import load, require_weights
-        from netkiln.report.terminal import waiting
+        from netkiln.report.terminal import progress_bar
 
-        with waiting("Loading"):
-            model = load(loaded or self.model, images=images, **self.arguments())
+        with progress_bar() as progress:
+            progress("Loading", 0, None)
+            model = load(loaded or self.model, images=images, progress=progress, **self.arguments())
         if need_weights:
             require_weights(model)
         return model
