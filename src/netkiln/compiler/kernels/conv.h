@@ -11,6 +11,18 @@ typedef struct {
     nk_epilogue epilogue;
 } nk_conv_layer;
 
+/* A residual was written layers ago, and may be far away. It arrives while the tile's products are computed. */
+NK_INLINE void nk_fetch_residual(const nk_conv_layer *l, nk_conv_operands o, nk_block block, unsigned first, int c, int channels) {
+    const nk_blocking *b = &l->blocking;
+    const nk_image *other = &l->epilogue.residual;
+    if (NK_LANES == 1 || !other->c || !nk_is_regular(b) || b->per_row) return;
+    const nk_point corner = nk_tile_pixel(b, block, first, 0), direction = nk_tile_direction(b);
+    const char *const from = nk_operands_at(&l->epilogue, &b->out, o, corner.y, corner.x, c).residual;
+    NK_UNROLL for (int r = 0; r < b->tile.rows; r++)
+        NK_UNROLL for (int line = 0; line < channels * nk_size(other->type); line += 64)
+            NK_PREFETCH(from + r * (direction.y * other->row + direction.x * other->pixel) * nk_size(other->type) + line);
+}
+
 NK_INLINE void nk_conv_finish(const nk_conv_layer *l, nk_conv_operands o, nk_block block, unsigned first, int c, int channels,
                               nk_vec sums[NK_MAX_ROWS][NK_MAX_VECTORS]) {
     const nk_blocking *b = &l->blocking;
@@ -44,6 +56,7 @@ NK_INLINE void nk_conv_panel(const nk_conv_layer *l, nk_conv_operands o, const f
         nk_vec sums[NK_MAX_ROWS][NK_MAX_VECTORS];
         NK_UNROLL for (int r = 0; r < rows; r++)
             NK_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = nk_splat(0.0f);
+        nk_fetch_residual(l, o, block, first, c, channels);
         const char *w = weights;
         NK_ROLLED for (int ky = 0; ky < b->window.kernel_h; ky++) {
             NK_ROLLED for (int plane = 0; plane < b->planes * b->depth; plane++) {
