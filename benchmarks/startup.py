@@ -1,4 +1,4 @@
-"""From nothing to the first answer: the C demo from before its process exists, against ONNX Runtime's session and first run.
+"""From nothing to the first answer: the C demo as a new process, against ONNX Runtime's session and first run.
 
 The demo also reads and resizes a photo and decodes boxes. ONNX Runtime's time leaves out those, and Python's start.
 """

@@ -192,7 +192,7 @@ static inline void nk_resize_row(const nk_preprocessing *how, const nk_image *im
 }
 
 /* Blends two resized rows into one normalised row of a channel. `per_area` is 1 / the source pixels in an area. */
-static inline void nk_blend_rows(const nk_preprocessing *how, int channel, nk_tap tap, float per_area,
+NK_PER_FORMAT void nk_blend_rows(const nk_preprocessing *how, int channel, nk_tap tap, float per_area,
                                  const float *restrict low, const float *restrict high, int count,
                                  float *restrict out) {
     const float mean = how->mean[channel], scale = how->scale[channel];
@@ -260,7 +260,10 @@ static inline nk_placement nk_preprocess(const nk_preprocessing *how, const nk_i
         for (int channel = 0; channel < how->channels; channel++) {
             const int from = (how->bgr ? 2 - channel : channel) * count;
             float *out = tensor + ((size_t)channel * (size_t)how->height + (size_t)y) * (size_t)how->width + at.x.first;
-            nk_blend_rows(how, channel, tap, per_area, low + from, high + from, count, out);
+            /* At -O2, gcc uses vectors only for a count that it knows to be a multiple of theirs. */
+            const int most = count & ~3;
+            nk_blend_rows(how, channel, tap, per_area, low + from, high + from, most, out);
+            nk_blend_rows(how, channel, tap, per_area, low + from + most, high + from + most, count & 3, out + most);
         }
     }
     return at;
