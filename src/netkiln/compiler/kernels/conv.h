@@ -72,7 +72,7 @@ NK_INLINE void nk_conv_panel(const nk_conv_layer *l, nk_conv_operands o, const f
                     NK_UNROLL for (int k = 0; k < NK_STEPS_A_PASS; k++) w = nk_accumulate(sums, rows, vectors, from + k, apart, b->weight_type, w);
                     ahead = nk_fetch_ahead(b, ahead);
                 }
-                if (run % NK_STEPS_A_PASS) w = nk_accumulate(sums, rows, vectors, from, apart, b->weight_type, w);
+                NK_UNROLL for (int k = 0; k < run % NK_STEPS_A_PASS; k++) w = nk_accumulate(sums, rows, vectors, from + k, apart, b->weight_type, w);
             }
         }
         nk_conv_finish(l, o, block, first, c, channels, sums);

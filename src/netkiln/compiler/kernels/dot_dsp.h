@@ -9,6 +9,11 @@
 typedef uint8_t nk_unit;
 #define NK_UNIT_OFFSET 0
 #define NK_DEPTH 4
+/* For blocks.h. These cores overlap nothing, so a loop's own instructions count in full. */
+#define NK_STEPS_A_PASS 4
+/* As in base.h: gcc would keep each column's distance on the stack. */
+#undef NK_HOLD
+#define NK_HOLD(value) __asm__("" : "+r"(value))
 
 /* Bytes 0 and 2 as two shorts, and bytes 1 and 3. Compilers do not fold the rotation into the extension themselves. */
 typedef struct { int32_t even, odd; } nk_pixel;

@@ -72,7 +72,7 @@ NK_INLINE void nk_integer_panel(const nk_integer_conv_layer *l, const nk_task *t
                     NK_UNROLL for (int k = 0; k < NK_STEPS_A_PASS; k++) w = nk_integer_step(b, sums, vectors, from + k * step_bytes, apart, w);
                     ahead = nk_fetch_ahead(b, ahead);
                 }
-                if (steps % NK_STEPS_A_PASS) w = nk_integer_step(b, sums, vectors, from, apart, w);
+                NK_UNROLL for (int k = 0; k < steps % NK_STEPS_A_PASS; k++) w = nk_integer_step(b, sums, vectors, from + k * step_bytes, apart, w);
             }
         }
         nk_factors factors[NK_MAX_VECTORS];

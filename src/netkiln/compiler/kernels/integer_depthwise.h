@@ -21,18 +21,20 @@ NK_INLINE void nk_add_rows(const nk_spans *s, const nk_task *task, nk_ints sums[
                            int top, int left, ptrdiff_t c, int ky, int taps, int count, int clipped) {
     const nk_window *window = &s->window;
     const int wide = s->weight_type == NK_INT32, lanes = nk_width(s->in.c);
+    const int first = clipped ? NK_MIN(NK_MAX(left, 0), s->in.w - 1) : left;
     const uint8_t *rows[NK_TAPS], *padding[NK_TAPS];
     NK_UNROLL for (int tap = 0; tap < taps; tap++) {
         const int y = top + (ky + tap) * window->dilation_h;
         padding[tap] = (const uint8_t *)task->scratch;
-        rows[tap] = ((unsigned)y < (unsigned)s->in.h ? (const uint8_t *)task->operand[1] + y * s->in.row : padding[tap]) + c;
+        rows[tap] = ((unsigned)y < (unsigned)s->in.h ? (const uint8_t *)task->operand[1] + y * s->in.row : padding[tap]) + first * s->in.pixel + c;
+        NK_HOLD(rows[tap]);
     }
     const nk_ints outside = wide ? nk_widen(padding[0], lanes) : nk_load_taps(padding, taps, 0, lanes);
     NK_UNROLL for (int kx = 0; kx < window->kernel_w; kx++) {
         const nk_ints w = wide ? nk_load_ints(weights + kx * NK_BYTES) : nk_load_tap_weights(weights + kx * NK_TAPS * NK_LANES);
         NK_UNROLL for (int p = 0; p < count; p++) {
             const int column = p * window->stride_w + kx * window->dilation_w;
-            const ptrdiff_t at = left * s->in.pixel + column * s->in.pixel;
+            const ptrdiff_t at = (ptrdiff_t)(left - first + column) * s->in.pixel;
             const nk_ints values = clipped && (left + column < 0 || left + column >= s->in.w) ? outside
                                  : wide ? nk_widen(rows[0] + at, lanes) : nk_load_taps(rows, taps, at, lanes);
             sums[p][0] = wide ? sums[p][0] + values * w : nk_dot_taps(sums[p][0], values, w, taps);
