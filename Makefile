@@ -18,7 +18,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-bench
-	$(BIN)/python -m benchmarks.speed --networks main small --threads 1 2
+	$(BIN)/python -m benchmarks.speed --networks all
+	$(BIN)/python -m benchmarks.speed --networks main --threads 2
+	$(BIN)/python -m benchmarks.speed --networks main --threads 1 2 --precision int8
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
