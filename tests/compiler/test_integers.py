@@ -12,7 +12,7 @@ from netkiln.compiler.rescaling import Rescaling
 from netkiln.compiler.targets import TARGETS
 
 from support import assert_close, odd_layers, qdq
-from support.compiling import assert_bit_exact, kernels_of, quantized_mixture, side_by_side, with_answers
+from support.compiling import assert_bit_exact, kernels_of, quantized_mixture, require, side_by_side, with_answers
 from support.onnx_text import batch_norm, onnx_model, weights
 
 HERE = [name for name, target in TARGETS.items() if target.runs_here]
@@ -27,6 +27,14 @@ def test_odd_layers_are_bit_exact(target):
         *("integer_conv", "integer_depthwise", "integer_pool", "integer_sum", "integer_arithmetic", "integer_softmax"),
         *("lookup", "quantize"),
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_portable_c_stays_exact_with_the_flags_of_this_cpu(compiler, monkeypatch):
+    require(compiler)
+    monkeypatch.setenv("CC", f"{compiler} -march=native")
+    assert_bit_exact(*quantized_mixture(), target="portable")
 
 
 @cache

@@ -50,7 +50,7 @@
 /* These hide from a compiler for x86 where a value came from. It then keeps a vector in one register, where it would
  * load it again for each use, or regroup a chain of sums into more registers than there are. And it reaches a tile from
  * one address by constant distances, where gcc would keep an address for each row, and spill the weights for them. */
-#if defined(__GNUC__) && defined(__AVX2__) && !defined(NK_EMULATED_INTRINSICS)
+#if defined(__GNUC__) && defined(NK_X86_VECTORS)
 #define NK_HOLD_VECTOR(vector) __asm__("" : "+v"(vector))
 #define NK_HOLD(value) __asm__("" : "+r"(value))
 #else
@@ -60,7 +60,7 @@
 
 /* One instruction that adds a product to `sum` in its own register. Given an intrinsic, gcc moves the sums of a full
  * tile from register to register, and through the stack, which costs up to a third of the speed. */
-#if defined(__GNUC__) && !defined(__clang__) && defined(__AVX2__) && !defined(NK_EMULATED_INTRINSICS)
+#if defined(__GNUC__) && !defined(__clang__) && defined(NK_X86_VECTORS)
 #define NK_IN_PLACE(instruction, registers, sum, a, b) \
     __asm__(instruction " {%2, %1, %0|%0, %1, %2}" : "+" registers(sum) : registers(a), registers(b))
 #endif

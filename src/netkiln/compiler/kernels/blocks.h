@@ -122,7 +122,7 @@ NK_INLINE ptrdiff_t nk_tile_windows(const nk_blocking *b, nk_block block, unsign
 
 /* The steps of a product in each pass of its loop. With two, clang spills, and so does gcc for x86 and 32-bit Arm. */
 #ifndef NK_STEPS_A_PASS
-#if defined(__clang__) || defined(__AVX2__) || defined(__arm__)
+#if defined(__clang__) || defined(NK_X86_VECTORS) || defined(__arm__)
 #define NK_STEPS_A_PASS 1
 #else
 #define NK_STEPS_A_PASS 2

@@ -4,6 +4,15 @@
 
 #include "access.h"
 
+NK_INLINE nk_vec nk_add_product(nk_vec sum, nk_vec a, nk_vec b) {
+#ifdef NK_IN_PLACE
+    NK_IN_PLACE("vfmadd231ps", "v", sum, a, b);
+    return sum;
+#else
+    return nk_fma(a, b, sum);
+#endif
+}
+
 /* Adds one input channel: each row's value, `apart` from `from`, times one row of packed weights. Returns the next row. */
 NK_INLINE const char *nk_accumulate(nk_vec sums[NK_MAX_ROWS][NK_MAX_VECTORS], int rows, int vectors, const float *from,
                                     const ptrdiff_t apart[NK_MAX_ROWS], nk_type weight_type, const char *weights) {

@@ -7,6 +7,7 @@
 #endif
 
 #include <immintrin.h>
+#define NK_X86_VECTORS
 
 #include "scalar.h"
 
@@ -37,15 +38,6 @@ NK_INLINE nk_vec nk_div(nk_vec a, nk_vec b) { return _mm256_div_ps(a, b); }
 NK_INLINE nk_vec nk_fma(nk_vec a, nk_vec b, nk_vec c) { return _mm256_fmadd_ps(a, b, c); }
 NK_INLINE nk_vec nk_max(nk_vec a, nk_vec b) { return _mm256_max_ps(a, b); }
 NK_INLINE nk_vec nk_min(nk_vec a, nk_vec b) { return _mm256_min_ps(a, b); }
-
-NK_INLINE nk_vec nk_add_product(nk_vec sum, nk_vec a, nk_vec b) {
-#ifdef NK_IN_PLACE
-    NK_IN_PLACE("vfmadd231ps", "v", sum, a, b);
-    return sum;
-#else
-    return nk_fma(a, b, sum);
-#endif
-}
 
 NK_INLINE nk_vec nk_if_less(nk_vec a, nk_vec b, nk_vec then, nk_vec otherwise) {
     return _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, b, _CMP_LT_OQ));

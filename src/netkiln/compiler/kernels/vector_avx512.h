@@ -8,6 +8,7 @@
 #error "This model was built for an AVX-512 target: compile it with the flags in its Makefile"
 #endif
 #include <immintrin.h>
+#define NK_X86_VECTORS
 #endif
 
 #include "scalar.h"
@@ -38,15 +39,6 @@ NK_INLINE nk_vec nk_div(nk_vec a, nk_vec b) { return _mm512_div_ps(a, b); }
 NK_INLINE nk_vec nk_fma(nk_vec a, nk_vec b, nk_vec c) { return _mm512_fmadd_ps(a, b, c); }
 NK_INLINE nk_vec nk_max(nk_vec a, nk_vec b) { return _mm512_max_ps(a, b); }
 NK_INLINE nk_vec nk_min(nk_vec a, nk_vec b) { return _mm512_min_ps(a, b); }
-
-NK_INLINE nk_vec nk_add_product(nk_vec sum, nk_vec a, nk_vec b) {
-#ifdef NK_IN_PLACE
-    NK_IN_PLACE("vfmadd231ps", "v", sum, a, b);
-    return sum;
-#else
-    return nk_fma(a, b, sum);
-#endif
-}
 
 NK_INLINE nk_vec nk_if_less(nk_vec a, nk_vec b, nk_vec then, nk_vec otherwise) {
     return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), otherwise, then);

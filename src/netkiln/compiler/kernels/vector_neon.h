@@ -42,7 +42,6 @@ NK_INLINE nk_vec nk_sub(nk_vec a, nk_vec b) { return vsubq_f32(a, b); }
 NK_INLINE nk_vec nk_mul(nk_vec a, nk_vec b) { return vmulq_f32(a, b); }
 NK_INLINE nk_vec nk_div(nk_vec a, nk_vec b) { return a / b; }
 NK_INLINE nk_vec nk_fma(nk_vec a, nk_vec b, nk_vec c) { return vfmaq_f32(c, a, b); }
-NK_INLINE nk_vec nk_add_product(nk_vec sum, nk_vec a, nk_vec b) { return nk_fma(a, b, sum); }
 NK_INLINE nk_vec nk_max(nk_vec a, nk_vec b) { return vmaxq_f32(a, b); }
 NK_INLINE nk_vec nk_min(nk_vec a, nk_vec b) { return vminq_f32(a, b); }
 

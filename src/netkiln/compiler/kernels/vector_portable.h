@@ -26,9 +26,6 @@ NK_INLINE nk_vec nk_fma(nk_vec a, nk_vec b, nk_vec c) { return fmaf(a, b, c); }
 NK_INLINE nk_vec nk_fma(nk_vec a, nk_vec b, nk_vec c) { return a * b + c; }
 #endif
 
-/* The same, for the sums of a register tile. */
-NK_INLINE nk_vec nk_add_product(nk_vec sum, nk_vec a, nk_vec b) { return nk_fma(a, b, sum); }
-
 /* A NaN in `b` comes through, so that an activation does not hide it. */
 NK_INLINE nk_vec nk_max(nk_vec a, nk_vec b) { return a > b ? a : b; }
 NK_INLINE nk_vec nk_min(nk_vec a, nk_vec b) { return a < b ? a : b; }
