@@ -6,9 +6,13 @@ import pytest
 
 import netkiln
 from netkiln.analysis.profile import layer_profiles
+from netkiln.compiler import make_plan
+from netkiln.compiler.targets import find_target
 from netkiln.engines.native import NativeEngine
 from netkiln.model import GraphBuilder
 
+from support.compiling import preferring
+from support.onnx_text import onnx_model, weights
 from support.toys import color_segmenter, noise, save
 
 # NCSDK's MFLOPs for the U-Net of width 8. It gives the transposed convolutions 0.
@@ -55,6 +59,15 @@ def test_bytes_count_each_operand_once_and_too_short_a_time_gives_no_rate():
     plan = NativeEngine(model).plan
     rows = [layer_profiles(model, plan, [ms], result.arena)[0] for ms in (1e-6, 1.0)]
     assert [row.gb_per_second for row in rows] == [None, pytest.approx(12_000 / 1e6)]
+
+
+@pytest.mark.parametrize(("form", "per_output"), [("F(2x1) tile", 8 / 2), ("F(5x1) in 2 parts", 2 * 8 / 5)])
+def test_the_winograd_saving_counts_every_part_of_a_window(form, per_output, unet):
+    body = "i = Conv(x, k); y = Conv<pads=[3,0,3,0]>(i, w)"
+    model = netkiln.load(onnx_model((1, 3, 20, 12), body, k=weights(32, 3, 1, 1), w=weights(32, 32, 7, 1)))
+    plan = make_plan(model, find_target("host"), preferring(model, "host", form))
+    rows = layer_profiles(model, plan, [1.0] * len(plan.steps), unet.arena)
+    assert max(row.winograd_saving for row in rows) == pytest.approx(7 / per_output)
 
 
 def test_images_give_stages_and_the_trace_lays_steps_end_to_end(cli, tmp_path):

@@ -85,17 +85,17 @@ def test_arithmetic_works_in_place():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
-def test_winograd_runs_in_chains_on_whole_tiles(precision):
-    body = (
-        "a = Conv<pads=[1,0,1,0]>(x, w); b = Conv<pads=[0,1,0,1]>(a, k); c = Conv<pads=[1,1,1,1]>(b, v); y = Add(c, a)"
-    )
-    shapes = {"w": (32, 32, 3, 1), "k": (32, 32, 1, 3), "v": (32, 32, 3, 3)}
+@pytest.mark.parametrize(("pad", "form"), [(1, "F(4"), (3, "parts")])
+def test_winograd_runs_in_chains_on_whole_tiles(precision, pad, form):
+    body = f"a = Conv<pads=[{pad},0,{pad},0]>(x, w); b = Conv<pads=[0,1,0,1]>(a, k);"
+    body += f"c = Conv<pads=[{pad},1,{pad},1]>(b, v); y = Add(c, a)"
+    shapes = {"w": (32, 32, 2 * pad + 1, 1), "k": (32, 32, 1, 3), "v": (32, 32, 2 * pad + 1, 3)}
     constants = {name: weights(*shape) / 8 for name, shape in shapes.items()}
     proto, x = onnx_model((1, 32, 401, 45), body, **constants), weights(1, 32, 401, 45)
     model = netkiln.load(proto) if precision == "fp32" else netkiln.quantize(netkiln.load(proto), "int8", [x])
     # The longest chain is made here, since whether the planner finds it worth while depends on the CPU.
     context = lower_model(model)
-    steps = choose_kernels(context, HOST, preferring(model, "host", "F(4"))
+    steps = choose_kernels(context, HOST, preferring(model, "host", form))
     spans = (range(start, stop) for stop in range(len(steps) + 1) for start in range(stop))
     span = max((span for span in spans if chains.can_join(steps, span, lifetimes(steps))), key=len)
     steps[span.start : span.stop] = [chains.join(steps[span.start : span.stop], 32 * 1024, exact=True)[0]]

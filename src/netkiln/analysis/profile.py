@@ -154,11 +154,9 @@ def _bytes(call: Call) -> int:
 
 
 def _winograd_saving(call: Call) -> float:
-    """A tile of p points along an axis gives p - k + 1 outputs of a k-tap filter for p multiplications."""
+    """A tile of p points along an axis gives p - k + 1 outputs for p multiplications in each part of k taps."""
     if not call.kernel.endswith("winograd"):
         return 1.0
-    axes = [
-        (call.constants["tiling"][f"points_{axis}"], call.constants["tiling"]["window"][f"kernel_{axis}"])
-        for axis in "hw"
-    ]
-    return float(math.prod((points - taps + 1) * taps / points for points, taps in axes))
+    tiling = call.constants["tiling"]
+    axes = [(tiling[f"points_{axis}"], tiling[f"part_{axis}"], tiling["window"][f"kernel_{axis}"]) for axis in "hw"]
+    return float(math.prod((p - k + 1) * taps / (p * math.ceil(taps / k)) for p, k, taps in axes))

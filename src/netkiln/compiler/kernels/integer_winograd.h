@@ -76,7 +76,7 @@ NK_INLINE void nk_integer_patch(const nk_integer_winograd_layer *l, const uint8_
 
 NK_INLINE void nk_integer_multiply(const nk_tiling *t, const int32_t *transformed, int groups, const char *weights, int vectors, int32_t *products) {
     const int rows = t->tile.rows, depth = t->in.c / 2, rest = depth % NK_LANES, points = nk_points(t);
-    const ptrdiff_t point_bytes = (ptrdiff_t)depth * vectors * NK_BYTES;
+    const ptrdiff_t point_bytes = (ptrdiff_t)nk_parts(t) * depth * vectors * NK_BYTES;
     ptrdiff_t apart[NK_MAX_ROWS];
     NK_UNROLL for (int r = 0; r < rows; r++) apart[r] = r * NK_SHORTS;
     NK_ROLLED for (int point = 0; point < points; point++, weights += point_bytes) {
@@ -87,20 +87,22 @@ NK_INLINE void nk_integer_multiply(const nk_tiling *t, const int32_t *transforme
             nk_ints sums[NK_MAX_ROWS][NK_MAX_VECTORS];
             NK_UNROLL for (int r = 0; r < rows; r++)
                 NK_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = nk_splat_int(0);
-            NK_ROLLED for (int k = 0; k < depth / NK_LANES; k++, from += (rows - 1) * NK_LANES) {
-                NK_ROLLED for (int quads = NK_LANES / NK_QUAD; quads > 0; quads--, from += NK_QUAD) {
-                    NK_HOLD(from);
-                    NK_UNROLL for (int lane = 0; lane < NK_QUAD; lane++) {
-                        w = nk_accumulate_shorts(sums, rows, vectors, (const char *)(from + lane), apart, w);
-                        if (lane * 64 < t->prefetch) NK_PREFETCH(ahead + (uintptr_t)lane * 64);
+            NK_ROLLED for (int part = 0; part < nk_parts(t); part++) {
+                NK_ROLLED for (int k = 0; k < depth / NK_LANES; k++, from += (rows - 1) * NK_LANES) {
+                    NK_ROLLED for (int quads = NK_LANES / NK_QUAD; quads > 0; quads--, from += NK_QUAD) {
+                        NK_HOLD(from);
+                        NK_UNROLL for (int lane = 0; lane < NK_QUAD; lane++) {
+                            w = nk_accumulate_shorts(sums, rows, vectors, (const char *)(from + lane), apart, w);
+                            if (lane * 64 < t->prefetch) NK_PREFETCH(ahead + (uintptr_t)lane * 64);
+                        }
+                        ahead += (uintptr_t)t->prefetch;
                     }
-                    ahead += (uintptr_t)t->prefetch;
                 }
-            }
-            if (rest) { /* The last vector was moved back, so its new channels are at its end. */
-                NK_ROLLED for (int lane = nk_width(depth) - rest; lane < nk_width(depth); lane++)
-                    w = nk_accumulate_shorts(sums, rows, vectors, (const char *)(from + lane), apart, w);
-                from += rows * NK_LANES;
+                if (rest) { /* The last vector was moved back, so its new channels are at its end. */
+                    NK_ROLLED for (int lane = nk_width(depth) - rest; lane < nk_width(depth); lane++)
+                        w = nk_accumulate_shorts(sums, rows, vectors, (const char *)(from + lane), apart, w);
+                    from += rows * NK_LANES;
+                }
             }
             int32_t *to = products + nk_products_at(t, group * rows, 0) + point * NK_LANES;
             NK_HOLD(to);
@@ -149,13 +151,15 @@ NK_INLINE void nk_integer_winograd(const nk_integer_winograd_layer *l, const nk_
         const int groups = (tiles.last - tiles.first) / t->tile.rows, real_last = NK_MIN(tiles.last, all.last);
         NK_ROLLED for (int next = tiles.first; next < tiles.last; next++) {
             const int tile = NK_MIN(next, real_last - 1); /* The last group is filled up with its last tile. */
-            const int top = nk_tile_top(t, tile) - t->window.pad_top, left = nk_tile_left(t, tile) - t->window.pad_left;
-            nk_shorts *const patch = (nk_shorts *)(void *)(transformed + nk_patch_at(t, next - tiles.first, NK_CEIL_DIV(t->in.c, NK_SHORTS)));
-            if (nk_patch_is_inside(t, top, left)) nk_integer_patch(l, in, top, left, 0, patch);
-            else nk_integer_patch(l, in, top, left, 1, patch);
+            NK_ROLLED for (int part = 0; part < nk_parts(t); part++) {
+                const int top = nk_patch_top(t, tile, part), left = nk_patch_left(t, tile, part);
+                nk_shorts *const patch = (nk_shorts *)(void *)(transformed + nk_patch_at(t, next - tiles.first, part, NK_CEIL_DIV(t->in.c, NK_SHORTS)));
+                if (nk_patch_is_inside(t, top, left)) nk_integer_patch(l, in, top, left, 0, patch);
+                else nk_integer_patch(l, in, top, left, 1, patch);
+            }
         }
         for (int panel = unit % panels; panel < panels && unit < units.last; panel++, unit++) {
-            const char *weights = task->operand[2] + (ptrdiff_t)sizeof(int16_t) * panel * panel_width * nk_points(t) * t->in.c;
+            const char *weights = task->operand[2] + (ptrdiff_t)sizeof(int16_t) * panel * panel_width * nk_points(t) * nk_parts(t) * t->in.c;
             const int narrow = nk_last_vectors(t) != t->tile.vectors && panel == panels - 1, vectors = narrow ? nk_last_vectors(t) : t->tile.vectors;
             if (narrow) nk_integer_multiply(t, transformed, groups, weights, nk_last_vectors(t), products);
             else nk_integer_multiply(t, transformed, groups, weights, t->tile.vectors, products);

@@ -88,7 +88,7 @@ NK_INLINE void nk_winograd_patch(const nk_tiling *t, const float *in, int top, i
 
 NK_INLINE void nk_winograd_multiply(const nk_tiling *t, const float *transformed, int groups, const char *weights, int vectors, float *products) {
     const int rows = t->tile.rows, points = nk_points(t), rest = t->in.c % NK_LANES;
-    const ptrdiff_t point_bytes = (ptrdiff_t)sizeof(float) * t->in.c * vectors * NK_LANES;
+    const ptrdiff_t point_bytes = (ptrdiff_t)sizeof(float) * nk_parts(t) * t->in.c * vectors * NK_LANES;
     ptrdiff_t apart[NK_MAX_ROWS];
     NK_UNROLL for (int r = 0; r < rows; r++) apart[r] = r * NK_LANES;
     NK_ROLLED for (int point = 0; point < points; point++, weights += point_bytes) {
@@ -99,20 +99,22 @@ NK_INLINE void nk_winograd_multiply(const nk_tiling *t, const float *transformed
             nk_vec sums[NK_MAX_ROWS][NK_MAX_VECTORS];
             NK_UNROLL for (int r = 0; r < rows; r++)
                 NK_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = nk_splat(0.0f);
-            NK_ROLLED for (int k = 0; k < t->in.c / NK_LANES; k++, from += (rows - 1) * NK_LANES) {
-                NK_ROLLED for (int quads = NK_LANES / NK_QUAD; quads > 0; quads--, from += NK_QUAD) {
-                    NK_HOLD(from);
-                    NK_UNROLL for (int lane = 0; lane < NK_QUAD; lane++) {
-                        w = nk_accumulate(sums, rows, vectors, from + lane, apart, NK_FLOAT32, w);
-                        if (lane * 64 < t->prefetch) NK_PREFETCH(ahead + (uintptr_t)lane * 64);
+            NK_ROLLED for (int part = 0; part < nk_parts(t); part++) {
+                NK_ROLLED for (int k = 0; k < t->in.c / NK_LANES; k++, from += (rows - 1) * NK_LANES) {
+                    NK_ROLLED for (int quads = NK_LANES / NK_QUAD; quads > 0; quads--, from += NK_QUAD) {
+                        NK_HOLD(from);
+                        NK_UNROLL for (int lane = 0; lane < NK_QUAD; lane++) {
+                            w = nk_accumulate(sums, rows, vectors, from + lane, apart, NK_FLOAT32, w);
+                            if (lane * 64 < t->prefetch) NK_PREFETCH(ahead + (uintptr_t)lane * 64);
+                        }
+                        ahead += (uintptr_t)t->prefetch;
                     }
-                    ahead += (uintptr_t)t->prefetch;
                 }
-            }
-            if (rest) { /* The last vector was moved back, so its new channels are at its end. */
-                NK_ROLLED for (int lane = nk_width(t->in.c) - rest; lane < nk_width(t->in.c); lane++)
-                    w = nk_accumulate(sums, rows, vectors, from + lane, apart, NK_FLOAT32, w);
-                from += rows * NK_LANES;
+                if (rest) { /* The last vector was moved back, so its new channels are at its end. */
+                    NK_ROLLED for (int lane = nk_width(t->in.c) - rest; lane < nk_width(t->in.c); lane++)
+                        w = nk_accumulate(sums, rows, vectors, from + lane, apart, NK_FLOAT32, w);
+                    from += rows * NK_LANES;
+                }
             }
             float *to = products + nk_products_at(t, group * rows, 0) + point * NK_LANES;
             NK_HOLD(to);
@@ -161,13 +163,15 @@ NK_INLINE void nk_winograd(const nk_winograd_layer *l, const nk_task *task) {
         const int groups = (tiles.last - tiles.first) / t->tile.rows, real_last = NK_MIN(tiles.last, all.last);
         NK_ROLLED for (int next = tiles.first; next < tiles.last; next++) {
             const int tile = NK_MIN(next, real_last - 1); /* The last group is filled up with its last tile. */
-            const int top = nk_tile_top(t, tile) - t->window.pad_top, left = nk_tile_left(t, tile) - t->window.pad_left;
-            float *const patch = transformed + nk_patch_at(t, next - tiles.first, NK_CEIL_DIV(t->in.c, NK_LANES));
-            if (nk_patch_is_inside(t, top, left)) nk_winograd_patch(t, (const float *)(const void *)o.in, top, left, 0, patch);
-            else nk_winograd_patch(t, (const float *)(const void *)o.in, top, left, 1, patch);
+            NK_ROLLED for (int part = 0; part < nk_parts(t); part++) {
+                const int top = nk_patch_top(t, tile, part), left = nk_patch_left(t, tile, part);
+                float *const patch = transformed + nk_patch_at(t, next - tiles.first, part, NK_CEIL_DIV(t->in.c, NK_LANES));
+                if (nk_patch_is_inside(t, top, left)) nk_winograd_patch(t, (const float *)(const void *)o.in, top, left, 0, patch);
+                else nk_winograd_patch(t, (const float *)(const void *)o.in, top, left, 1, patch);
+            }
         }
         for (int panel = unit % panels; panel < panels && unit < units.last; panel++, unit++) {
-            const char *weights = o.weights + (ptrdiff_t)sizeof(float) * panel * panel_width * nk_points(t) * t->in.c;
+            const char *weights = o.weights + (ptrdiff_t)sizeof(float) * panel * panel_width * nk_points(t) * nk_parts(t) * t->in.c;
             const int narrow = nk_last_vectors(t) != t->tile.vectors && panel == panels - 1, vectors = narrow ? nk_last_vectors(t) : t->tile.vectors;
             if (narrow) nk_winograd_multiply(t, transformed, groups, weights, nk_last_vectors(t), products);
             else nk_winograd_multiply(t, transformed, groups, weights, t->tile.vectors, products);
