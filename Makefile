@@ -1,15 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Each core has a worker, so a library's own threads would only spin against the other workers.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 demo: $(VENV)/.installed
 	$(BIN)/netkiln build resnet18
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n auto -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.installed-dev $(VENV)/.installed-tensorflow
-	$(BIN)/pytest -q -n auto -m slow
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
