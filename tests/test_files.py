@@ -1,7 +1,8 @@
 import pytest
 
 from netkiln.errors import NetkilnError, OutputError
-from netkiln.files import read_names, read_text, writing
+from netkiln.files import writing
+from netkiln.text import read_names, read_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -9,10 +9,11 @@ import numpy as np
 from pydantic import ValidationError
 
 from netkiln.errors import ModelError, UsageError, warn
-from netkiln.files import StrPath, read_names, read_text
+from netkiln.files import StrPath
 from netkiln.model import Card, Model, Preprocessing
 from netkiln.model.card import Task, validation_problems
 from netkiln.model.documents import read_yaml
+from netkiln.text import read_names, read_text
 
 _SCALES = "Add --std 255 for pixels from 0 to 1, --std 1 for 0 to 255, or the --mean and --std of its training."
 

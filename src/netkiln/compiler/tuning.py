@@ -6,7 +6,7 @@ from pathlib import Path
 
 from netkiln.compiler.targets import Target
 from netkiln.errors import UsageError
-from netkiln.files import read_text
+from netkiln.text import read_text
 
 TUNING_FILE = "tuning.json"
 _VERSION = 1

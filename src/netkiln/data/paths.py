@@ -7,7 +7,7 @@ from pathlib import Path
 
 from netkiln import limits
 from netkiln.errors import DataError
-from netkiln.files import read_text, trimmed
+from netkiln.text import read_text, trimmed
 
 _CLUTTER = {"__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 # How many folders above a list file its paths may start.

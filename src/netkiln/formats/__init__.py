@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 
 from netkiln.errors import ModelError, UsageError
-from netkiln.files import storable
 from netkiln.formats.identify import refuse_foreign, starts_like_onnx, tensorflow_kind
 from netkiln.formats.options import ReadOptions
 from netkiln.limits import NetworkLimitError
 from netkiln.model import Model
 from netkiln.model.card import validation_problems
 from netkiln.passes.cut import cut
+from netkiln.text import storable
 
 if TYPE_CHECKING:
     from netkiln.formats.training import TrainingRequest, TrainingSetup

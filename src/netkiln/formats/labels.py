@@ -5,10 +5,10 @@ from pathlib import Path
 
 from netkiln.data.paths import children
 from netkiln.errors import ModelError, NetkilnError
-from netkiln.files import read_names
 from netkiln.model import Model
 from netkiln.tasks.conventions import task_of
 from netkiln.tasks.recognize import recognize_decoding
+from netkiln.text import read_names
 
 _SUFFIXES = (".names", ".labels")
 _FILES = ("labels.txt", "classes.txt", "synset_words.txt")

@@ -14,8 +14,8 @@ from pydantic import (
 )
 
 from netkiln.errors import ModelError
-from netkiln.files import storable
 from netkiln.model.documents import parse_json
+from netkiln.text import storable
 
 CARD_VERSION = 1
 _PROBLEMS_SHOWN = 20

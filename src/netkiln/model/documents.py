@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from netkiln import limits
 from netkiln.errors import NetkilnError, warn
-from netkiln.files import read_text
+from netkiln.text import read_text
 
 # PyYAML lets these out for an impossible date, an escape beyond Unicode, or a value that does not fit its !!tag.
 _MISFITS = (ValueError, OverflowError, LookupError, AttributeError, TypeError)

@@ -15,7 +15,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from netkiln.data.datasets import Finding
 from netkiln.errors import OutputError, warn
-from netkiln.files import storable, writing
+from netkiln.files import writing
+from netkiln.text import storable
 from netkiln.training.results import BEST, CHECKPOINT, LAST, LOG, PAGE, RECIPE, SKIPPED, TENSORBOARD, Point
 
 

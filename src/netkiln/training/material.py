@@ -9,8 +9,8 @@ from netkiln.analysis.audit import Audit, audit_dataset
 from netkiln.data.datasets import Dataset, Finding, Sample
 from netkiln.data.datasets.splits import narrowed, select
 from netkiln.errors import DataError
-from netkiln.files import storable
 from netkiln.progress import Progress
+from netkiln.text import storable
 
 _FAULTS_SHOWN = 10
 # Where the data has no validation split, one image in so many is held out, up to a limit.

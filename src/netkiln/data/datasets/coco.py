@@ -11,9 +11,10 @@ from netkiln.data.datasets.boxes import WrittenBox, checked_pixel_boxes
 from netkiln.data.datasets.splits import is_split, split_in
 from netkiln.data.paths import children, locate_or_keep, subfolders
 from netkiln.errors import DataError
-from netkiln.files import read_bytes, read_text
+from netkiln.files import read_bytes
 from netkiln.limits import LABEL_FILE
 from netkiln.model.documents import parse_json
+from netkiln.text import read_text
 
 # COCO's other annotations, which have the same outline.
 _NOT_BOXES = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")

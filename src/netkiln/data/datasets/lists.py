@@ -12,7 +12,7 @@ from netkiln.data.datasets.splits import split_in, split_lists
 from netkiln.data.images import LIST_SUFFIXES, is_image, listed_image
 from netkiln.data.masks import MaskCode
 from netkiln.data.paths import locate_or_keep, numbered_lines
-from netkiln.files import whole_number
+from netkiln.text import whole_number
 
 _Row = tuple[Path, int, str, Path, str]  # list, line number, split, image, the rest of the line
 

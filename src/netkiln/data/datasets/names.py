@@ -10,8 +10,8 @@ from netkiln.data.datasets.base import Classes
 from netkiln.data.masks import Color
 from netkiln.data.paths import children, numbered_lines
 from netkiln.errors import DataError
-from netkiln.files import read_names, read_text
 from netkiln.model.documents import read_yaml
+from netkiln.text import read_names, read_text
 
 NAME_FILES = ("classes.txt", "class_names.txt", "synset_words.txt", "labels.txt", "names.txt", "_darknet.labels")
 COLOR_FILES = ("class_dict.csv", "label_colors.txt", "labelmap.txt", "colors.txt", "colors.csv")

@@ -17,7 +17,7 @@ from netkiln.data.datasets.splits import apply_lists, split_of
 from netkiln.data.images import IMAGE_SUFFIXES
 from netkiln.data.paths import subfolders, walk
 from netkiln.errors import DataError
-from netkiln.files import read_text
+from netkiln.text import read_text
 
 
 def read_boxes(path: Path) -> Dataset | None:

@@ -15,7 +15,7 @@ from netkiln.data.datasets.yolo_labels import count_classes, no_labels, read_tru
 from netkiln.data.images import IMAGE_SUFFIXES, LIST_SUFFIXES, listed_image, require_some_image
 from netkiln.data.paths import children, exists, is_folder, locate, numbered_lines, walk
 from netkiln.errors import DataError
-from netkiln.files import whole_number
+from netkiln.text import whole_number
 
 _Entry = tuple[Path, Path | None, str]  # image, label file, split
 _NOTHING = (None, "", "null", "~")

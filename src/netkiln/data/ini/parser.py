@@ -8,7 +8,7 @@ from netkiln import limits
 from netkiln.data.ini.sections import Entry, Ini, Section
 from netkiln.data.ini.templates import Line, Templates
 from netkiln.errors import ModelError, warn
-from netkiln.files import read_text
+from netkiln.text import read_text
 
 _HEADER = re.compile(r"\[([^\]]*)\](.*)")
 _BEFORE_COMMENT = re.compile(r'(?:"[^"]*"|[^;#])*+')

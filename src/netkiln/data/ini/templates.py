@@ -9,7 +9,7 @@ from pathlib import Path
 from netkiln import limits
 from netkiln.data.paths import locate
 from netkiln.errors import ModelError
-from netkiln.files import read_text
+from netkiln.text import read_text
 
 # Where a line comes from, and its text.
 Line = tuple[str, str]

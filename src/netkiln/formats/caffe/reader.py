@@ -9,7 +9,6 @@ import numpy as np
 
 from netkiln.data.paths import locate
 from netkiln.errors import ModelError, UsageError, warn
-from netkiln.files import read_text
 from netkiln.formats.caffe.build import build
 from netkiln.formats.caffe.caffemodel import read_caffemodel
 from netkiln.formats.caffe.companions import weights_beside
@@ -23,6 +22,7 @@ from netkiln.formats.labels import labels_beside
 from netkiln.formats.options import ReadOptions
 from netkiln.model import Card, Model, Source
 from netkiln.model.graph import Array
+from netkiln.text import read_text
 
 FORMAT = "caffe"
 # A deploy file has no field for preprocessing or labels, so the writer leaves the Card in a comment.

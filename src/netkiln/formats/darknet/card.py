@@ -5,13 +5,13 @@ from pathlib import Path
 
 from netkiln.data.paths import locate
 from netkiln.errors import ModelError, UnsupportedError, warn
-from netkiln.files import read_names, whole_number
 from netkiln.formats.darknet.cfg import Section
 from netkiln.formats.darknet.layer import Layer
 from netkiln.formats.darknet.network import Network
 from netkiln.model import Card, Decoding, Head, Preprocessing
 from netkiln.model.card import Task
 from netkiln.model.graph import shape_of
+from netkiln.text import read_names, whole_number
 
 # greedynms is DIoU suppression with this exponent, whatever beta_nms says.
 _DEFAULT_BETA = 0.6

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from netkiln import limits
 from netkiln.errors import DataError, ModelError, NetkilnError, warn
-from netkiln.files import read_text
+from netkiln.text import read_text
 
 _ALIASES = {
     "network": "net",

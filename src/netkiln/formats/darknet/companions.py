@@ -6,8 +6,8 @@ from pathlib import Path
 
 from netkiln.data.paths import locate
 from netkiln.errors import ModelError, NetkilnError, warn
-from netkiln.files import read_names, read_text
 from netkiln.formats.darknet.cfg import read_data
+from netkiln.text import read_names, read_text
 
 
 def find_weights(cfg: Path) -> Path | None:

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from netkiln.errors import ModelError
-from netkiln.files import read_text
 from netkiln.formats.darknet.card import card_of, class_count
 from netkiln.formats.darknet.cfg import parse_cfg
 from netkiln.formats.darknet.companions import find_labels, find_weights
@@ -13,6 +12,7 @@ from netkiln.formats.darknet.network import build_network
 from netkiln.formats.darknet.weights import SEEN, fill, read_weights
 from netkiln.formats.options import ReadOptions
 from netkiln.model import Model, Source
+from netkiln.text import read_text
 
 FORMAT = "darknet"
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from netkiln.data.datasets.n2d2 import labels_of
 from netkiln.data.ini import Ini, Section, read_ini
 from netkiln.errors import DataError, ModelError, UsageError, warn
-from netkiln.files import read_text
 from netkiln.formats.n2d2.cell import image_shape
 from netkiln.formats.n2d2.network import OLD_DIALECT, Network, build, set_classes, targets_of
 from netkiln.formats.n2d2.stimuli import Stimuli, read_stimuli
@@ -17,6 +16,7 @@ from netkiln.formats.n2d2.weights import SUFFIX, load_weights
 from netkiln.formats.options import ReadOptions
 from netkiln.model import Card, Model, Source
 from netkiln.passes.dead import remove_dead
+from netkiln.text import read_text
 
 FORMAT = "n2d2"
 # N2D2's files have no place for labels, so a weights folder that netkiln writes holds the Card too.

@@ -12,10 +12,10 @@ import onnx_ir as ir
 from netkiln import limits
 from netkiln.data.paths import exists, is_file
 from netkiln.errors import ModelError
-from netkiln.files import read_text
 from netkiln.formats.n2d2.cell import Mark, mark_of
 from netkiln.formats.n2d2.weighted import swapped
 from netkiln.model.graph import MISSING, Array, attribute, connection_mask, constant_of, name_of, shape_of
+from netkiln.text import read_text
 
 SUFFIX = ".syntxt"
 _LINEAR_ROLES = ("weights", "biases")

@@ -9,8 +9,9 @@ from google.protobuf.message import DecodeError
 from netkiln import limits
 from netkiln.data.paths import is_file
 from netkiln.errors import ModelError
-from netkiln.files import read_bytes, whole_number
+from netkiln.files import read_bytes
 from netkiln.formats.identify import starts_like_onnx
+from netkiln.text import whole_number
 
 
 def parse(path: Path) -> onnx.ModelProto:

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from netkiln.errors import ModelError, UnsupportedError
-from netkiln.files import read_text
 from netkiln.formats.caffe.prototxt import parse_solver
 from netkiln.formats.caffe.schema import Message, choice
 from netkiln.formats.caffe.training.phase import Phase
 from netkiln.model.recipe import Recipe
+from netkiln.text import read_text
 
 _KINDS = ("sgd", "nesterov", "adagrad", "rmsprop", "adadelta", "adam")
 _DIVISORS = {"VALID": "labelled", "FULL": "pixels", "BATCH_SIZE": "images"}
