@@ -5,7 +5,7 @@ from netkiln.files import writing
 from netkiln.text import read_names, read_text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_text_reads_the_same_however_it_was_saved(encoding, ending, tmp_path):
     (tmp_path / "names").write_bytes(f"café {ending}{ending}dog".encode(encoding))

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from netkiln import limits
 from netkiln.errors import NetkilnError, warn
-from netkiln.text import read_text
+from netkiln.text import UNDECODED, read_text, require_unicode
 
 # PyYAML lets these out for an impossible date, an escape beyond Unicode, or a value that does not fit its !!tag.
 _MISFITS = (ValueError, OverflowError, LookupError, AttributeError, TypeError)
@@ -18,7 +18,7 @@ _MISFITS = (ValueError, OverflowError, LookupError, AttributeError, TypeError)
 
 def parse_json(text: str, origin: str, error: type[NetkilnError]) -> Any:
     try:
-        return from_json(text)
+        return from_json(require_unicode(text, origin, error))
     except ValueError as cause:
         if str(cause).startswith("recursion limit"):
             raise error(f"{origin} passes {limits.JSON_NESTING}") from cause
@@ -29,9 +29,11 @@ def read_yaml(path: Path, error: type[NetkilnError], *, as_text: bool = False) -
     """With `as_text`, every scalar is left as text, so that classes named no, on or 1.10 stay as written."""
     # Editors and web pages indent with tabs and no-break spaces, which YAML forbids or takes for part of a key.
     text = read_text(path, error).expandtabs(2).replace("\xa0", " ")
+    # PyYAML refuses bytes of another encoding even in a comment.
+    parsable = UNDECODED.sub("\ufffd", text)
     try:
-        _survey(yaml.parse(text, yaml.BaseLoader), path, error)
-        return yaml.load(text, yaml.BaseLoader if as_text else yaml.SafeLoader)
+        _survey(yaml.parse(parsable, yaml.BaseLoader), text, path, error)
+        return yaml.load(parsable, yaml.BaseLoader if as_text else yaml.SafeLoader)
     except yaml.MarkedYAMLError as cause:
         place = f"{path} line {cause.problem_mark.line + 1}" if cause.problem_mark else path
         raise error(f"{place} is not valid YAML: {', '.join(filter(None, (cause.context, cause.problem)))}") from cause
@@ -51,8 +53,8 @@ class _Extent:
     keys: set[str] | None = field(default=None, repr=False)
 
 
-def _survey(events: Iterable[Any], path: Path, error: type[NetkilnError]) -> None:
-    """Holds a document to the limits before it is built, and warns of keys whose first value would be lost."""
+def _survey(events: Iterable[Any], text: str, path: Path, error: type[NetkilnError]) -> None:
+    """Holds an unbuilt document to the limits, refuses values that are not Unicode, and warns of repeated keys."""
     anchors: dict[str | None, _Extent] = {}
     opened = [_Extent()]
     for event in events:
@@ -66,6 +68,7 @@ def _survey(events: Iterable[Any], path: Path, error: type[NetkilnError]) -> Non
         if isinstance(event, yaml.AliasEvent):
             value = anchors.get(event.anchor, _Extent())
         elif isinstance(event, yaml.ScalarEvent):
+            require_unicode(text[event.start_mark.index : event.end_mark.index], path, error, event.start_mark.line + 1)
             value = anchors[event.anchor] = _Extent(characters=len(event.value) + 1)
             if (keys := opened[-1].keys) is not None and opened[-1].items % 2 == 0:
                 if event.value in keys:
