@@ -110,6 +110,13 @@ def test_maxima_and_minima_of_bytes_are_bit_exact():
     assert_bit_exact(*quantized_mixture([onnx_model((1, 3, 9, 9), body, **constants) for body in bodies]))
 
 
+def test_products_with_constants_are_bit_exact_in_a_concatenation_on_any_axis():
+    body = "a = MatMul(x, w); b = MatMul(x, k); y = Concat<axis={}>(a, b)"
+    constants = {"w": weights(6, 5), "k": weights(6, 5, seed=1)}
+    layers = [onnx_model((1, 4, 8, 6), body.format(axis), **constants) for axis in (1, 2, 3)]
+    assert_bit_exact(*quantized_mixture(layers))
+
+
 @pytest.mark.parametrize("how", [{"weight_bits": 4}, {"rescale": "shift"}, {"rescale": "double-shift"}], ids=str)
 def test_narrow_weights_and_shifts_are_bit_exact(how):
     body = "a = Conv<pads=[1,1,1,1]>(x, w); r = Relu(a); b = Conv<group=2>(r, k); s = Relu(b); y = Conv(s, v)"

@@ -301,3 +301,11 @@ def test_the_float_model_is_left_as_it_was_and_the_result_repeats():
     first, second = (netkiln.quantize(model, "int8", inputs(16)).to_proto() for _ in range(2))
     assert model.to_proto() == before
     assert first == second
+
+
+@pytest.mark.parametrize("function", ["s = Sigmoid(c); a = Mul(c, s)", "Mish", "HardSwish", "Tanh", "Elu"])
+def test_a_function_may_feed_both_a_batch_norm_and_a_skip(function):
+    function = function if "=" in function else f"a = {function}(c)"
+    body = f"c = Conv(x, w); {function}; n = BatchNormalization(a, g, b, m, v); d = Conv<pads=[1,1,1,1]>(n, k);"
+    constants = {"w": weights(6, 4, 1, 1), "k": weights(6, 6, 3, 3), **batch_norm(6)}
+    assert snr(onnx_model(IMAGE, body + "y = Add(d, a)", **constants)) > 25

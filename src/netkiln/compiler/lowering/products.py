@@ -64,10 +64,13 @@ def lower_matmul(context: Context, node: ir.Node, array: Array | None, epilogue:
     left = context.tensor(node.inputs[0])
     out = context.result(value, row_major(len(shape_of(value))))
     columns = len(epilogue.bias)
-    rows = out.reshaped((out.size // columns, columns))
-    if array is not None and array.ndim <= 2 and rows:
-        flat = context.reshape(left, math.prod(left.shape[:-1]), left.shape[-1])
-        _multiply(context, rows, flat, array.reshape(-1, columns), epilogue)
+    if array is not None and array.ndim <= 2:
+        rows = math.prod(left.shape[:-1])
+        if not out.reshaped((rows, columns)):
+            # In a part of a concatenation, the rows may lie unevenly apart. The Concat then copies them.
+            out = temporary(out.shape, out.dtype)
+        flat = context.reshape(left, rows, left.shape[-1])
+        _multiply(context, out.reshape(rows, columns), flat, array.reshape(-1, columns), epilogue)
     else:
         right = context.tensor(node.inputs[1])
         left = left.insert_axis(0) if left.rank == 1 else left

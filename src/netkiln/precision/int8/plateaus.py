@@ -23,7 +23,8 @@ def _tabulate(unit: Unit, points: Array) -> Array:
         operands = [value for value in node.inputs if value is not None]
         arrays = [known[value] if value in known else np.asarray(real_constant(value)) for value in operands]
         known[node.outputs[0]] = apply(node, arrays)
-    return np.stack([known[value].reshape(len(points), -1) for value in unit.outputs])
+    # One output may differ by channel where another does not, as after and before a batch norm.
+    return np.stack(np.broadcast_arrays(*(known[value].reshape(len(points), -1) for value in unit.outputs)))
 
 
 def _changing_part(unit: Unit, low: float, high: float) -> Bounds:
