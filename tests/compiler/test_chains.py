@@ -1,5 +1,7 @@
 """Depth-first rows change no result, and meet a budget of memory."""
 
+import cProfile
+import pstats
 import re
 from dataclasses import replace
 
@@ -74,6 +76,18 @@ def test_a_budget_is_met_at_the_least_cost_or_refused_with_one_that_works():
     plans = [make_plan(model, HOST, Goal(ram=budget)) for budget in budgets]
     assert all(plan.arena_bytes() <= budget for plan, budget in zip(plans, budgets, strict=True))
     assert links(plans[0]) > links(plans[1]) > links(plans[2]) == 1
+
+
+def test_planning_for_size_takes_work_in_proportion_to_the_depth():
+    def calls(blocks):
+        lines = [f"c{n} = Conv<pads=[1,1,1,1]>(x{n}, w); x{n + 1} = Add(c{n}, x{n})" for n in range(blocks)]
+        body = f"x0 = Tanh(x); {'; '.join(lines)}; y = Tanh(x{blocks})"
+        model = netkiln.load(onnx_model((1, 4, 32, 8), body, w=weights(4, 4, 3, 3)))
+        with cProfile.Profile() as profile:
+            make_plan(model, find_target("portable"), Goal("size"))
+        return pstats.Stats(profile).total_calls
+
+    assert calls(100) < 20 * calls(10)
 
 
 def test_arithmetic_works_in_place():

@@ -76,9 +76,12 @@ class _Schedule:
 
     def follow(self, first: int, last: int) -> None:
         rows = self.begin(first)
+        # Each of these links waits for the next. Only the last can have been served, so the search goes on from there.
+        waiting: list[int] = []
         while rows[-1] < min(last, self.outputs[-1].height):
-            index = len(self.links) - 1
+            index = waiting.pop() if waiting else len(self.links) - 1
             while (awaited := self._awaited(index, rows)) is not None:
+                waiting.append(index)
                 index = awaited
             end = self._end(index, rows)
             if index < len(self.written):

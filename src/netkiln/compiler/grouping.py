@@ -1,8 +1,10 @@
 """Decides which steps run as chains: for speed, where tensors would leave the cache; or to meet a budget of memory."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from netkiln.compiler.chains import MAX_LINKS, can_join, join
 from netkiln.compiler.memory import aligned, buffers_of, lifetimes, overwritten, place_activations
@@ -40,7 +42,7 @@ def for_speed(steps: Sequence[Step], target: Target) -> list[Step]:
         return step.call.cycles + _FAR_CYCLES_PER_BYTE * sum(buffer.nbytes for buffer in far)
 
     options = [_Option(range(index, index + 1), 0, cost(step), 0, 0) for index, step in enumerate(steps)]
-    for span in _spans(steps, lives, _MOST_LINKS_FOR_SPEED):
+    for span in _spans(steps, _MOST_LINKS_FOR_SPEED):
         first, last = (steps[index].call.operands[0] for index in (span[0], span[-2]))
         weight_bytes = sum(buffer.nbytes for index in span for buffer in buffers_of(steps[index], "weights"))
         if (
@@ -49,6 +51,7 @@ def for_speed(steps: Sequence[Step], target: Target) -> list[Step]:
             and is_large(first.buffer)
             and is_large(last.buffer)
             and weight_bytes <= target.cache_bytes // 4
+            and can_join(steps, span, lives)
         ):
             step, again = join(steps[span.start : span.stop], _CHUNK_BYTES, exact=False)
             if step.call.scratch_bytes + weight_bytes <= target.cache_bytes * 2 // 3:
@@ -59,16 +62,23 @@ def for_speed(steps: Sequence[Step], target: Target) -> list[Step]:
 def by_memory(steps: Sequence[Step], threads: int) -> Iterator[list[Step]]:
     """Groupings from the fastest to the smallest, each needing less memory by estimate than the one before."""
     lives, options = lifetimes(steps), []
+    live_bytes = _live_bytes(lives, len(steps))
     for index, step in enumerate(steps):
         span, dead = range(index, index + 1), overwritten(step, index, lives)
-        live = _live_bytes(lives, span, {dead} if dead else set())
+        live = live_bytes(span, {dead} if dead else set())
         options.append(_Option(span, 0, step.call.cycles, live, aligned(step.call.scratch_bytes)))
     yield list(steps)
-    for span in _spans(steps, lives, MAX_LINKS):
-        call = join(steps[span.start : span.stop], 0, exact=False)[0].call
-        assert call.chain is not None
-        live = _live_bytes(lives, span, set(call.chain.lines))
-        options.append(_Option(span, 0, call.cycles, live, aligned(call.scratch_bytes)))
+    written = [tensor.buffer for step in steps if (tensor := step.call.operands[0])]
+    reached: dict[range, int] = {}
+    for span in sorted(_spans(steps, MAX_LINKS), key=len):
+        live = live_bytes(span, set(written[span.start : span.stop - 1]))
+        # Two chains need less scratch than one of all their links, so that one must keep less alive than they do.
+        halves = ((range(span.start, cut), range(cut, span.stop)) for cut in span[2:-1])
+        if any(reached.get(head, math.inf) <= live >= reached.get(tail, math.inf) for head, tail in halves):
+            reached[span] = live
+        elif can_join(steps, span, lives):
+            reached[span], call = live, join(steps[span.start : span.stop], 0, exact=False)[0].call
+            options.append(_Option(span, 0, call.cycles, live, aligned(call.scratch_bytes)))
 
     def needs(chosen: Sequence[_Option]) -> int:
         return max(option.live for option in chosen) + threads * max(option.scratch for option in chosen)
@@ -94,11 +104,9 @@ def peak_layers(steps: Sequence[Step]) -> list[str]:
     """The layers during which the most activations are alive."""
     offsets, total = place_activations(steps)
     lives = lifetimes(steps)
-    tops = [
-        max((offsets[b] + aligned(b.nbytes) for b, life in lives.items() if index in life), default=0)
-        for index in range(len(steps))
-    ]
-    loads = [_live_bytes(lives, range(index, index + 1), set()) * (top == total) for index, top in enumerate(tops)]
+    live_bytes = _live_bytes(lives, len(steps))
+    full = {index for b, life in lives.items() if offsets[b] + aligned(b.nbytes) == total for index in life}
+    loads = [live_bytes(range(index, index + 1), set()) * (index in full) for index in range(len(steps))]
     return [layer for step, load in zip(steps, loads, strict=True) if load == max(loads) for layer in step.layers]
 
 
@@ -106,18 +114,25 @@ def _within(live: int, scratch: int) -> Callable[[_Option], bool]:
     return lambda option: option.live <= live and option.scratch <= scratch
 
 
-def _spans(steps: Sequence[Step], lives: dict[Buffer, range], longest: int) -> Iterator[range]:
+def _spans(steps: Sequence[Step], longest: int) -> Iterator[range]:
+    """Runs of two steps or more that each work in rows."""
     for start in range(len(steps)):
         for stop in range(start + 1, min(start + longest, len(steps)) + 1):
             if not steps[stop - 1].call.banding:
                 break
-            if can_join(steps, range(start, stop), lives):
+            if stop > start + 1:
                 yield range(start, stop)
 
 
-def _live_bytes(lives: dict[Buffer, range], span: range, absent: set[Buffer]) -> int:
-    alive = (buffer for buffer, life in lives.items() if life.start < span.stop and span.start < life.stop)
-    return sum(aligned(buffer.nbytes) for buffer in alive if buffer not in absent)
+def _live_bytes(lives: dict[Buffer, range], count: int) -> Callable[[range, set[Buffer]], int]:
+    """Gives the bytes that are alive during a span of the `count` steps, less those of some buffers."""
+    starts, stops = [0] * (count + 1), [0] * (count + 1)
+    sizes = defaultdict(int, {buffer: aligned(buffer.nbytes) for buffer in lives})
+    for buffer, life in lives.items():
+        starts[life.start + 1] += sizes[buffer]
+        stops[life.stop] += sizes[buffer]
+    born, dead = list(accumulate(starts)), list(accumulate(stops))
+    return lambda span, absent: born[span.stop] - dead[span.start] - sum(map(sizes.__getitem__, absent))
 
 
 def _cheapest(options: Sequence[_Option], count: int, is_allowed: Callable[[_Option], bool]) -> list[_Option] | None:
