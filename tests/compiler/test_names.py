@@ -93,3 +93,15 @@ def test_a_prefix_that_would_be_more_than_a_name_is_refused(name):
     with pytest.raises(UsageError, match="cannot prefix"):
         c_prefix("net", name)
     assert c_prefix("net", c_prefix(name)) == c_prefix(name)
+
+
+def test_no_prefix_hides_a_header_or_library_of_the_c_library():
+    require("dpkg")
+    files = run("dpkg", "-L", "libc6-dev").stdout
+    names = re.findall(r"^/usr/include/(\w+)\.h$", files, re.M) + re.findall(r"/lib([a-z]+)\.(?:a|so)$", files, re.M)
+    assert {"m", "c", "dl", "fenv", "poll"} <= set(names)
+    assert [name for name in names if c_prefix(name) == name] == []
+
+
+def test_no_prefix_redefines_the_systems_ok_macros():
+    assert [c_prefix(name) for name in "xrwfa"] == ["model_x", "model_r", "model_w", "model_f", "a"]
