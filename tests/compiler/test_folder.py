@@ -72,6 +72,19 @@ def test_the_library_has_no_mutable_state_and_exports_only_its_own_name(tmp_path
     assert not re.search(r"\*UND\*.* (malloc|calloc|printf|pthread_\w+)$", symbols, re.M)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_link_time_optimisation_finds_the_weights(compiler, tmp_path):
+    require(compiler, "cmake")
+    netkiln.build(netkiln.load(tiny()), tmp_path, name="net", target="portable")
+    make_test(tmp_path, f"CC={compiler}", "CFLAGS=-O1 -flto")
+    run(compiler, "-flto", "-I..", "selftest.c", "../libnet.a", "-lm", cwd=tmp_path / "programs")
+    options = f"-DCMAKE_C_COMPILER={compiler}", "-DCMAKE_INTERPROCEDURAL_OPTIMIZATION=ON"
+    run("cmake", "-S", tmp_path, "-B", tmp_path / "out", *options)
+    run("cmake", "--build", tmp_path / "out", "--target", "selftest")
+    assert "PASSED" in run(tmp_path / "out" / "selftest", cwd=tmp_path).stdout
+
+
 def test_large_weights_become_strings_that_compile_quickly(tmp_path):
     proto = onnx_model((1, 600), "y = MatMul(x, w)", w=weights(600, 500))
     assert netkiln.build(netkiln.load(proto), tmp_path, name="net", optimize="size", target="portable").passed

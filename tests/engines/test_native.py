@@ -1,6 +1,8 @@
 """The native engine: its cache, its threads and its compiler."""
 
 import importlib.util
+import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,7 +14,7 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.compiler import toolchain
+from netkiln.compiler import cc, targets
 from netkiln.compiler.emit import emit_library
 from netkiln.engines import loaded
 from netkiln.engines.emulated import EmulatedCode
@@ -29,8 +31,8 @@ X = weights(1, 3, 6, 6)
 def compiled_sources(tmp_path, monkeypatch):
     """An empty cache, and the list of sources that are compiled from here on."""
     monkeypatch.setenv("NETKILN_CACHE", str(tmp_path))
-    sources, run = [], toolchain._run
-    monkeypatch.setattr(toolchain, "_run", lambda command, folder: (sources.extend(command), run(command, folder))[1])
+    sources, run = [], cc.run
+    monkeypatch.setattr(cc, "run", lambda command, folder: (sources.extend(command), run(command, folder))[1])
     return sources
 
 
@@ -77,12 +79,12 @@ def test_cc_may_be_a_path_with_spaces_or_a_command_line(tmp_path, monkeypatch):
     program.parent.mkdir()
     program.touch(mode=0o755)
     for is_windows in (False, True):
-        monkeypatch.setattr(toolchain, "IS_WINDOWS", is_windows)
+        monkeypatch.setattr(cc, "IS_WINDOWS", is_windows)
         for text, rest in ((str(program), ()), (f'"{program}" -m64', ("-m64",))):
             monkeypatch.setenv("CC", text)
-            assert toolchain.find_compiler() == (str(program), *rest)
+            assert cc.find_compiler() == (str(program), *rest)
     monkeypatch.setenv("CC", f'"{program}" -IC:\\include')
-    assert toolchain.find_compiler()[1] == "-IC:\\include"
+    assert cc.find_compiler()[1] == "-IC:\\include"
 
 
 def test_where_a_loaded_library_cannot_be_deleted_they_do_not_pile_up(tmp_path, monkeypatch):
@@ -105,6 +107,40 @@ def test_python_goes_on_while_the_network_runs():
         # Work that has begun and not ended can only be seen while the call is under way.
         seen.add((bool(arena[:64].any()), bool(np.isnan(out.flat[-1]))))
     assert (True, True) in seen
+
+
+def test_a_fork_while_another_thread_is_in_the_engine_leaves_it_usable(monkeypatch):
+    engine = netkiln.compile(netkiln.load(tiny()), target="portable", threads=2)
+    (expected,), run = run_onnx(tiny(), X), engine.code.run
+    inside, forked = threading.Event(), threading.Event()
+    monkeypatch.setattr(engine.code, "run", lambda *given: (inside.set(), forked.wait(), run(*given))[-1])
+    worker = threading.Thread(target=engine, args=(X,))
+    worker.start()
+    inside.wait()
+    child = os.fork()
+    forked.set()
+    if not child:
+        try:
+            signal.alarm(10)
+            assert_close(engine(X)[0], expected)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    worker.join()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_host_is_the_best_target_that_the_compiler_knows_and_a_named_one_is_refused(tmp_path, monkeypatch):
+    old = tmp_path / "gcc-9"
+    old.write_text('#!/bin/sh\ncase "$*" in *-mavxvnni*) echo "error: unrecognized option" >&2; exit 1;; esac\n')
+    old.chmod(0o755)
+    monkeypatch.setattr(targets, "_host_features", lambda: targets.TARGETS["avx2-vnni"].features)
+    monkeypatch.setenv("CC", "true")
+    assert targets.find_target("host").name == "avx2-vnni"
+    monkeypatch.setenv("CC", str(old))
+    assert targets.find_target("host").name == "avx2"
+    with pytest.raises(ToolchainError, match="gcc-9 cannot build for avx2-vnni"):
+        netkiln.compile(netkiln.load(tiny()), target="avx2-vnni")
 
 
 def test_without_a_compiler_the_error_names_the_extra(tmp_path, monkeypatch):

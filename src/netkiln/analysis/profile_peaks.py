@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from netkiln import compiler
+from netkiln.compiler.cc import find_compiler
 from netkiln.compiler.memory import ALIGNMENT
 from netkiln.compiler.targets import Target
-from netkiln.compiler.toolchain import find_compiler
 from netkiln.errors import ToolchainError
 from netkiln.model.graph import Array
 

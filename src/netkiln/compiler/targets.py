@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from netkiln.errors import UsageError
+from netkiln.compiler import cc
+from netkiln.errors import ToolchainError, UsageError
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ def _cortex_m(number: int, unit: str, cpu: str, board: str, ram: int) -> Target:
     )
 
 
-# From the slowest to the fastest within a family: `host` takes the last that runs.
+# From the slowest to the fastest within a family: `host` takes the last that runs and that the compiler knows.
 TARGETS = {
     target.name: target
     for target in (
@@ -216,7 +217,12 @@ TARGETS = {
 
 def find_target(name: str) -> Target:
     if name == "host":
-        return [target for target in TARGETS.values() if target.runs_here][-1]
+        best_first = [target for target in reversed(TARGETS.values()) if target.runs_here]
+        try:
+            return next(target for target in best_first if cc.accepts(cc.find_compiler(), target.flags))
+        except ToolchainError:
+            # With no working compiler, the CPU alone decides. Compiling then says what is wrong.
+            return best_first[0]
     if name not in TARGETS:
         raise UsageError(f"--target {name} is not a target", f"The targets are host, {', '.join(TARGETS)}.")
     return TARGETS[name]

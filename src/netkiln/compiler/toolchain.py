@@ -2,11 +2,8 @@
 
 import hashlib
 import importlib.util
-import os
 import platform
-import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -20,31 +17,26 @@ from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
 from netkiln.cache import read_entry, write_entry
+from netkiln.compiler import cc
 from netkiln.compiler.emit import Files, Library
 from netkiln.compiler.folder import write_files
 from netkiln.compiler.targets import Target, find_target
 from netkiln.errors import OutputError, ToolchainError
 
-_EXTRA = 'install the [cc] extra: pip install ".[cc]" in netkiln\'s folder.'
-_ZIG = (sys.executable, "-m", "ziglang", "cc")
 _TMPDIR = "Set TMPDIR to a disk with room."
-IS_WINDOWS = os.name == "nt"
-
-
-def find_compiler() -> tuple[str, ...]:
-    """For this machine: $CC, else the system's compiler, else that of the `[cc]` extra."""
-    if chosen := _chosen():
-        return chosen
-    program = next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
-    # On Windows, gcc does not align the stack for AVX, and the usual clang links as Microsoft's compiler does.
-    if importlib.util.find_spec("ziglang") and (program is None or IS_WINDOWS):
-        return _ZIG
-    if program:
-        return (program,)
-    raise ToolchainError("no C compiler was found", f"Install gcc or clang, set CC, or {_EXTRA}")
 
 
 def compiler_for(target: Target) -> tuple[str, ...]:
+    compiler = _compiler_for(target)
+    if not cc.accepts(compiler, target.flags):
+        raise ToolchainError(
+            f"{compiler[0]} cannot build for {target.name}: it does not take {' '.join(target.flags)}",
+            f"Choose another target, set CC to a newer compiler, or {cc.EXTRA}",
+        )
+    return compiler
+
+
+def _compiler_for(target: Target) -> tuple[str, ...]:
     """For another kind of machine: $CC if it builds for that, else GNU's cross compiler, else the `[cc]` extra."""
     foreign = target.foreign
     if (
@@ -52,15 +44,15 @@ def compiler_for(target: Target) -> tuple[str, ...]:
         or target.runs_here
         or (foreign.triple.startswith(platform.machine()) and sys.platform == "linux")
     ):
-        return find_compiler()
-    if (chosen := _chosen()) and _machine(chosen).startswith(foreign.gnu.split("-")[0]):
+        return cc.find_compiler()
+    if (chosen := cc.chosen_compiler()) and _machine(chosen).startswith(foreign.gnu.split("-")[0]):
         return chosen
     if program := shutil.which(f"{foreign.gnu}-gcc"):
         return (program,)
     if importlib.util.find_spec("ziglang"):
-        return *_ZIG, "-target", foreign.triple
+        return *cc.ZIG, "-target", foreign.triple
     raise ToolchainError(
-        f"no C compiler for {target.name} was found", f"Install {foreign.gnu}-gcc, set CC, or {_EXTRA}"
+        f"no C compiler for {target.name} was found", f"Install {foreign.gnu}-gcc, set CC, or {cc.EXTRA}"
     )
 
 
@@ -83,7 +75,7 @@ def compile_library(library: Library, folder: Path, more: Files | None = None) -
         if key and (code := read_entry("objects", key)):
             output.write_bytes(code)
         else:
-            _run((*command, "-c", source, "-o", output.name), folder)
+            cc.run((*command, "-c", source, "-o", output.name), folder)
             if key:
                 write_entry("objects", key, output.read_bytes())
         return output
@@ -100,7 +92,7 @@ def compile_library(library: Library, folder: Path, more: Files | None = None) -
 def link(library: Library, objects: Sequence[Path], output: Path, *options: str) -> Path:
     compiler = compiler_for(library.plan.target)
     names = (path.name for path in objects)
-    _run((*compiler, *_flags(compiler, library, ""), *names, *options, "-o", output.name), output.parent)
+    cc.run((*compiler, *_flags(compiler, library, ""), *names, *options, "-o", output.name), output.parent)
     return output
 
 
@@ -135,23 +127,13 @@ def _flags(compiler: tuple[str, ...], library: Library, source: str) -> tuple[st
     target = library.plan.target
     # Zig names CPUs in its own words, and without one builds for this machine's.
     cpu = (f"-mcpu={target.foreign.cpu}",) if "-target" in compiler and target.foreign else target.flags
-    cpu = () if compiler == _ZIG and target.vectors == "neon" else cpu
+    cpu = () if compiler == cc.ZIG and target.vectors == "neon" else cpu
+    # $CC may ask for link-time optimisation, whose objects hold neither the weights' symbol nor code to measure.
+    flags = ("-O2", "-fno-lto", *library.flags)
     if target.is_bare_metal:
-        return "-O2", *library.flags, *cpu
+        return *flags, *cpu
     # Only the kernels take the CPU's flags, as in the Makefile.
-    return "-O2", "-fPIC", *library.flags, *(cpu if source == f"{library.name}.c" else ())
-
-
-def _chosen() -> tuple[str, ...]:
-    """$CC is a program's path, which may hold spaces, or a command line."""
-    text = os.environ.get("CC", "")
-    try:
-        words = [text] if shutil.which(text) else shlex.split(text.replace("\\", "\\\\") if IS_WINDOWS else text)
-    except ValueError as cause:
-        raise ToolchainError(f"CC is {text}, which is not a command line: {cause}") from cause
-    if words and not shutil.which(words[0]):
-        raise ToolchainError(f"CC is {words[0]}, and there is no such program", f"Set CC to a C compiler, or {_EXTRA}")
-    return (str(Path(shutil.which(words[0]) or "").absolute()), *words[1:]) if words else ()
+    return *flags, "-fPIC", *(cpu if source == f"{library.name}.c" else ())
 
 
 def _key(compiler: tuple[str, ...], command: tuple[str, ...], files: Files, source: str, prefix: str) -> str:
@@ -167,21 +149,9 @@ def _key(compiler: tuple[str, ...], command: tuple[str, ...], files: Files, sour
 
 @cache
 def _version(compiler: tuple[str, ...]) -> str:
-    return _run((*compiler, "--version"), None)
+    return cc.run((*compiler, "--version"), None)
 
 
 @cache
 def _machine(compiler: tuple[str, ...]) -> str:
-    return _run((*compiler, "-dumpmachine"), None).replace("thumb", "arm")
-
-
-def _run(command: tuple[str, ...], folder: Path | None) -> str:
-    try:
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
-    except OSError as cause:
-        raise ToolchainError(f"{command[0]} cannot be started: {cause.strerror}", f"Set CC, or {_EXTRA}") from cause
-    if result.returncode:
-        lines = result.stderr.splitlines()
-        reasons = [line for line in lines if any(word in line for word in ("error:", "overflowed", "undefined"))]
-        raise ToolchainError(f"the C compiler failed: {shlex.join(command)}", *(reasons or lines)[:12])
-    return result.stdout
+    return cc.run((*compiler, "-dumpmachine"), None).replace("thumb", "arm")

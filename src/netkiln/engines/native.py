@@ -1,5 +1,6 @@
 """The `native` engine: the generated C, loaded into this process, or for another CPU run under an emulator."""
 
+import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -37,7 +38,8 @@ class NativeEngine(Engine):
             raise UsageError(f"{threads} threads cannot be used", f"Give a count from 1 to {MAX_THREADS}.")
         library = library or emit_library(make_plan(model, find_target(target), goal or Goal(), fuse=fuse), "network")
         self.plan, self.threads = library.plan, threads
-        self._arena, self._lock = self._new_arena(), threading.Lock()
+        self._arena = self._new_arena()
+        self._locks: dict[int, threading.Lock] = {}
         self.code = LoadedCode(library, threads) if self.plan.target.runs_here else EmulatedCode(library)
 
     def time_run(self, *inputs: Array) -> float:
@@ -47,6 +49,11 @@ class NativeEngine(Engine):
     def time_steps(self, *inputs: Array) -> list[float]:
         """Runs the network once, and returns the seconds that each step of `plan` took."""
         return self._time(inputs, len(self.plan.steps), 1)
+
+    @property
+    def _lock(self) -> threading.Lock:
+        """Each process has its own: a forked one copies its parent's, but not the thread that would release it."""
+        return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def _time(self, inputs: Sequence[Array], parts: int, length: int) -> list[float]:
         if not isinstance(self.code, LoadedCode):
