@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from netkiln.analysis.evaluate import Exam, Trial, spread, take_exam
 from netkiln.data.datasets import Sample
+from netkiln.formats.evidence import settle
 from netkiln.model import Model, Preprocessing
 from netkiln.tasks.conventions import as_flags, preprocessing_of
 from netkiln.tasks.scores import HEADLINE
@@ -61,4 +62,5 @@ def search_preprocessing(exam: Exam, samples: Sequence[Sample]) -> tuple[Preproc
 
 def _as_flags_give(model: Model, choice: Preprocessing) -> Preprocessing:
     """With the padding that a recognised family of detectors gets."""
-    return preprocessing_of(model.with_card(model.card.replace(preprocessing=choice)))
+    flags = {f"preprocessing.{name}": getattr(choice, name) for name in ("channels", "mean", "std", "resize")}
+    return preprocessing_of(settle(model, [("flags", flags)]))

@@ -1,4 +1,4 @@
-"""Puts what the user says about a Model into its Card."""
+"""What the user says about a Model, checked and put into its Card."""
 
 import os
 from collections.abc import Sequence
@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from netkiln.errors import ModelError, UsageError, warn
+from netkiln.errors import ModelError, UsageError
 from netkiln.files import StrPath
-from netkiln.model import Card, Model, Preprocessing
-from netkiln.model.card import Task, validation_problems
+from netkiln.formats.evidence import Claims, settle
+from netkiln.model import Card, Model
+from netkiln.model.card import Origin, Task, validation_problems
 from netkiln.model.documents import read_yaml
+from netkiln.tasks.conventions import PRESETS, in_fractions, preprocessing_of, refuse_fractions
+from netkiln.tasks.layouts import label_counts
 from netkiln.text import read_names, read_text
-
-_SCALES = "Add --std 255 for pixels from 0 to 1, --std 1 for 0 to 255, or the --mean and --std of its training."
 
 
 def describe(
@@ -24,30 +25,47 @@ def describe(
     *,
     task: Task | None,
     labels: StrPath | Sequence[str] | None,
+    preprocess: str | None,
     **preprocessing: Any,
 ) -> Model:
-    """The Model with its own Card, overridden by the fields that `card` sets, overridden by the other arguments."""
-    result = model.card
+    """The Model with its Card settled. The arguments override `card`, which overrides what the Model says itself."""
+    flags = {"task": task, "labels": None if labels is None else _read_labels(labels)}
+    flags |= _photo_flags(preprocess, preprocessing)
+    told: list[tuple[Origin, Claims]] = [("flags", {name: value for name, value in flags.items() if value is not None})]
     if card is not None:
-        given = card if isinstance(card, Card) else _read_card(Path(card))
-        result = result.replace(**{name: value for name, value in given if value not in (None, ())})
-    changes = {name: value for name, value in preprocessing.items() if value is not None}
+        told.append(("card", (card if isinstance(card, Card) else _read_card(Path(card))).claims(stated_only=True)))
+    said = {name: value for _, claims in reversed(told) for name, value in claims.items()}
+    if model.size is None and any(name.startswith("preprocessing.") for name in said):
+        raise UsageError(f"{model.name} has no image input, so preprocessing does not apply")
     try:
-        if task is not None:
-            result = result.replace(task=task, decoding=result.decoding if task == "detect" else None)
-        if changes:
-            result = result.replace(preprocessing=_changed(model, result.preprocessing, changes))
+        settled = settle(model, told)
     except ValidationError as cause:
         raise UsageError(f"the options for {model.name} are not valid", *validation_problems(cause)) from cause
-    if labels is not None:
-        result = result.replace(labels=_read_labels(labels))
-    if result.labels != model.card.labels:
-        if len(result.colors) != len(result.labels):
-            result = result.replace(colors=())
-        _check_label_count(model, result, os.fspath(labels) if isinstance(labels, str | os.PathLike) else "the list")
-    if result.preprocessing and result.preprocessing != model.card.preprocessing:
-        _check_channels(model, result.preprocessing)
-    return model.with_card(result)
+    if settled.card.preprocessing not in (None, model.card.preprocessing) and any("." in name for name in said):
+        _check_scale(model.name, said.get("preprocessing.mean", (0,)), said.get("preprocessing.std", (1,)))
+        preprocessing_of(settled)
+    if said.get("labels"):
+        _check_label_count(settled, os.fspath(labels) if isinstance(labels, str | os.PathLike) else "the list")
+    return settled
+
+
+def _photo_flags(preset: str | None, given: dict[str, Any]) -> dict[str, Any]:
+    if preset is not None and preset not in PRESETS:
+        raise UsageError(f"--preprocess {preset} is not one of {', '.join(PRESETS)}")
+    fields = dict(PRESETS[preset][0]) if preset else {}
+    if len(fields.get("mean", ())) == 3 and given["channels"] not in (None, "gray", fields.get("channels", "rgb")):
+        # Each colour keeps its own figures.
+        fields |= {name: fields[name][::-1] for name in ("mean", "std")}
+    for name, value in given.items():
+        if value is not None:
+            fields[name] = tuple(np.ravel(value).tolist()) if name in ("mean", "std") else value
+    return {f"preprocessing.{name}": value for name, value in fields.items()}
+
+
+def _check_scale(origin: str, mean: Sequence[float], std: Sequence[float]) -> None:
+    refuse_fractions(origin, mean, std)
+    if max(std) < 1:
+        raise in_fractions(origin, mean, std)
 
 
 def _read_card(path: Path) -> Card:
@@ -68,49 +86,15 @@ def _read_labels(labels: StrPath | Sequence[str]) -> tuple[str, ...]:
     return names
 
 
-def _input_channels(model: Model) -> int:
-    if model.size is None:
-        raise UsageError(f"{model.name} has no image input, so preprocessing does not apply")
-    return next(iter(model.input_shapes.values()))[1]
-
-
-def _changed(model: Model, known: Preprocessing | None, changes: dict[str, Any]) -> Preprocessing:
-    for name in changes.keys() & {"mean", "std"}:
-        changes[name] = tuple(np.ravel(changes[name]).tolist())
-    if (
-        "std" in changes
-        and len(changes["std"]) == 3
-        and all(isinstance(x, float) and 0 < x < 1 for x in changes["std"])
-    ):
-        warn("--mean and --std are in 0-255 units, and these look like fractions; if so, multiply them by 255")
-    if known is None:
-        if changes.keys() == {"resize"}:
-            raise UsageError(f"{model.name} does not say how its pixels are scaled, so --resize is not enough", _SCALES)
-        if not changes.keys() & {"mean", "std"}:
-            warn(f"--channels without --mean or --std leaves pixels unscaled. {_SCALES}")
-        known = Preprocessing(channels="gray" if _input_channels(model) == 1 else "rgb")
-    return known.replace(**changes)
-
-
-def _check_channels(model: Model, preprocessing: Preprocessing) -> None:
-    made, wanted = 1 if preprocessing.channels == "gray" else 3, _input_channels(model)
-    if made != wanted:
-        raise UsageError(f"{model.name} takes {wanted} channel(s), and {preprocessing.channels} images have {made}")
-
-
-def _check_label_count(model: Model, card: Card, origin: str) -> None:
-    """Refuses where the Card knows the number of classes, and warns where only the output's shape suggests it."""
-    count = len(card.labels)
-    if card.decoding is not None:
-        if count != card.decoding.classes:
-            raise UsageError(f"{origin} has {count} labels, and {model.name} detects {card.decoding.classes} classes")
-        return
-    shapes = list(model.output_shapes.values())
-    if card.task == "detect" or len(shapes) != 1 or not count:
-        return
-    scores = [extent for extent in shapes[0][1:] if extent != 1] or [1]
-    if len(scores) == 1 and count != scores[0] and (scores[0], count) != (1, 2):
-        hint = "; if its first class is a background, add a line for that" if scores[0] == count + 1 else ""
-        warn(f"{origin} has {count} labels, and {model.name} gives {scores[0]} scores{hint}")
-    elif card.task == "segment" and len(scores) == 3 and count not in (scores[0], scores[-1]):
-        warn(f"{origin} has {count} labels, and the output of {model.name} has shape {shapes[0]}")
+def _check_label_count(model: Model, origin: str) -> None:
+    """Labels that name the classes of no output are the wrong ones, unless the outputs are meant to stay raw."""
+    card, counts = model.card, label_counts(model)
+    is_raw = card.undecodable or (
+        card.task == "raw" and (card.origins["task"] != "default" or len(model.graph.outputs) > 1)
+    )
+    if counts and len(card.labels) not in counts and not is_raw and (card.decoding or card.task != "detect"):
+        hint = " If its first class is a background, add a line for that." * (len(card.labels) + 1 in counts)
+        raise UsageError(
+            f"{origin} has {len(card.labels)} labels, and {model.name} has {min(counts)} classes",
+            f"Give a name for each class, in the order of its outputs.{hint}",
+        )

@@ -9,11 +9,12 @@ from netkiln.data.datasets.splits import held_out, select
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, UsageError, warn
 from netkiln.files import StrPath
+from netkiln.formats.evidence import settle
 from netkiln.model import Model
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.conventions import as_flags, preprocessing_of, task_of
 from netkiln.tasks.decode import limits_for
-from netkiln.tasks.layouts import layout_of
+from netkiln.tasks.layouts import layout_of, no_task
 from netkiln.tasks.scores.matching import match_classes, some
 
 
@@ -44,7 +45,10 @@ def evaluate(
     dataset = data if isinstance(data, Dataset) else open_dataset(data, task=task)
     dataset = select(dataset, split or held_out(dataset))
     if task is None:
-        subject = subject.with_card(subject.card.replace(task=dataset.task))
+        # Labelled data is evidence of the task, unless the outputs are known to be something else.
+        if subject.card.origins.get("task", "default") != "default":
+            raise no_task(subject)
+        subject = settle(subject, [("labels", {"task": dataset.task})])
     elif task != dataset.task:
         raise DataError(f"{dataset.path} is labelled to {dataset.task}, and the task of {subject.name} is to {task}")
     to_data = match_classes(subject.name, layout_of(subject).labels, dataset, named=bool(subject.card.labels))

@@ -2,11 +2,12 @@
 
 from netkiln.errors import warn
 from netkiln.model import Model
+from netkiln.tasks.conventions import task_of
 from netkiln.tasks.layouts import BoxLayout, MaskLayout, layout_of
 
 
 def warn_of_unused_limits(model: Model, score: float | None, iou: float | None, max_boxes: int | None) -> None:
-    layout = layout_of(model)
+    layout = layout_of(model) if task_of(model) else None
     if isinstance(layout, BoxLayout):
         return
     is_cut_by_score = isinstance(layout, MaskLayout) and layout.maps == 1 and not layout.indices

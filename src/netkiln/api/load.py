@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import onnx
 
@@ -38,6 +38,7 @@ def load(
     outputs: Sequence[str] | None = None,
     task: Task | None = None,
     labels: StrPath | Sequence[str] | None = None,
+    preprocess: Literal["imagenet", "unit", "signed", "raw", "caffe"] | None = None,
     mean: Sequence[float] | float | None = None,
     std: Sequence[float] | float | None = None,
     channels: Literal["rgb", "bgr", "gray"] | None = None,
@@ -52,9 +53,9 @@ def load(
     """Loads a model file, a zoo network, an ONNX message or a PyTorch module.
 
     `size` is (width, height). `inputs` and `outputs` cut the graph at tensors or layers. `card` adds to what the
-    source says about itself, and `task`, `labels` and the preprocessing arguments override both; `mean` and `std` are
-    in 0-255 units. Missing batch-norm statistics are measured on `images`, and with `random_weights` whatever is still
-    missing is seeded.
+    source says about itself, and `task`, `labels` and the preprocessing arguments override both. `preprocess` names a
+    usual scaling of pixels, and `mean` and `std`, in 0-255 units, override it. Missing batch-norm statistics are
+    measured on `images`, and with `random_weights` whatever is still missing is seeded.
     """
     options = ReadOptions(
         weights=None if weights is None else Path(weights).expanduser(),
@@ -64,18 +65,24 @@ def load(
         seed=seed,
         dialect=dialect,
     )
-    loaded = describe(
-        _read(model, options), card, task=task, labels=labels, mean=mean, std=std, channels=channels, resize=resize
-    )
+    try:
+        loaded = _read(model, options)
+    except zoo.OfflineError:
+        if not random_weights:
+            raise
+        loaded = cut(zoo.create(str(model), options, pretrained=False), options.inputs, options.outputs)
+    photos: dict[str, Any] = {
+        "preprocess": preprocess,
+        "mean": mean,
+        "std": std,
+        "channels": channels,
+        "resize": resize,
+    }
+    loaded = describe(loaded, card, task=task, labels=labels, **photos)
     if options.inputs or options.outputs:
         from netkiln.precision.fp16 import with_true_ports
 
         loaded = with_true_ports(loaded)
-    if options.outputs:
-        from netkiln.analysis.agreement import CUT
-
-        loaded = loaded.copy()
-        loaded.graph.metadata_props[CUT] = "outputs"
     if images is not None and set(loaded.missing.values()) == {"statistics"}:
         from netkiln.analysis.statistics import measure_statistics
         from netkiln.tasks.samples import open_samples

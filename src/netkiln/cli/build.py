@@ -3,18 +3,15 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Exit, Option
 
-from netkiln.cli.model_options import ModelOptions, parse_size
+from netkiln.cli.model_options import ModelOptions
 from netkiln.cli.options import Data, Images, Json, Precision, Split, Target, Threads
 from netkiln.cli.page_options import PageOptions
 from netkiln.cli.precision_options import PrecisionOptions
-from netkiln.errors import UsageError, warn
-
-if TYPE_CHECKING:
-    from netkiln.model import Model
+from netkiln.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -80,7 +77,7 @@ def build(
     from netkiln.report.terminal import print_json, progress_bar
 
     keywords = code.keywords
-    model = _load(source, images)
+    model = source.load(images=images)
     with progress_bar() as progress:
         report = build_folder(
             model,
@@ -100,15 +97,3 @@ def build(
     print_json(report) if as_json else print_build(report)
     page.write(lambda: build_page(report))
     raise Exit(1 if report.passed is False else 0)
-
-
-def _load(source: ModelOptions, images: Path | None) -> "Model":
-    from netkiln import zoo
-    from netkiln.formats.options import ReadOptions
-
-    try:
-        return source.load(images=images)
-    except zoo.OfflineError as error:
-        warn(f"{error.message}\n  Building it with seeded weights instead: the speed is real, the answers are not.")
-        options = ReadOptions(size=parse_size(source.size), seed=source.seed)
-        return source.load(loaded=zoo.create(source.model, options, pretrained=False))

@@ -20,8 +20,14 @@ class ModelOptions:
     size: Annotated[str | None, Option(metavar="WxH", help="The input's width and height.")] = None
     inputs: Annotated[list[str] | None, Option(metavar="NAMES", help="Start the graph at these tensors.")] = None
     outputs: Annotated[list[str] | None, Option(metavar="NAMES", help="End the graph at these layers.")] = None
-    task: Annotated[Literal["classify", "segment", "detect"] | None, Option(help="What the network does.")] = None
+    task: Annotated[
+        Literal["classify", "segment", "detect", "raw"] | None, Option(help="What the network does. raw: no decoding.")
+    ] = None
     labels: Annotated[Path | None, Option(metavar="FILE", help="Class names, one per line.")] = None
+    preprocess: Annotated[
+        Literal["imagenet", "unit", "signed", "raw", "caffe"] | None,
+        Option(help="How pixels are scaled. unit: x/255. signed: x/127.5 - 1. raw: x."),
+    ] = None
     mean: Annotated[str | None, Option(metavar="A[,B,C]", help="Subtracted from 0-255 pixels.")] = None
     std: Annotated[str | None, Option(metavar="A[,B,C]", help="Divides pixels after the mean, in 0-255 units.")] = None
     channels: Annotated[Literal["rgb", "bgr", "gray"] | None, Option(help="The input's channel order.")] = None
@@ -33,17 +39,14 @@ class ModelOptions:
     random_weights: Annotated[bool, Option("--random-weights", help="Seed the weights that are missing.")] = False
     seed: Annotated[int, Option(min=0, help="Seeds random weights and inputs.")] = 0
 
-    def load(self, *, need_weights: bool = True, images: Path | None = None, loaded: "Model | None" = None) -> "Model":
-        """Loads the model, or applies the options to one that is `loaded` already.
-
-        Missing batch-norm statistics are measured on `images`, where the verb has them.
-        """
+    def load(self, *, need_weights: bool = True, images: Path | None = None) -> "Model":
+        """Missing batch-norm statistics are measured on `images`, where the verb has them."""
         from netkiln.api.load import load, require_weights
         from netkiln.report.terminal import progress_bar
 
         with progress_bar() as progress:
             progress("Loading", 0, None)
-            model = load(loaded or self.model, images=images, progress=progress, **self.arguments())
+            model = load(self.model, images=images, progress=progress, **self.arguments())
         if need_weights:
             require_weights(model)
         return model
@@ -57,6 +60,7 @@ class ModelOptions:
             "outputs": split_names(self.outputs),
             "task": self.task,
             "labels": self.labels,
+            "preprocess": self.preprocess,
             "mean": _numbers("--mean", self.mean),
             "std": _numbers("--std", self.std),
             "channels": self.channels,

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from netkiln.data.paths import children
 from netkiln.errors import ModelError, NetkilnError
+from netkiln.formats.evidence.boxes import class_counts
 from netkiln.model import Model
-from netkiln.tasks.conventions import task_of
-from netkiln.tasks.recognize import recognize_decoding
+from netkiln.tasks.layouts import label_counts
 from netkiln.text import read_names
 
 _SUFFIXES = (".names", ".labels")
@@ -26,19 +26,7 @@ def with_labels_beside(model: Model, path: Path) -> Model:
     """Gives a Model without labels those beside its file, if there is one for each of its classes."""
     # Nobody asked for that file, so a fault in it must not stop the load.
     with suppress(NetkilnError):
-        labels = () if model.card.labels else labels_beside(path)
-        if labels and len(labels) in _class_counts(model):
+        labels = () if model.card.labels or model.card.undecodable else labels_beside(path)
+        if labels and len(labels) in label_counts(model) | (set() if model.card.decoding else class_counts(model)):
             return model.with_card(model.card.replace(labels=labels))
     return model
-
-
-def _class_counts(model: Model) -> set[int]:
-    task, shape = task_of(model), next(iter(model.output_shapes.values()))
-    if task == "detect":
-        decoding = model.card.decoding or recognize_decoding(model)
-        return {decoding.classes} if decoding else set()
-    if task == "classify":
-        return {max(shape, default=1)}
-    if task == "segment" and len(shape) == 4 and model.size:
-        return {shape[3] if shape[1:3] == model.size[::-1] else shape[1]}
-    return set()

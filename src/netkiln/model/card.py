@@ -1,5 +1,6 @@
 """The Card: what a graph cannot say about itself. None always means unknown, never a guess."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -10,6 +11,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -17,10 +19,14 @@ from netkiln.errors import ModelError
 from netkiln.model.documents import parse_json
 from netkiln.text import storable
 
-CARD_VERSION = 1
+CARD_VERSION = 2
 _PROBLEMS_SHOWN = 20
+# The records in a Card whose fields may each come from another source.
+_PARTS = ("preprocessing", "decoding")
 
-Task = Literal["classify", "segment", "detect"]
+Task = Literal["classify", "segment", "detect", "raw"]
+# Where a field came from, the highest authority first. A default stands only until there is evidence.
+Origin = Literal["flags", "card", "file", "format", "graph", "labels", "default"]
 Rescale = Literal["fixed", "shift", "double-shift"]
 Calibration = Literal["auto", "minmax", "percentile", "mse", "kl"]
 Text = Annotated[str, AfterValidator(storable)]
@@ -84,6 +90,9 @@ class Decoding(_Record):
     classes: PositiveInt
     heads: tuple[Head, ...] = ()
     strides: tuple[PositiveInt, ...] = (8, 16, 32)
+    # For yolov5 and yolov8: centre and size or two corners, in pixels or as fractions of the input.
+    boxes: Literal["center", "corners"] | None = None
+    units: Literal["pixels", "fractions"] | None = None
     # Boxes suppress each other when IoU, or for `diou` IoU - (d^2 / c^2) ** nms_beta, exceeds the limit.
     nms: Literal["iou", "diou"] = "iou"
     nms_beta: PositiveFloat = 0.6
@@ -103,7 +112,7 @@ class Quantization(_Record):
 
 
 class Card(_Record):
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     task: Task | None = None
     labels: tuple[Text, ...] = ()
     # RGB, one per label.
@@ -115,6 +124,52 @@ class Card(_Record):
     # What the outputs are, where they are known not to be classes, a mask or plain boxes.
     undecodable: Text | None = None
     quantization: Quantization | None = None
+    # By the names of `claims`.
+    origins: dict[str, Origin] = Field(default={}, repr=False)
+
+    @field_validator("version", mode="before")
+    @classmethod
+    def _migrated(cls, version: object) -> object:
+        """Version 2 only added fields."""
+        return CARD_VERSION if version == 1 else version
+
+    def __eq__(self, other: object) -> bool:
+        """Cards that say the same are equal, however they learnt it."""
+        return isinstance(other, Card) and self.claims() == other.claims()
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.claims().items()))
+
+    def claims(self, *, stated_only: bool = False) -> dict[str, Any]:
+        """Each field that has a value, under a name such as `task` or `preprocessing.std`.
+
+        With `stated_only`, the fields that whoever made the Card left to their defaults are left out.
+        """
+        found = {name: value for name, value in self if name not in ("version", "origins")}
+        for name in _PARTS:
+            if part := found.pop(name):
+                stated = part.model_fields_set if stated_only else type(part).model_fields
+                found |= {f"{name}.{key}": value for key, value in part if key in stated}
+        return {name: value for name, value in found.items() if value not in (None, ())}
+
+    @classmethod
+    def from_claims(cls, claims: Mapping[str, Any], origins: Mapping[str, Origin]) -> "Card":
+        fields: dict[str, Any] = {}
+        for name, value in claims.items():
+            part, _, key = name.rpartition(".")
+            (fields.setdefault(part, {}) if part else fields)[key] = value
+        card = cls(**fields)
+        return cls(**fields, origins={name: origins.get(name, "default") for name in card.claims()})
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some fields changed. Those no longer have their earlier origin."""
+        card, before = super().replace(**changes), self.claims()
+        same = {name for name, value in card.claims().items() if before.get(name) == value}
+        return card.model_copy(update={"origins": {name: at for name, at in card.origins.items() if name in same}})
+
+    def credited(self, origin: Origin) -> Self:
+        """With this origin for each field that has none."""
+        return self.model_copy(update={"origins": {name: self.origins.get(name, origin) for name in self.claims()}})
 
     def to_json(self) -> str:
         return self.model_dump_json(exclude_none=True)

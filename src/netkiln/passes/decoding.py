@@ -15,7 +15,7 @@ from netkiln.errors import UsageError, warn
 from netkiln.model import Decoding, GraphBuilder, Model
 from netkiln.model.builder import Operand
 from netkiln.model.graph import integers, name_of, shape_of
-from netkiln.tasks.conventions import preprocessing_of, task_of
+from netkiln.tasks.conventions import task_of
 from netkiln.tasks.decode import SUM_TOLERANCE, Limits, limits_for
 from netkiln.tasks.decode_boxes import LARGEST_LOG_SIZE, TREE_THRESHOLD, logit
 from netkiln.tasks.grids import Fields, Grid, Table, sibling_groups
@@ -69,8 +69,6 @@ def append_decoding(
     """A copy of the Model whose outputs are the task's answers."""
     layout, limits = layout_of(model), limits_for(model, score, iou, max_boxes)
     card = model.card.replace(task=task_of(model), scores=None)
-    if card.preprocessing:
-        card = card.replace(preprocessing=preprocessing_of(model))
     decoded = model.copy()
     tail = _Tail(decoded.graph)
     if isinstance(layout, ClassLayout):
@@ -142,12 +140,16 @@ def _detections(tail: _Tail, layout: BoxLayout, limits: Limits) -> list[ir.Value
 
 def _corners(tail: _Tail, grid: Grid) -> ir.Value:
     raw = tail.read(grid.output, grid.box)
+    stride = np.array(grid.stride, float)[:, None]
+    if grid.size_rule == "corners":
+        return tail("Mul", raw, np.tile(stride, (2, 1)))
     centres, sizes = tail.pick(raw, range(2)), tail.pick(raw, range(2, 4))
     if grid.columns:
         rows, columns = np.divmod(np.arange(grid.box.table.cells), grid.columns)
-        stride = np.array(grid.stride, float)[:, None]
         scaled = tail("Mul", tail("Sigmoid", centres) if grid.logits else centres, grid.scale_xy * stride)
         centres = tail("Add", scaled, (np.stack([columns, rows]) + (1 - grid.scale_xy) / 2) * stride)
+    else:
+        centres = tail("Mul", centres, stride)
     if grid.size_rule == "exp":
         sizes = tail("Exp", tail("Min", sizes, LARGEST_LOG_SIZE))
     elif grid.size_rule == "square":

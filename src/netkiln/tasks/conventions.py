@@ -1,53 +1,27 @@
-"""What to do where the Card is silent. Every assumption is said aloud."""
+"""What a Model's Card says about its photos and its task, and what to do where it is silent."""
 
-import math
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from netkiln.errors import UnsupportedError, UsageError, warn
-from netkiln.model import Decoding, Model, Preprocessing
+from netkiln.errors import UnsupportedError, UsageError
+from netkiln.model import Model, Preprocessing
 from netkiln.model.card import Task
-from netkiln.model.graph import constant_of, dtype_of, input_of
-from netkiln.tasks.recognize import recognize_decoding
 
-ULTRALYTICS = Preprocessing(std=(255,), resize="letterbox", pad_value=114)
-YOLOX = Preprocessing(channels="bgr", resize="letterbox", pad_value=114, pad_anchor="top-left")
-_FAMILIES = {"yolox": YOLOX, "yolov5": ULTRALYTICS, "yolov8": ULTRALYTICS}
+_IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+# The fields of a Preprocessing that each name sets, and whose habit it is.
+PRESETS: dict[str, tuple[dict[str, Any], str]] = {
+    "imagenet": ({"mean": _IMAGENET_MEAN, "std": _IMAGENET_STD}, "ImageNet's mean and deviation: torchvision, timm"),
+    "unit": ({"mean": (0.0,), "std": (255.0,)}, "x / 255: Ultralytics, Darknet"),
+    "signed": ({"mean": (127.5,), "std": (127.5,)}, "x / 127.5 - 1: TensorFlow's MobileNet and Inception"),
+    "raw": ({"mean": (0.0,), "std": (1.0,)}, "x, from 0 to 255: YOLOX and SegNet, both with --channels bgr"),
+    "caffe": ({"channels": "bgr", "mean": (103.939, 116.779, 123.68), "std": (1.0,)}, "BGR less its mean: Caffe, VGG"),
+}
 
 
 def task_of(model: Model) -> Task | None:
-    """The Card's task, else the one that the outputs' shapes leave no doubt about."""
-    card = model.card
-    if card.decoding:
-        return card.task or "detect"
-    if card.undecodable:
-        return None
-    if card.task or model.size is None:
-        return card.task
-    shapes = list(model.output_shapes.values())
-    if len(shapes) == 1 and 1 < math.prod(shapes[0]) == max(shapes[0]):
-        return "classify"
-    extent = model.size[::-1]
-    if all(len(shape) in (3, 4) and extent in (shape[-2:], shape[1:3]) for shape in shapes):
-        return "segment"
-    return "detect" if recognize_decoding(model) else None
-
-
-def decoding_of(model: Model) -> Decoding:
-    """The Card's Decoding, or the one recognised from the graph, with a warning."""
-    if model.card.decoding:
-        return model.card.decoding
-    decoding = recognize_decoding(model)
-    if decoding is None:
-        shapes = ", ".join("x".join(map(str, shape)) for shape in model.output_shapes.values())
-        labels = f" with {len(model.card.labels)} labels" if model.card.labels else ""
-        raise UnsupportedError(
-            f"the outputs of {model.name} ({shapes}){labels} are not recognisable as plain boxes",
-            "netkiln decodes Darknet, YOLOX, YOLOv5 and YOLOv8 heads, without masks, keypoints or angles.",
-            "If it is one of these, give its `decoding` in a Card (--card). Its raw outputs can be used as they are.",
-        )
-    warn(f"{model.name} has no decoding in its Card; assuming the {decoding.layout} layout, {decoding.classes} classes")
-    return decoding
+    """None where the outputs are raw."""
+    task = model.card.task or ("detect" if model.card.decoding else "raw")
+    return None if task == "raw" else task
 
 
 def image_size_of(model: Model) -> tuple[int, int]:
@@ -62,54 +36,54 @@ def image_size_of(model: Model) -> tuple[int, int]:
 
 
 def preprocessing_of(model: Model) -> Preprocessing:
-    """The Card's Preprocessing, or the usual one for such a network, with a warning."""
+    """The Card's Preprocessing. Raises, with the choices, where it has none."""
     image_size_of(model)
-    channels = next(iter(model.input_shapes.values()))[1]
-    card = model.card
-    decoding = card.decoding or (recognize_decoding(model) if task_of(model) == "detect" else None)
-    usual = _FAMILIES.get(decoding.layout) if decoding else None
-    given = card.preprocessing
+    channels, given = next(iter(model.input_shapes.values()))[1], model.card.preprocessing
     if given is None:
-        # Caffe's data layers give BGR from 0 to 255. Its grey networks follow LeNet, which scales to 1.
-        is_caffe = model.source is not None and model.source.format == "caffe" and channels == 3
-        assumed = (
-            usual
-            or _of_integer_input(model)
-            or (Preprocessing(channels="bgr") if is_caffe else Preprocessing(std=(255,)))
-        )
-        assumed = assumed.replace(channels="gray") if channels == 1 else assumed
-        warn(f"{model.name} has no preprocessing in its Card; assuming {as_flags(assumed)}")
-        return assumed
+        raise unknown_scale(model)
     if (given.channels == "gray") != (channels == 1):
         raise UsageError(
             f"{model.name} takes {channels} channel(s), but its preprocessing gives {given.channels}",
             f"Use --channels {'gray' if channels == 1 else 'rgb or bgr'}.",
         )
-    if usual and not card.decoding and given.resize == "letterbox" and _padding(given) == _padding(Preprocessing()):
-        # Flags cannot say how to pad, so the recognised family's own way applies.
-        warn(f"{model.name}: assuming that the photo goes at the {usual.pad_anchor}, padded with {usual.pad_value:g}")
-        return given.replace(pad_value=usual.pad_value, pad_anchor=usual.pad_anchor)
+    refuse_fractions(model.name, given.mean, given.std)
     return given
 
 
-def _of_integer_input(model: Model) -> Preprocessing | None:
-    """An input that is made 8-bit at once most likely has one level for each value of a pixel."""
-    for node in model.graph.inputs[0].consumers():
-        if node.op_type == "Clip" and any(dtype_of(cast.outputs[0]) == np.uint8 for cast in node.successors()):
-            return Preprocessing()
-        scale, zero = (constant_of(input_of(node, index)) for index in (1, 2))
-        if node.op_type == "QuantizeLinear" and scale is not None and zero is not None and scale.size == 1:
-            lowest = np.iinfo(zero.dtype).min
-            if zero.itemsize == 1 and scale.item() > 0:
-                return Preprocessing(mean=(zero.item() - lowest,), std=(round(1 / scale.item(), 3),))
-    return None
+def unknown_scale(model: Model) -> UsageError:
+    channels = next(iter(model.input_shapes.values()))[1]
+    fitting = {name: habit for name, (fields, habit) in PRESETS.items() if len(fields["mean"]) in (1, channels)}
+    return UsageError(
+        f"{model.name} does not say how its pixels are scaled, and a wrong guess would go unnoticed",
+        "Add the one that it was trained with:",
+        *(f"  --preprocess {name:<10}{habit}" for name, habit in fitting.items()),
+        "Or give --mean and --std in 0-255 units. `netkiln eval --find-preprocessing` finds them from labelled photos.",
+    )
+
+
+def refuse_fractions(origin: str, mean: Sequence[float], std: Sequence[float]) -> None:
+    """Refuses figures that were meant for pixels from 0 to 1, as torchvision's are."""
+    if all(0 < value < 1 for value in mean) and all(value <= 1 for value in std):
+        raise in_fractions(origin, mean, std)
+
+
+def in_fractions(origin: str, mean: Sequence[float], std: Sequence[float]) -> UsageError:
+    # A mean above 1 is in pixels already, so the small number is a factor, as in Caffe's `scale` and OpenCV's.
+    is_factor = max(mean) > 1 or max(std) < 0.05
+    meant = (
+        (mean, [1 / value for value in std]) if is_factor else ([255 * value for value in row] for row in (mean, std))
+    )
+    return UsageError(
+        f"{origin}: mean {_listed(mean)} and std {_listed(std)} are fractions, and netkiln takes them in 0-255 units",
+        "Write --mean {} --std {}, or those values in the Card.".format(*map(_listed, meant)),
+    )
 
 
 def as_flags(preprocessing: Preprocessing) -> str:
     """The command-line flags that ask for this preprocessing."""
-    mean, std = (",".join(f"{value:g}" for value in values) for values in (preprocessing.mean, preprocessing.std))
+    mean, std = _listed(preprocessing.mean), _listed(preprocessing.std)
     return f"--channels {preprocessing.channels} --mean {mean} --std {std} --resize {preprocessing.resize}"
 
 
-def _padding(preprocessing: Preprocessing) -> tuple[float, str]:
-    return preprocessing.pad_value, preprocessing.pad_anchor
+def _listed(values: Sequence[float]) -> str:
+    return ",".join(f"{value:g}" for value in values)

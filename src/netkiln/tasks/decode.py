@@ -9,11 +9,12 @@ import numpy as np
 from netkiln.errors import ModelError, UsageError
 from netkiln.model import Model
 from netkiln.model.graph import Array
+from netkiln.tasks.conventions import task_of
 from netkiln.tasks.decode_boxes import decode_boxes, sigmoid, softmax
 from netkiln.tasks.decode_mask import decode_mask
-from netkiln.tasks.layouts import ClassLayout, MaskLayout, layout_of
+from netkiln.tasks.layouts import ClassLayout, MaskLayout, layout_of, no_task
 from netkiln.tasks.placement import Placement
-from netkiln.tasks.results import ClassScore, Prediction
+from netkiln.tasks.results import ClassScore, Prediction, RawPrediction
 
 TOP_CLASSES = 5
 BOX_SCORE = 0.25
@@ -38,7 +39,7 @@ def limits_for(model: Model, score: float | None, iou: float | None, max_boxes: 
             raise UsageError(f"{flag} {value:g} is not between 0 and 1")
     if max_boxes is not None and max_boxes < 1:
         raise UsageError(f"--max-boxes {max_boxes} must be at least 1")
-    usual_score = MASK_SCORE if isinstance(layout_of(model), MaskLayout) else BOX_SCORE
+    usual_score = MASK_SCORE if task_of(model) == "segment" else BOX_SCORE
     return Limits(usual_score if score is None else score, IOU if iou is None else iou, max_boxes or MAX_BOXES)
 
 
@@ -52,9 +53,12 @@ def decode(
     max_boxes: int | None = None,
 ) -> Prediction:
     """Decodes one photo's outputs. `score` is what a box, or a pixel of a one-map segmenter, must exceed."""
-    layout, limits = layout_of(model), limits_for(model, score, iou, max_boxes)
+    limits = limits_for(model, score, iou, max_boxes)
     for name, output in zip(model.output_shapes, outputs, strict=True):
         require_finite(model, name, output)
+    if task_of(model) is None:
+        return RawPrediction(outputs, no_task(model))
+    layout = layout_of(model)
     if isinstance(layout, ClassLayout):
         return _decode_classes(layout, outputs[0].reshape(-1).astype(np.float32))
     if isinstance(layout, MaskLayout):

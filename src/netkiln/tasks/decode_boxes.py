@@ -121,10 +121,13 @@ def _deepest_likely_class(raw: Array, parents: Sequence[int]) -> Array:
 
 def _corners(grid: Grid, flat: Array, cells: Array) -> Array:
     raw = grid.box.read(flat)[cells]
+    if grid.size_rule == "corners":
+        return np.asarray(raw * (grid.stride * 2), np.float32)
     centres, sizes = raw[:, :2], raw[:, 2:]
     if grid.columns:
         offsets = ((sigmoid(centres) if grid.logits else centres) - 0.5) * grid.scale_xy + 0.5
-        centres = (np.stack([cells % grid.columns, cells // grid.columns], axis=1) + offsets) * grid.stride
+        centres = np.stack([cells % grid.columns, cells // grid.columns], axis=1) + offsets
+    centres = centres * grid.stride
     if grid.size_rule != "plain":
         sizes = np.exp(np.minimum(sizes, LARGEST_LOG_SIZE)) if grid.size_rule == "exp" else sizes * sizes
     halves = sizes * grid.anchor / 2

@@ -53,14 +53,15 @@ class Grid:
     classes: Fields
     objectness: Fields | None = None
     uncertainty: Fields | None = None
-    # Cells in a row. 0: the centres need no cell added.
+    # Cells in a row. 0: the centres need no cell added, and are only multiplied by the stride.
     columns: int = 0
     stride: tuple[float, float] = (1, 1)
     anchor: tuple[float, float] = (1, 1)
     scale_xy: float = 1
     # Whether xy, objectness and uncertainty still need a sigmoid.
     logits: bool = False
-    size_rule: Literal["plain", "exp", "square"] = "plain"
+    # corners: the four fields are the box's edges, to be multiplied by the stride.
+    size_rule: Literal["plain", "exp", "square", "corners"] = "plain"
     # plain: probabilities as they are. unbounded: as they are, and possibly above 1. tree: see `parents`.
     class_rule: Literal["plain", "unbounded", "sigmoid", "softmax", "tree"] = "plain"
     parents: tuple[int, ...] = ()
@@ -93,11 +94,18 @@ def grids_of(model: Model, decoding: Decoding, size: tuple[int, int]) -> tuple[G
         return shape
 
     classes = decoding.classes
-    if decoding.layout == "yolov8":
-        table = Table(0, require(0, (1, 4 + classes, None))[2], 4 + classes, planar=True)
-        return (Grid(0, Fields(table, range(4)), Fields(table, range(4, 4 + classes))),)
-    if decoding.layout == "yolov5":
-        return (_plain_grid(0, Table(0, require(0, (1, None, 5 + classes))[1], 5 + classes, planar=False), 0, classes),)
+    if decoding.layout in ("yolov5", "yolov8"):
+        fields, stored = classes + (5 if decoding.layout == "yolov5" else 4), outputs[0][1]
+        # Either is also exported transposed.
+        planar = stored[1:2] == (fields,) if decoding.layout == "yolov8" else stored[1:2] == (fields,) != stored[2:]
+        shape = require(0, (1, fields, None) if planar else (1, None, fields))
+        table = Table(0, shape[2 if planar else 1], fields, planar)
+        grid = _plain_grid(0, table, 0, classes)
+        if decoding.layout == "yolov8":
+            grid = Grid(0, grid.box, Fields(table, range(4, fields)))
+        unit = size if decoding.units == "fractions" else (1, 1)
+        size_rule: Literal["plain", "corners"] = "corners" if decoding.boxes == "corners" else "plain"
+        return (dataclasses.replace(grid, stride=unit, anchor=unit, size_rule=size_rule),)
     if decoding.layout == "yolox":
         require(0, (1, cell_count(size, decoding.strides), 5 + classes))
         return tuple(_yolox_grids(decoding, size))

@@ -7,10 +7,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.errors import UnsupportedError, UsageError, warn
+from netkiln.errors import NetkilnError, UnsupportedError, UsageError
 from netkiln.model import Decoding, Model
 from netkiln.model.graph import attribute, dtype_of, shape_of
-from netkiln.tasks.conventions import decoding_of, image_size_of, task_of
+from netkiln.tasks.conventions import image_size_of, task_of
 from netkiln.tasks.grids import Grid, grids_of
 from netkiln.tasks.origins import comes_from, holds_probabilities, origins
 
@@ -67,24 +67,63 @@ def layout_of(model: Model) -> Layout:
     return _known[model]
 
 
-def _find_layout(model: Model) -> Layout:
-    task = task_of(model)
-    if task is None and model.card.undecodable:
-        raise UnsupportedError(
+def no_task(model: Model) -> NetkilnError:
+    """The error for asking a Model whose outputs are raw for classes, a mask or boxes."""
+    if model.card.undecodable:
+        return UnsupportedError(
             f"{model.name} is {model.card.undecodable}, which netkiln does not decode",
             "It can still be built, checked and timed, and its raw outputs used.",
         )
-    if task is None:
-        raise UsageError(f"{model.name} does not say what its task is", "Add --task classify, segment or detect.")
+    return UsageError(
+        f"{model.name} does not say what its task is, so its outputs are raw",
+        "Add --task classify, segment or detect, or --labels with a name for each class.",
+    )
+
+
+def label_counts(model: Model) -> set[int]:
+    """The numbers of labels that would name each class of the Model's boxes, scores or maps."""
+    if model.card.decoding:
+        return {model.card.decoding.classes}
+    output = model.graph.outputs[0]
+    shape = shape_of(output)
+    if math.prod(shape) == max(shape, default=1):
+        counts = {math.prod(shape)}
+    elif _holds_indices(output):
+        counts = {_index_count(model, output)}
+    else:
+        counts = {maps for maps, *_ in map_readings(shape, model.size)} if model.size else set()
+    # A lone score stands for two classes, and TensorFlow's ImageNet classifiers start with a background.
+    return counts | {other for count, other in ((1, 2), (1001, 1000)) if count in counts}
+
+
+def _find_layout(model: Model) -> Layout:
+    task, decoding = task_of(model), model.card.decoding
+    if task is None or (model.card.undecodable and not decoding):
+        raise no_task(model)
     if task == "detect":
-        decoding = decoding_of(model)
+        if decoding is None:
+            raise _not_boxes(model)
         grids = () if decoding.layout == "decoded" else grids_of(model, decoding, image_size_of(model))
         return BoxLayout(_labels(model, decoding.classes), decoding, grids)
-    output = model.graph.outputs[0]
+    output, *others = model.graph.outputs
     layout = _class_layout(model, output) if task == "classify" else _mask_layout(model, output)
-    if len(model.graph.outputs) > 1:
-        warn(f"{model.name} has several outputs; decoding the first, {output.name}. Choose another with --outputs")
+    # Auxiliary heads give the main one's answer again. Where outputs differ, only labels can say which is meant.
+    if not model.card.labels and any(shape_of(other) != shape_of(output) for other in others):
+        raise UsageError(
+            f"{model.name} has several outputs ({', '.join(model.output_shapes)}), and does not say which to decode",
+            f"Choose one, as in --outputs {output.name}.",
+        )
     return layout
+
+
+def _not_boxes(model: Model) -> UnsupportedError:
+    shapes = ", ".join("x".join(map(str, shape)) for shape in model.output_shapes.values())
+    labels = f" with {len(model.card.labels)} labels" if model.card.labels else ""
+    return UnsupportedError(
+        f"the outputs of {model.name} ({shapes}){labels} are not recognisable as plain boxes",
+        "netkiln decodes Darknet, YOLOX, YOLOv5 and YOLOv8 heads, without masks, keypoints or angles.",
+        "If it is one of these, give its `decoding` in a Card (--card). --task raw gives its outputs as they are.",
+    )
 
 
 def _class_layout(model: Model, output: ir.Value) -> ClassLayout:
@@ -96,11 +135,11 @@ def _class_layout(model: Model, output: ir.Value) -> ClassLayout:
     return ClassLayout(_labels(model, count, negative="other"), count, logits)
 
 
-def _mask_layout(model: Model, output: ir.Value) -> MaskLayout:
-    width, height = image_size_of(model)
-    indices = _holds_indices(output)
+def map_readings(shape: tuple[int, ...], size: tuple[int, int]) -> list[tuple[int, int, int, bool]]:
+    """Each way to read an output as maps of the input: how many, their rows and columns, and if channels are last."""
+    width, height = size
     readings: list[tuple[int, int, int, bool]]
-    match shape_of(output):
+    match shape:
         case (1, first, second, third):
             readings = [(first, second, third, False), (third, first, second, True)]
         case (1, pixels, maps) if pixels == width * height:
@@ -111,11 +150,14 @@ def _mask_layout(model: Model, output: ir.Value) -> MaskLayout:
             readings = [(1, rows, columns, False)]
         case _:
             readings = []
+    limit = math.log(_LARGEST_STRIDE_RATIO)
+    return [reading for reading in readings if abs(math.log(reading[1] * width / (reading[2] * height))) <= limit]
 
-    def in_proportion(rows: int, columns: int) -> bool:
-        return abs(math.log(rows * width / (columns * height))) <= math.log(_LARGEST_STRIDE_RATIO)
 
-    readings = [reading for reading in readings if in_proportion(*reading[1:3]) and (reading[0] == 1 or not indices)]
+def _mask_layout(model: Model, output: ir.Value) -> MaskLayout:
+    width, height = size = image_size_of(model)
+    indices = _holds_indices(output)
+    readings = [reading for reading in map_readings(shape_of(output), size) if reading[0] == 1 or not indices]
     if not readings:
         raise _misfit(model, output, f"a mask for an input of {width}x{height}")
     maps, rows, columns, channels_last = max(
@@ -147,12 +189,13 @@ def _labels(model: Model, count: int, negative: str | None = None) -> tuple[str,
         count = 2
     if negative and count == 2 and len(labels) == 1:
         return (negative, *labels)
-    if count == 1001 and len(labels) == 1000:
-        warn(f"{model.name} has 1001 classes and 1000 labels; assuming that class 0 is the background")
-        return ("background", *labels)
     if labels and len(labels) != count:
-        warn(f"{model.name} has {count} classes but {len(labels)} labels, so the names may be wrong")
-    return (*labels[:count], *map(str, range(len(labels), count)))
+        hint = " If its first class is a background, add a line for that." if count == len(labels) + 1 else ""
+        raise UsageError(
+            f"{model.name} has {count} classes and {len(labels)} labels",
+            f"Give --labels with a name for each class, in the order of its outputs.{hint}",
+        )
+    return labels or tuple(map(str, range(count)))
 
 
 def _misfit(model: Model, output: ir.Value, wanted: str) -> UsageError:

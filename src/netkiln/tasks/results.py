@@ -1,7 +1,10 @@
 """What a network answers about a photo."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from netkiln.errors import NetkilnError
 from netkiln.model.card import Task
 from netkiln.model.graph import Array
 
@@ -35,3 +38,22 @@ class Prediction:
     mask: Array | None = field(default=None, repr=False)
     # Best first.
     boxes: tuple[Box, ...] = ()
+    # The network's arrays, in the order of its outputs.
+    outputs: tuple[Array, ...] = field(default=(), repr=False)
+
+
+class RawPrediction(Prediction):
+    """Empty classes or boxes would pass for an answer, so asking for them raises `refusal`."""
+
+    _refusal: NetkilnError
+
+    def __init__(self, outputs: Sequence[Array], refusal: NetkilnError) -> None:
+        vars(self).update(task="raw", outputs=tuple(outputs), _refusal=refusal)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("classes", "probabilities", "mask", "boxes"):
+            raise self._refusal
+        return super().__getattribute__(name)
+
+    def __repr__(self) -> str:
+        return f"Prediction(task='raw', outputs of shapes {[output.shape for output in self.outputs]})"

@@ -29,6 +29,7 @@ def fetch(repository: str, filename: str) -> Path:
             f"{filename} of {repository} cannot be downloaded from the Hugging Face hub",
             str(cause).strip().partition("\n")[0] or type(cause).__name__,
             "Connect to the network, or download the file elsewhere and give it with --weights.",
+            "To measure only its speed, add --random-weights.",
         ) from cause
 
 

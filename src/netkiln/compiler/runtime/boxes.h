@@ -10,7 +10,8 @@
 #include "pixels.h"
 #include "scores.h"
 
-enum { NK_SIZE_PLAIN, NK_SIZE_EXP, NK_SIZE_SQUARE };
+/* CORNERS: the four fields are the box's edges, to be multiplied by the stride. */
+enum { NK_SIZE_PLAIN, NK_SIZE_EXP, NK_SIZE_SQUARE, NK_SIZE_CORNERS };
 /* PLAIN: probabilities as they are. UNBOUNDED: as they are, and possibly above 1. */
 enum { NK_RULE_PLAIN, NK_RULE_UNBOUNDED, NK_RULE_SIGMOID, NK_RULE_SOFTMAX, NK_RULE_TREE };
 enum { NK_BATCH = 1024 };
@@ -173,8 +174,13 @@ static inline void nk_edges(const nk_grid *grid, const float *outputs, int cell,
     float centre = raw[side * grid->box.step], size = raw[(2 + side) * grid->box.step];
     if (grid->columns) {
         const float offset = ((grid->logits ? nk_probability_of(centre) : centre) - 0.5f) * grid->scale_xy + 0.5f;
-        centre = ((float)(side ? cell / grid->columns : cell % grid->columns) + offset) * grid->stride[side];
+        centre = (float)(side ? cell / grid->columns : cell % grid->columns) + offset;
     }
+    if (grid->size_rule == NK_SIZE_CORNERS) {
+        size -= centre;
+        centre += 0.5f * size;
+    }
+    centre *= grid->stride[side];
     /* exp of more than 30 would overflow once areas are taken. */
     if (grid->size_rule == NK_SIZE_EXP) size = expf(fminf(size, 30.0f));
     if (grid->size_rule == NK_SIZE_SQUARE) size *= size;

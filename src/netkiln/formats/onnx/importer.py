@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from netkiln.errors import ModelError, UnsupportedError, UsageError
+from netkiln.formats.evidence.ultralytics import card_from_metadata
 from netkiln.formats.onnx import inputs
 from netkiln.formats.onnx.batch import single_batch
 from netkiln.formats.onnx.parse import external_tensors
@@ -20,7 +21,6 @@ from netkiln.model.shapes import ShapeError, infer_shapes
 from netkiln.passes.cut import card_of_part, cut, cut_inputs, cut_outputs, refuse_unsupported
 from netkiln.passes.editor import values_of
 from netkiln.passes.size import Size, require_same_batch, set_size, size_error, warn_of_fixed_resizes
-from netkiln.tasks.ultralytics import card_from_metadata
 
 
 def from_proto(proto: onnx.ModelProto, options: ReadOptions, origin: str, name: str) -> Model:
@@ -53,7 +53,7 @@ def from_proto(proto: onnx.ModelProto, options: ReadOptions, origin: str, name: 
     model = single_batch(Model(resolved))
 
     whole = [value.name for value in resolved.outputs] == ends
-    card = card or card_from_metadata(metadata, model.output_shapes) or Card()
+    card = card or card_from_metadata(metadata, model.output_shapes.values()) or Card()
     model = model.with_card(card_of_part(card, same_inputs=not options.inputs, same_task=whole))
     return model if early else cut(model, outputs=options.outputs)
 

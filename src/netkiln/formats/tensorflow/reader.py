@@ -9,6 +9,7 @@ import onnx
 from onnx import helper
 
 from netkiln.errors import UsageError, warn
+from netkiln.formats.evidence.ultralytics import card_from_metadata, tensorflow_metadata
 from netkiln.formats.labels import with_labels_beside
 from netkiln.formats.onnx import from_proto
 from netkiln.formats.options import ReadOptions
@@ -19,7 +20,7 @@ from netkiln.formats.tensorflow.locate import request_for
 from netkiln.formats.tensorflow.names import move_names_off_transposes, restore_names
 from netkiln.model import Card, Model
 from netkiln.model.graph import Array, dtype_of, name_of, shape_of
-from netkiln.passes.cut import cut
+from netkiln.passes.cut import card_of_part, cut
 from netkiln.passes.dead import remove_dead
 from netkiln.passes.evaluate import open_session
 from netkiln.passes.integer.borders import shift_to_unsigned
@@ -65,7 +66,9 @@ def _read(path: Path, options: ReadOptions) -> Model:
     if conversion.fixed_size:
         graph.metadata_props[FIXED_SIZE] = "true"
     _compare_with_source(model, conversion, origin)
-    model = with_labels_beside(model.with_card(Card.from_json(conversion.card, origin)), Path(request.path))
+    card = card_from_metadata(tensorflow_metadata(Path(request.path)), model.output_shapes.values(), in_pixels=False)
+    card = card and card_of_part(card, same_inputs=not options.inputs, same_task=not options.outputs)
+    model = with_labels_beside(model.with_card(card or Card.from_json(conversion.card, origin)), Path(request.path))
     return set_size(model, options.size, origin) if options.size else model
 
 

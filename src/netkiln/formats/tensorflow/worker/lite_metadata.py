@@ -1,4 +1,4 @@
-"""The preprocessing and labels that a TFLite file's metadata gives, as a Card."""
+"""The preprocessing and labels that a TFLite file's metadata and input type give, as a Card."""
 
 import io
 import struct
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from flatbuffers.table import Table
+from tensorflow.lite.python import schema_py_generated as schema
 
 from netkiln.formats.tensorflow.worker.lite_graph import LiteGraph
 from netkiln.model import Card, Preprocessing
@@ -15,6 +16,8 @@ from netkiln.model import Card, Preprocessing
 # Field numbers and enum values of TFLite Support's metadata_schema.fbs.
 _SUBGRAPHS, _INPUTS, _OUTPUTS, _PROCESS_UNITS, _FILES = 3, 2, 3, 4, 6
 _NORMALIZATION, _AXIS_LABELS = 1, 2
+# Mean and std for pixels from 0 to 1, from -1 to 1, from 0 to 255 and from -128 to 127.
+_USUAL_SCALES = ((0, 255), (127.5, 127.5), (0, 1), (128, 1))
 
 
 def card_of(graph: LiteGraph, content: bytes, *, same_inputs: bool, same_outputs: bool) -> str:
@@ -29,8 +32,30 @@ def card_of(graph: LiteGraph, content: bytes, *, same_inputs: bool, same_outputs
         if same_outputs and len(graph.outputs) == 1:
             files = [file for file in _tables(_tables(main, _OUTPUTS)[0], _FILES) if _byte(file, 2) == _AXIS_LABELS]
             text = zipfile.ZipFile(io.BytesIO(content)).read(files[0].String(_field(files[0], 0)).decode())
-            card = card.replace(labels=[line.strip() for line in text.decode("utf-8-sig").strip().splitlines()])
+            labels = [line.strip() for line in text.decode("utf-8-sig").strip().splitlines()]
+            # Some tools store other text in the labels' place.
+            card = card.replace(labels=labels if len(labels) in graph.tensors[graph.outputs[0]].shape[1:] else ())
+    card = card.credited("file")
+    if same_inputs and len(graph.inputs) == 1 and card.preprocessing is None:
+        card = card.replace(preprocessing=_of_byte_input(graph.tensors[graph.inputs[0]])).credited("format")
     return card.to_json()
+
+
+def _of_byte_input(source: Any) -> Preprocessing | None:
+    """A uint8 image holds the pixels as they are. So does an int8 one, less 128, if its range is a usual one."""
+    is_image = len(source.shape) == 4 and source.shape[3] in (1, 3)
+    if not is_image or source.type not in (schema.TensorType.UINT8, schema.TensorType.INT8):
+        return None
+    if source.quantization is None or source.quantization.scale is None or not source.quantization.scale[0] > 0:
+        return None
+    is_signed = source.type == schema.TensorType.INT8
+    mean, std = (
+        int(source.quantization.zeroPoint[0]) + 128 * is_signed,
+        round(1 / float(source.quantization.scale[0]), 3),
+    )
+    if is_signed and not any(abs(mean - usual[0]) <= 1 and abs(std / usual[1] - 1) < 0.01 for usual in _USUAL_SCALES):
+        return None
+    return Preprocessing(channels="rgb" if source.shape[3] == 3 else "gray", mean=(mean,), std=(std,))
 
 
 def _preprocessing(tensor: Any, graph: LiteGraph) -> Preprocessing | None:

@@ -1,0 +1,132 @@
+"""Reads a detector's layout from the arithmetic that decodes its boxes.
+
+Exporters spell that arithmetic in many ways, so it is measured. On a blank image, a box follows its cell across the
+grid. How fast each field grows from cell to cell tells centres from sizes, and pixels from fractions.
+"""
+
+import math
+from itertools import groupby
+from typing import Any, Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from netkiln.errors import UnsupportedError
+from netkiln.model import Decoding, Model
+from netkiln.model.graph import Array, dtype_of, name_of, shape_of
+from netkiln.passes.evaluate import open_session
+from netkiln.tasks.grids import cell_count
+from netkiln.tasks.origins import comes_from, origins
+
+_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32))
+_YOLOV5_ANCHORS = 3
+# Quantized scores pass 0 and 1 by a few steps.
+_SCORE_SLACK = 0.02
+
+
+def class_counts(model: Model) -> set[int]:
+    """How many classes the outputs would hold, if they were boxes."""
+    return {fields - extra for _, _, fields, _ in _tables(model) for extra in (4, 5)}
+
+
+def padding_of(layout: str | None) -> dict[str, Any]:
+    """Claims on how a family of detectors fills its letterbox, which no flag says."""
+    anchor = {"yolox": "top-left", "yolov5": "center", "yolov8": "center"}.get(layout or "")
+    return {"preprocessing.pad_value": 114, "preprocessing.pad_anchor": anchor} if anchor else {}
+
+
+def read_boxes(model: Model, classes: int, *, is_detector: bool) -> Decoding | None:
+    """The one Decoding that fits the graph, and `classes` unless that is 0."""
+    output, tables = model.graph.outputs[0], _tables(model)
+    if not tables or not (classes or is_detector or comes_from(output, "Sigmoid")):
+        return None
+    blank = {name_of(value): np.zeros(shape_of(value), dtype_of(value)) for value in model.graph.inputs}
+    try:
+        values = open_session(model.to_proto()).run([output.name], blank)[0][0].astype(np.float64)
+    except UnsupportedError:
+        return None
+    fits = []
+    for strides, anchors, _, planar in tables:
+        rows = values.T if planar else values
+        if _ends_in_scores(output, len(strides)) and np.abs(rows[:, 4:] - 0.5).max() <= 0.5 + _SCORE_SLACK:
+            fits += _decodings(model, rows, strides, anchors, planar=planar, counted=bool(classes))
+    fits = [decoding for decoding in fits if classes in (0, decoding.classes)]
+    return fits[0] if len(fits) == 1 else None
+
+
+def _tables(model: Model) -> list[tuple[tuple[int, ...], int, int, bool]]:
+    """Each way to read the output as boxes of grids: strides, boxes in a cell, fields, and whether fields come first."""
+    shape, *others = model.output_shapes.values()
+    # Old YOLOv5 exports also give their raw heads, of rank 5. Any other output is masks or landmarks.
+    if model.size is None or len(shape) != 3 or shape[0] != 1 or any(len(other) != 5 for other in others):
+        return []
+    return [
+        (strides, anchors, fields, planar)
+        for strides in _STRIDES
+        for anchors in (1, _YOLOV5_ANCHORS)
+        for count, fields, planar in ((shape[1], shape[2], False), (shape[2], shape[1], True))
+        if count == anchors * cell_count(model.size, strides) and fields > 4
+    ]
+
+
+def _decodings(
+    model: Model, rows: Array, strides: tuple[int, ...], anchors: int, *, planar: bool, counted: bool
+) -> list[Decoding]:
+    assert model.size
+    fields, growth = rows.shape[1], _growth(rows, model.size, strides[0])
+    if anchors == 1 and not planar and fields > 5 and np.abs(growth[:2] * model.size).max() < 0.25:
+        return [Decoding(layout="yolox", classes=fields - 5, strides=strides)]
+    coding: dict[str, Any] = {}
+    for units, scale in (("pixels", np.ones(2)), ("fractions", np.array(model.size))):
+        first, second = growth[:2] * scale, growth[2:] * scale
+        if _about(first, 1):
+            coding = {
+                "units": units,
+                "boxes": "corners" if _about(second, 1) else "center" if _about(second, 0) else None,
+            }
+    if not coding.get("boxes"):
+        return []
+    # YOLOv6 gives every box an objectness of 1, and YOLOX computes sizes by exp. Otherwise only labels can tell.
+    output = model.graph.outputs[0]
+    has_objectness = anchors > 1 or bool((rows[:, 4] == 1).all()) or _holds(output, "Exp")
+    layouts: list[tuple[Literal["yolov5", "yolov8"], int]] = [("yolov5", 5)] if has_objectness else [("yolov8", 4)]
+    if counted and anchors == 1:
+        layouts = [("yolov5", 5), ("yolov8", 4)]
+    return [Decoding(layout=name, classes=fields - extra, **coding) for name, extra in layouts if fields > extra]
+
+
+def _growth(rows: Array, size: tuple[int, int], stride: int) -> Array:
+    """How much each of a box's four fields grows for a pixel along its own axis, on the finest grid."""
+    columns, lines = (math.ceil(side / stride) for side in size)
+    grid = rows[: lines * columns, :4].reshape(lines, columns, 4)
+    growth = []
+    for field in range(4):
+        along = grid[..., field] if field % 2 else grid[..., field].T
+        # Over several cells, so that the steps of a quantized output do not hide it.
+        gap = max(len(along) // 4, 1)
+        growth.append(np.median(along[gap:] - along[:-gap]) / (gap * stride) if len(along) > 1 else math.nan)
+    return np.array(growth)
+
+
+def _about(growth: Array, expected: float) -> bool:
+    return bool(np.abs(growth - expected).max() < 0.45)
+
+
+def _holds(output: ir.Value, op_type: str) -> bool:
+    """Whether such a node lies between the output and the layers with weights."""
+    waiting, seen = [output.producer()], set()
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen or node.op_type in ("Conv", "Softmax"):
+            continue
+        if node.op_type == op_type:
+            return True
+        seen.add(node)
+        waiting += node.predecessors()
+    return False
+
+
+def _ends_in_scores(output: ir.Value, levels: int) -> bool:
+    """False where keypoints or an angle follow the sigmoid scores, of which a plain detector has one run per level."""
+    runs = [is_score for is_score, _ in groupby(node.op_type == "Sigmoid" for node in origins(output))]
+    return not any(runs) or (runs[-1] and sum(runs) <= levels)
