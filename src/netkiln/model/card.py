@@ -48,10 +48,11 @@ class Preprocessing(_Record):
     # In 0-255 units and the network's channel order; one value stands for every channel.
     mean: tuple[float, ...] = (0.0,)
     std: tuple[PositiveFloat, ...] = (1.0,)
-    resize: Literal["stretch", "letterbox", "crop"] = "stretch"
+    # stretch-crop: the middle of the stretched photo, as Caffe and N2D2 take it.
+    resize: Literal["stretch", "letterbox", "crop", "stretch-crop"] = "stretch"
     # linear: OpenCV's bilinear. darknet: bilinear on floats with corners aligned. area: the mean of covered pixels.
     interpolation: Literal["linear", "darknet", "area"] = "linear"
-    # The share of the image's short side that `crop` keeps.
+    # The share of the image's short side that `crop` keeps, or of each side for `stretch-crop`.
     crop_fraction: float = Field(default=1.0, gt=0, le=1)
     # What `letterbox` fills with (0-255), and where it puts the image.
     pad_value: float = 127.5

@@ -62,4 +62,6 @@ def _place_axis(source: int, size: int, other_source: int, other_size: int, prep
     length = source
     if preprocessing.resize == "crop":
         length = max(round(min(source, other_source * size / other_size) * preprocessing.crop_fraction), 1)
+    elif preprocessing.resize == "stretch-crop":
+        length = max(round(source * preprocessing.crop_fraction), 1)
     return Axis(source, (source - length) // 2, length, size, 0, size, 0)

@@ -14,7 +14,7 @@
 #endif
 
 enum { NK_PIXEL_RGB, NK_PIXEL_BGR, NK_PIXEL_GRAY, NK_PIXEL_RGB565, NK_PIXEL_YUYV };
-enum { NK_FIT_STRETCH, NK_FIT_LETTERBOX, NK_FIT_CROP };
+enum { NK_FIT_STRETCH, NK_FIT_LETTERBOX, NK_FIT_CROP, NK_FIT_STRETCH_CROP };
 enum { NK_FILTER_LINEAR, NK_FILTER_DARKNET, NK_FILTER_AREA };
 /* The largest width and height; products of sizes then fit the integers that hold them. */
 enum { NK_LARGEST_SIDE = 1 << 15 };
@@ -89,9 +89,9 @@ static inline nk_axis nk_place_axis(const nk_preprocessing *how, int source, int
         axis.scaled = in_proportion > size ? (int)in_proportion : size;
         axis.offset = -((axis.scaled - size) / 2);
         axis.box_offset = (float)axis.offset;
-    } else if (how->fit == NK_FIT_CROP) {
-        const double length = fmin(source, (double)other_source * size / other_size) * how->crop_fraction;
-        axis.length = nk_clamp((int)rint(length), 1, source);
+    } else if (how->fit == NK_FIT_CROP || how->fit == NK_FIT_STRETCH_CROP) {
+        const double whole = how->fit == NK_FIT_CROP ? fmin(source, (double)other_source * size / other_size) : source;
+        axis.length = nk_clamp((int)rint(whole * how->crop_fraction), 1, source);
         axis.start = (source - axis.length) / 2;
     }
     axis.first = nk_clamp(axis.offset, 0, size);
