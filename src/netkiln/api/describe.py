@@ -11,12 +11,13 @@ from pydantic import ValidationError
 from netkiln.errors import ModelError, UsageError
 from netkiln.files import StrPath
 from netkiln.formats.evidence import Claims, settle
+from netkiln.formats.labels import read_labels_for
 from netkiln.model import Card, Model
 from netkiln.model.card import Origin, Task, validation_problems
 from netkiln.model.documents import read_yaml
 from netkiln.tasks.conventions import PRESETS, in_fractions, preprocessing_of, refuse_fractions
 from netkiln.tasks.layouts import label_counts
-from netkiln.text import read_names, read_text
+from netkiln.text import read_text
 
 
 def describe(
@@ -29,7 +30,7 @@ def describe(
     **preprocessing: Any,
 ) -> Model:
     """The Model with its Card settled. The arguments override `card`, which overrides what the Model says itself."""
-    flags = {"task": task, "labels": None if labels is None else _read_labels(labels)}
+    flags = {"task": task, "labels": None if labels is None else _read_labels(labels, model)}
     flags |= _photo_flags(preprocess, preprocessing)
     told: list[tuple[Origin, Claims]] = [("flags", {name: value for name, value in flags.items() if value is not None})]
     if card is not None:
@@ -42,7 +43,8 @@ def describe(
     except ValidationError as cause:
         raise UsageError(f"the options for {model.name} are not valid", *validation_problems(cause)) from cause
     if settled.card.preprocessing not in (None, model.card.preprocessing) and any("." in name for name in said):
-        _check_scale(model.name, said.get("preprocessing.mean", (0,)), said.get("preprocessing.std", (1,)))
+        if said.get("preprocessing.white_level") != "keep":
+            _check_scale(model.name, said.get("preprocessing.mean", (0,)), said.get("preprocessing.std", (1,)))
         preprocessing_of(settled)
     if said.get("labels"):
         _check_label_count(settled, os.fspath(labels) if isinstance(labels, str | os.PathLike) else "the list")
@@ -56,6 +58,8 @@ def _photo_flags(preset: str | None, given: dict[str, Any]) -> dict[str, Any]:
     if len(fields.get("mean", ())) == 3 and given["channels"] not in (None, "gray", fields.get("channels", "rgb")):
         # Each colour keeps its own figures.
         fields |= {name: fields[name][::-1] for name in ("mean", "std")}
+    if preset == "raw" and given["mean"] is None and given["std"] is None:
+        fields["white_level"] = "auto"
     for name, value in given.items():
         if value is not None:
             fields[name] = tuple(np.ravel(value).tolist()) if name in ("mean", "std") else value
@@ -78,10 +82,10 @@ def _read_card(path: Path) -> Card:
     return Card.from_fields(fields, str(path))
 
 
-def _read_labels(labels: StrPath | Sequence[str]) -> tuple[str, ...]:
+def _read_labels(labels: StrPath | Sequence[str], model: Model) -> tuple[str, ...]:
     if not isinstance(labels, str | os.PathLike):
         return tuple(map(str, labels))
-    if not (names := read_names(Path(labels), UsageError)):
+    if not (names := read_labels_for(model, Path(labels), UsageError)):
         raise UsageError(f"{labels} holds no labels", "Write one class name on each line.")
     return names
 
@@ -89,9 +93,8 @@ def _read_labels(labels: StrPath | Sequence[str]) -> tuple[str, ...]:
 def _check_label_count(model: Model, origin: str) -> None:
     """Labels that name the classes of no output are the wrong ones, unless the outputs are meant to stay raw."""
     card, counts = model.card, label_counts(model)
-    is_raw = card.undecodable or (
-        card.task == "raw" and (card.origins["task"] != "default" or len(model.graph.outputs) > 1)
-    )
+    is_chosen = card.origins["task"] != "default" or len(model.graph.outputs) > 1
+    is_raw = card.undecodable or (card.task == "raw" and is_chosen)
     if counts and len(card.labels) not in counts and not is_raw and (card.decoding or card.task != "detect"):
         hint = " If its first class is a background, add a line for that." * (len(card.labels) + 1 in counts)
         raise UsageError(

@@ -41,7 +41,8 @@ def load(
     preprocess: Literal["imagenet", "unit", "signed", "raw", "caffe"] | None = None,
     mean: Sequence[float] | float | None = None,
     std: Sequence[float] | float | None = None,
-    channels: Literal["rgb", "bgr", "gray"] | None = None,
+    channels: Literal["rgb", "bgr", "gray", "rgba"] | None = None,
+    white_level: float | str | None = None,
     resize: Literal["stretch", "letterbox", "crop"] | None = None,
     card: Card | StrPath | None = None,
     dialect: str | None = None,
@@ -71,14 +72,8 @@ def load(
         if not random_weights:
             raise
         loaded = cut(zoo.create(str(model), options, pretrained=False), options.inputs, options.outputs)
-    photos: dict[str, Any] = {
-        "preprocess": preprocess,
-        "mean": mean,
-        "std": std,
-        "channels": channels,
-        "resize": resize,
-    }
-    loaded = describe(loaded, card, task=task, labels=labels, **photos)
+    photos: dict[str, Any] = {"mean": mean, "std": std, "channels": channels, "resize": resize}
+    loaded = describe(loaded, card, task=task, labels=labels, preprocess=preprocess, white_level=white_level, **photos)
     if options.inputs or options.outputs:
         from netkiln.precision.fp16 import with_true_ports
 

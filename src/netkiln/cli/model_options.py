@@ -30,7 +30,11 @@ class ModelOptions:
     ] = None
     mean: Annotated[str | None, Option(metavar="A[,B,C]", help="Subtracted from 0-255 pixels.")] = None
     std: Annotated[str | None, Option(metavar="A[,B,C]", help="Divides pixels after the mean, in 0-255 units.")] = None
-    channels: Annotated[Literal["rgb", "bgr", "gray"] | None, Option(help="The input's channel order.")] = None
+    channels: Annotated[Literal["rgb", "bgr", "gray", "rgba"] | None, Option(help="The input's channel order.")] = None
+    white_level: Annotated[
+        str | None,
+        Option(metavar="N|auto|keep", help="For 16-bit or float photos: the value that becomes 255, or keep for none."),
+    ] = None
     resize: Annotated[
         Literal["stretch", "letterbox", "crop"] | None, Option(help="How a photo is fitted to the input.")
     ] = None
@@ -64,6 +68,7 @@ class ModelOptions:
             "mean": _numbers("--mean", self.mean),
             "std": _numbers("--std", self.std),
             "channels": self.channels,
+            "white_level": self.white_level,
             "resize": self.resize,
             "card": self.card,
             "dialect": self.dialect,

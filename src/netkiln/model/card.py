@@ -44,7 +44,8 @@ class _Record(BaseModel):
 class Preprocessing(_Record):
     """From an image to the input tensor: resize, order the channels, then (pixel - mean) / std."""
 
-    channels: Literal["rgb", "bgr", "gray"] = "rgb"
+    # rgba: a file's four channels, in their stored order.
+    channels: Literal["rgb", "bgr", "gray", "rgba"] = "rgb"
     # In 0-255 units and the network's channel order; one value stands for every channel.
     mean: tuple[float, ...] = (0.0,)
     std: tuple[PositiveFloat, ...] = (1.0,)
@@ -57,10 +58,17 @@ class Preprocessing(_Record):
     # What `letterbox` fills with (0-255), and where it puts the image.
     pad_value: float = 127.5
     pad_anchor: Literal["center", "top-left"] = "center"
+    # For 16-bit and float photos. A number: that value becomes 255. auto: so does the file's own white. keep: values
+    # stay as stored, and mean and std are in their units. None: mean and std show which.
+    white_level: PositiveFloat | Literal["auto", "keep"] | None = None
+
+    @property
+    def channel_count(self) -> int:
+        return {"gray": 1, "rgba": 4}.get(self.channels, 3)
 
     @model_validator(mode="after")
     def _one_value_per_channel(self) -> Self:
-        allowed = {1} if self.channels == "gray" else {1, 3}
+        allowed = {1, self.channel_count}
         if not {len(self.mean), len(self.std)} <= allowed:
             raise ValueError(f"mean and std need one value, or one for each channel of {self.channels}")
         return self

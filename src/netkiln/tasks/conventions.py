@@ -8,6 +8,7 @@ from netkiln.model import Model, Preprocessing
 from netkiln.model.card import Task
 
 _IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+_CHANNELS = {1: "gray", 3: "rgb or bgr", 4: "rgba"}
 # The fields of a Preprocessing that each name sets, and whose habit it is.
 PRESETS: dict[str, tuple[dict[str, Any], str]] = {
     "imagenet": ({"mean": _IMAGENET_MEAN, "std": _IMAGENET_STD}, "ImageNet's mean and deviation: torchvision, timm"),
@@ -27,7 +28,7 @@ def task_of(model: Model) -> Task | None:
 def image_size_of(model: Model) -> tuple[int, int]:
     """(width, height) of the one image that the model takes."""
     shapes = list(model.input_shapes.values())
-    if model.size is None or len(shapes) != 1 or shapes[0][:2] not in ((1, 1), (1, 3)):
+    if model.size is None or len(shapes) != 1 or shapes[0][:2] not in ((1, 1), (1, 3), (1, 4)):
         listed = ", ".join("x".join(map(str, shape)) for shape in shapes)
         raise UnsupportedError(
             f"{model.name} takes {listed}, not one grey or colour image", "Give it preprocessed arrays instead."
@@ -41,12 +42,13 @@ def preprocessing_of(model: Model) -> Preprocessing:
     channels, given = next(iter(model.input_shapes.values()))[1], model.card.preprocessing
     if given is None:
         raise unknown_scale(model)
-    if (given.channels == "gray") != (channels == 1):
+    if given.channel_count != channels:
         raise UsageError(
             f"{model.name} takes {channels} channel(s), but its preprocessing gives {given.channels}",
-            f"Use --channels {'gray' if channels == 1 else 'rgb or bgr'}.",
+            f"Use --channels {_CHANNELS[channels]}.",
         )
-    refuse_fractions(model.name, given.mean, given.std)
+    if given.white_level != "keep":
+        refuse_fractions(model.name, given.mean, given.std)
     return given
 
 
@@ -70,9 +72,7 @@ def refuse_fractions(origin: str, mean: Sequence[float], std: Sequence[float]) -
 def in_fractions(origin: str, mean: Sequence[float], std: Sequence[float]) -> UsageError:
     # A mean above 1 is in pixels already, so the small number is a factor, as in Caffe's `scale` and OpenCV's.
     is_factor = max(mean) > 1 or max(std) < 0.05
-    meant = (
-        (mean, [1 / value for value in std]) if is_factor else ([255 * value for value in row] for row in (mean, std))
-    )
+    meant = (mean, [1 / x for x in std]) if is_factor else ([255 * x for x in mean], [255 * x for x in std])
     return UsageError(
         f"{origin}: mean {_listed(mean)} and std {_listed(std)} are fractions, and netkiln takes them in 0-255 units",
         "Write --mean {} --std {}, or those values in the Card.".format(*map(_listed, meant)),
@@ -82,7 +82,8 @@ def in_fractions(origin: str, mean: Sequence[float], std: Sequence[float]) -> Us
 def as_flags(preprocessing: Preprocessing) -> str:
     """The command-line flags that ask for this preprocessing."""
     mean, std = _listed(preprocessing.mean), _listed(preprocessing.std)
-    return f"--channels {preprocessing.channels} --mean {mean} --std {std} --resize {preprocessing.resize}"
+    level = "" if preprocessing.white_level in (None, "auto") else f" --white-level {preprocessing.white_level}"
+    return f"--channels {preprocessing.channels} --mean {mean} --std {std} --resize {preprocessing.resize}{level}"
 
 
 def _listed(values: Sequence[float]) -> str:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from netkiln.errors import ModelError, UsageError
-from netkiln.model import Model
+from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import Array
-from netkiln.tasks.conventions import task_of
+from netkiln.tasks.conventions import image_size_of, task_of
 from netkiln.tasks.decode_boxes import decode_boxes, sigmoid, softmax
 from netkiln.tasks.decode_mask import decode_mask
 from netkiln.tasks.layouts import ClassLayout, MaskLayout, layout_of, no_task
-from netkiln.tasks.placement import Placement
+from netkiln.tasks.placement import Placement, place
 from netkiln.tasks.results import ClassScore, Prediction, RawPrediction
 
 TOP_CLASSES = 5
@@ -46,13 +46,16 @@ def limits_for(model: Model, score: float | None, iou: float | None, max_boxes: 
 def decode(
     model: Model,
     outputs: Sequence[Array],
-    placement: Placement,
+    placement: Placement | None,
     *,
     score: float | None = None,
     iou: float | None = None,
     max_boxes: int | None = None,
 ) -> Prediction:
-    """Decodes one photo's outputs. `score` is what a box, or a pixel of a one-map segmenter, must exceed."""
+    """Decodes one photo's outputs. `score` is what a box, or a pixel of a one-map segmenter, must exceed.
+
+    Without a `placement`, the answer is in the input's pixels.
+    """
     limits = limits_for(model, score, iou, max_boxes)
     for name, output in zip(model.output_shapes, outputs, strict=True):
         require_finite(model, name, output)
@@ -61,6 +64,9 @@ def decode(
     layout = layout_of(model)
     if isinstance(layout, ClassLayout):
         return _decode_classes(layout, outputs[0].reshape(-1).astype(np.float32))
+    if placement is None:
+        size = image_size_of(model)
+        placement = place(size, Preprocessing(), size)
     if isinstance(layout, MaskLayout):
         return Prediction("segment", mask=decode_mask(layout, outputs[0], placement, limits.score))
     boxes = decode_boxes(layout, outputs, placement, limits.score, limits.iou, limits.max_boxes)

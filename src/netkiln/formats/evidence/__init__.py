@@ -13,6 +13,7 @@ from netkiln.tasks.conventions import unknown_scale
 Claims = Mapping[str, Any]
 
 _SCALE = {"preprocessing.mean", "preprocessing.std"}
+_BOX_CODING = {"decoding.boxes", "decoding.units"}
 _IMAGENET_CLASSES = 1000
 
 
@@ -60,9 +61,7 @@ def _settle_outputs(model: Model, found: _Findings) -> None:
     labels, layout = len(claims.get("labels", ())), claims.get("decoding.layout")
     if "undecodable" in claims and not layout:
         found.add(found.origins["undecodable"], {"task": "raw"})
-    is_open = not layout or (
-        layout in ("yolov5", "yolov8") and not {"decoding.boxes", "decoding.units"} <= claims.keys()
-    )
+    is_open = not layout or (layout in ("yolov5", "yolov8") and not claims.keys() >= _BOX_CODING)
     if claims.get("task", "detect") == "detect" and is_open and ("undecodable" not in claims or layout):
         classes = claims.get("decoding.classes", labels)
         if decoding := read_boxes(model, classes, is_detector="task" in claims):
@@ -86,7 +85,11 @@ def _settle_photos(model: Model, found: _Findings) -> None:
         return
     if not claims.keys() & _SCALE:
         raise unknown_scale(model)
-    if shapes[0][1] == 1:
-        found.add("graph", {"preprocessing.channels": "gray"})
+    if channels := {1: "gray", 4: "rgba"}.get(shapes[0][1]):
+        found.add("graph", {"preprocessing.channels": channels})
+    # A user may leave values unscaled to get a sensor's own. A file or a graph that does so expects bytes.
+    is_told = any(found.origins.get(name) in ("flags", "card") for name in _SCALE)
+    if not is_told and (claims.get("preprocessing.mean"), claims.get("preprocessing.std")) == ((0,), (1,)):
+        found.add("default", {"preprocessing.white_level": "auto"})
     if claims.get("preprocessing.resize") == "letterbox":
         found.add("graph", padding_of(claims.get("decoding.layout")))

@@ -55,7 +55,7 @@ def read_boxes(model: Model, classes: int, *, is_detector: bool) -> Decoding | N
 
 
 def _tables(model: Model) -> list[tuple[tuple[int, ...], int, int, bool]]:
-    """Each way to read the output as boxes of grids: strides, boxes in a cell, fields, and whether fields come first."""
+    """Each way to read the output as boxes of grids: strides, boxes in a cell, fields, and if fields come first."""
     shape, *others = model.output_shapes.values()
     # Old YOLOv5 exports also give their raw heads, of rank 5. Any other output is masks or landmarks.
     if model.size is None or len(shape) != 3 or shape[0] != 1 or any(len(other) != 5 for other in others):
@@ -76,16 +76,11 @@ def _decodings(
     fields, growth = rows.shape[1], _growth(rows, model.size, strides[0])
     if anchors == 1 and not planar and fields > 5 and np.abs(growth[:2] * model.size).max() < 0.25:
         return [Decoding(layout="yolox", classes=fields - 5, strides=strides)]
-    coding: dict[str, Any] = {}
-    for units, scale in (("pixels", np.ones(2)), ("fractions", np.array(model.size))):
-        first, second = growth[:2] * scale, growth[2:] * scale
-        if _about(first, 1):
-            coding = {
-                "units": units,
-                "boxes": "corners" if _about(second, 1) else "center" if _about(second, 0) else None,
-            }
-    if not coding.get("boxes"):
+    units = "pixels" if _about(growth[:2], 1) else "fractions"
+    first, second = growth.reshape(2, 2) * (1 if units == "pixels" else model.size)
+    if not _about(first, 1) or not (_about(second, 0) or _about(second, 1)):
         return []
+    coding: dict[str, Any] = {"units": units, "boxes": "corners" if _about(second, 1) else "center"}
     # YOLOv6 gives every box an objectness of 1, and YOLOX computes sizes by exp. Otherwise only labels can tell.
     output = model.graph.outputs[0]
     has_objectness = anchors > 1 or bool((rows[:, 4] == 1).all()) or _holds(output, "Exp")

@@ -49,10 +49,8 @@ def _of_byte_input(source: Any) -> Preprocessing | None:
     if source.quantization is None or source.quantization.scale is None or not source.quantization.scale[0] > 0:
         return None
     is_signed = source.type == schema.TensorType.INT8
-    mean, std = (
-        int(source.quantization.zeroPoint[0]) + 128 * is_signed,
-        round(1 / float(source.quantization.scale[0]), 3),
-    )
+    mean = int(source.quantization.zeroPoint[0]) + 128 * is_signed
+    std = round(1 / float(source.quantization.scale[0]), 3)
     if is_signed and not any(abs(mean - usual[0]) <= 1 and abs(std / usual[1] - 1) < 0.01 for usual in _USUAL_SCALES):
         return None
     return Preprocessing(channels="rgb" if source.shape[3] == 3 else "gray", mean=(mean,), std=(std,))
