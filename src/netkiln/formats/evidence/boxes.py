@@ -73,8 +73,11 @@ def _decodings(
     model: Model, rows: Array, strides: tuple[int, ...], anchors: int, *, planar: bool, counted: bool
 ) -> list[Decoding]:
     assert model.size
-    fields, growth = rows.shape[1], _growth(rows, model.size, strides[0])
-    if anchors == 1 and not planar and fields > 5 and np.abs(growth[:2] * model.size).max() < 0.25:
+    output, fields, growth = model.graph.outputs[0], rows.shape[1], _growth(rows, model.size, strides[0])
+    arithmetic = _arithmetic(output)
+    # YOLOX leaves its boxes as its convolutions give them: offsets from the cell, which do not grow.
+    is_undecoded = arithmetic.isdisjoint({"Mul", "Div", "Sub", "Exp"}) and _about(growth[:2] * strides[0], 0)
+    if is_undecoded and anchors == 1 and not planar and fields > 5:
         return [Decoding(layout="yolox", classes=fields - 5, strides=strides)]
     units = "pixels" if _about(growth[:2], 1) else "fractions"
     first, second = growth.reshape(2, 2) * (1 if units == "pixels" else model.size)
@@ -82,8 +85,7 @@ def _decodings(
         return []
     coding: dict[str, Any] = {"units": units, "boxes": "corners" if _about(second, 1) else "center"}
     # YOLOv6 gives every box an objectness of 1, and YOLOX computes sizes by exp. Otherwise only labels can tell.
-    output = model.graph.outputs[0]
-    has_objectness = anchors > 1 or bool((rows[:, 4] == 1).all()) or _holds(output, "Exp")
+    has_objectness = anchors > 1 or bool((rows[:, 4] == 1).all()) or "Exp" in arithmetic
     layouts: list[tuple[Literal["yolov5", "yolov8"], int]] = [("yolov5", 5)] if has_objectness else [("yolov8", 4)]
     if counted and anchors == 1:
         layouts = [("yolov5", 5), ("yolov8", 4)]
@@ -107,18 +109,14 @@ def _about(growth: Array, expected: float) -> bool:
     return bool(np.abs(growth - expected).max() < 0.45)
 
 
-def _holds(output: ir.Value, op_type: str) -> bool:
-    """Whether such a node lies between the output and the layers with weights."""
+def _arithmetic(output: ir.Value) -> set[str]:
+    """The types of the nodes between the output and the last convolutions."""
     waiting, seen = [output.producer()], set()
     while waiting:
-        node = waiting.pop()
-        if node is None or node in seen or node.op_type in ("Conv", "Softmax"):
-            continue
-        if node.op_type == op_type:
-            return True
-        seen.add(node)
-        waiting += node.predecessors()
-    return False
+        if (node := waiting.pop()) is not None and node not in seen and node.op_type != "Conv":
+            seen.add(node)
+            waiting += node.predecessors()
+    return {node.op_type for node in seen}
 
 
 def _ends_in_scores(output: ir.Value, levels: int) -> bool:

@@ -3,8 +3,8 @@ import pytest
 
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import UnsupportedError
+from netkiln.formats.evidence.ultralytics import card_from_metadata
 from netkiln.model import Preprocessing
-from netkiln.tasks.ultralytics import card_from_metadata
 
 from support.heads import fixed_model, photo
 
@@ -21,7 +21,7 @@ V8 = {**V5, "author": "Ultralytics", "task": "detect", "args": "{'batch': 1, 'nm
     ],
 )
 def test_metadata_fills_a_detectors_card(metadata, shape, layout):
-    card = card_from_metadata(metadata, {"output0": shape})
+    card = card_from_metadata(metadata, [shape])
     assert (card.task, card.labels, card.decoding.layout) == ("detect", ("cat", "dog's bowl"), layout)
     assert card.preprocessing == Preprocessing(std=(255,), resize="letterbox", pad_value=114)
 
