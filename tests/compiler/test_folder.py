@@ -8,7 +8,13 @@ import numpy as np
 import pytest
 
 import netkiln
+from netkiln import zoo
+from netkiln.compiler import make_plan
+from netkiln.compiler.emit import emit_library
+from netkiln.compiler.programs import emit_folder
+from netkiln.compiler.targets import TARGETS
 from netkiln.errors import OutputError
+from netkiln.formats.options import ReadOptions
 
 from support import toys
 from support.compiling import fixed_addresses, make_test, require, run
@@ -90,6 +96,13 @@ def test_large_weights_become_strings_that_compile_quickly(tmp_path):
     assert netkiln.build(netkiln.load(proto), tmp_path, name="net", optimize="size", target="portable").passed
     assert not (tmp_path / "net_weights.bin").exists()
     make_test(tmp_path, "CFLAGS=-O0 -Wall -Wextra -pedantic -Werror")
+
+
+def test_seeded_weights_are_owned_up_to_in_the_header_and_readme():
+    models = {True: zoo.create("unet-1", ReadOptions(size=(16, 16)), pretrained=False), False: netkiln.load(tiny())}
+    for is_seeded, model in models.items():
+        files = emit_folder(emit_library(make_plan(model, TARGETS["portable"]), "net"), [], 0)
+        assert [b"seeded, not trained" in files[name][:300] for name in ("net.h", "README.md")] == [is_seeded] * 2
 
 
 def test_the_same_model_gives_the_same_bytes(tmp_path):

@@ -1,7 +1,7 @@
 """From a Model to a folder of C: lower to calls, select kernels, group them, place memory, emit."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from netkiln.compiler import grouping
@@ -19,6 +19,7 @@ from netkiln.passes import simplify
 from netkiln.passes.constants import fold_constants
 from netkiln.passes.dead import remove_dead
 from netkiln.passes.integer import is_quantized, to_integer
+from netkiln.passes.seed import SEEDED
 
 Optimize = Literal["speed", "size"]
 
@@ -42,6 +43,11 @@ _FASTEST = Goal()
 
 def make_plan(model: Model, target: Target, goal: Goal = _FASTEST, *, fuse: bool = True) -> Plan:
     """Without `fuse`, every layer is left as it is and stores its own output, on the same kernels."""
+    plan = _within_goal(model, target, goal, fuse=fuse)
+    return replace(plan, seeded_weights=SEEDED in model.graph.metadata_props)
+
+
+def _within_goal(model: Model, target: Target, goal: Goal, *, fuse: bool) -> Plan:
     context = lower_model(model, fuse=fuse)
     if goal.optimize == "speed":
         steps = choose_kernels(context, target, goal)

@@ -121,6 +121,7 @@ class Plan:
     # Those of the integer entry, if the model has one.
     integer_inputs: tuple[Port, ...] = ()
     integer_outputs: tuple[Port, ...] = ()
+    seeded_weights: bool = False
 
     def arena_bytes(self, threads: int = 1) -> int:
         return self.activation_bytes + threads * self.scratch_bytes
