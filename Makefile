@@ -24,6 +24,11 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.speed --networks main --threads 2
 	$(BIN)/python -m benchmarks.speed --networks main --threads 1 2 --precision int8
 
+# How the generated C differs from that of BASE.
+BASE ?= HEAD
+replay: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.replay $(BASE)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -35,4 +40,4 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[$*]"
 	touch $@ $(VENV)/.installed
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint bench replay
