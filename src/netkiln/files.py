@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -38,13 +38,24 @@ def read_bytes(
         raise error(f"{path} cannot be read: {cause.strerror}") from cause
 
 
+def require_creatable(path: Path) -> None:
+    """Raises what `writing` would for a folder in the way, or for a place that cannot be written."""
+    with suppress(_Rehearsed), writing(path, force=True) as partial:
+        partial.touch()
+        raise _Rehearsed
+
+
+class _Rehearsed(Exception):
+    """Leaves `writing` before it renames anything."""
+
+
 @contextmanager
 def writing(
     path: Path, *, force: bool = False, is_ours: Callable[[Path], bool] | None = None, durable: bool = False
 ) -> Iterator[Path]:
     """Yields a path beside `path` to write to, and renames it into place if the block ends well.
 
-    An existing file is replaced only with `force`, or if `is_ours` recognises it as netkiln's own output.
+    An existing file is replaced only with `force`, or if `is_ours` allows it. `jobs` has the rule for results.
     A `durable` file is on the disk before it is renamed, so that a power cut leaves the old one or the new one.
     """
     if path.is_dir():

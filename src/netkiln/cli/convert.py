@@ -1,5 +1,6 @@
 """`netkiln convert`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ from typer import Option
 
 from netkiln.cli.model_options import ModelOptions
 from netkiln.cli.options import Force, Images, Iou, Json, MaxBoxes, Score
-from netkiln.errors import OutputError, UsageError
+from netkiln.errors import UsageError
 
 
 def convert(
@@ -30,6 +31,8 @@ def convert(
     """
     from netkiln import formats
     from netkiln.api.limits import warn_of_unused_limits
+    from netkiln.api.origin import named_origin
+    from netkiln.jobs import require_replaceable
     from netkiln.passes import simplify
     from netkiln.passes.decoding import append_decoding
     from netkiln.report.convert import print_written
@@ -39,11 +42,8 @@ def convert(
         raise UsageError("--score, --iou and --max-boxes apply only with --decode")
     if formats.format_to_write(output).name != "onnx" and decode:
         raise UsageError(f"{output} cannot hold decoding", "With --decode, write a .onnx file.")
-    if not force:
-        read = [*formats.files_of(Path(source.model)), *filter(None, [source.weights])]
-        for path in formats.files_of(output):
-            if path.exists() and any(other.exists() and path.samefile(other) for other in read):
-                raise OutputError(f"{path} is a file of the model being read", "Choose another name, or add --force.")
+    job = named_origin(source.model, source.weights)
+    require_replaceable(formats.files_of(output), job, force=force)
 
     model = source.load(images=images)
     with waiting("Converting"):
@@ -51,5 +51,5 @@ def convert(
             warn_of_unused_limits(model, score, iou, max_boxes)
             # No pass may follow decoding, so folding comes first.
             model = append_decoding(simplify(model) if fold else model, score=score, iou=iou, max_boxes=max_boxes)
-        files = formats.write(model, output, force, fold=fold and not decode)
+        files = formats.write(replace(model, origin=job), output, force, fold=fold and not decode)
     print_written(files, json=json)

@@ -37,6 +37,7 @@ def data(
 
     if anchors is None and (size, resize) != ("416x416", "stretch"):
         raise UsageError("--size and --resize describe the input that anchors are fitted for", "Add --anchors N.")
+    page = page.about(path)
     with progress_bar() as progress:
         result = audit(
             path,

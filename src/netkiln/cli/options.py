@@ -7,7 +7,9 @@ from typer import Option
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write the result as one web page.")]
-Force = Annotated[bool, Option("--force", help="Replace files that netkiln did not write.")]
+Force = Annotated[
+    bool, Option("--force", help="Replace files that were not made from the same source, or were edited.")
+]
 Images = Annotated[Path | None, Option("--images", help="Real images: a folder, a list file or one image.")]
 Data = Annotated[Path | None, Option("--data", help="A labelled data set.")]
 Split = Annotated[str | None, Option("--split", help="The part of the data set to use, such as val.")]

@@ -1,10 +1,13 @@
 """`--html`, and the `--force` that goes with it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from netkiln.cli.model_options import ModelOptions
 from netkiln.cli.options import Force, Html
+from netkiln.jobs import Job, require_replaceable
 
 if TYPE_CHECKING:
     from netkiln.report.html.blocks import Page
@@ -14,18 +17,21 @@ if TYPE_CHECKING:
 class PageOptions:
     html: Html = None
     force: Force = False
+    job: Job = field(default=Job.of("this command"), kw_only=True)
 
-    def __post_init__(self) -> None:
-        """A page that may not be written is refused before the work, which can be long."""
-        if self.html is not None:
-            from netkiln.report.html.render import is_page
-            from netkiln.report.outputs import require_replaceable
+    def about(self, source: ModelOptions | Path) -> "PageOptions":
+        """For a page about this model or data set. One that may not be written is refused before the work."""
+        if self.html is None:
+            return self
+        from netkiln.api.origin import named_origin
 
-            require_replaceable(self.html, force=self.force, is_ours=is_page)
+        job = Job.of(source) if isinstance(source, Path) else named_origin(source.model, source.weights)
+        require_replaceable([self.html], job, force=self.force)
+        return replace(self, job=job)
 
     def write(self, make_page: Callable[[], "Page"]) -> None:
         """Makes the page only if it was asked for."""
         if self.html is not None:
             from netkiln.report.html.render import write_page
 
-            write_page(make_page(), self.html, force=self.force)
+            write_page(make_page(), self.html, self.job, force=self.force)

@@ -37,16 +37,17 @@ def profile(
 
     Example: netkiln profile yolov4-tiny.cfg --images photos/ --html profile.html
     """
+    from netkiln.api.origin import named_origin
     from netkiln.api.profile import profile as profile_model
     from netkiln.api.profile_cuda import profile_cuda
+    from netkiln.jobs import require_replaceable
     from netkiln.report.html.profile import profile_page
     from netkiln.report.html.profile_cuda import cuda_profile_page
-    from netkiln.report.outputs import require_replaceable
     from netkiln.report.profile import print_profile
     from netkiln.report.profile_cuda import print_cuda_profile
     from netkiln.report.profile_training import print_training_profile
     from netkiln.report.terminal import print_json, progress_bar
-    from netkiln.report.trace import is_trace, write_trace
+    from netkiln.report.trace import write_trace
 
     # For each option: whether it was given, and the engines that it applies to.
     options = {
@@ -64,8 +65,9 @@ def profile(
         if is_given and engine not in engines:
             advice = ["To time the C at another precision, quantize first."] if flag == "--precision" else []
             raise UsageError(f"{flag} is for --engine {' or '.join(engines)}, not {engine}", *advice)
+    job = named_origin(source.model, source.weights)
     if trace:
-        require_replaceable(trace, force=page.force, is_ours=is_trace)
+        require_replaceable([trace], job, force=page.force)
     model = source.load(need_weights=False, images=images)
     if engine == "torch":
         from netkiln.analysis.profile_training import profile_training
@@ -94,5 +96,5 @@ def profile(
         )
     (print_json if json else print_profile)(result)
     if trace:
-        write_trace(result, trace, force=page.force)
+        write_trace(result, trace, job, force=page.force)
     page.write(lambda: profile_page(result))

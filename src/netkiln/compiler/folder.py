@@ -1,4 +1,4 @@
-"""Writes the generated folder. A manifest tells netkiln's own files from the user's, which are never touched."""
+"""Writes the generated folder. A manifest tells one job's files from the user's, which are never touched."""
 
 import hashlib
 import json
@@ -14,8 +14,11 @@ from filelock import FileLock
 from netkiln.compiler.emit import Files
 from netkiln.errors import OutputError
 from netkiln.files import read_bytes
+from netkiln.jobs import Job, blank_stamp, note, objection, stamped
 
 _MANIFEST, _LOCK, _STAGING = ".netkiln.json", ".netkiln.lock", ".partial-netkiln-"
+_NAMES_SHOWN = 8
+_UNNAMED = Job.of("this program")
 
 
 def write_files(folder: Path, files: Files) -> None:
@@ -24,32 +27,43 @@ def write_files(folder: Path, files: Files) -> None:
         (folder / name).write_bytes(data)
 
 
-def require_writable(folder: Path, names: Iterable[str], *, force: bool) -> None:
+def require_writable(folder: Path, names: Iterable[str], job: Job = _UNNAMED, *, force: bool) -> None:
+    """`names` are the files to come, as far as they are known."""
     if folder.exists() and not folder.is_dir():
         raise OutputError(f"{folder} is a file", "Give the name of a folder.")
-    present = {name for name in names if (folder / name).exists()}
-    if present and not force and (foreign := sorted(present - _own_files(folder))):
+    if force:
+        return
+    own, advice = _own_files(folder), "Choose another folder, or add --force."
+    if own and (reason := objection(folder / _MANIFEST, job)):
+        raise OutputError(f"{folder} {reason}", f"Its files would be lost: {_some(own)}.", advice)
+    if foreign := {name for name in names if (folder / name).exists()} - own:
         raise OutputError(
-            f"{folder} has files that netkiln did not write, or that were changed since: {', '.join(foreign)}",
-            "Choose another folder, or add --force.",
+            f"{folder} has files that netkiln did not write, or that were changed since: {_some(foreign)}", advice
         )
 
 
-def write_folder(folder: Path, files: Files, *, force: bool = False) -> None:
+def earlier_files(folder: Path) -> list[str]:
+    """The names in the folder's manifest. The same job will write them again."""
+    return list(_digests(folder))
+
+
+def write_folder(folder: Path, files: Files, job: Job = _UNNAMED, *, force: bool = False) -> None:
     """Everything is written beside its place first, and an earlier build is deleted only once the new one is whole."""
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-    manifest = json.dumps({"version": 1, "files": digests}, indent=1, sort_keys=True).encode()
+    fields = {"version": 1, "files": digests, "stamp": blank_stamp()}
+    manifest = stamped([json.dumps(fields, indent=1, sort_keys=True).encode()], job)
     try:
-        require_writable(folder, (), force=force)
+        require_writable(folder, (), force=True)
         folder.mkdir(parents=True, exist_ok=True)
         with _staging(folder) as (new, earlier):
-            require_writable(folder, files, force=force)
+            require_writable(folder, files, job, force=force)
             write_files(new, {**files, _MANIFEST: manifest})
             # With the old files out first, a kill cannot pair old weights with new code. At every moment, the manifest
             # covers the files that are there, so the next build needs no --force.
             old = [name for name in (*sorted({*_own_files(folder), *files}), _MANIFEST) if (folder / name).is_file()]
             moves = [(folder / name, earlier / name) for name in old]
             _move_all([*moves, *((new / name, folder / name) for name in (_MANIFEST, *files))])
+            note(folder / _MANIFEST, job)
     except OSError as cause:
         raise OutputError(f"{folder} cannot be written: {cause.strerror or cause}") from cause
 
@@ -89,16 +103,25 @@ def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
         raise
 
 
+def _some(names: set[str]) -> str:
+    return ", ".join(sorted(names)[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN} more" * (
+        len(names) > _NAMES_SHOWN
+    )
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    if not (folder / _MANIFEST).is_file():
+        return {}
+    try:
+        return dict(json.loads(read_bytes(folder / _MANIFEST, OutputError))["files"].items())
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return {}
+
+
 def _own_files(folder: Path) -> set[str]:
     """The files that an earlier build wrote here, and that are still as it wrote them."""
-    if not (folder / _MANIFEST).is_file():
-        return set()
-    try:
-        digests = dict(json.loads(read_bytes(folder / _MANIFEST, OutputError))["files"].items())
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        return set()
     ours = set()
-    for name, digest in digests.items():
+    for name, digest in _digests(folder).items():
         path, is_plain = folder / name, not Path(name).anchor and ".." not in Path(name).parts
         is_here = is_plain and path.is_file() and path.resolve().is_relative_to(folder.resolve())
         if is_here and hashlib.sha256(read_bytes(path, OutputError)).hexdigest() == digest:

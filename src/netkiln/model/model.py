@@ -9,15 +9,23 @@ import onnx
 import onnx_ir as ir
 
 from netkiln import __version__
-from netkiln.errors import UnsupportedError
-from netkiln.files import StrPath, read_bytes, writing
+from netkiln.errors import UnsupportedError, UsageError
+from netkiln.files import StrPath, read_bytes
+from netkiln.jobs import Job, blank_stamp, require_replaceable, write_outputs
 from netkiln.model.card import Card
 from netkiln.model.graph import IR_VERSION, MISSING, name_of, shape_of
 
 CARD_KEY = "netkiln.card"
 SOURCE_KEY = "netkiln.source"
 
+_STAMP_KEY = "netkiln.stamp"
 _PRODUCER = "netkiln"
+# Under any of these names, ONNX bytes would pass for another format.
+_OTHER_SUFFIXES = (
+    *(".cfg", ".weights", ".prototxt", ".pbtxt", ".caffemodel", ".ini", ".yaml", ".yml", ".json"),
+    *(".pb", ".meta", ".tflite", ".keras", ".h5", ".hdf5", ".pt", ".pth", ".pt2", ".safetensors"),
+    *(".ort", ".xml", ".param", ".engine", ".plan", ".mlmodel", ".mlpackage", ".c", ".h"),
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,8 @@ class Model:
     graph: ir.Graph = field(repr=False)
     card: Card = field(default_factory=Card, repr=False)
     source: Source | None = field(default=None, repr=False)
+    # The files that it was loaded from. It is never saved.
+    origin: Job | None = field(default=None, repr=False)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, inputs={self.input_shapes}, outputs={self.output_shapes})"
@@ -46,6 +56,11 @@ class Model:
     @property
     def name(self) -> str:
         return self.graph.name or "model"
+
+    @property
+    def job(self) -> Job:
+        """Whose files the outputs of this Model may replace."""
+        return self.origin or Job.of(self.name)
 
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -88,12 +103,30 @@ class Model:
         )
 
     def save(self, path: StrPath, *, force: bool = False) -> None:
-        """Writes one ONNX file. A file that netkiln did not write is replaced only with `force`."""
+        """Writes one ONNX file. Without `force`, it replaces only a file that was made from the same source."""
+        _require_onnx_name(Path(path))
         weights = sum(value.const_value.nbytes for value in self.graph.initializers.values() if value.const_value)
         if weights >= onnx.checker.MAXIMUM_PROTOBUF:
             raise UnsupportedError(f"{path}: {weights:,} bytes of weights do not fit one ONNX file, which holds 2 GB")
-        with writing(Path(path), force=force, is_ours=saved_by_netkiln, durable=True) as partial:
-            partial.write_bytes(self.to_proto().SerializeToString())
+        proto = self.to_proto()
+        proto.metadata_props.add(key=_STAMP_KEY, value=blank_stamp())
+        content = proto.SerializeToString()
+        del proto
+        write_outputs({Path(path): content}, self.job, force=force, durable=True)
+
+
+def require_savable(path: Path, job: Job, *, force: bool = False) -> None:
+    """Raises before long work what `Model.save` would raise after it."""
+    _require_onnx_name(path)
+    require_replaceable([path], job, force=force)
+
+
+def _require_onnx_name(path: Path) -> None:
+    if path.suffix.lower() in _OTHER_SUFFIXES:
+        raise UsageError(
+            f"{path} would hold ONNX, and {path.suffix} names another format",
+            "End the name with .onnx. From that file, `netkiln convert` writes .cfg, .prototxt and .ini files.",
+        )
 
 
 def saved_by_netkiln(path: Path) -> bool:

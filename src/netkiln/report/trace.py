@@ -7,22 +7,18 @@ from typing import Any
 
 from netkiln import __version__
 from netkiln.analysis.profile import Profile
-from netkiln.files import StrPath, read_bytes, writing
+from netkiln.files import StrPath
+from netkiln.jobs import Job, blank_stamp, write_outputs
 from netkiln.report.terminal import plain
 
-_START = b'{"otherData": {"generator": "netkiln '
 _TRACKS = ("stages", "layers", "steps")
 
 
-def write_trace(result: Profile, path: StrPath, *, force: bool = False) -> None:
-    """The measured times, laid end to end. A file that netkiln did not write is replaced only with `force`."""
-    trace = {"otherData": {"generator": f"netkiln {__version__}"}, "traceEvents": list(_events(result))}
-    with writing(Path(path), force=force, is_ours=is_trace) as partial:
-        partial.write_text(json.dumps(plain(trace)), encoding="utf-8")
-
-
-def is_trace(path: Path) -> bool:
-    return read_bytes(path, limit=len(_START)) == _START
+def write_trace(result: Profile, path: StrPath, job: Job, *, force: bool = False) -> None:
+    """The measured times, laid end to end."""
+    about = {"generator": f"netkiln {__version__}", "stamp": blank_stamp()}
+    trace = {"otherData": about, "traceEvents": list(_events(result))}
+    write_outputs({Path(path): json.dumps(plain(trace)).encode()}, job, force=force)
 
 
 def _events(result: Profile) -> Iterator[dict[str, Any]]:

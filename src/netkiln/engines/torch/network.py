@@ -1,5 +1,6 @@
 """A Model as a `torch.nn.Module`, and its weights back into a Model."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from netkiln.engines.torch.layer import as_tensor, stacked_shape
 from netkiln.engines.torch.program import Mode, Program
 from netkiln.engines.torch.weights import Weight, find_weights, separate_constants
 from netkiln.errors import UsageError
+from netkiln.jobs import Job
 from netkiln.model import Model
 from netkiln.model.graph import FROZEN, MISSING, constant_of, dtype_of, layer_names, name_of
 from netkiln.passes.editor import values_of
@@ -124,7 +126,8 @@ class TorchNetwork(torch.nn.Module):  # type: ignore[misc]
         for node in model.graph:
             node.metadata_props.pop(MISSING, None)
         model.graph.metadata_props.pop(SEEDED, None)
-        return model
+        # No file gives these weights again, so nothing made from the starting model may replace them.
+        return dataclasses.replace(model, origin=Job.of("training"))
 
     def _start(self, inputs: Sequence[torch.Tensor], *, traced: bool) -> tuple[Program, dict[str, torch.Tensor]]:
         names = [name_of(value) for value in self.model.graph.inputs]

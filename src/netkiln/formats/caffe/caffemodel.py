@@ -13,9 +13,6 @@ from netkiln.files import read_bytes
 from netkiln.formats.caffe.schema import Message, new
 from netkiln.model.graph import Array
 
-# Stands where the network's name would, which no reader takes from the weights.
-_SIGNATURE = b"Written by netkiln"
-
 
 @dataclass(frozen=True)
 class SavedLayer:
@@ -54,9 +51,10 @@ def read_binaryproto(path: Path) -> Array:
         raise ModelError(f"{path} is cut short, damaged or not a binaryproto") from cause
 
 
-def encode_caffemodel(layers: Iterable[tuple[Message, Sequence[Array]]]) -> bytes:
+def encode_caffemodel(layers: Iterable[tuple[Message, Sequence[Array]]], remark: str = "Written by netkiln") -> bytes:
     """The bytes of a caffemodel with these layers and their blobs."""
-    net = new("Weights", name=_SIGNATURE)
+    # The remark stands where the network's name would, which no reader takes from the weights.
+    net = new("Weights", name=remark.encode())
     for layer, arrays in layers:
         saved = net.layer.add(name=layer.name.encode(), type=layer.type.encode())
         saved.bottom.extend(blob.encode() for blob in layer.bottom)
@@ -65,11 +63,6 @@ def encode_caffemodel(layers: Iterable[tuple[Message, Sequence[Array]]]) -> byte
             blob = new("PackedBlob", shape={"dim": array.shape}, data=[array.astype("<f4").tobytes()])
             saved.blobs.append(blob.SerializeToString())
     return bytes(net.SerializeToString())
-
-
-def is_our_caffemodel(path: Path) -> bool:
-    start = new("Weights", name=_SIGNATURE).SerializeToString()
-    return bool(read_bytes(path, limit=len(start)) == start)
 
 
 def _saved(layer: Message, path: Path) -> SavedLayer:

@@ -7,9 +7,8 @@ import onnx_ir as ir
 from google.protobuf import text_format
 
 from netkiln.errors import UnsupportedError, UsageError, warn
-from netkiln.files import read_bytes, writing
 from netkiln.formats.caffe.build import build
-from netkiln.formats.caffe.caffemodel import encode_caffemodel, is_our_caffemodel
+from netkiln.formats.caffe.caffemodel import encode_caffemodel
 from netkiln.formats.caffe.companions import CAFFEMODEL, PROTOTXT
 from netkiln.formats.caffe.fold import fold_layers
 from netkiln.formats.caffe.layer import Layer, Weights
@@ -18,10 +17,9 @@ from netkiln.formats.caffe.network import Network, Spec, inference_network
 from netkiln.formats.caffe.prototxt import Prototxt, parse
 from netkiln.formats.caffe.reader import CARD_COMMENT, FORMAT
 from netkiln.formats.caffe.schema import Message, choice, new
+from netkiln.jobs import blank_stamp, write_outputs
 from netkiln.model import Card, Model
 from netkiln.model.graph import MISSING, Array, attribute, constant_of, name_of, shape_of
-
-_SIGNATURE = "# Written by netkiln\n"
 
 
 def write(model: Model, path: Path, *, fold: bool = False, force: bool = False) -> list[Path]:
@@ -44,28 +42,24 @@ def write(model: Model, path: Path, *, fold: bool = False, force: bool = False) 
 
     net = _deploy_net(model, prototxt.net.name, [spec.message for spec in blobs])
     card = "" if model.card == Card() else f"{CARD_COMMENT}{model.card.to_json()}\n"
-    text = _SIGNATURE + card + text_format.MessageToString(net, as_utf8=True)
+    text = f"# {blank_stamp(2)}\n" + card + text_format.MessageToString(net, as_utf8=True)
     paths = (
         [path.with_suffix(PROTOTXT), path]
         if path.suffix.lower() == CAFFEMODEL
         else [path, path.with_suffix(CAFFEMODEL)]
     )
-    with (
-        writing(paths[0], force=force, is_ours=_is_our_prototxt) as text_file,
-        writing(paths[1], force=force, is_ours=is_our_caffemodel) as weights_file,
-    ):
-        text_file.write_bytes(text.encode())
-        weights_file.write_bytes(encode_caffemodel((spec.message, arrays) for spec, arrays in blobs.items()))
+    weights = encode_caffemodel((spec.message, arrays) for spec, arrays in blobs.items())
+    write_outputs({paths[0]: text.encode(errors="surrogateescape"), paths[1]: weights}, model.job, force=force)
     return paths
 
 
-def write_snapshot(model: Model, path: Path) -> None:
+def write_snapshot(model: Model, path: Path, *, force: bool = False) -> None:
     """Writes the caffemodel that Caffe would for the Model's own prototxt, whose LEARN layers hold no statistics."""
     network = inference_network(_source_of(model, path), list(model.output_shapes))
     nodes = {name_of(node): node for node in model.graph}
     layers = _rebuilt(model, network, nodes, path)
-    with writing(path, is_ours=is_our_caffemodel) as file:
-        file.write_bytes(encode_caffemodel((s.message, _current_blobs(layers[s], nodes)) for s in network.layers))
+    blobs = ((spec.message, _current_blobs(layers[spec], nodes)) for spec in network.layers)
+    write_outputs({path: encode_caffemodel(blobs, blank_stamp())}, model.job, force=force)
 
 
 def _source_of(model: Model, path: Path) -> Prototxt:
@@ -175,7 +169,3 @@ def _constant(node: ir.Node, index: int) -> Array:
     array = constant_of(node.inputs[index])
     assert array is not None
     return array
-
-
-def _is_our_prototxt(path: Path) -> bool:
-    return read_bytes(path, limit=len(_SIGNATURE)) == _SIGNATURE.encode()

@@ -1,16 +1,13 @@
 """A Model that came from Darknet, back as .cfg, .weights and .names."""
 
 import re
-import zlib
 from collections.abc import Iterable
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.errors import UnsupportedError, UsageError, warn
-from netkiln.files import read_bytes, writing
+from netkiln.errors import UnsupportedError, UsageError
 from netkiln.formats.darknet.card import preprocessing_of
 from netkiln.formats.darknet.cfg import Section
 from netkiln.formats.darknet.dialects import DEFAULT, EPSILONS, dialect_of, variance_for_file
@@ -18,12 +15,11 @@ from netkiln.formats.darknet.layer import Layer, layer_name
 from netkiln.formats.darknet.network import Network, build_network
 from netkiln.formats.darknet.source import already_reported, is_darknet, sections_of, with_keys
 from netkiln.formats.darknet.weights import FLOAT, HEADER, SEEN
+from netkiln.jobs import blank_stamp, write_outputs
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, constant_of, layer_names, name_of, shape_of
 
 _VERSION = (0, 2, 5)
-# The cfg's first line lists the checksums of the files written, so that unchanged ones can be replaced later.
-_STAMP = b"# Written by netkiln. Checksums: "
 _NORMALIZING_KEYS = ("batch_normalize", "cbn")
 # OpenCV has other defaults for these, or none, so they are spelt out.
 _EXPLICIT_KEYS = ("filters", "size", "stride", "activation")
@@ -37,7 +33,7 @@ def write(model: Model, path: Path, *, fold: bool = False, force: bool = False) 
     seen = model.graph.metadata_props.get(SEEN, "")
     weights = [HEADER.pack(*_VERSION, int(seen) % 2**64 if seen.isdecimal() else 0)]
     size = dict(zip(("width", "height"), model.size, strict=True)) if model.size else {}
-    texts = [_section_text(network.net, size, ())]
+    texts = [_section_text(network.net, size | _preprocessing_keys(model, network, path), ())]
     written: dict[Layer, dict[str, Array]] = {}
     for layer in network.layers:
         arrays = written[layer] = _arrays_of(layer, nodes, fold, path)
@@ -48,13 +44,33 @@ def write(model: Model, path: Path, *, fold: bool = False, force: bool = False) 
         texts.append(_section_text(layer.section, {}, dropped))
 
     cfg = path if path.suffix.lower() == ".cfg" else path.with_suffix(".cfg")
-    contents = {cfg: "\n".join(texts).encode(), path.with_suffix(".weights"): b"".join(weights)}
+    contents = {cfg: "\n".join(texts).encode(errors="surrogateescape"), path.with_suffix(".weights"): b"".join(weights)}
     if model.card.labels:
         contents[path.with_suffix(".names")] = "".join(f"{label}\n" for label in model.card.labels).encode()
-    _write_together(contents, cfg, force)
-    if model.card.preprocessing not in (None, preprocessing_of(network)):
-        warn(f"{cfg} cannot hold this model's preprocessing; it will be read with Darknet's own")
+    contents[cfg] = f"# {blank_stamp(len(contents))}\n".encode() + contents[cfg]
+    write_outputs(contents, model.job, force=force)
     return list(contents)
+
+
+def _preprocessing_keys(model: Model, network: Network, path: Path) -> dict[str, int]:
+    """The keys of [net] that give the Model's preprocessing. Darknet fixes all of it but a detector's letterbox."""
+    wanted, fixed = model.card.preprocessing, preprocessing_of(network)
+    if wanted is None or fixed is None:
+        return {}
+    may_choose = "crop" not in (wanted.resize, fixed.resize)
+    differences = {
+        "channels": wanted.channels != fixed.channels,
+        "mean": set(wanted.mean) != set(fixed.mean),
+        "std": set(wanted.std) != set(fixed.std),
+        "resize": wanted.resize != fixed.resize and not may_choose,
+    }
+    if names := [name for name, differs in differences.items() if differs]:
+        raise UnsupportedError(
+            f"{path} is not written: a cfg cannot hold this model's preprocessing, so it would give other answers",
+            *(f"Its {name} is {getattr(wanted, name)}, and Darknet's is {getattr(fixed, name)}." for name in names),
+            "Write a .onnx file, which keeps it.",
+        )
+    return {} if wanted.resize == fixed.resize else {"letter_box": int(wanted.resize == "letterbox")}
 
 
 def _network_of(model: Model, nodes: dict[str, ir.Node], path: Path) -> Network:
@@ -141,23 +157,3 @@ def _section_text(section: Section, changes: dict[str, int], dropped: Iterable[s
         count = values["num"] = max(section.integer("num", 1), max(mask) + 1)
         values["anchors"] = ",".join(str(values["anchors"]).split(",")[: 2 * count])
     return f"[{section.kind}]\n" + "".join(f"{key}={value}\n" for key, value in values.items() if key not in dropped)
-
-
-def _write_together(contents: dict[Path, bytes], cfg: Path, force: bool) -> None:
-    """No file is replaced until all have been written."""
-    stamp = read_bytes(cfg).partition(b"\n")[0] if cfg.is_file() else b""
-    earlier = stamp.split() if stamp.startswith(_STAMP) else []
-
-    def is_ours(path: Path) -> bool:
-        present = read_bytes(path)
-        return present == contents[path] or _checksum(present.removeprefix(stamp + b"\n")) in earlier
-
-    new_stamp = _STAMP + b" ".join(map(_checksum, contents.values())) + b"\n"
-    with ExitStack() as stack:
-        for path, data in contents.items():
-            partial = stack.enter_context(writing(path, force=force, is_ours=is_ours))
-            partial.write_bytes(new_stamp + data if path == cfg else data)
-
-
-def _checksum(data: bytes) -> bytes:
-    return b"%08x" % zlib.crc32(data)

@@ -1,25 +1,23 @@
 """A Model that came from N2D2, back as an INI file and a weights folder."""
 
 import warnings
-import zlib
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 from netkiln.data.ini import Entry, parse_ini
 from netkiln.errors import NetkilnWarning, OutputError, UnsupportedError, UsageError
-from netkiln.files import read_bytes, writing
 from netkiln.formats.n2d2.cell import image_shape
 from netkiln.formats.n2d2.network import build, set_classes
 from netkiln.formats.n2d2.reader import CARD_FILE, FORMAT, own_folder
 from netkiln.formats.n2d2.stimuli import read_stimuli
 from netkiln.formats.n2d2.weights import SUFFIX, Stored, stored_cells
 from netkiln.formats.options import ReadOptions
+from netkiln.jobs import Job, blank_stamp, objection, write_outputs
 from netkiln.model import Model
 from netkiln.model.graph import ABSORBED, connection_mask, constant_of, name_of
 
-# The checksums of what netkiln wrote, so that it can tell its own files from those that N2D2 or a person has changed.
+# Holds the stamp of the folder's files, whose format has no place for one.
 CHECKSUMS = "netkiln-checksums.txt"
 _AS_ONNX = "Write a .onnx file instead."
 
@@ -28,7 +26,9 @@ def write(model: Model, path: Path, *, fold: bool = False, force: bool = False) 
     """Writes the INI file, with its templates filled in, and the weights in the folder NAME_weights beside it."""
     if fold:
         raise UsageError(f"{path}: --fold does not apply, as N2D2 folds batch norm itself when it exports", _AS_ONNX)
-    return write_weights(model, own_folder(path), force=force, beside={path: _text_of(model, path).encode()})
+    return write_weights(
+        model, own_folder(path), force=force, beside={path: _text_of(model, path).encode(errors="surrogateescape")}
+    )
 
 
 def write_weights(
@@ -42,35 +42,28 @@ def write_weights(
         raise UnsupportedError(f"{folder}: two cells of {model.name} would share a file's name", _AS_ONNX)
     contents = {cell.file(folder, role): _file_text(cell, role, folder) for cell in cells for role in cell.values}
     contents |= {folder / CARD_FILE: model.card.to_json().encode(), **(beside or {})}
-    check_folder(folder, force=force)
-    ours = _checksums(folder)
-    contents[folder / CHECKSUMS] = b"".join(b"%08x\n" % zlib.crc32(content) for content in contents.values())
-    with ExitStack() as stack:
-        for path, content in contents.items():
-            mine = path.name == CHECKSUMS or (path.is_file() and zlib.crc32(read_bytes(path)) in ours)
-            stack.enter_context(writing(path, force=force or mine)).write_bytes(content)
+    job = model.job
+    check_folder(folder, job, force=force)
     # What is left of an earlier network would be read as this one's.
-    for path in set(folder.glob(f"*{SUFFIX}")) - contents.keys():
-        if zlib.crc32(read_bytes(path)) in ours:
+    stale = {
+        path: objection(path, job, folder / CHECKSUMS) for path in set(folder.glob(f"*{SUFFIX}")) - contents.keys()
+    }
+    write_outputs({folder / CHECKSUMS: f"{blank_stamp(len(contents) + 1)}\n".encode(), **contents}, job, force=force)
+    for path, is_foreign in stale.items():
+        if not is_foreign:
             path.unlink()
         elif any(path.name in (f"{cell.stem}{SUFFIX}", cell.file(folder, "biases").name) for cell in cells):
             path.replace(path.with_name(f"{path.name}.old"))
     return [*(beside or {}), *(path for path in contents if path.suffix == SUFFIX)]
 
 
-def check_folder(folder: Path, *, force: bool = False) -> None:
-    """Raises if writing weights there would replace some that netkiln did not write."""
+def check_folder(folder: Path, job: Job | None = None, *, force: bool = False) -> None:
+    """Raises if writing weights there would replace some that this job did not write."""
     if folder.exists() and not folder.is_dir():
         raise OutputError(f"{folder} is a file, and the weights need a folder of that name")
-    ours = _checksums(folder)
     for path in () if force else sorted(folder.glob(f"*{SUFFIX}")):
-        if zlib.crc32(read_bytes(path)) not in ours:
-            raise OutputError(f"{path} exists, and netkiln did not write it", f"Move {folder} away, or add --force.")
-
-
-def _checksums(folder: Path) -> set[int]:
-    words = read_bytes(folder / CHECKSUMS).split() if (folder / CHECKSUMS).is_file() else []
-    return {int(word, 16) for word in words if not word.strip(b"0123456789abcdef")}
+        if reason := objection(path, job or Job.of("training"), folder / CHECKSUMS):
+            raise OutputError(f"{path} {reason}", f"Move {folder} away, or add --force.")
 
 
 def _file_text(cell: Stored, role: str, folder: Path) -> bytes:

@@ -6,26 +6,20 @@ from pathlib import Path
 import jinja2
 
 from netkiln import __version__
-from netkiln.files import StrPath, read_bytes, writing
+from netkiln.files import StrPath
+from netkiln.jobs import Job, blank_stamp, write_outputs
 from netkiln.report.html.blocks import Page
 from netkiln.report.text import spelled_out
-
-_START = b'<!doctype html>\n<html lang="en" data-generator="netkiln">'
 
 
 def render(page: Page) -> str:
     return _environment().get_template("page.html.jinja").render(page=page, version=__version__)
 
 
-def write_page(page: Page, path: StrPath, *, force: bool = False) -> None:
-    """A file that netkiln did not write is replaced only with `force`."""
-    html = render(page)
-    with writing(Path(path), force=force, is_ours=is_page) as partial:
-        partial.write_bytes(html.encode())
-
-
-def is_page(path: Path) -> bool:
-    return read_bytes(path, limit=len(_START)) == _START
+def write_page(page: Page, path: StrPath, job: Job | None = None, *, force: bool = False) -> None:
+    """`job` is what the page is about: by default, the folder that it lies in."""
+    html = f"{render(page)}<!-- {blank_stamp()} -->\n"
+    write_outputs({Path(path): html.encode(errors="backslashreplace")}, job or Job.of(Path(path).parent), force=force)
 
 
 @cache

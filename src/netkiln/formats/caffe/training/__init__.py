@@ -49,7 +49,7 @@ def read_training(request: TrainingRequest) -> TrainingSetup:
 
 def _write_files(prefix: str, snapshot: Snapshot) -> None:
     if snapshot.kind in ("periodic", "final"):
-        write_snapshot(snapshot.model, snapshot.folder / f"{prefix}_iter_{snapshot.step}{CAFFEMODEL}")
+        write_snapshot(snapshot.model, snapshot.folder / f"{prefix}_iter_{snapshot.step}{CAFFEMODEL}", force=True)
     elif snapshot.kind == "best":
         write(snapshot.model, snapshot.folder / f"inference{PROTOTXT}")
 
