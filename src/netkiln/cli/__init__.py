@@ -49,14 +49,18 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit 0: fine. 1: a check or audit failed. 2: bad input or usage."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    given = sys.argv[1:] if arguments is None else arguments
+    words = [argument for argument in given if argument != "--debug"]
+    if arguments is None:
+        # No Windows shell expands *.jpg. Typer does, but only where it reads sys.argv itself.
+        sys.argv[1:] = words
     with warnings.catch_warnings():
         warnings.simplefilter("default", NetkilnWarning)
         warnings.showwarning = _show_warning
         try:
-            app([argument for argument in arguments if argument != "--debug"], prog_name="netkiln")
+            app(None if arguments is None else words, prog_name="netkiln")
         except Exception as error:
-            if "--debug" in arguments:
+            if "--debug" in given:
                 raise
             if not isinstance(error, NetkilnError):
                 error = NetkilnError(f"{type(error).__name__}: {error}", "Add --debug to see where this arose.")

@@ -10,15 +10,41 @@ from netkiln.files import read_bytes
 
 _HEAD_BYTES = 1024
 _UNPACK = "Unpack it, and give the model inside."
+_ORIGINAL = "Give the model that it was made from, or export that to ONNX."
+_XML = rb"(?s)(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(?>(<!--.*?-->\s*))*"
+
+# Other runtimes' models: a pattern for the start of the file, or the suffixes of one that has no signature.
+_OTHER_MODELS: tuple[tuple[str, bytes | None, tuple[str, ...]], ...] = (
+    ("an OpenVINO model", _XML + rb"<net[\s>]", ()),
+    ("an OpenCV cascade or storage file", _XML + rb"<opencv_storage", ()),
+    ("an ncnn model", rb"7767517\s|\xdd\x85\x76\x00", ()),
+    ("a TensorFlow.js model", rb'(?s)\s*\{.*"(modelTopology|weightsManifest|(graph|layers)-model)"', ()),
+    ("an MXNet symbol", rb'(?s)\s*\{\s*"nodes"\s*:\s*\[.*"op"', ()),
+    ("an ExecuTorch program", rb"(?s).{4}ET\d\d", (".pte",)),
+    ("a GGUF model", rb"GGUF", ()),
+    ("a Rockchip RKNN model", rb"RKNN", (".rknn",)),
+    ("a TensorRT engine", None, (".engine", ".plan", ".trt")),
+    ("a Core ML model", None, (".mlmodel", ".mlpackage", ".mlmodelc")),
+    ("a PaddlePaddle model", None, (".pdmodel", ".pdiparams", ".pdparams")),
+    ("an MNN model", None, (".mnn",)),
+    ("a Hailo model", None, (".hef",)),
+    ("a Qualcomm DLC model", None, (".dlc",)),
+    ("a Torch7 model", None, (".t7",)),
+)
 
 # A pattern for the start of the file, what such a file is, and what to do.
 _SIGNATURES = (
     (rb"version https://git-lfs", "a Git LFS pointer, not the model itself", "Fetch the real file: git lfs pull"),
     (rb"(\.\./|/)*(\.git/)?annex/objects/", "a git-annex pointer, not the model itself", "Fetch it: git annex get"),
     (
-        rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)",
+        rb"(?i)" + _XML + rb"<(!doctype html|html|head|body|error|!--)",
         "an HTML or XML page, not a model",
         "A download saved the page that links to the file, or an error page. Download the raw file.",
+    ),
+    (
+        _XML + rb"<(\?xml|!DOCTYPE|annotation)",
+        "an XML document, not a model",
+        "The model comes first on the command line.",
     ),
     (rb'\s*\{\s*"', "a JSON document, not a model", "If it came from a download, it may hold the server's error."),
     (rb"PK\x03\x04", "a zip archive, not a model", _UNPACK),
@@ -51,6 +77,7 @@ def tensorflow_kind(path: Path) -> TensorFlowKind | None:
 def refuse_foreign(path: Path) -> None:
     """Raises if the file is missing, empty, or recognisably something other than a model that netkiln reads."""
     if path.is_dir():
+        _refuse_other_model(path, b"")
         raise ModelError(f"{path} is a folder", "Give the model file inside it.")
     head = read_bytes(path, ModelError, _HEAD_BYTES)
     if not head:
@@ -64,9 +91,16 @@ def refuse_foreign(path: Path) -> None:
             f"For an Ultralytics model: yolo export model={shlex.quote(str(path))} format=onnx",
             "In Python, netkiln.load(module, size=(WIDTH, HEIGHT)) takes the module itself.",
         )
+    _refuse_other_model(path, head)
     for pattern, kind, advice in _SIGNATURES:
         if re.match(pattern, head):
             raise ModelError(f"{path} is {kind}", advice)
+
+
+def _refuse_other_model(path: Path, head: bytes) -> None:
+    for kind, pattern, suffixes in _OTHER_MODELS:
+        if path.suffix.lower() in suffixes or (pattern and re.match(pattern, head)):
+            raise UnsupportedError(f"{path} is {kind}, which netkiln does not read", _ORIGINAL)
 
 
 def starts_like_onnx(path: Path) -> bool:

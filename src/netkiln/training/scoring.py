@@ -12,6 +12,7 @@ from netkiln.data.datasets import Dataset, Finding, Sample, Truth
 from netkiln.data.masks import IGNORE
 from netkiln.engines.base import Engine
 from netkiln.engines.torch import TorchNetwork
+from netkiln.engines.torch.precision import full_float32
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute
 from netkiln.progress import Progress
@@ -30,7 +31,8 @@ class _OnDevice(Engine):
         self._network, self._device = TorchNetwork(model).eval().requires_grad_(False).to(device), device
 
     def _run(self, inputs: list[Array]) -> list[Array]:
-        return [output.cpu().numpy() for output in self._network(_as_batch(inputs[0], self._device))]
+        with full_float32():
+            return [output.cpu().numpy() for output in self._network(_as_batch(inputs[0], self._device))]
 
     def _trace(self, inputs: list[Array], replace: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
         raise NotImplementedError("scoring reads outputs alone")
@@ -66,7 +68,9 @@ def with_measured_statistics(
     moves = [torch.zeros_like(tensor) for tensor in starts]
     batches = math.ceil(len(photos) / batch)
     for first in range(batches):
-        network(_as_batch(np.concatenate([prepare_image(photo, model)[0] for photo in photos[first::batches]]), device))
+        images = np.concatenate([prepare_image(photo, model)[0] for photo in photos[first::batches]])
+        with full_float32():
+            network(_as_batch(images, device))
         for (tensor, _), start, move in zip(moving, starts, moves, strict=True):
             move += tensor - start
             tensor.copy_(start)

@@ -4,7 +4,7 @@ import pytest
 from formats.darknet.darknet_files import CONV, DETECTOR, image, opencv_outputs, outputs, read, write_cfg, write_weights
 
 import netkiln
-from netkiln.errors import NetkilnWarning, OutputError, UnsupportedError, UsageError
+from netkiln.errors import OutputError, UnsupportedError, UsageError
 from netkiln.formats import darknet
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import add_constant, constant_of
@@ -93,6 +93,18 @@ def test_placeholders_are_never_written_as_weights(tmp_path):
         darknet.write(read(write_cfg(tmp_path, DETECTOR)), tmp_path / "a.cfg")
 
 
-def test_preprocessing_that_a_cfg_cannot_hold_is_pointed_out(model, tmp_path):
-    with pytest.warns(NetkilnWarning, match="cannot hold this model's preprocessing"):
-        darknet.write(model.with_card(model.card.replace(preprocessing=Preprocessing())), tmp_path / "a.cfg")
+@pytest.mark.parametrize(
+    "change", [{"std": (1.0,)}, {"mean": (104.0, 117.0, 123.0)}, {"channels": "bgr"}, {"resize": "crop"}]
+)
+def test_preprocessing_that_a_cfg_cannot_hold_is_refused(model, tmp_path, change):
+    preprocessing = Preprocessing(**model.card.preprocessing.model_dump() | change)
+    with pytest.raises(UnsupportedError, match="cannot hold this model's preprocessing"):
+        darknet.write(model.with_card(model.card.replace(preprocessing=preprocessing)), tmp_path / "a.cfg")
+    assert not list(tmp_path.glob("a.*"))
+
+
+def test_a_letterbox_is_written_into_the_cfg(model, tmp_path):
+    preprocessing = Preprocessing(std=(255.0, 255.0, 255.0), resize="letterbox", interpolation="darknet")
+    darknet.write(model.with_card(model.card.replace(preprocessing=preprocessing)), tmp_path / "a.cfg")
+    assert "\nletter_box=1\n" in (tmp_path / "a.cfg").read_text()
+    assert read(tmp_path / "a.cfg").card.preprocessing.resize == "letterbox"

@@ -30,18 +30,18 @@ def decoder(model: Model, device: torch.device) -> Function:
     decode_all = _box_decoder(layout, device) if isinstance(layout, BoxLayout) else _mask_decoder(layout)
 
     def run(*outputs: Tensor) -> list[Tensor]:
-        return [torch.stack([output.isnan().any() for output in outputs]), *decode_all(*outputs)]
+        return [torch.stack([(output < torch.inf).all() for output in outputs]), *decode_all(*outputs)]
 
     return run
 
 
 def finish(model: Model, arrays: Sequence[Array], placement: Placement, limits: Limits) -> Prediction | None:
-    """None where only the whole outputs can tell: they hold NaN, or boxes beyond the candidates could count."""
+    """None where only the whole outputs can tell: they hold NaN or +inf, or boxes beyond the candidates could count."""
     layout = layout_of(model)
     if not _decodes_on_device(layout):
         return decode(model, arrays, placement, **dataclasses.asdict(limits))
-    has_nan, *parts = arrays
-    if has_nan.any():
+    sound, *parts = arrays
+    if not sound.all():
         return None
     if isinstance(layout, MaskLayout):
         chosen = dataclasses.replace(layout, maps=1, indices=True)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from netkiln.engines.torch.precision import full_float32
 from netkiln.errors import UnsupportedError, UsageError
 from netkiln.model.graph import Array
 
@@ -47,8 +48,7 @@ class Gpu:
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast("cuda", enabled=False),
-            # TF32, torch's default for convolutions, keeps 10 bits of a float32.
-            torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False),
+            full_float32((torch.backends.cudnn, "enabled", True), (torch.backends.cudnn, "benchmark", True)),
         ):
             yield
 

@@ -158,6 +158,7 @@ def gemm(layer: Layer) -> Function:
 
     def run(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor | None = None) -> torch.Tensor:
         a, b = a.T if turns_a else a, b.T if turns_b else b
-        return alpha * (a @ b) if c is None else torch.addmm(c, a, b, beta=beta, alpha=alpha)
+        # In one call, so that a product of halves is scaled before it is rounded.
+        return torch.addmm(a.new_zeros(()) if c is None else c, a, b, beta=beta, alpha=alpha)
 
     return run

@@ -9,6 +9,7 @@ import torch
 from netkiln.engines.base import Engine
 from netkiln.engines.torch.layer import as_tensor
 from netkiln.engines.torch.network import TorchNetwork
+from netkiln.engines.torch.precision import full_float32
 from netkiln.model import Model
 from netkiln.model.graph import Array, dtype_of
 from netkiln.passes.editor import is_used, values_of
@@ -23,7 +24,7 @@ class TorchEngine(Engine):
         self._types = {value.name: dtype_of(value) for value in values_of(model.graph) if is_used(value)}
 
     def _run(self, inputs: list[Array]) -> list[Array]:
-        with _threads(self._threads):
+        with _threads(self._threads), full_float32():
             outputs = self.network(*map(as_tensor, inputs))
         return [self._array(name, tensor) for name, tensor in zip(self.model.output_shapes, outputs, strict=True)]
 
@@ -31,7 +32,7 @@ class TorchEngine(Engine):
         given = {name: as_tensor(array) for name, array in replace.items()}
         layers = self.network.layers(*map(as_tensor, inputs), replace=given)
         while True:
-            with _threads(self._threads):
+            with _threads(self._threads), full_float32():
                 _, name, tensor = next(layers, (None, "", None))
             if tensor is None:
                 return

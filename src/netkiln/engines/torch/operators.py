@@ -8,6 +8,18 @@ from netkiln.engines.torch.resize import resize
 
 RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
+# These take halves as they are: each moves values, or is one call that computes in float32 inside. Any other operator
+# gets its operands widened, because a square or a sum on the way may overflow where its result would not.
+IN_HALVES = frozenset(
+    {
+        *RESHAPES,
+        *("Cast", "CastLike", "Concat", "DepthToSpace", "Dropout", "Expand", "Gather", "MaxPool", "MaxUnpool", "Pad"),
+        *("GlobalMaxPool", "Resize", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose", "Where"),
+        *("Add", "Conv", "ConvTranspose", "Div", "Gemm", "GlobalAveragePool", "MatMul", "Max", "Min", "Mul", "Sub"),
+        *("Clip", "Gelu", "HardSwish", "LeakyRelu", "Mish", "PRelu", "Relu", "Sigmoid", "Softmax", "Swish", "Tanh"),
+    }
+)
+
 OPERATORS: dict[str, Operator] = {
     **arithmetic.FUNCTIONS,
     **arithmetic.OPERATIONS,

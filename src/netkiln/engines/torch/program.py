@@ -11,7 +11,7 @@ import torch
 
 from netkiln.engines.torch.batching import batched
 from netkiln.engines.torch.layer import CannotRun, Function, Layer, as_tensor, with_gradient_of
-from netkiln.engines.torch.operators import OPERATORS
+from netkiln.engines.torch.operators import IN_HALVES, OPERATORS
 from netkiln.engines.torch.weights import Weight
 from netkiln.model.graph import constant_of, name_of
 from netkiln.passes.cut import refuse_unsupported
@@ -95,6 +95,8 @@ def _function(layer: Layer, stacked: Collection[ir.Value], halves: bool) -> Func
     if node.op_type == "BatchNormalization" and any(map(is_used, node.outputs[1:])):
         raise CannotRun("only its first output is computed")
     function = batched(layer, stacked)
+    if halves and node.op_type not in IN_HALVES:
+        function = _widened(function)
     if node.outputs[0].dtype != ir.DataType.FLOAT16:
         return function
     if halves:
@@ -105,6 +107,10 @@ def _function(layer: Layer, stacked: Collection[ir.Value], halves: bool) -> Func
         return [with_gradient_of(y, y.half().float()) if y.is_floating_point() else y for y in results]
 
     return rounded
+
+
+def _widened(function: Function) -> Function:
+    return lambda *operands: function(*(x.float() if x is not None and x.dtype == torch.half else x for x in operands))
 
 
 def _listed(results: torch.Tensor) -> Sequence[torch.Tensor]:
