@@ -7,6 +7,7 @@ from netkiln.cli.model_options import parse_size
 from netkiln.cli.options import Json, Split
 from netkiln.cli.page_options import PageOptions
 from netkiln.errors import UsageError
+from netkiln.jobs import Job
 
 
 def data(
@@ -37,7 +38,7 @@ def data(
 
     if anchors is None and (size, resize) != ("416x416", "stretch"):
         raise UsageError("--size and --resize describe the input that anchors are fitted for", "Add --anchors N.")
-    page = page.about(path)
+    page = page.about(Job.of(path))
     with progress_bar() as progress:
         result = audit(
             path,

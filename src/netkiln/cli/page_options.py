@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from netkiln.cli.model_options import ModelOptions
@@ -19,13 +18,13 @@ class PageOptions:
     force: Force = False
     job: Job = field(default=Job.of("this command"), kw_only=True)
 
-    def about(self, source: ModelOptions | Path) -> "PageOptions":
+    def about(self, source: ModelOptions | Job) -> "PageOptions":
         """For a page about this model or data set. One that may not be written is refused before the work."""
         if self.html is None:
             return self
         from netkiln.api.origin import named_origin
 
-        job = Job.of(source) if isinstance(source, Path) else named_origin(source.model, source.weights)
+        job = source if isinstance(source, Job) else named_origin(source.model, source.weights)
         require_replaceable([self.html], job, force=self.force)
         return replace(self, job=job)
 

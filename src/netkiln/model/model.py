@@ -18,7 +18,6 @@ from netkiln.model.graph import IR_VERSION, MISSING, name_of, shape_of
 CARD_KEY = "netkiln.card"
 SOURCE_KEY = "netkiln.source"
 
-_STAMP_KEY = "netkiln.stamp"
 _PRODUCER = "netkiln"
 # Under any of these names, ONNX bytes would pass for another format.
 _OTHER_SUFFIXES = (
@@ -109,7 +108,7 @@ class Model:
         if weights >= onnx.checker.MAXIMUM_PROTOBUF:
             raise UnsupportedError(f"{path}: {weights:,} bytes of weights do not fit one ONNX file, which holds 2 GB")
         proto = self.to_proto()
-        proto.metadata_props.add(key=_STAMP_KEY, value=blank_stamp())
+        proto.doc_string = blank_stamp()
         content = proto.SerializeToString()
         del proto
         write_outputs({Path(path): content}, self.job, force=force, durable=True)

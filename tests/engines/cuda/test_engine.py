@@ -120,9 +120,10 @@ def test_no_box_is_lost_where_more_pass_than_come_back(any_gpu, monkeypatch):
     assert_same_boxes(as_rows(engine.predict(photo(96, 64), score=0.4, max_boxes=5).boxes), expected[:5])
 
 
-def test_nan_is_an_error(any_gpu):
-    broken = [np.where(output > 2, np.nan, output) for output in DETECTORS["yolo"].outputs]
-    with pytest.raises(ModelError, match="holds NaN"):
+@pytest.mark.parametrize(("value", "name"), [(np.nan, "NaN"), (np.inf, "infinity")])
+def test_nan_and_infinity_are_errors(any_gpu, value, name):
+    broken = [np.where(output > 2, value, output) for output in DETECTORS["yolo"].outputs]
+    with pytest.raises(ModelError, match=f"holds {name}"):
         netkiln.compile(Detector(DETECTORS["yolo"].decoding, broken).model(), "cuda").predict(photo(9, 9))
 
 

@@ -16,11 +16,11 @@ from netkiln.api.evaluate import evaluate
 from netkiln.api.load import load
 from netkiln.api.run import following, run
 from netkiln.cli.legacy.command import Command
-from netkiln.cli.legacy.ledger import recorded
 from netkiln.cli.legacy.names import free_name
 from netkiln.data.datasets.bonnet import read_pair
 from netkiln.errors import OutputError, UsageError
 from netkiln.files import StrPath
+from netkiln.jobs import Job, replacing
 from netkiln.model import Model
 from netkiln.model.graph import Array, name_of
 from netkiln.report.eval import print_evaluation
@@ -57,7 +57,7 @@ def write_tensors(path: Path, images: Sequence[Path], folder: Path, *, code: boo
     for image in images:
         tensor = np.moveaxis(engine(prepare_image(image, model)[0])[0][0], 0, -1)
         target = folder / free_name(image.stem, ".txt" if code else ".mat", taken)
-        with recorded(target, force=force) as partial:
+        with replacing(target, Job.of(path, image), force=force) as partial:
             if code:
                 np.savetxt(partial, tensor.reshape(1, -1), fmt="%.8f")
             else:
@@ -77,7 +77,7 @@ def write_nodes(path: Path, target: Path, *, force: bool) -> None:
         "code_node": _code_of(model),
         "logits_node": next(iter(model.output_shapes)),
     }
-    with recorded(target, force=force) as partial:
+    with replacing(target, Job.of(path), force=force) as partial:
         lines = [f"{key}: {json.dumps(name)}\n" for key, name in names.items()]
         partial.write_text("".join(lines), encoding="utf-8")
 

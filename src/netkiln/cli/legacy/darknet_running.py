@@ -15,15 +15,15 @@ from typing import TypeVar
 from typer import Exit
 
 from netkiln.analysis.run_files import encode_picture
+from netkiln.api.origin import named_origin
 from netkiln.api.run import following, run
 from netkiln.cli.legacy.darknet_project import MOST_BOXES, Project
 from netkiln.cli.legacy.flags import Arguments, note
-from netkiln.cli.legacy.ledger import is_recorded, recorded
 from netkiln.data.images import read_image
 from netkiln.errors import DataError, OutputError
 from netkiln.formats.darknet import Section
+from netkiln.jobs import Job, objection, replacing, require_replaceable
 from netkiln.model.graph import Array
-from netkiln.report.outputs import require_replaceable
 from netkiln.report.text import error_text, printable
 from netkiln.tasks.draw import draw, palette
 from netkiln.tasks.layouts import layout_of
@@ -32,6 +32,8 @@ from netkiln.tasks.results import Box, Prediction
 _NMS = 0.45
 _PICTURE, _COCO = Path("predictions.jpg"), Path("cfg/coco.data")
 _Answer = TypeVar("_Answer")
+# The picture stands in for Darknet's window: it shows the latest answer, of whichever network.
+_SHOWING = Job.of("darknet detector test")
 
 
 def test(given: Arguments) -> None:
@@ -49,11 +51,12 @@ def detect(given: Arguments) -> None:
 
 def _detect(project: Project, named: list[str], score: float) -> None:
     given, force = project.given, "--force" in project.given
+    job = named_origin(project.cfg, project.weights)
     if "-out" in given:
-        require_replaceable(given["-out"], force=force, is_ours=is_recorded)
+        require_replaceable([given["-out"]], job, force=force)
     command = project.command("run", *named or ["IMAGE..."], score=score, iou=_NMS, max_boxes=MOST_BOXES)
     engine = project.engine(command, "detect")
-    labels, draws = layout_of(engine.model).labels, force or not _PICTURE.exists() or is_recorded(_PICTURE)
+    labels, draws = layout_of(engine.model).labels, force or not objection(_PICTURE, _SHOWING)
     if not draws:
         note(f"{_PICTURE} is left as it is, because netkiln did not write it; --force replaces it")
     frames: list[str] = []
@@ -65,16 +68,16 @@ def _detect(project: Project, named: list[str], score: float) -> None:
             _print_boxes(boxes, extended="-ext_output" in given)
             frames.append(_frame_json(number, path, boxes, rgb))
             if draws:
-                with recorded(_PICTURE, force=force) as partial:
+                with replacing(_PICTURE, _SHOWING, force=force) as partial:
                     encode_picture(partial, draw(rgb, prediction, labels, palette(len(labels))))
             if "-save_labels" in given:
-                _save_labels(path, boxes, rgb, faults, force=force)
+                _save_labels(path, boxes, rgb, faults, job, force=force)
     except KeyboardInterrupt:
         # It ends a conversation at the prompt, but a list that was cut short must not look whole.
         if named or not frames or not sys.stdin.isatty():
             raise
     if "-out" in given and (frames or not faults):
-        with recorded(given["-out"], force=force) as partial:
+        with replacing(given["-out"], job, force=force) as partial:
             partial.write_text("[\n" + ", \n".join(frames) + "\n]", encoding="utf-8")
     _finish(project, faults)
 
@@ -194,13 +197,13 @@ def _frame_json(number: int, path: str, boxes: list[Box], rgb: Array) -> str:
     return f'{{\n "frame_id":{number}, \n "filename":{json.dumps(path)}, \n "objects": [ \n{listed}\n ] \n}}'
 
 
-def _save_labels(image: str, boxes: list[Box], rgb: Array, faults: list[str], *, force: bool) -> None:
+def _save_labels(image: str, boxes: list[Box], rgb: Array, faults: list[str], job: Job, *, force: bool) -> None:
     """One line for each box, with its best class. A label file that a person made is not replaced."""
     moved = re.sub(r"/JPEGImages/|/images/(?=(train|val)201[47]/)", "/labels/", image.replace("\\", "/"), count=1)
     best = {box.xyxy: box for box in reversed(boxes)}
     rows = (" ".join([str(box.index), *(f"{x:.4f}" for x in _relative(box, rgb).values())]) for box in best.values())
     try:
-        with recorded(Path(moved).with_suffix(".txt"), force=force) as partial:
+        with replacing(Path(moved).with_suffix(".txt"), job, force=force) as partial:
             partial.write_text("".join(f"{row}\n" for row in rows))
     except OutputError as error:
         _report(OutputError(error.message, "Add --force to replace label files."), faults)

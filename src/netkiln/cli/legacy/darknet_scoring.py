@@ -9,18 +9,18 @@ import numpy as np
 from netkiln.analysis.anchors import boxes_in, fit_anchors
 from netkiln.analysis.evaluate import AP_SCORE
 from netkiln.api.evaluate import evaluate
+from netkiln.api.origin import named_origin
 from netkiln.cli.legacy.command import Command
 from netkiln.cli.legacy.darknet_project import MOST_BOXES, Project
 from netkiln.cli.legacy.flags import Arguments, note
-from netkiln.cli.legacy.ledger import is_recorded, recorded
 from netkiln.cli.legacy.names import free_name, safe_stem
 from netkiln.data.datasets import Truth, open_dataset
 from netkiln.data.images import find_images, read_image
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, UnsupportedError, warn
+from netkiln.jobs import Job, replacing, require_replaceable
 from netkiln.model.graph import Array
 from netkiln.passes.size import size_text
-from netkiln.report.outputs import require_replaceable
 from netkiln.report.terminal import progress_bar
 from netkiln.report.text import printable
 from netkiln.tasks.layouts import layout_of
@@ -111,8 +111,8 @@ def valid(given: Arguments) -> None:
     if kind == "coco" and len(set(map(_coco_id, images))) < len(images):
         warn("some images get the same image_id, which is the last number in a file's name, so their boxes are mixed")
     files: dict[str, list[str]] = {name: [] for name in names}
-    for name in files:
-        require_replaceable(folder / name, force="--force" in given, is_ours=is_recorded)
+    job = named_origin(project.cfg, project.weights)
+    require_replaceable([folder / name for name in files], job, force="--force" in given)
     with progress_bar() as progress:
         for index, path in enumerate(images):
             progress("Detecting", index, len(images))
@@ -121,7 +121,7 @@ def valid(given: Arguments) -> None:
                 row = _coco_row(path, box, rgb, len(labels)) if kind == "coco" else _voc_row(path, box, rgb)
                 files[names[box.index]].append(row)
     for name, rows in files.items():
-        with recorded(folder / name, force="--force" in given) as partial:
+        with replacing(folder / name, job, force="--force" in given) as partial:
             text = "[\n" + ",\n".join(rows) + "\n]\n" if kind == "coco" else "".join(rows)
             partial.write_text(text, encoding="utf-8", errors="surrogateescape")
     note(f"the boxes of {len(images):,} images are in {folder / names[0] if len(files) == 1 else folder}")
@@ -159,11 +159,12 @@ def accuracy(given: Arguments) -> None:
 
 
 def calc_anchors(given: Arguments) -> None:
-    require_replaceable(_ANCHORS, force="--force" in given, is_ours=is_recorded)
+    job = Job.of(Path(given.positional[0]))
+    require_replaceable([_ANCHORS], job, force="--force" in given)
     data, count, size = given.positional[0], given.get("-num_of_clusters", 5), (given["-width"], given["-height"])
     Command("data", data, anchors=count, size=size_text(size)).announce()
     fit = fit_anchors(boxes_in(open_dataset(data, "train", "detect"), size), count, size)
     text = ", ".join(f"{width:3.0f},{height:3.0f}" for width, height in fit.anchors)
-    with recorded(_ANCHORS, force="--force" in given) as partial:
+    with replacing(_ANCHORS, job, force="--force" in given) as partial:
         partial.write_text(text)
     print(f" avg IoU = {100 * fit.mean_iou:.2f} % \n\nSaving anchors to the file: {_ANCHORS} \nanchors = {text}")

@@ -79,8 +79,8 @@ def profile(words: list[str]) -> None:
     from netkiln.cli.legacy import ncsdk_results as results
     from netkiln.cli.page_options import PageOptions
 
-    page = PageOptions(Path("output_report.html"), "--force" in given)
     options, model = _load(given, need_weights=False)
+    page = PageOptions(Path("output_report.html"), "--force" in given).about(model.job)
     Command("profile", given.positional[0], **options, html=page.html, force=page.force).announce()
     results.profile(model, page)
     note(f"the times are those of the compiled C on this CPU. {page.html} has the charts; there is no output.gv.svg")
