@@ -37,7 +37,7 @@ _SIGNATURES = (
     (rb"version https://git-lfs", "a Git LFS pointer, not the model itself", "Fetch the real file: git lfs pull"),
     (rb"(\.\./|/)*(\.git/)?annex/objects/", "a git-annex pointer, not the model itself", "Fetch it: git annex get"),
     (
-        rb"(?i)" + _XML + rb"<(!doctype html|html|head|body|error|!--)",
+        rb"(?i)" + _XML + rb"<(!doctype html|html|head|body|error)|\s*<!--",
         "an HTML or XML page, not a model",
         "A download saved the page that links to the file, or an error page. Download the raw file.",
     ),

@@ -13,7 +13,7 @@ from netkiln.formats.n2d2.reader import CARD_FILE, FORMAT, own_folder
 from netkiln.formats.n2d2.stimuli import read_stimuli
 from netkiln.formats.n2d2.weights import SUFFIX, Stored, stored_cells
 from netkiln.formats.options import ReadOptions
-from netkiln.jobs import Job, blank_stamp, objection, write_outputs
+from netkiln.jobs import Job, blank_stamp, objection, stamped, write_outputs
 from netkiln.model import Model
 from netkiln.model.graph import ABSORBED, connection_mask, constant_of, name_of
 
@@ -26,9 +26,8 @@ def write(model: Model, path: Path, *, fold: bool = False, force: bool = False) 
     """Writes the INI file, with its templates filled in, and the weights in the folder NAME_weights beside it."""
     if fold:
         raise UsageError(f"{path}: --fold does not apply, as N2D2 folds batch norm itself when it exports", _AS_ONNX)
-    return write_weights(
-        model, own_folder(path), force=force, beside={path: _text_of(model, path).encode(errors="surrogateescape")}
-    )
+    text = f"; {blank_stamp()}\n{_text_of(model, path)}".encode(errors="surrogateescape")
+    return write_weights(model, own_folder(path), force=force, beside={path: stamped([text], model.job)})
 
 
 def write_weights(
