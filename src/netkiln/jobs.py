@@ -67,7 +67,7 @@ def objection(path: Path, job: Job, stamp_in: Path | None = None) -> str | None:
     if not path.is_file():
         return "is not a plain file" if path.exists() else None
     if job.reads(path):
-        return "is a file that is being read, and would be lost"
+        return "is the model itself, or another file that is being read, and would be lost"
     if earlier := _noted_job(path):
         return None if earlier.is_same(job) else f"was made from {earlier}, not from {job}"
     carrier = stamp_in or path

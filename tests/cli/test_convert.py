@@ -32,7 +32,7 @@ def test_onnx_is_written_with_its_card_and_folded_only_if_asked(cli, source, fla
 
 def test_decoding_a_classifier_gives_probabilities(cli, source):
     output, x = source.with_name("out.onnx"), weights(1, 3, 4, 4)
-    assert cli("convert", source, "-o", output, "--decode", "--fold").code == 0
+    assert cli("convert", source, "-o", output, "--decode", "--fold", "--task", "classify").code == 0
     powers = np.exp(run_onnx(onnx.load(source), x)[0].reshape(1, 2))
     assert_close(run_onnx(onnx.load(output), x)[0], powers / powers.sum())
 

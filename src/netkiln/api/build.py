@@ -19,7 +19,7 @@ from netkiln.api.compile import compile, require_model
 from netkiln.api.quantize import Exam, QuantizeReport, precision_of, quantize_and_judge
 from netkiln.compiler import Goal, Optimize, make_plan
 from netkiln.compiler.emit import Library, emit_library
-from netkiln.compiler.folder import require_writable, write_folder
+from netkiln.compiler.folder import earlier_files, require_writable, write_folder
 from netkiln.compiler.names import c_prefix
 from netkiln.compiler.pixels import PixelEntry, pixel_entry
 from netkiln.compiler.plan import Plan
@@ -138,7 +138,8 @@ def build(
     _require_consistent(cpu, threads, optimize, weights_section, test_vectors, data, tune and tuning is not None)
     if split and not test_vectors:
         raise UsageError("--split chooses the photos of --test-vectors", "Calibration takes the training split.")
-    require_writable(folder, ["Makefile", "CMakeLists.txt", "README.md", f"{prefix}.h", f"{prefix}.c"], force=force)
+    job, names = model.job, ["Makefile", "CMakeLists.txt", "README.md", f"{prefix}.h", f"{prefix}.c"]
+    require_writable(folder, [*names, *earlier_files(folder)], job, force=force)
     choices = {} if tuning is None else read_tuning(Path(tuning), cpu)
     dataset = data if data is None or isinstance(data, Dataset) else open_dataset(data, task=task_of(model))
     labelled = labelled_samples(model, dataset, split, test_vectors) if dataset and test_vectors else None
@@ -170,7 +171,7 @@ def build(
     vector = verification.test_vector if verification else [*first, *reference(*first)]
     tolerance = FP16_DRIFT if precision == "fp16" and not verification else tolerance_for(reference, precision)
     files = emit_folder(compiled.library, [vector], tolerance, labelled=labelled, dump_names=_dump_names(model))
-    write_folder(folder, files | ({TUNING_FILE: tuning_bytes(choices, cpu)} if choices else {}), force=force)
+    write_folder(folder, files | ({TUNING_FILE: tuning_bytes(choices, cpu)} if choices else {}), job, force=force)
 
     progress("Timing", 0, None)
     time_ms, onnxruntime_ms = _times(engine, given, inputs[0]) if engine and cpu.runs_here else (None, None)

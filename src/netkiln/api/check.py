@@ -113,7 +113,7 @@ def check(
         return CheckReport(None, None, described, original.name, "native", side.precision, 0, False, notes=reasons)
     exact = not isinstance(running, IntegerEngine)
     comparison = comparison_of(side, original, side.precision, threads, exact=exact, half_sums=accumulate == "fp16")
-    writer = None if dump is None else DumpWriter(Path(dump), side, force=force)
+    writer = None if dump is None else DumpWriter(Path(dump), side, given.job, force=force)
     report = _check_engine(
         comparison, running, inputs or seeded_samples(given, _SEEDED_SAMPLES, seed), repeat, writer, progress
     )

@@ -12,6 +12,7 @@ import onnx
 
 from netkiln import formats, zoo
 from netkiln.api.describe import describe
+from netkiln.api.origin import origin_of
 from netkiln.errors import ModelError, UsageError
 from netkiln.files import StrPath
 from netkiln.formats.onnx import from_proto
@@ -87,7 +88,7 @@ def load(
         from netkiln.passes.seed import seed_missing
 
         loaded = seed_missing(loaded, seed)
-    return loaded
+    return replace(loaded, origin=origin_of(model, weights, loaded))
 
 
 def require_weights(model: Model) -> None:

@@ -1,6 +1,5 @@
 """`netkiln convert`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -42,8 +41,7 @@ def convert(
         raise UsageError("--score, --iou and --max-boxes apply only with --decode")
     if formats.format_to_write(output).name != "onnx" and decode:
         raise UsageError(f"{output} cannot hold decoding", "With --decode, write a .onnx file.")
-    job = named_origin(source.model, source.weights)
-    require_replaceable(formats.files_of(output), job, force=force)
+    require_replaceable(formats.files_of(output), named_origin(source.model, source.weights), force=force)
 
     model = source.load(images=images)
     with waiting("Converting"):
@@ -51,5 +49,5 @@ def convert(
             warn_of_unused_limits(model, score, iou, max_boxes)
             # No pass may follow decoding, so folding comes first.
             model = append_decoding(simplify(model) if fold else model, score=score, iou=iou, max_boxes=max_boxes)
-        files = formats.write(replace(model, origin=job), output, force, fold=fold and not decode)
+        files = formats.write(model, output, force, fold=fold and not decode)
     print_written(files, json=json)

@@ -8,7 +8,6 @@ from typer import Exit, Option
 from netkiln.cli.model_options import ModelOptions
 from netkiln.cli.options import Data, EngineName, Force, Images, Json, Split, Threads
 from netkiln.cli.precision_options import PrecisionOptions
-from netkiln.errors import OutputError
 
 
 def quantize(
@@ -35,15 +34,13 @@ def quantize(
 
     Example: netkiln quantize model.onnx -o small.onnx --images photos/
     """
+    from netkiln.api.origin import named_origin
     from netkiln.api.quantize import Exam, quantize_and_judge
-    from netkiln.model.model import saved_by_netkiln
-    from netkiln.report.outputs import require_replaceable
+    from netkiln.model.model import require_savable
     from netkiln.report.quantize import print_quantized, quantized_as_json
     from netkiln.report.terminal import print_json, progress_bar
 
-    require_replaceable(output, force=force, is_ours=saved_by_netkiln)
-    if not force and output.exists() and Path(source.model).exists() and output.samefile(source.model):
-        raise OutputError(f"{output} is the model itself, whose float weights would be lost", "Choose another name.")
+    require_savable(output, named_origin(source.model, source.weights), force=force)
     exam = Exam(data, split, max_drop, engine, threads)
     model = source.load(images=images)
     with progress_bar() as progress:

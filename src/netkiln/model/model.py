@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from netkiln import __version__
 from netkiln.errors import UnsupportedError, UsageError
-from netkiln.files import StrPath, read_bytes
+from netkiln.files import StrPath
 from netkiln.jobs import Job, blank_stamp, require_replaceable, write_outputs
 from netkiln.model.card import Card
 from netkiln.model.graph import IR_VERSION, MISSING, name_of, shape_of
@@ -18,7 +18,6 @@ from netkiln.model.graph import IR_VERSION, MISSING, name_of, shape_of
 CARD_KEY = "netkiln.card"
 SOURCE_KEY = "netkiln.source"
 
-_PRODUCER = "netkiln"
 # Under any of these names, ONNX bytes would pass for another format.
 _OTHER_SUFFIXES = (
     *(".cfg", ".weights", ".prototxt", ".pbtxt", ".caffemodel", ".ini", ".yaml", ".yml", ".json"),
@@ -95,7 +94,7 @@ class Model:
             ir.Model(
                 self.graph,
                 ir_version=IR_VERSION,
-                producer_name=_PRODUCER,
+                producer_name="netkiln",
                 producer_version=__version__,
                 metadata_props=metadata,
             )
@@ -126,9 +125,3 @@ def _require_onnx_name(path: Path) -> None:
             f"{path} would hold ONNX, and {path.suffix} names another format",
             "End the name with .onnx. From that file, `netkiln convert` writes .cfg, .prototxt and .ini files.",
         )
-
-
-def saved_by_netkiln(path: Path) -> bool:
-    # Protobuf writes fields in order, so the producer's name follows the two bytes of the IR version.
-    producer = onnx.ModelProto(producer_name=_PRODUCER).SerializeToString()
-    return read_bytes(path, limit=2 + len(producer))[2:] == producer

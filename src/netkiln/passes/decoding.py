@@ -86,7 +86,7 @@ def append_decoding(
     decoded.graph.outputs.clear()
     decoded.graph.outputs.extend(outputs)
     # Without its source text: the graph is no longer what a Darknet or Caffe file can hold.
-    return Model(decoded.graph, card)
+    return Model(decoded.graph, card, origin=model.origin)
 
 
 def _probabilities(tail: _Tail, layout: ClassLayout) -> ir.Value:

@@ -11,9 +11,10 @@ import numpy as np
 
 from netkiln.analysis.check.sides import Side, Stored
 from netkiln.compiler.emit import Files
-from netkiln.compiler.folder import write_folder
+from netkiln.compiler.folder import earlier_files, require_writable, write_folder
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, OutputError
+from netkiln.jobs import Job
 from netkiln.model.graph import Array, dtype_of, name_of, shape_of, unique_name
 from netkiln.tasks.samples import Sample
 
@@ -38,10 +39,13 @@ def file_stems(side: Side) -> dict[str, str]:
 
 
 class DumpWriter:
-    def __init__(self, folder: Path, side: Side, *, force: bool) -> None:
+    def __init__(self, folder: Path, side: Side, job: Job, *, force: bool) -> None:
         if folder.is_file():
             raise OutputError(f"{folder} is a file", "Give the name of a folder.")
-        self._folder, self._side, self._force = folder, side, force
+        for sample in folder.glob("*/"):
+            if sample.is_dir():
+                require_writable(sample, earlier_files(sample), job, force=force)
+        self._folder, self._side, self._job, self._force = folder, side, job, force
         self._stems, self._written = file_stems(side), set[Path]()
 
     def write(self, index: int, sample: Sample, engines: Sequence[Engine]) -> None:
@@ -56,7 +60,7 @@ class DumpWriter:
             np.save(buffer := io.BytesIO(), array)
             files[f"{self._stems[name]}.npy"] = buffer.getvalue()
         folder = self._folder / f"{index:04d}-{_safe(Path(sample.name).stem)}"
-        write_folder(folder, files, force=self._force)
+        write_folder(folder, files, self._job, force=self._force)
         self._written.add(folder)
 
     def others(self) -> list[Path]:

@@ -95,8 +95,11 @@ def _corner_decoder(grid: Grid, device: torch.device) -> Function:
 
     def run(flat: Tensor) -> list[Tensor]:
         centres, sizes = _read(grid, "box", flat).split(2, dim=1)
+        if grid.size_rule == "corners":
+            return [torch.cat([centres * stride, sizes * stride], 1)]
         if grid.columns:
-            centres = (cells + ((centres.sigmoid() if grid.logits else centres) - 0.5) * grid.scale_xy + 0.5) * stride
+            centres = cells + ((centres.sigmoid() if grid.logits else centres) - 0.5) * grid.scale_xy + 0.5
+        centres = centres * stride
         if grid.size_rule != "plain":
             sizes = sizes.clamp(max=LARGEST_LOG_SIZE).exp() if grid.size_rule == "exp" else sizes.square()
         halves = sizes * anchor / 2
