@@ -139,3 +139,26 @@ def test_a_labels_folder_is_read_and_not_the_json_beside_it(tmp_path):
 def test_a_list_that_leads_nowhere_says_so(tmp_path, text, cause):
     with pytest.raises(DataError, match=cause):
         open_dataset(save(tmp_path / "val.txt", text))
+
+
+def test_vocs_corners_count_from_1(tmp_path):
+    box = "<bndbox><xmin>1</xmin><ymin>4</ymin><xmax>16</xmax><ymax>9</ymax></bndbox>"
+    write(tmp_path, {"a.jpg": None, "a.xml": f"<annotation><object><name>dog</name>{box}</object></annotation>"})
+    assert boxes_of(open_dataset(tmp_path)) == [("dog", (0, 3, 16, 9))]
+
+
+@pytest.mark.parametrize(("names", "number"), [("cat\n\ndog", 2), ("cat\n\ndog", 1), ("0 cat\n5 dog", 5)])
+def test_a_blank_line_or_a_gap_among_the_names_shifts_no_id(tmp_path, names, number):
+    files = {**LAYOUTS["YOLO folders"], "classes.txt": names, "labels/val/a.txt": f"{number}{ROW[1:]}"}
+    assert boxes_of(open_dataset(write(tmp_path, files))) == DOG
+
+
+def test_a_blank_line_that_the_labels_do_not_settle_is_named(tmp_path):
+    files = {**LAYOUTS["YOLO folders"], "classes.txt": "cat\n\ndog\nhen", "labels/val/a.txt": f"2{ROW[1:]}"}
+    with pytest.raises(DataError, match=r"classes\.txt line 2 has no name"):
+        open_dataset(write(tmp_path, files))
+
+
+def test_a_blank_line_does_not_matter_to_labels_that_hold_names(tmp_path):
+    dataset = open_dataset(write(tmp_path, {**LAYOUTS["VOC"], "classes.txt": "cat\n\ndog"}))
+    assert (boxes_of(dataset), dataset.classes.ids) == (DOG, None)

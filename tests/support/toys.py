@@ -79,7 +79,20 @@ def fixed_detector(boxes, labels):
 
 
 def voc_xml(*boxes, size=(16, 12)):
-    """Each box is (name, left, top, right, bottom), perhaps with 1 for difficult. The first is on line 3."""
+    """Each box is (name, left, top, right, bottom), perhaps with 1 for difficult. The first is on line 3.
+
+    They are edges, from 0. The file gets what VOC writes: the first and last pixels, from 1.
+    """
+    boxes = [
+        (
+            name,
+            *(low + (isinstance(low, int) and low < high) for low, high in ((x, right), (y, bottom))),
+            right,
+            bottom,
+            *rest,
+        )
+        for name, x, y, right, bottom, *rest in boxes
+    ]
     objects = [
         f"<object><name>{name}</name><difficult>{sum(difficult)}</difficult><bndbox><xmin>{left}</xmin>"
         f"<ymin>{top}</ymin><xmax>{right}</xmax><ymax>{bottom}</ymax></bndbox></object>"

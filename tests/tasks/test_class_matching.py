@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from netkiln.data.datasets import Classes, Dataset
-from netkiln.errors import DataError, NetkilnWarning
+from netkiln.errors import DataError
 from netkiln.tasks.scores.matching import match_classes
 
 
@@ -29,9 +29,11 @@ def test_a_model_without_names_takes_category_ids_with_or_without_their_gaps():
     assert match(5, data) == [-1, 0, 1, -1, 2]
 
 
-def test_one_misspelled_name_in_the_same_list_is_matched_aloud():
-    with pytest.warns(NetkilnWarning, match="hair drier is taken as hair dryer"):
-        assert match(("a", "b", "hair drier", "d"), Classes.listed(("a", "b", "hair dryer", "d"))) == [0, 1, 2, 3]
+def test_a_name_is_not_matched_by_its_place_in_the_list():
+    assert match(("a", "b", "cat", "d"), Classes.listed(("a", "b", "bus", "d"))) == [0, 1, -1, 3]
+    assert match(("a", "b", "hair drier", "d"), Classes.listed(("a", "b", "hair dryer", "d"))) == [0, 1, 2, 3]
+    with pytest.raises(DataError, match="helmet and no helmet"):
+        match(("a", "b", "helmet", "d"), Classes.listed(("a", "b", "no helmet", "d")))
 
 
 @pytest.mark.parametrize(
@@ -39,6 +41,10 @@ def test_one_misspelled_name_in_the_same_list_is_matched_aloud():
     [
         (20, Classes.numbered(80)),
         (1001, Classes.numbered(1000)),
+        (80, Classes.numbered(3)),
+        (80, Classes.listed(("rbc", "wbc"))),
+        (3, Classes.listed(("cat", "dog"))),
+        (("background", "cat", "dog"), Classes.numbered(2)),
         (("background", "person"), Classes.listed(("background", "cat"))),
     ],
 )

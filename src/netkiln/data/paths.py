@@ -6,12 +6,17 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from netkiln import limits
+from netkiln.data.split_names import is_split, split_in
 from netkiln.errors import DataError
 from netkiln.text import read_text, trimmed
 
 _CLUTTER = {"__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 # How many folders above a list file its paths may start.
 _LEVELS_UP = 3
+# Folders that say what their files are, and not which split those are in.
+_HOLDERS = {"images", "img", "imgs", "jpegimages", "labels", "lbl", "masks", "annotations"}
+# Files that belong to no split, in whatever folder they were.
+_DESCRIPTIONS = {".names", ".labels", ".tree", ".data", ".cfg", ".ini", ".prototxt", ".caffemodel", ".pt"}
 
 # For paths that a file spells out. pathlib's tests raise on a name that is too long or not permitted.
 exists, is_file, is_folder = os.path.exists, os.path.isfile, os.path.isdir
@@ -60,7 +65,8 @@ def locate(written: str, source: Path, bases: Sequence[Path] = ()) -> Path | Non
     """The file or folder that `source` names as `written`, or None.
 
     A path that does not exist as it stands loses leading folders, one at a time, until the rest is found beside
-    `source` or just above it. That undoes another machine's prefix, and the longest match wins.
+    `source` or just above it. That undoes another machine's prefix, and the longest match wins. But what is
+    missing from its folder stays missing, and a namesake in another split does not stand in for it.
     """
     text = written.strip().strip("\"'").replace("\\", "/")
     parts = [part for part in text.split("/") if part]
@@ -69,13 +75,37 @@ def locate(written: str, source: Path, bases: Sequence[Path] = ()) -> Path | Non
     if Path(text).is_absolute() and exists(Path(text)):
         return Path(text)
     near = [*bases, source.parent, *source.absolute().parents[1:_LEVELS_UP]]
+    name = Path(parts[-1])
+    is_unique = name.suffix.lower() in _DESCRIPTIONS or (bool(name.suffix) and is_split(name.stem))
     for start in range(len(parts)):
+        dropped, rest = parts[:start], parts[start:]
         # A bare name is too weak a match to look for far from the list.
-        folders = near[: len(bases) + 1] if start and start == len(parts) - 1 else near
+        folders = near[: len(bases) + 1] if start and len(rest) == 1 else near
         for folder in folders if start else [*folders, Path()]:
-            if exists(candidate := folder.joinpath(*parts[start:])):
-                return candidate
+            if exists(found := folder.joinpath(*rest)) and (is_unique or _keeps_split(dropped, folder, rest)):
+                return found
+        homes = (folder.joinpath(*rest[:-1]) for folder in folders)
+        if not is_unique and any(is_folder(home) and not _holds(home, near[: len(bases) + 1]) for home in homes):
+            return None
     return None
+
+
+def _keeps_split(dropped: list[str], folder: Path, rest: list[str]) -> bool:
+    """Whether `folder` is of the split that the dropped folders end in, if they do and the rest names none."""
+    if not dropped or any(map(is_split, rest)):
+        return True
+    # A bare name may have been in a class's folder, inside the split's.
+    written = _last_split(dropped, 2 if len(rest) == 1 else 1)
+    return written in (None, _last_split(folder.absolute().parts, 2))
+
+
+def _last_split(folders: Sequence[str], reach: int) -> str | None:
+    telling = [name for name in reversed(folders) if name.lower() not in _HOLDERS]
+    return next((split_in(name) for name in telling[:reach] if is_split(name)), None)
+
+
+def _holds(folder: Path, others: Sequence[Path]) -> bool:
+    return any(other.resolve().is_relative_to(folder.resolve()) for other in others)
 
 
 def locate_or_keep(written: str, source: Path, bases: Sequence[Path] = ()) -> Path:

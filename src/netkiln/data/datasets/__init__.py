@@ -6,14 +6,15 @@ from pathlib import Path
 
 from netkiln.data.datasets import bonnet, cityscapes, class_folders, coco, idx, lists, mask_folders, n2d2, voc, yolo
 from netkiln.data.datasets.base import Classes, Dataset, Finding, Sample, TrueBox, Truth
-from netkiln.data.datasets.splits import is_split, narrowed, select
+from netkiln.data.datasets.splits import HELD_OUT, narrowed, select, with_absences
 from netkiln.data.images import LIST_SUFFIXES, find_images, require_some_image
 from netkiln.data.paths import subfolders
+from netkiln.data.split_names import is_split
 from netkiln.errors import DataError
 from netkiln.files import StrPath
 from netkiln.model.card import Task
 
-__all__ = ["Classes", "Dataset", "Finding", "Sample", "TrueBox", "Truth", "open_dataset"]
+__all__ = ["HELD_OUT", "Classes", "Dataset", "Finding", "Sample", "TrueBox", "Truth", "open_dataset"]
 
 # Each reader, with the tasks that it can give, returns None for a path that is not in its layout.
 # Layouts that a file spells out come before those that are told from folders alone.
@@ -37,12 +38,16 @@ _LABELS = {"classify": "a class per image", "segment": "masks", "detect": "boxes
 
 
 def open_dataset(path: StrPath, split: str | None = None, task: Task | None = None) -> Dataset:
-    """The data set at `path`: all of it, or one split. `task` chooses where it has both boxes and masks."""
+    """The data set at `path`: all of it, or one split, which may be HELD_OUT.
+
+    `task` chooses where it has both boxes and masks.
+    """
     path = Path(path)
     if not path.exists():
         raise DataError(f"{path} does not exist")
     # Nearly any tree of images reads as class folders, so even another task's layout comes before them.
-    dataset = _recognise(path, task) or (_recognise(path, None) if task else None) or class_folders.read(path)
+    dataset = _recognise(path, task, split) or (_recognise(path, None, split) if task else None)
+    dataset = dataset or class_folders.read(path)
     if dataset is None:
         if path.is_file() and not path.stat().st_size:
             raise DataError(f"{path} is empty")
@@ -57,15 +62,20 @@ def open_dataset(path: StrPath, split: str | None = None, task: Task | None = No
         raise DataError(f"{path} ({dataset.layout}) has {_LABELS[dataset.task]}, and {task} needs {_LABELS[task]}")
     if not dataset.samples:
         raise DataError(f"{path} ({dataset.layout}) has no labelled images", *map(str, dataset.findings[:3]))
+    dataset = with_absences(dataset)
     return select(dataset, split) if split else dataset
 
 
-def _recognise(path: Path, task: Task | None) -> Dataset | None:
+def _recognise(path: Path, task: Task | None, split: str | None) -> Dataset | None:
     for root in _roots(path):
+        # Where the path is one split's folder inside the data set, that split is all that is needed.
+        needed = path.name if is_split(path.name) and root != path and path not in root.parents else split
         for read, tasks in _READERS:
             if path.name.lower() == "labels" and root != path and read in (coco.read, voc.read_boxes):
                 continue  # The folder that was asked for holds the labels, whatever lies beside it.
-            dataset = read(root) if task in (None, *tasks) else None
+            if task not in (None, *tasks):
+                continue
+            dataset = coco.read(root, needed) if read is coco.read else read(root)
             if dataset and (dataset := _part_under(dataset, root, path)):
                 return dataset
     return None

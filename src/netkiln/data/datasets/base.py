@@ -1,7 +1,7 @@
 """What every layout's reader gives: samples that are read on demand, and the faults seen on the way."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -121,6 +121,8 @@ class Dataset:
     samples: tuple[Sample, ...]
     # Faults that belong to no sample, such as a file without its partner.
     findings: tuple[Finding, ...] = ()
+    # The splits that it should have and that are missing, in whole or in part, each with the cause.
+    absent: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def splits(self) -> tuple[str, ...]:

@@ -46,18 +46,28 @@ def checked_boxes(file: Path, entries: Iterable[WrittenBox | Finding], size: Siz
     return Truth(boxes=tuple(boxes), findings=tuple(findings))
 
 
-def checked_pixel_boxes(file: Path, entries: list[WrittenBox | Finding], stated: Size, size: Size) -> Truth:
-    """`checked_boxes` for layouts that count in pixels and state the image's size; 0 is a size left out."""
+def checked_pixel_boxes(
+    file: Path, entries: list[WrittenBox | Finding], stated: Size, size: Size, first: int = 0
+) -> Truth:
+    """`checked_boxes` for layouts that count in pixels and state the image's size; 0 is a size left out.
+
+    With `first` 1, a box is written as the numbers of its first and last pixels, counted from 1.
+    """
     if all(stated) and stated != size:
         problem = f"gives its image as {stated[0]}x{stated[1]}, and the image is {size[0]}x{size[1]}"
         cause = "it was turned (perhaps by EXIF)" if stated == size[::-1] else "it was resized"
         return Truth(findings=(Finding(file, "size", f"{problem}: {cause} after it was labelled"),))
-    return checked_boxes(file, (_in_pixels(file, entry) for entry in entries), size)
+    return checked_boxes(file, (_in_pixels(file, entry, first) for entry in entries), size)
 
 
-def _in_pixels(file: Path, entry: WrittenBox | Finding) -> WrittenBox | Finding:
+def _in_pixels(file: Path, entry: WrittenBox | Finding, first: int) -> WrittenBox | Finding:
     if isinstance(entry, WrittenBox):
         sides = entry.box.xyxy
         if all(0 <= side < 1.5 for side in sides) and any(side % 1 for side in sides):
             return Finding(file, "units", f"{entry.name} is in fractions of the image, where pixels belong", entry.line)
+        left, top, right, bottom = sides
+        # Equal corners are a stray click, and stay an empty box.
+        if first and right > left and bottom > top:
+            box = dataclasses.replace(entry.box, xyxy=(left - first, top - first, right, bottom))
+            return dataclasses.replace(entry, box=box)
     return entry

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from netkiln.data.datasets.base import UNSPLIT, Classes, Dataset, Finding, Sample, faulty, given_label
 from netkiln.data.datasets.names import find_classes
-from netkiln.data.datasets.splits import is_split, split_in
 from netkiln.data.images import IMAGE_SUFFIXES, is_image
 from netkiln.data.paths import children, natural_order, walk
+from netkiln.data.split_names import is_split, split_in
 
 _WRAPPERS = ("images", "data")
 
@@ -30,7 +30,8 @@ def read(path: Path) -> Dataset | None:
     parts = parts or [(own_split or UNSPLIT, root)]
     folders = [(split, folder) for split, part in parts for folder in _folders(part)]
     above = [path.absolute().parent] if own_split or path.name.lower() in _WRAPPERS else []
-    classes = find_classes(path, root, *above) or _from_names({folder.name for _, folder in folders})
+    own = _from_names({folder.name for _, folder in folders})
+    classes = find_classes(path, root, *above, used=partial(set, own.ids) if own.ids else None) or own
     indices = _indices(classes)
     samples = []
     for split, folder in folders:

@@ -1,6 +1,7 @@
 """COCO JSON boxes: annotations/instances_*.json, or one JSON file in each split's folder."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 
 from netkiln.data.datasets.base import UNSPLIT, Classes, Dataset, Finding, Sample, Size, TrueBox, Truth
 from netkiln.data.datasets.boxes import WrittenBox, checked_pixel_boxes
-from netkiln.data.datasets.splits import is_split, split_in
+from netkiln.data.datasets.splits import HELD_OUT, SCORED, splits_meant
 from netkiln.data.paths import children, locate_or_keep, subfolders
+from netkiln.data.split_names import is_split, split_in
 from netkiln.errors import DataError
 from netkiln.files import read_bytes
 from netkiln.limits import LABEL_FILE
@@ -23,27 +25,75 @@ _HOLDERS = ("images", "data", "jpegimages", "img", "imgs")
 _MISFITS = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
 
-def read(path: Path) -> Dataset | None:
+def read(path: Path, split: str | None = None) -> Dataset | None:
+    """Where `split` has files of its own, the others are not parsed: COCO's train JSON takes gigabytes."""
+    files = _candidates(path)
+    choices = [{name} for name in SCORED] if split == HELD_OUT else [splits_meant(split)] if split else []
+    choices = [] if split == UNSPLIT else choices
+    for chosen in (*([file for file in files if _split_of(file) in splits] for splits in choices), files):
+        if documents := [(file, document) for file in chosen if (document := _load(file, path))]:
+            return _dataset(path, documents)
+    return None
+
+
+def _dataset(path: Path, documents: list[tuple[Path, dict[str, Any]]]) -> Dataset:
     categories: dict[int, str] = {}
-    documents = []
-    for file in _candidates(path):
-        document = _load(file, required=file == path or file.name.lower().startswith(("instances", "_annotations")))
-        if document is not None:
-            _add_categories(categories, file, document)
-            documents.append((file, document))
-    if not documents:
-        return None
+    for file, document in documents:
+        _add_categories(categories, file, document)
+    for number in _parents([document for _, document in documents]):
+        del categories[number]
     ids = tuple(sorted(categories))
     classes = Classes(tuple(categories[number] for number in ids), ids, documents[0][0])
     indices = {number: index for index, number in enumerate(ids)}
     samples: list[Sample] = []
     findings: list[Finding] = []
+    owners: dict[tuple[Path, str], Path] = {}
     for file, document in documents:
         try:
-            samples += _samples(file, document, indices, findings)
+            found = _samples(file, document, indices, findings)
         except _MISFITS as cause:
             raise DataError(f"{file}: each image needs an id and a file_name ({cause!r})") from cause
+        _claim(file, found, owners)
+        samples += found
     return Dataset(path, "COCO JSON", "detect", classes, tuple(samples), tuple(findings))
+
+
+def _claim(file: Path, samples: list[Sample], owners: dict[tuple[Path, str], Path]) -> None:
+    """Files may share a split as its parts, but not as two versions of it."""
+    split = _split_of(file)
+    rival = next(
+        (other for other in set(owners.values()) if _split_of(other) == split and _years_differ(file, other)), None
+    )
+    for sample in samples:
+        first = owners.setdefault((sample.path.absolute(), split), file)
+        rival = rival or (first if first != file else None)
+    if rival:
+        raise DataError(
+            f"{rival} and {file} both label the {split} images", "Give the one that you mean as the data set."
+        )
+
+
+def _years_differ(file: Path, other: Path) -> bool:
+    """COCO's 2017 splits are its 2014 images under other names."""
+    return len({year for one in (file, other) for year in re.findall(r"(?<=[a-z])201[47]$", one.stem)}) > 1
+
+
+def _parents(documents: list[dict[str, Any]]) -> set[int]:
+    """Roboflow lists the project as a category above the real ones, and gives it no box."""
+    entries = [entry for document in documents for entry in document["categories"]]
+    above = {str(entry.get("supercategory")) for entry in entries}
+    tops = {
+        int(entry["id"]) for entry in entries if entry.get("supercategory") == "none" and str(entry["name"]) in above
+    }
+    boxes = (box for document in documents if tops for box in document["annotations"] if isinstance(box, dict))
+    used = {str(box.get("category_id")) for box in boxes}
+    return {number for number in tops if str(number) not in used}
+
+
+def _split_of(file: Path) -> str:
+    folder = file.absolute().parent.name
+    own = split_in(folder) if is_split(folder) else None
+    return split_in(file.stem) or own or UNSPLIT
 
 
 def _candidates(path: Path) -> list[Path]:
@@ -54,8 +104,9 @@ def _candidates(path: Path) -> list[Path]:
     return [file for file in files if not file.name.lower().startswith(_NOT_BOXES)]
 
 
-def _load(file: Path, *, required: bool) -> dict[str, Any] | None:
-    """The document. Unless it is `required`, JSON of another kind is passed over."""
+def _load(file: Path, asked: Path) -> dict[str, Any] | None:
+    """The document. JSON of another kind is passed over, unless it was asked for or is named as COCO's are."""
+    required = file == asked or file.name.lower().startswith(("instances", "_annotations"))
     if not required and b'"categories"' not in read_bytes(file, DataError, within=LABEL_FILE).replace(b"\0", b""):
         return None
     document = parse_json(read_text(file, DataError, within=LABEL_FILE), str(file), DataError)
@@ -87,7 +138,7 @@ def _samples(file: Path, document: dict[str, Any], indices: Mapping[int, int], f
             entries[image_id].append(_box(file, name, annotation, indices))
         else:
             findings.append(Finding(file, "missing", f"{name} is for image {image_id}, which is not listed"))
-    split = split_in(file.stem) or (split_in(file.parent.name) if is_split(file.parent.name) else None) or UNSPLIT
+    split = _split_of(file)
     folders = _image_folders(file, split)
     samples = []
     for image in document["images"]:

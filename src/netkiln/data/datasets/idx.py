@@ -12,8 +12,8 @@ import numpy as np
 
 from netkiln.data.datasets.base import UNSPLIT, Classes, Dataset, Finding, Sample, faulty, given_label
 from netkiln.data.datasets.names import find_classes
-from netkiln.data.datasets.splits import split_in
 from netkiln.data.paths import children, subfolders
+from netkiln.data.split_names import split_in
 from netkiln.errors import DataError
 from netkiln.files import read_bytes
 from netkiln.limits import LABEL_FILE
@@ -37,8 +37,8 @@ def read(path: Path) -> Dataset | None:
     if not sets:
         return None
     parts = {prefix: _read_part(files) for prefix, files in sets.items()}
-    count = max(int(labels.max(initial=0)) for _, labels in parts.values()) + 1
-    classes = find_classes(folder) or Classes.numbered(count)
+    used = {label for _, labels in parts.values() for label in labels.tolist()}
+    classes = find_classes(folder, used=lambda: used) or Classes.numbered(max(used, default=0) + 1)
     truths = {number: partial(given_label, index) for index, number in enumerate(classes.ids or ())}
     samples = []
     for prefix, (images, labels) in parts.items():

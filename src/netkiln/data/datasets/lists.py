@@ -8,10 +8,11 @@ from netkiln import limits
 from netkiln.data.datasets.base import UNSPLIT, Classes, Dataset, Finding, Sample, faulty, given_label
 from netkiln.data.datasets.mask_sets import Pair, infer_meaning, mask_dataset
 from netkiln.data.datasets.names import find_classes
-from netkiln.data.datasets.splits import split_in, split_lists
+from netkiln.data.datasets.splits import split_lists
 from netkiln.data.images import LIST_SUFFIXES, is_image, listed_image
 from netkiln.data.masks import MaskCode
 from netkiln.data.paths import locate_or_keep, numbered_lines
+from netkiln.data.split_names import split_in
 from netkiln.text import whole_number
 
 _Row = tuple[Path, int, str, Path, str]  # list, line number, split, image, the rest of the line
@@ -50,7 +51,7 @@ def labels_of(path: Path, rows: list[_Row]) -> Dataset | None:
     numbers = [label for label in written if label is not None and label < limits.CLASSES.most]
     if not numbers or 2 * len(numbers) < len(rows):
         return None
-    classes = find_classes(_folder(path)) or Classes.numbered(max(numbers) + 1)
+    classes = find_classes(_folder(path), used=lambda: numbers) or Classes.numbered(max(numbers) + 1)
     indices = {number: index for index, number in enumerate(classes.ids or ())}
     samples = []
     for (file, number, split, image, rest), label in zip(rows, written, strict=True):

@@ -49,11 +49,16 @@ def infer_meaning(root: Path, pairs: Sequence[Pair], default: Classes | None = N
     """The classes, and the values or colours that stand for them, from the files in `root` and the masks."""
     masks = [mask for _, mask, _ in pairs]
     color_file = find_file([root], COLOR_FILES)
-    classes = read_colored_classes(color_file) if color_file else find_classes(root, darknet=False) or default
+    if color_file:
+        classes: Classes | None = read_colored_classes(color_file)
+    else:
+        classes = find_classes(root, darknet=False, used=lambda: _survey(masks).values - {0, _VOID_VALUE}) or default
     survey = _survey(masks[:: max(1, len(masks) // _PROBES)] if classes else masks)
     if classes is None and "camvid" in str(root.absolute()).lower() and max(survey.values, default=0) == 11:
         classes = Classes.listed(tuple(CAMVID))
-    if (classes is None or len(classes) <= 2) and not color_file and (code := _two_class_code(survey)):
+    # Two names are the background and the thing, unless their ids leave 0 out.
+    has_two = classes is None or len(classes) + (0 not in (classes.ids or (0,))) <= 2
+    if has_two and not color_file and (code := _two_class_code(survey)):
         names = ("background", *(classes.names if classes else ("foreground",)))[-2:]
         return Classes(names, (0, 1), classes.source if classes else None, named=classes is not None), code
     if classes and len(classes) == 1:

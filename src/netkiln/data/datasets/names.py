@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from netkiln.data.masks import Color
 from netkiln.data.paths import children, numbered_lines
 from netkiln.errors import DataError
 from netkiln.model.documents import read_yaml
-from netkiln.text import read_names, read_text
+from netkiln.model.names import read_class_names
+from netkiln.text import read_names, read_text, require_unicode
 
 NAME_FILES = ("classes.txt", "class_names.txt", "synset_words.txt", "labels.txt", "names.txt", "_darknet.labels")
 COLOR_FILES = ("class_dict.csv", "label_colors.txt", "labelmap.txt", "colors.txt", "colors.csv")
@@ -38,7 +39,6 @@ CAMVID: dict[str, Color] = {
 
 _CHANNEL = re.compile(r"(25[0-5]|2[0-4]\d|[01]?\d?\d)(\.0*)?")
 _COLOR_ADVICE = "Write a line for each class, as in: road,128,64,128"
-_NUMBERED = re.compile(r"(\d{1,18})(?:\s*[:,;=]\s*|\s+)(\S.*)")
 
 
 def voc_color(index: int) -> Color:
@@ -60,23 +60,28 @@ def find_file(folders: Iterable[Path], names: Sequence[str]) -> Path | None:
     return None
 
 
-def find_classes(*folders: Path, darknet: bool = True) -> Classes | None:
-    """The classes that a file in one of the folders lists. `darknet` also accepts a .names file."""
+def find_classes(
+    *folders: Path, darknet: bool = True, used: Callable[[], Collection[int]] | None = tuple
+) -> Classes | None:
+    """The classes that a file in one of the folders lists. `darknet` also accepts a .names file.
+
+    `used` gives the ids that the labels hold. It is None for labels that hold names, which need no ids.
+    """
     file = find_file(folders, (*NAME_FILES, "*.names") if darknet else NAME_FILES)
-    return read_classes(file) if file else None
+    if file is None:
+        return None
+    try:
+        return read_classes(file, None, used or tuple)
+    except DataError:
+        if used or not (names := read_names(file, DataError)):
+            raise
+        return Classes(names, None, file)
 
 
-def read_classes(file: Path) -> Classes:
-    """One name per line, in the order of their ids, or with an id before each name."""
-    names = read_names(file, DataError)
-    if not names:
+def read_classes(file: Path, count: int | None = None, used: Callable[[], Collection[int]] = tuple) -> Classes:
+    if not (names := read_class_names(file, DataError, count, used)):
         raise DataError(f"{file} names no classes")
-    numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
-    ids = tuple(int(match[1]) for match in numbered)
-    # Names such as "10 euro" and "20 euro" are not numbered; ids start at 0 or 1.
-    if len(set(ids)) == len(names) and min(ids) <= 1 and 2 * sum(number <= len(ids) for number in ids) > len(ids) + 1:
-        return Classes(tuple(match[2] for match in numbered), ids, file)
-    return Classes.listed(names, file)
+    return Classes(tuple(names.values()), tuple(names), file)
 
 
 def read_colored_classes(file: Path) -> Classes:
@@ -85,6 +90,7 @@ def read_colored_classes(file: Path) -> Classes:
     colors: list[Color] = []
     columns: list[int] = []
     for number, line in numbered_lines(file):
+        require_unicode(line, file, DataError, number)
         # CVAT writes name:r,g,b::
         try:
             fields = _fields(re.sub(r":(\d+,\d+,\d+):.*", r",\1", line))

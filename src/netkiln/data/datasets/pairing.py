@@ -1,13 +1,19 @@
 """Pairs images with their label files by name, wherever the two are kept."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
+from itertools import combinations
 from pathlib import Path
 
 from netkiln.data.datasets.base import Finding
 from netkiln.data.datasets.splits import split_of
 from netkiln.errors import DataError
+
+# How many of the folders above a file tell it from its namesakes.
+_DEPTH = 6
+_Names = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -33,28 +39,50 @@ def pair(
     for side, files in enumerate((images, labels)):
         for file in files:
             groups[split_of(file, root), stem(file).casefold()][side].append(file)
-    pairing = Pairing([], [], [])
-    for namesakes, candidates in groups.values():
-        taken = set()
-        for image in namesakes:
-            nearest = [label for label in _nearest(image, candidates) if image in _nearest(label, namesakes)]
-            if len(nearest) > 1:
-                raise DataError(
-                    f"{image} has two label files, {nearest[0]} and {nearest[1]}",
-                    "Move one set of labels out of the data set, or give a list file of images and labels.",
-                )
-            if nearest:
-                pairing.pairs.append((image, nearest[0]))
-                taken.add(nearest[0])
-            else:
-                pairing.lone_images.append(image)
-        pairing.lone_labels.extend(label for label in candidates if label not in taken)
-    return pairing
+    subsets = cache(lambda folder: _subsets(folder.relative_to(root).parts[-_DEPTH:]))
+    pairs = [found for sides in groups.values() for found in _partners(*sides, subsets)]
+    # A frame of clip1 that lacks its label does not get the label of a frame that clip2 lacks.
+    homes = {(image.parent, label.parent) for image, label in pairs}
+    clips = {name for left, right in homes for name in set(left.parts) & set(right.parts)}
+    crossed = {(left, right) for left, right in homes if _only(left, right) & clips and _only(right, left) & clips}
+    pairs = [(image, label) for image, label in pairs if (image.parent, label.parent) not in crossed]
+    taken = {file for found in pairs for file in found}
+    lone = ([file for sides in groups.values() for file in sides[side] if file not in taken] for side in (0, 1))
+    return Pairing(pairs, *lone)
 
 
-def _nearest(file: Path, others: list[Path]) -> list[Path]:
-    if len(others) < 2:
-        return others
-    shared = [len(set(file.parent.parts) & set(other.parent.parts)) for other in others]
-    most = max(shared)
-    return [other for other, count in zip(others, shared, strict=True) if count == most]
+def _only(folder: Path, other: Path) -> set[str]:
+    return set(folder.parts) - set(other.parts)
+
+
+def _subsets(names: _Names) -> list[_Names]:
+    """Largest first."""
+    return [chosen for size in range(len(names), -1, -1) for chosen in combinations(sorted(set(names)), size)]
+
+
+def _partners(
+    images: list[Path], labels: list[Path], subsets: Callable[[Path], list[_Names]]
+) -> Iterator[tuple[Path, Path]]:
+    """The namesakes that are each other's nearest. Looking up sets of folder names spares comparing all with all."""
+    if len(images) * len(labels) < 2:
+        yield from zip(images, labels, strict=False)
+        return
+    of_images, of_labels = ({names for file in side for names in subsets(file.parent)} for side in (images, labels))
+    shared = of_images & of_labels
+
+    def most_shared(file: Path) -> list[_Names]:
+        found = [names for names in subsets(file.parent) if names in shared]
+        return [names for names in found if len(names) == len(found[0])]
+
+    owners: dict[_Names, list[Path]] = defaultdict(list)
+    for label in labels:
+        for names in most_shared(label):
+            owners[names].append(label)
+    for image in images:
+        nearest = list(dict.fromkeys(label for names in most_shared(image) for label in owners[names][:2]))
+        if len(nearest) > 1:
+            raise DataError(
+                f"{image} has two label files, {nearest[0]} and {nearest[1]}",
+                "Move one set of labels out of the data set, or give a list file of images and labels.",
+            )
+        yield from ((image, label) for label in nearest)

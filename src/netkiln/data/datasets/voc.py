@@ -1,5 +1,7 @@
 """Pascal VOC: boxes in one XML file per image, and masks in SegmentationClass/."""
 
+import codecs
+import dataclasses
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -17,39 +19,65 @@ from netkiln.data.datasets.splits import apply_lists, split_of
 from netkiln.data.images import IMAGE_SUFFIXES
 from netkiln.data.paths import subfolders, walk
 from netkiln.errors import DataError
-from netkiln.text import read_text
+from netkiln.files import read_bytes
 
 
 def read_boxes(path: Path) -> Dataset | None:
     if not path.is_dir():
         return None
-    folders = subfolders(path)
-    files = list(walk(folders.get("annotations", path), {".xml"}))
-    if not files:
+    pairings = {}
+    for year in _years(path) or [path]:
+        folders = subfolders(year)
+        if files := list(walk(folders.get("annotations", year), {".xml"})):
+            pairings[year] = pair(path, walk(folders.get("jpegimages", year), IMAGE_SUFFIXES), files)
+    if not (paired := [xml for pairing in pairings.values() for _, xml in pairing.pairs]):
         return None
-    pairing = pair(path, walk(folders.get("jpegimages", path), IMAGE_SUFFIXES), files)
-    if not pairing.pairs:
-        return None
-    classes = find_classes(path) or _classes_in(files)
-    indices = {name.casefold(): index for index, name in enumerate(classes.names)}
-    samples = (Sample(image, split_of(image, path), partial(_read_truth, xml, indices)) for image, xml in pairing.pairs)
-    dataset = Dataset(path, "Pascal VOC boxes", "detect", classes, tuple(samples), pairing.findings("XML file"))
-    return apply_lists(dataset, _lists(path, "main"))
+    lone = [xml for pairing in pairings.values() for xml in pairing.lone_labels]
+    classes = find_classes(path, *pairings, used=None) or _classes_in(sorted({*paired, *lone}))
+    read = partial(_read_truth, {name.casefold(): index for index, name in enumerate(classes.names)})
+    parts = []
+    for year, pairing in pairings.items():
+        samples = tuple(Sample(image, split_of(image, path), partial(read, xml)) for image, xml in pairing.pairs)
+        part = Dataset(path, "Pascal VOC boxes", "detect", classes, samples, pairing.findings("XML file"))
+        parts.append(apply_lists(part, _lists(year, "main")))
+    return _joined(parts)
 
 
 def read_masks(path: Path) -> Dataset | None:
-    folders = subfolders(path)
-    if "segmentationclass" not in folders or "jpegimages" not in folders:
+    pairings = {
+        year: pair(path, *(walk(folders[name], IMAGE_SUFFIXES) for name in ("jpegimages", "segmentationclass")))
+        for year in _years(path)
+        if "segmentationclass" in (folders := subfolders(year))
+    }
+    if not pairings:
         return None
-    masks = walk(folders["segmentationclass"], IMAGE_SUFFIXES)
-    pairing = pair(path, walk(folders["jpegimages"], IMAGE_SUFFIXES), masks)
-    pairs = [(image, mask, split_of(image, path)) for image, mask in pairing.pairs]
+    pairs = {year: [(*both, split_of(both[0], path)) for both in pairing.pairs] for year, pairing in pairings.items()}
     # Others borrow the layout for their own classes, so VOC's names need VOC's name on the folder.
-    is_voc = re.search(r"voc_?20\d\d", path.resolve().name.lower())
-    meaning = infer_meaning(path, pairs, Classes.listed(("background", *VOC)) if is_voc else None)
-    # Most of VOC's images have no mask. One that a list names is reported with that list.
-    dataset = mask_dataset(path, "Pascal VOC masks", pairs, without_image(pairing.lone_labels), meaning)
-    return apply_lists(dataset, _lists(path, "segmentation"))
+    is_voc = all(re.search(r"voc_?20\d\d", year.resolve().name.lower()) for year in pairings)
+    home = next(iter(pairings)) if len(pairings) == 1 else path
+    default = Classes.listed(("background", *VOC)) if is_voc else None
+    meaning = infer_meaning(home, [entry for part in pairs.values() for entry in part], default)
+    parts = []
+    for year, pairing in pairings.items():
+        # Most of VOC's images have no mask. One that a list names is reported with that list.
+        part = mask_dataset(path, "Pascal VOC masks", pairs[year], without_image(pairing.lone_labels), meaning)
+        parts.append(apply_lists(part, _lists(year, "segmentation")))
+    return _joined(parts)
+
+
+def _years(path: Path, depth: int = 3) -> list[Path]:
+    """The folder itself if it has JPEGImages, or else those inside that have, as VOCdevkit has one for each year."""
+    folders = subfolders(path)
+    if "jpegimages" in folders:
+        return [path]
+    inner = [(folder, depth - 1 if name.startswith("voc") else 0) for name, folder in folders.items() if depth]
+    return [year for folder, left in inner for year in _years(folder, left)]
+
+
+def _joined(parts: list[Dataset]) -> Dataset:
+    samples = tuple(sample for part in parts for sample in part.samples)
+    findings = tuple(finding for part in parts for finding in part.findings)
+    return dataclasses.replace(parts[0], samples=samples, findings=findings)
 
 
 def _lists(root: Path, kind: str) -> Path:
@@ -72,6 +100,22 @@ def _classes_in(files: list[Path]) -> Classes:
 
 def _parse(file: Path) -> Element:
     """The XML tree, with each element's line as an attribute."""
+    raw = read_bytes(file, DataError, within=limits.LABEL_FILE).removeprefix(codecs.BOM_UTF8)
+    # Nothing may come before the declaration, so blank lines above it move below it.
+    raw = re.sub(rb"\A(\s++)(<\?xml[^>]*+>)", rb"\2\1", raw)
+    try:
+        try:
+            return _tree(raw, file)
+        except ValueError:
+            # expat leaves encodings of several bytes, such as GBK and Shift-JIS, to its caller.
+            declared = re.search(rb"""encoding\s*=\s*["']([\w.-]+)""", raw)
+            return _tree(raw.decode(declared[1].decode() if declared else "utf-8"), file)
+    except (expat.ExpatError, ValueError, LookupError) as cause:
+        advice = "" if raw.isascii() else ". If it is in another encoding than it declares, save as UTF-8"
+        raise DataError(f"{file} is not valid XML: {cause}{advice}") from cause
+
+
+def _tree(content: bytes | str, file: Path) -> Element:
     builder, parser = TreeBuilder(), expat.ParserCreate()
     opened: list[Element] = []
 
@@ -87,12 +131,7 @@ def _parse(file: Path) -> Element:
     parser.EndElementHandler = lambda _: builder.end(opened.pop().tag)
     parser.EntityDeclHandler = refuse_entity
     parser.CharacterDataHandler = builder.data
-    # The text is decoded already, and a blank line above the declaration would be an error.
-    text = re.sub(r"<\?xml[^>\n]*\?>", "", read_text(file, DataError, within=limits.LABEL_FILE), count=1)
-    try:
-        parser.Parse(text, True)
-    except expat.ExpatError as cause:
-        raise DataError(f"{file} is not valid XML: {cause}") from cause
+    parser.Parse(content, True)
     return builder.close()
 
 
@@ -104,7 +143,7 @@ def _number(element: Element, child: str) -> float:
     return float(_text(element, child).replace(",", "."))
 
 
-def _read_truth(file: Path, indices: Mapping[str, int], size: Size) -> Truth:
+def _read_truth(indices: Mapping[str, int], file: Path, size: Size) -> Truth:
     try:
         root = _parse(file)
     except DataError as error:
@@ -115,7 +154,8 @@ def _read_truth(file: Path, indices: Mapping[str, int], size: Size) -> Truth:
         stated = round(_number(root, "size/width")), round(_number(root, "size/height"))
     except (ValueError, OverflowError):
         stated = 0, 0
-    return checked_pixel_boxes(file, [_box(file, item, indices) for item in root.findall("object")], stated, size)
+    boxes = [_box(file, item, indices) for item in root.findall("object")]
+    return checked_pixel_boxes(file, boxes, stated, size, first=1)
 
 
 def _box(file: Path, item: Element, indices: Mapping[str, int]) -> WrittenBox | Finding:

@@ -1,7 +1,8 @@
 """YOLO text, found through Darknet's .data, Ultralytics' data.yaml, a list of images, or the folders alone."""
 
+import dataclasses
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,16 @@ from netkiln import limits
 from netkiln.data.datasets.base import UNSPLIT, Classes, Dataset, Finding, Sample, faulty, given_label
 from netkiln.data.datasets.names import COLOR_FILES, NAME_FILES, find_classes, read_classes, read_fields, yaml_files
 from netkiln.data.datasets.pairing import pair, without_image
-from netkiln.data.datasets.splits import apply_lists, is_split, split_in, split_of
-from netkiln.data.datasets.yolo_labels import count_classes, no_labels, read_truth
-from netkiln.data.images import IMAGE_SUFFIXES, LIST_SUFFIXES, listed_image, require_some_image
+from netkiln.data.datasets.splits import SCORED, apply_lists, split_of
+from netkiln.data.datasets.yolo_labels import no_labels, read_truth, used_classes
+from netkiln.data.datasets.yolo_sources import SPLIT_KEYS, images_of, listed, ultralytics_sources
+from netkiln.data.images import IMAGE_SUFFIXES, LIST_SUFFIXES, require_some_image
 from netkiln.data.paths import children, exists, is_folder, locate, numbered_lines, walk
+from netkiln.data.split_names import is_split, split_in
 from netkiln.errors import DataError
 from netkiln.text import whole_number
 
 _Entry = tuple[Path, Path | None, str]  # image, label file, split
-_NOTHING = (None, "", "null", "~")
 
 
 def read_darknet(path: Path) -> Dataset | None:
@@ -28,30 +30,28 @@ def read_darknet(path: Path) -> Dataset | None:
     file = files[0]
     rows = (re.sub(r"\s[#;].*", "", line).partition("=") for _, line in numbered_lines(file))
     fields = {key.strip().lower(): value.strip() for key, _, value in rows}
-    images, findings = _listed(file, [(key, fields[key]) for key in ("train", "valid", "test") if fields.get(key)])
+    listing = listed(file, [(key, fields[key], locate(fields[key], file)) for key in SPLIT_KEYS if fields.get(key)])
+    entries = _with_labels(listing.images)
     names = fields.get("labels") or fields.get("names")
     names_file = locate(names, file) if names else None
     if names and not names_file:
         raise DataError(f"{file} names its classes in {names}, which does not exist")
-    classes = _counted(file, read_classes(names_file) if names_file else None, fields.get("classes"))
-    entries = _with_labels(images)
+    count = _count(file, fields.get("classes"))
+    classes = _counted(file, read_classes(names_file, count, partial(_used, entries)) if names_file else None, count)
     if classes and "labels" in fields and not any(label for _, label, _ in entries):
-        samples = tuple(_classified(image, split, classes) for image, split in images)
-        return Dataset(file, "Darknet classes", "classify", classes, samples, tuple(findings))
-    return _dataset(file, entries, classes, [*findings, *_unused_labels(entries)])
+        samples = tuple(_classified(image, split, classes) for image, split in listing.images)
+        return listing.noted_in(Dataset(file, "Darknet classes", "classify", classes, samples))
+    return listing.noted_in(_dataset(file, entries, classes, _unused_labels(entries)))
 
 
 def read_ultralytics(path: Path) -> Dataset | None:
     for file in yaml_files(path):
         fields = read_fields(file)
-        if ("names" in fields or "nc" in fields) and ("train" in fields or "val" in fields):
-            root = locate(str(fields.get("path", "")), file)
-            parts = [(key, fields.get(key)) for key in ("train", "val", "valid", "test")]
-            written = [(key, str(one)) for key, value in parts for one in _as_list(value) if one not in _NOTHING]
-            images, findings = _listed(file, written, [root] if root else [])
-            classes = _counted(file, _yaml_classes(file, fields.get("names")), fields.get("nc"))
-            entries = _with_labels(images)
-            return _dataset(file, entries, classes, [*findings, *_unused_labels(entries)], "kpt_shape" in fields)
+        if ("names" in fields or "nc" in fields) and fields.keys() & SPLIT_KEYS:
+            listing = listed(file, ultralytics_sources(file, fields))
+            classes = _counted(file, _yaml_classes(file, fields.get("names")), _count(file, fields.get("nc")))
+            entries = _with_labels(listing.images)
+            return listing.noted_in(_dataset(file, entries, classes, _unused_labels(entries), "kpt_shape" in fields))
     return None
 
 
@@ -68,38 +68,52 @@ def read_plain(path: Path) -> Dataset | None:
         entries = [(image, label, split_of(image, path)) for image, label in sorted(found) if image.parent in homes]
         label_homes = dict.fromkeys(label.parent for _, label in pairing.pairs)
         lone = [label for label in pairing.lone_labels if label.parent != path or path in label_homes]
-        classes = find_classes(path, path / "labels", *label_homes)
+        classes = find_classes(path, path / "labels", *label_homes, used=partial(_used, entries))
         return apply_lists(_dataset(path, entries, classes, without_image(lone)), path)
     if path.suffix.lower() not in LIST_SUFFIXES:
         return None
-    entries = _with_labels([(image, split_in(path.stem) or UNSPLIT) for image in _images_of(path)])
-    return _dataset(path, entries, find_classes(path.parent), ()) if any(label for _, label, _ in entries) else None
+    entries = _with_labels([(image, split_in(path.stem) or UNSPLIT) for image in images_of(path)])
+    if not any(label for _, label, _ in entries):
+        return None
+    return _dataset(path, entries, find_classes(path.parent, used=partial(_used, entries)), ())
 
 
 def _dataset(
     path: Path, entries: list[_Entry], classes: Classes | None, findings: Iterable[Finding], keypoints: bool = False
 ) -> Dataset:
-    labels = [label for _, label, _ in entries if label]
-    if not labels:
+    labelled = {split for _, label, split in entries if label}
+    if not labelled:
         require_some_image(path, [image for image, _, _ in entries])
         raise DataError(
             f"{path}: none of its {len(entries):,} images has a label file",
             f"For {entries[0][0]}, that is a .txt of the same name beside it, or under labels/ in place of images/.",
         )
-    classes = classes or Classes.numbered(count_classes(labels))
-    if classes.ids != tuple(range(len(classes))):
-        raise DataError(f"{classes.source}: YOLO's classes are numbered from 0, without gaps")
+    classes = classes or Classes.numbered(max(_used(entries), default=0) + 1)
+    if classes.ids and classes.ids[0] and 0 in _used(entries):
+        raise DataError(f"{classes.source} numbers its classes from {classes.ids[0]}, and the label files from 0")
+    classes = _without_gaps(classes)
     samples = (
         Sample(
             image, split, partial(read_truth, label, len(classes), keypoints) if label else partial(no_labels, image)
         )
         for image, label, split in entries
     )
-    return Dataset(path, "YOLO text", "detect", classes, tuple(samples), tuple(findings))
+    # Each box that a model finds there would count as false.
+    bare = {split: image for image, _, split in entries if split in SCORED and split not in labelled}
+    absent = {split: f"no image there has a label file, such as {image}" for split, image in bare.items()}
+    return Dataset(path, "YOLO text", "detect", classes, tuple(samples), tuple(findings), absent)
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _used(entries: list[_Entry]) -> set[int]:
+    return used_classes(label for _, label, _ in entries if label)
+
+
+def _without_gaps(classes: Classes) -> Classes:
+    """A label file's class is an index, so an id without a name becomes a class that goes by its number."""
+    names = dict(zip(classes.ids or range(len(classes)), classes.names, strict=True))
+    ids = range(max(names, default=-1) + 1)
+    limits.CLASSES.check(len(ids), str(classes.source), error=DataError)
+    return dataclasses.replace(classes, names=tuple(names.get(at, str(at)) for at in ids), ids=tuple(ids))
 
 
 def _yaml_classes(file: Path, names: Any) -> Classes | None:
@@ -110,41 +124,25 @@ def _yaml_classes(file: Path, names: Any) -> Classes | None:
     if not names:
         return None
     # A class left without a name goes by its number.
-    listed = (" ".join(str(name).split()) or str(index) for index, name in enumerate(_as_list(names)))
-    return Classes.listed(tuple(listed), file)
+    names = names if isinstance(names, list) else [names]
+    return Classes.listed(tuple(" ".join(str(name).split()) or str(at) for at, name in enumerate(names)), file)
 
 
-def _counted(file: Path, classes: Classes | None, count: Any) -> Classes | None:
+def _count(file: Path, written: Any) -> int | None:
+    if (count := whole_number(str(written))) is not None:
+        limits.CLASSES.check(count, file, f"It says that there are {count:,}.", error=DataError)
+    return count
+
+
+def _counted(file: Path, classes: Classes | None, count: int | None) -> Classes | None:
     """The classes, held against the number of them that the file states."""
-    if (number := whole_number(str(count))) is None:
-        return classes
-    limits.CLASSES.check(number, file, f"It says that there are {number:,}.", error=DataError)
-    if classes and len(classes) != number:
-        raise DataError(f"{file} says that there are {count} classes, and {classes.source} names {len(classes)}")
-    return classes or Classes.numbered(number)
-
-
-def _images_of(source: Path) -> list[Path]:
-    if source.is_dir():
-        return list(walk(source, IMAGE_SUFFIXES))
-    return [listed_image(line, source)[0] for _, line in numbered_lines(source)]
-
-
-def _listed(
-    file: Path, parts: list[tuple[str, str]], bases: Sequence[Path] = ()
-) -> tuple[list[tuple[Path, str]], list[Finding]]:
-    """The images of each (split, folder or list) that `file` names."""
-    images, findings = [], []
-    for key, written in parts:
-        if source := locate(written, file, bases):
-            found = _images_of(source)
-            images += [(image, split_in(key) or key) for image in found]
-            findings += [] if found else [Finding(file, "missing", f"{key} is {written}, which holds no images")]
-        else:
-            findings.append(Finding(file, "missing", f"{key} is {written}, which does not exist"))
-    if not images:
-        raise DataError(f"{file} leads to no images", *(finding.problem for finding in findings))
-    return images, findings
+    if count is None or classes is None:
+        return classes if count is None else Classes.numbered(count)
+    filled = _without_gaps(classes)
+    if len(filled) != count:
+        ids = "" if len(filled) == len(classes) else f", with ids up to {len(filled) - 1}"
+        raise DataError(f"{file} says that there are {count} classes, and {classes.source} names {len(classes)}{ids}")
+    return filled
 
 
 def _with_labels(images: list[tuple[Path, str]]) -> list[_Entry]:

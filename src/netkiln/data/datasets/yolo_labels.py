@@ -27,10 +27,9 @@ def no_labels(image: Path, size: Size) -> Truth:
     return Truth(findings=(Finding(image, "missing", "has no label file, so it counts as empty", fatal=False),))
 
 
-def count_classes(files: Iterable[Path]) -> int:
-    """One more than the largest class number, for a data set that does not name its classes."""
+def used_classes(files: Iterable[Path]) -> set[int]:
     truths = (read_truth(file, limits.CLASSES.most, False, (1, 1)) for file in files)
-    return max((box.index for truth in truths for box in truth.boxes), default=0) + 1
+    return {box.index for truth in truths for box in truth.boxes}
 
 
 def _numbers(line: str) -> list[float]:

@@ -8,7 +8,7 @@ from netkiln import limits
 from netkiln.data.ini.sections import Entry, Ini, Section
 from netkiln.data.ini.templates import Line, Templates
 from netkiln.errors import ModelError, warn
-from netkiln.text import read_text
+from netkiln.text import UNDECODED, read_text
 
 _HEADER = re.compile(r"\[([^\]]*)\](.*)")
 _BEFORE_COMMENT = re.compile(r'(?:"[^"]*"|[^;#])*+')
@@ -54,6 +54,8 @@ class _Parser:
 
     def _open(self, name: str, bases: list[str], place: str, parent: Section | None) -> Section:
         sections = self.ini.sections
+        if UNDECODED.search(name):
+            raise ModelError(f"{place}: the section's name is not Unicode text", "Open the file, and save as UTF-8.")
         if name in sections:
             raise ModelError(f"{place}: the section [{name}] exists already, from {sections[name].place}")
         # For ${PREV_SECTION_NAME}, the section that includes a template does not count.

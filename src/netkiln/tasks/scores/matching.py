@@ -1,5 +1,6 @@
 """Which of the data's classes each of a model's classes is: by name, else by id, and never by a folder's rank."""
 
+import difflib
 import re
 import unicodedata
 from collections import defaultdict
@@ -8,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from netkiln.data.datasets import Dataset
-from netkiln.errors import DataError, warn
+from netkiln.errors import DataError
 from netkiln.model.graph import Array
 
 _SYNONYMS = {
@@ -17,6 +18,7 @@ _SYNONYMS = {
     "motorbike": "motorcycle",
     "sofa": "couch",
     "tvmonitor": "tv",
+    "hairdrier": "hairdryer",
     # CamVid and Cityscapes
     "pavement": "sidewalk",
     "tree": "vegetation",
@@ -24,6 +26,7 @@ _SYNONYMS = {
     "pedestrian": "person",
     "bicyclist": "rider",
 }
+_NONE = ("background", "???")
 _WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
 _ADVICE = "Give --labels: a file that names the model's classes in its own order, spelled as the data spells them."
 
@@ -52,14 +55,15 @@ def match_classes(model: str, labels: Sequence[str], dataset: Dataset, *, named:
     if named and (classes.named or set(classes.names) <= set(labels)):
         to_data = _by_name(labels, classes.names)
         if any(index >= 0 and _plain(label) != "background" for label, index in zip(labels, to_data, strict=True)):
-            return _completed(to_data, model, labels, classes.names)
+            _refuse_misspellings(to_data, model, labels, dataset)
+            return to_data
         if not all(label.isdecimal() for label in labels):
             raise DataError(
                 f"{dataset.path} and {model} have no class in common",
                 f"The data has {some(classes.names)}; the model has {some(labels)}.",
                 _ADVICE,
             )
-    return _by_id(model, len(labels), dataset)
+    return _by_id(model, labels, dataset)
 
 
 def some(names: Sequence[str], count: int = 5) -> str:
@@ -81,16 +85,23 @@ def _by_name(labels: Sequence[str], names: Sequence[str]) -> Array:
     return to_data
 
 
-def _completed(to_data: Array, model: str, labels: Sequence[str], names: Sequence[str]) -> Array:
-    """Two lists of one length that agree nearly everywhere are the same list, spelled differently in places."""
-    order, left = np.arange(len(labels)), np.flatnonzero(to_data < 0).tolist()
-    if len(labels) != len(names) or not 0 < len(left) <= len(labels) / 4 or (to_data != order).sum() > len(left):
-        return to_data
-    warn(f"{model}: by their place in the lists, {some([f'{labels[at]} is taken as {names[at]}' for at in left], 3)}")
-    return order
+def _refuse_misspellings(to_data: Array, model: str, labels: Sequence[str], dataset: Dataset) -> None:
+    """Like names at one place of two lists may be one class or two, and the score differs with the choice."""
+    names, matched = dataset.classes.names, set(to_data.tolist())
+    left = (
+        [at for at in range(len(labels)) if to_data[at] < 0 and at not in matched] if len(labels) == len(names) else []
+    )
+    alike = [at for at in left if difflib.SequenceMatcher(None, _plain(labels[at]), _plain(names[at])).ratio() >= 0.7]
+    if pairs := some([f"{labels[at]} and {names[at]}" for at in alike], 3):
+        raise DataError(
+            f"{model} and {dataset.path} may spell classes differently: {pairs}",
+            _ADVICE,
+            "If they are different classes, give the model's a name that is plainly different.",
+        )
 
 
-def _by_id(model: str, count: int, dataset: Dataset) -> Array:
+def _by_id(model: str, labels: Sequence[str], dataset: Dataset) -> Array:
+    count = len(labels)
     classes, ids = dataset.classes, dataset.classes.ids
     if ids is None:
         raise DataError(f"{model} has no class names, and {dataset.path} has only names, in no order", _ADVICE)
@@ -99,12 +110,15 @@ def _by_id(model: str, count: int, dataset: Dataset) -> Array:
         return np.argsort(ids)
     # Masks without a list of names may end in a void class, as CamVid's do.
     ends_in_void = dataset.task == "segment" and not classes.named and max(ids) == count
-    if (max(ids) >= count and not ends_in_void) or (count, len(ids)) == (1001, 1000):
+    # A model may have one class past the data's: a mask's void, or one that unnamed data happens not to show.
+    # But that class may also be a background in front, which would shift all the others.
+    may_shift = (
+        dataset.task != "segment" and 0 in ids and (classes.named or count == 1001 or _plain(labels[0]) in _NONE)
+    )
+    if (max(ids) >= count and not ends_in_void) or count > max(ids) + (1 if may_shift else 2):
         raise DataError(
             f"{dataset.path} has {len(ids):,} classes, numbered {min(ids)} to {max(ids)}, and {model} has {count:,}",
             _ADVICE if classes.named else "Name the classes of both: classes.txt in the data set, and --labels.",
         )
-    if count > max(ids) + 2:
-        warn(f"{model} has {count:,} classes and {dataset.path} has {len(ids):,}; they are matched by number alone")
     indices = {number: index for index, number in enumerate(ids)}
     return np.array([indices.get(number, -1) for number in range(count)])
