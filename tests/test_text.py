@@ -6,6 +6,7 @@ import os
 import pytest
 
 import netkiln
+from netkiln import formats
 from netkiln.data.datasets import open_dataset
 from netkiln.data.images import find_images
 from netkiln.errors import DataError, NetkilnError
@@ -76,12 +77,10 @@ DESCRIPTIONS = {
 @pytest.mark.filterwarnings("ignore::netkiln.errors.NetkilnWarning")
 @pytest.mark.parametrize("name", DESCRIPTIONS)
 def test_a_description_with_such_a_comment_is_stored_and_written_back(tmp_path, name):
-    from netkiln.formats import write_model
-
     netkiln.load(save(tmp_path / name, DESCRIPTIONS[name].replace("NOTE", "行人").encode("gbk"))).save(
         tmp_path / "a.onnx"
     )
-    write_model(netkiln.load(tmp_path / "a.onnx"), tmp_path / "out" / name)
+    formats.write(netkiln.load(tmp_path / "a.onnx"), tmp_path / "out" / name)
     assert netkiln.load(tmp_path / "out" / name).output_shapes == netkiln.load(tmp_path / name).output_shapes
 
 
