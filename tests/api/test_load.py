@@ -6,7 +6,7 @@ import pytest
 
 import netkiln
 from netkiln.api.load import require_weights
-from netkiln.errors import ModelError, NetkilnError, NetkilnWarning, UsageError
+from netkiln.errors import ModelError, NetkilnError, UsageError
 from netkiln.model import Card, Decoding, GraphBuilder, Preprocessing
 
 from support.onnx_text import onnx_model, saved, weights
@@ -20,11 +20,10 @@ def classifier(channels=3):
 
 
 def test_nothing_is_guessed():
-    assert netkiln.load(classifier()).card == Card()
-    with pytest.raises(UsageError, match="--std 255"):
-        netkiln.load(classifier(), resize="crop")
-    with pytest.warns(NetkilnWarning, match="unscaled"):
-        netkiln.load(classifier(), channels="bgr")
+    assert netkiln.load(classifier()).card == Card(task="raw")
+    for flags in ({"resize": "crop"}, {"channels": "bgr"}):
+        with pytest.raises(UsageError, match="does not say how its pixels are scaled"):
+            netkiln.load(classifier(), **flags)
 
 
 def test_a_network_of_one_channel_takes_grey():
@@ -42,7 +41,7 @@ def test_arguments_override_the_card_which_overrides_the_model(name, text, tmp_p
     (tmp_path / name).write_text(text, encoding="utf-8")
     model = netkiln.load(classifier(), task="segment", labels=["a", "b"], std=9)
     card = netkiln.load(model, card=tmp_path / name, resize="letterbox").card
-    expected = Preprocessing(mean=(1, 2, 3), resize="letterbox")
+    expected = Preprocessing(mean=(1, 2, 3), std=(9,), resize="letterbox")
     assert card == Card(task="classify", labels=("a", "b"), preprocessing=expected)
 
 
@@ -51,16 +50,11 @@ def test_labels_come_from_a_file_as_people_save_it(tmp_path):
     assert netkiln.load(classifier(), labels=tmp_path / "labels.txt").card.labels == ("cat", "big dog")
 
 
-def test_labels_of_the_wrong_count_warn_or_are_refused():
-    with pytest.warns(NetkilnWarning, match="3 labels.*2 scores"):
+def test_labels_of_the_wrong_count_are_refused():
+    with pytest.raises(UsageError, match="3 labels, and net has 2 classes"):
         netkiln.load(classifier(), labels=["a", "b", "c"])
-    with pytest.raises(UsageError, match="detects 80 classes"):
+    with pytest.raises(UsageError, match="has 80 classes"):
         netkiln.load(classifier(), labels=["a"], card=Card(decoding=Decoding(layout="yolox", classes=80)))
-
-
-def test_imagenet_statistics_given_as_fractions_are_pointed_out():
-    with pytest.warns(NetkilnWarning, match="0-255 units"):
-        netkiln.load(classifier(), mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_a_mismatch_is_exit_1(cli, tmp_path, monkeypatch):
     assert report["verification"]["error"] == pytest.approx(1e-3, rel=0.01)
 
 
-def test_without_a_network_seeded_weights_stand_in(cli, tmp_path, monkeypatch):
+def test_without_a_network_seeded_weights_stand_in_only_if_asked(cli, tmp_path, monkeypatch):
     create = zoo.create
 
     def offline(name, options, pretrained=True):
@@ -42,9 +42,11 @@ def test_without_a_network_seeded_weights_stand_in(cli, tmp_path, monkeypatch):
         return create("unet-8", options)
 
     monkeypatch.setattr(zoo, "create", offline)
-    outcome = cli("build", "resnet18", "--size", "16x16", "--target", "portable", "-o", tmp_path)
+    arguments = ("build", "resnet18", "--size", "16x16", "--target", "portable", "-o", tmp_path)
+    assert cli(*arguments).code == 2 and not any(tmp_path.iterdir())
+    outcome = cli(*arguments, "--random-weights")
     assert outcome.code == 0, outcome.err
-    assert "seeded weights instead" in outcome.err and "(seeded weights)" in outcome.out
+    assert "(seeded weights)" in outcome.out
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])

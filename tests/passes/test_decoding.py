@@ -49,19 +49,19 @@ def test_distance_nms_becomes_plain_with_a_warning():
 
 @pytest.mark.parametrize("last", [(), [("Softmax", {})]])
 def test_a_classifier_gives_probabilities(last):
-    model = fixed_model([np.log(np.float32([[1, 3, 4]]))], last=last)
+    model = fixed_model([np.log(np.float32([[1, 3, 4]]))], Card(task="classify"), last)
     np.testing.assert_allclose(ReferenceEngine(append_decoding(model))(INPUT)[0], [[0.125, 0.375, 0.5]], 1e-6)
 
 
 def test_probabilities_that_the_graph_does_not_show_get_no_second_softmax():
-    model = fixed_model([np.float32([[0.125, 0.375, 0.5]])])
+    model = fixed_model([np.float32([[0.125, 0.375, 0.5]])], Card(task="classify"))
     np.testing.assert_array_equal(ReferenceEngine(append_decoding(model))(INPUT)[0], [[0.125, 0.375, 0.5]])
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 64, 96), (1, 64, 96, 4), (1, 1, 64, 96)])
 def test_a_segmenter_gives_its_mask(shape):
     maps = np.random.default_rng(0).normal(size=shape).astype(np.float32)
-    engine = ReferenceEngine(append_decoding(fixed_model([maps], Card(preprocessing=Preprocessing()))))
+    engine = ReferenceEngine(append_decoding(fixed_model([maps], Card(task="segment", preprocessing=Preprocessing()))))
     expected = maps.argmax(axis=shape.index(4)) if 4 in shape else maps[0] > 0
     np.testing.assert_array_equal(engine(INPUT)[0], expected)
     np.testing.assert_array_equal(engine.predict(photo(*SIZE)).mask, expected[0])

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from netkiln.engines.reference import ReferenceEngine
-from netkiln.errors import ModelError, NetkilnWarning, UsageError
+from netkiln.errors import ModelError, UsageError
 from netkiln.model import Card, Preprocessing
 
 from support.heads import fixed_model, photo
@@ -13,8 +13,8 @@ SOFTMAX = np.exp(LOGITS[0]) / np.exp(LOGITS).sum()
 MAPS = np.random.default_rng(0).normal(size=(1, 5, 16, 24)).astype(np.float32)
 
 
-def predict(output, last=(), size=(192, 128), score=None, preprocessing=None, **card):
-    model = fixed_model([output], Card(preprocessing=preprocessing or Preprocessing(), **card), last)
+def predict(output, last=(), size=(192, 128), score=None, preprocessing=None, task="classify", **card):
+    model = fixed_model([output], Card(task=task, preprocessing=preprocessing or Preprocessing(), **card), last)
     return ReferenceEngine(model).predict(photo(*size), score=score)
 
 
@@ -49,12 +49,9 @@ def test_a_lone_logit_stands_for_two_classes():
     assert (first.label, second.label, second.score) == ("other", "cracked", pytest.approx(0.25))
 
 
-def test_labels_of_the_wrong_length_are_reported():
-    with pytest.warns(NetkilnWarning, match="7 classes but 1 labels"):
-        assert predict(LOGITS, labels=("a",)).classes[0].label == "1"
-    with pytest.warns(NetkilnWarning, match="class 0 is the background"):
-        prediction = predict(np.eye(1, 1001, 1, np.float32), labels=tuple(f"c{index}" for index in range(1000)))
-    assert prediction.classes[0].label == "c0"
+def test_labels_of_the_wrong_length_are_refused():
+    with pytest.raises(UsageError, match="7 classes and 1 labels"):
+        predict(LOGITS, labels=("a",))
 
 
 @pytest.mark.parametrize(("value", "fault"), [(np.nan, "NaN"), (np.inf, "infinity")])
@@ -110,8 +107,12 @@ def test_many_classes_get_a_wider_mask():
 
 @pytest.mark.parametrize(
     ("output", "task", "message"),
-    [(MAPS, "classify", "not a score for each class"), (LOGITS, "segment", "not a mask"), (MAPS, None, "Add --task")],
+    [
+        (MAPS, "classify", "not a score for each class"),
+        (LOGITS, "segment", "not a mask"),
+        (MAPS, None, "what its task is"),
+    ],
 )
 def test_outputs_that_do_not_fit_the_task_are_refused(output, task, message):
     with pytest.raises(UsageError, match=message):
-        predict(output, task=task)
+        predict(output, task=task).boxes

@@ -53,7 +53,7 @@ def test_ultralytics_metadata_fills_the_card_of_the_whole_graph_only():
     onnx.helper.set_model_props(proto, {"task": "detect", "stride": "32", "names": "{0: 'cat', 1: 'dog'}"})
     card = netkiln.load(proto).card
     assert (card.labels, card.decoding.layout) == (("cat", "dog"), "yolov8")
-    assert netkiln.load(proto, outputs=["c"]).card == Card(preprocessing=card.preprocessing)
+    assert netkiln.load(proto, outputs=["c"]).card == Card(task="raw", preprocessing=card.preprocessing)
 
 
 def test_weights_listed_as_inputs_stale_shapes_and_unsorted_nodes():
@@ -162,7 +162,9 @@ def test_our_own_file_comes_back_whole(tmp_path):
     graph = netkiln.load(onnx_model(IMAGE, "[conv] c = Conv(x, w); y = Relu(c)", w=KERNEL)).graph
     graph[0].metadata_props[MISSING] = "weights"
     graph.metadata_props["note"] = "kept"
-    model = Model(graph, Card(task="segment", labels=("a", "é", "c", "d")), Source("darknet", "[net]\n"))
+    model = Model(
+        graph, Card(task="segment", labels=("a", "é", "c", "d")).credited("card"), Source("darknet", "[net]\n")
+    )
     model.save(tmp_path / "a.onnx")
     again = netkiln.load(tmp_path / "a.onnx")
     assert again.to_proto() == model.to_proto()

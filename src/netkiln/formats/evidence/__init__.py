@@ -83,6 +83,9 @@ def _settle_photos(model: Model, found: _Findings) -> None:
         found.add("graph", read_scaling(model.graph.inputs[0]))
     if not found.has("preprocessing"):
         return
+    # A Card that asks for BGR and no scale describes OpenCV's own bytes.
+    if (claims.get("preprocessing.channels"), found.origins.get("preprocessing.channels")) == ("bgr", "card"):
+        found.add("card", {} if claims.keys() & _SCALE else {"preprocessing.mean": (0,), "preprocessing.std": (1,)})
     if not claims.keys() & _SCALE:
         raise unknown_scale(model)
     if channels := {1: "gray", 4: "rgba"}.get(shapes[0][1]):
