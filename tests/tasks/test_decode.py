@@ -115,4 +115,4 @@ def test_many_classes_get_a_wider_mask():
 )
 def test_outputs_that_do_not_fit_the_task_are_refused(output, task, message):
     with pytest.raises(UsageError, match=message):
-        predict(output, task=task).boxes
+        assert predict(output, task=task).boxes

@@ -63,4 +63,6 @@ def search_preprocessing(exam: Exam, samples: Sequence[Sample]) -> tuple[Preproc
 def _as_flags_give(model: Model, choice: Preprocessing) -> Preprocessing:
     """With the padding that a recognised family of detectors gets."""
     flags = {f"preprocessing.{name}": getattr(choice, name) for name in ("channels", "mean", "std", "resize")}
+    # Every convention is in 0-255 units, also for deeper photos.
+    flags["preprocessing.white_level"] = choice.white_level or "auto"
     return preprocessing_of(settle(model, [("flags", flags)]))

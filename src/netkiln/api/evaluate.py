@@ -4,7 +4,7 @@ from netkiln.analysis.evaluate import AP_BOXES, AP_SCORE, Evaluation, Exam, spre
 from netkiln.analysis.evaluate_search import search_preprocessing
 from netkiln.api.engine_for import engine_for, model_of
 from netkiln.api.limits import warn_of_unused_limits
-from netkiln.data.datasets import Dataset, open_dataset
+from netkiln.data.datasets import HELD_OUT, Dataset, open_dataset
 from netkiln.data.datasets.splits import held_out, select
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, UsageError, warn
@@ -42,7 +42,7 @@ def evaluate(
         raise UsageError(f"--limit {limit} must be at least 1")
     subject = model_of(model, "evaluate")
     task = task_of(subject)
-    dataset = data if isinstance(data, Dataset) else open_dataset(data, task=task)
+    dataset = data if isinstance(data, Dataset) else open_dataset(data, split or HELD_OUT, task)
     dataset = select(dataset, split or held_out(dataset))
     if task is None:
         # Labelled data is evidence of the task, unless the outputs are known to be something else.

@@ -171,7 +171,7 @@ def test_each_source_fills_only_what_those_above_leave_open(tmp_path):
     origins = [card.origins[f"preprocessing.{name}"] for name in ("channels", "resize", "std")]
     assert origins == ["flags", "card", "file"]
     with pytest.raises(UsageError, match="does not say how its pixels are scaled"):
-        netkiln.load(shaped((1, 10)), card=tmp_path / "card.yaml")
+        netkiln.load(shaped((1, 10)), card=Card(preprocessing=Preprocessing(resize="letterbox")))
 
 
 def test_yolox_gets_its_own_padding_unless_a_card_says_otherwise():
