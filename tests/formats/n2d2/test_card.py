@@ -109,6 +109,51 @@ def test_what_a_card_cannot_say_is_not_guessed(tmp_path, step):
     assert model.card.preprocessing is None
 
 
+@pytest.mark.filterwarnings("error")
+def test_stretch_then_the_middle(tmp_path):
+    steps = ["Type=RescaleTransformation | Width=32 | Height=32", "Type=PadCropTransformation | Width=16 | Height=16"]
+    assert_close(network_input(tmp_path, steps), cv2.resize(BGR, (32, 32))[8:24, 8:24] / 255, 1e-5)
+
+
+FIT = "Type=RescaleTransformation | Width=24 | Height=24 | KeepAspectRatio=1"
+PAD = "Type=PadCropTransformation | Width=24 | Height=24"
+
+
+@pytest.mark.filterwarnings("error")
+def test_padding_after_a_range_affine_is_in_its_units(tmp_path):
+    steps = [FIT, "Type=RangeAffineTransformation | FirstOperator=Minus | FirstValue=100"]
+    expected = np.pad(cv2.resize(BGR, (24, 16)) - 100.0, ((4, 4), (0, 0), (0, 0)))
+    assert_close(network_input(tmp_path, [*steps, f"{PAD} | BorderType=ConstantBorder"], size=24), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("steps", "cause"),
+    [
+        ({"sp.Transformation": FIT, "sp.Transformation-2": PAD}, "pads with a MinusOneReflectBorder"),
+        ({"sp.Transformation": PAD}, "cuts or pads unscaled pixels"),
+        ({"sp.Transformation": RESCALE}, "gets images of 16x16"),
+        ({"sp.Transformation": "Type=NormalizeTransformation", "sp.Transformation-2": FIT}, "after a Normalize"),
+        ({"sp.ChannelsTransformation": AFFINE}, "a channel of its own"),
+    ],
+)
+def test_no_other_picture_stands_in_for_n2d2s(tmp_path, steps, cause):
+    text = sections(sp="SizeX=24 | SizeY=24 | NbChannels=3", c="Input=sp | Type=Dropout | NbOutputs=3", **steps)
+    with pytest.warns(NetkilnWarning, match=cause):
+        assert netkiln.load(write_ini(tmp_path, text)).card.preprocessing is None
+
+
+def test_signed_mapping(tmp_path):
+    text = SMALL_NETWORK.replace("BatchSize=8", "ConfigSection=signed")
+    preprocessing = netkiln.load(write_ini(tmp_path, text, "[signed]\nDataSignedMapping=1")).card.preprocessing
+    assert (preprocessing.mean, preprocessing.std) == ((128,), (128,))
+
+
+def test_weights_keep_the_preprocessing_that_they_were_saved_with(tmp_path, cli):
+    cli("convert", write_ini(tmp_path, SMALL_NETWORK), "--random-weights", "--std", 64, "-o", tmp_path / "out/a.ini")
+    with pytest.warns(NetkilnWarning, match="netkiln-card.json is followed"):
+        assert netkiln.load(tmp_path / "out/a.ini").card.preprocessing.std == (64,)
+
+
 def test_labels_come_from_the_database_and_its_absence_is_no_fault(tmp_path):
     path = write_ini(tmp_path, SMALL_NETWORK, sections(database="Type=DIR_Database | DataPath=photos | Learn=1"))
     with warnings.catch_warnings(action="error"):

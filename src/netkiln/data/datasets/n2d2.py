@@ -14,7 +14,7 @@ from netkiln.data.datasets.splits import split_in
 from netkiln.data.images import IMAGE_SUFFIXES
 from netkiln.data.ini import Ini, Section, read_ini
 from netkiln.data.paths import children, numbered_lines, subfolders
-from netkiln.errors import DataError, warn
+from netkiln.errors import DataError
 
 MNIST = ("MNIST_IDX_Database", "Fashion_MNIST_IDX_Database")
 _FOLDERS, _IMAGENET = "DIR_Database", "ILSVRC2012_Database"
@@ -22,7 +22,8 @@ _USUAL_PATHS = {MNIST[0]: "${N2D2_DATA}/mnist", MNIST[1]: "${N2D2_DATA}/mnist/fa
 _USUAL_PATHS[_IMAGENET] = "${N2D2_DATA}/ILSVRC2012"
 _SPLITS = ("train", "val", "test")
 _FOLDER_KEYS = """Type DataPath Depth LabelName LabelDepth Learn Validation Test PerLabelPartitioning LoadMore
-    EquivLabelPartitioning RandomPartitioning ValidExtensions IgnoreMasks LoadInMemory ROIFile ROIDir"""
+    EquivLabelPartitioning RandomPartitioning ValidExtensions IgnoreMasks LoadInMemory ROIFile ROIDir ROIExtension
+    ROIsMargin DefaultLabel DataFileLabel CompositeLabel ForceCompositeLabel"""
 _REPLACE = "Or give another data set with --data."
 
 
@@ -119,7 +120,8 @@ def _folders(database: Section) -> list[_Folder]:
 
 def _labelled_folders(section: Section) -> Iterator[_Folder]:
     for key in section.other_keys(_FOLDER_KEYS.split()):
-        warn(section.describe(f"has {key}, which is passed over", key))
+        advice = f"Delete it if it changes no image and no label. {_REPLACE}"
+        raise section.error(f"has {key}, which netkiln does not read", advice, key=key, kind=DataError)
     for key in ("ROIFile", "ROIDir"):
         if section.text(key, ""):
             raise section.error(f"has {key}, and netkiln does not read N2D2's regions", _REPLACE, kind=DataError)

@@ -6,15 +6,17 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from netkiln.data.datasets import Dataset, open_dataset
 from netkiln.data.datasets.n2d2 import labels_of
-from netkiln.data.ini import Ini, Section, read_ini
+from netkiln.data.ini import Ini, NotComputedError, Section, read_ini
 from netkiln.errors import DataError, ModelError, UsageError, warn
 from netkiln.formats.n2d2.cell import image_shape
 from netkiln.formats.n2d2.network import OLD_DIALECT, Network, build, set_classes, targets_of
-from netkiln.formats.n2d2.stimuli import Stimuli, read_stimuli
+from netkiln.formats.n2d2.statistics import complete
+from netkiln.formats.n2d2.stimuli import Stimuli, kind_of, read_stimuli
 from netkiln.formats.n2d2.weights import SUFFIX, load_weights
 from netkiln.formats.options import ReadOptions
-from netkiln.model import Card, Model, Source
+from netkiln.model import Card, Model, Preprocessing, Source
 from netkiln.passes.dead import remove_dead
 from netkiln.text import read_text
 
@@ -39,8 +41,8 @@ def read(path: Path, options: ReadOptions) -> Model:
     return read_all(path, options).model
 
 
-def read_all(path: Path, options: ReadOptions, classes: int = 0) -> Reading:
-    """`classes` replaces the file's number of outputs, where no weights are loaded."""
+def read_all(path: Path, options: ReadOptions, classes: int = 0, data: Dataset | None = None) -> Reading:
+    """`classes` replaces the file's number of outputs, where no weights are loaded, and `data` its database."""
     if options.dialect not in (None, OLD_DIALECT):
         raise UsageError(
             f"--dialect {options.dialect} does not apply to {path}",
@@ -48,10 +50,11 @@ def read_all(path: Path, options: ReadOptions, classes: int = 0) -> Reading:
         )
     ini = read_ini(path)
     stimuli = read_stimuli(ini)
-    if options.size:
-        stimuli.resize(options.size)
     folder = _weights_folder(path, options.weights)
     stored = _stored_card(folder)
+    preprocessing = _preprocessing(stimuli, stored.preprocessing, data)
+    if options.size:
+        stimuli.resize(options.size)
     if stored.labels and (head := _fit_head(ini, len(stored.labels))):
         warn(head.describe(f"gets {len(stored.labels)} outputs, one for each class that {folder} was trained on"))
     if classes and not folder and (head := _fit_head(ini, classes)):
@@ -68,11 +71,15 @@ def read_all(path: Path, options: ReadOptions, classes: int = 0) -> Reading:
         if options.weights or folder == own_folder(path):
             raise
         # Every INI file in a folder shares N2D2's two names.
+        without = read_all(path, dataclasses.replace(options, weights=NO_WEIGHTS), classes, data)
+        if not without.model.missing:
+            advice = f"For the weights of the ONNX cell as they are, add --weights {NO_WEIGHTS}."
+            raise ModelError(cause.message, *cause.details, advice) from cause
         warn(f"{cause.message}, so the folder is passed over")
-        return read_all(path, dataclasses.replace(options, weights=NO_WEIGHTS))
+        return without
     if stored.preprocessing and stimuli.preprocessing not in (None, stored.preprocessing):
-        warn(f"{folder} was saved with other preprocessing than {path} asks for; the INI file's is used")
-    card = _card(ini, stimuli, network, stored, whole=not options.outputs)
+        warn(f"{path} asks for other preprocessing than its weights were saved with; {folder}/{CARD_FILE} is followed")
+    card = _card(ini, preprocessing, network, stored, whole=not options.outputs)
     model = Model(graph, card, None if options.outputs else source)
     if folder and not options.dialect and not (folder / CARD_FILE).exists():
         plain = [cell for cell in network.weighted.values() if "Input" in cell and "ActivationFunction" not in cell]
@@ -112,6 +119,27 @@ def _stored_card(folder: Path | None) -> Card:
     return Card.from_json(read_text(file, ModelError), str(file))
 
 
+def _preprocessing(stimuli: Stimuli, stored: Preprocessing | None, data: Dataset | None) -> Preprocessing | None:
+    """That which the weights were saved with, else the file's, for which the data may have to be measured."""
+    # What follows a Normalize is part of the graph, and so of no Card.
+    in_graph = stimuli.values is None and "Normalize" in map(kind_of, stimuli.transformations("test"))
+    causes = []
+    if isinstance(stimuli.problem, NotComputedError) and (stored is None or in_graph):
+        try:
+            complete(stimuli, data or open_dataset(stimuli.section.ini.path))
+        except DataError as cause:
+            causes.append(cause.message)
+            if stored:
+                raise ModelError(stimuli.problem.message, cause.message, "Set DataPath or N2D2_DATA.") from cause
+    if stimuli.problem and stored is None:
+        flags = "--channels, --mean, --std and --resize"
+        if known := stimuli.values:
+            mean, std = (",".join(f"{value:.7g}" for value in values) for values in (known.mean, known.std))
+            flags = f"--channels {known.channels} --mean {mean} --std {std}, with the --resize that suits them"
+        warn("\n  ".join((stimuli.problem.message, *causes, f"The model takes tensors; for photos, give {flags}.")))
+    return stored or stimuli.preprocessing
+
+
 def _fit_head(ini: Ini, classes: int) -> Section | None:
     """Training gives the last cell the data's classes, whatever the file says. One output stands for two classes."""
     targets = [ini.sections.get(name) for name in targets_of(ini).values()]
@@ -120,8 +148,8 @@ def _fit_head(ini: Ini, classes: int) -> Section | None:
     return set_classes(ini, classes)
 
 
-def _card(ini: Ini, stimuli: Stimuli, network: Network, stored: Card, *, whole: bool) -> Card:
-    card = Card(preprocessing=stimuli.preprocessing or stored.preprocessing)
+def _card(ini: Ini, preprocessing: Preprocessing | None, network: Network, stored: Card, *, whole: bool) -> Card:
+    card = Card(preprocessing=preprocessing)
     if whole and any(target.flag("DataAsTarget") for target in targets_of(ini)):
         return card.replace(undecodable="a reconstruction of its input")
     classes, *size = image_shape(network.outputs[0])

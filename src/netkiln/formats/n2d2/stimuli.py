@@ -1,33 +1,37 @@
 """The [sp] section and its transformations: the input's size, the Card's preprocessing, and augmentation."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
 from netkiln.data.datasets.n2d2 import MNIST
 from netkiln.data.ini import Ini, NotComputedError, Section
-from netkiln.errors import ModelError, UnsupportedError, warn
+from netkiln.errors import ModelError, NetkilnError, UnsupportedError
 from netkiln.formats.n2d2.cell import MOST_CHANNELS, MOST_PIXELS, refuse_quantizers, with_config
 from netkiln.formats.n2d2.geometry import MOVES, Fit, beyond_card
 from netkiln.model import GraphBuilder, Preprocessing
 from netkiln.model.graph import Array, integers
+from netkiln.tasks.preprocess import preprocess
 
 IMAGE_NAMES = ("sp", "env")
 
 _USED_FOR = {
-    "All": ("learn", "test"),
+    "All": ("learn", "val", "test"),
     "LearnOnly": ("learn",),
-    "ValidationOnly": (),
+    "ValidationOnly": ("val",),
     "TestOnly": ("test",),
-    "NoLearn": ("test",),
+    "NoLearn": ("val", "test"),
     "NoValidation": ("learn", "test"),
-    "NoTest": ("learn",),
+    "NoTest": ("learn", "val"),
 }
 _OPERATORS = ("Plus", "Minus", "Multiplies", "Divides")
 _KEYS = {
-    "sp": "SizeX SizeY SizeD NbChannels BatchSize CompositeStimuli CachePath ConfigSection",
+    "sp": """SizeX SizeY SizeD NbChannels BatchSize CompositeStimuli CachePath ConfigSection DataSignedMapping
+        TargetSize TargetSizeX TargetSizeY TargetSizeD TargetNbChannels StreamTensor StreamLabel""",
     "Rescale": "Width Height KeepAspectRatio ResizeToFit",
     "PadCrop": "Width Height BorderType BorderValue",
     "SliceExtraction": "Width Height OffsetX OffsetY RandomOffsetX RandomOffsetY AllowPadding BorderType BorderValue",
@@ -38,15 +42,16 @@ _KEYS = {
     "Normalize": "Norm NormMin NormMax PerChannel",
     "Distortion": "ElasticGaussianSize ElasticSigma ElasticScaling Scaling Rotation",
 }
-_MNIST_SIZE = (28, 28)
+_SIZES = dict.fromkeys(MNIST, (28, 28)) | dict.fromkeys(("CIFAR10_Database", "CIFAR100_Database"), (32, 32))
+_LEAST_RANGE = 1e-12
 
 
 @dataclass
 class _Affine:
     """Each channel times its gain, plus its offset."""
 
-    gain: Array
-    offset: Array
+    gain: Array = field(default_factory=lambda: np.ones(1))
+    offset: Array = field(default_factory=lambda: np.zeros(1))
 
     def then(self, operator: str, values: Array) -> None:
         if operator in ("Plus", "Minus"):
@@ -55,34 +60,55 @@ class _Affine:
             factors = values if operator == "Multiplies" else 1 / values
             self.gain, self.offset = self.gain * factors, self.offset * factors
 
+    def of_normalized(self, normalize: Section) -> tuple[Array, Array]:
+        """The gain and offset for an image that was brought to the range from 0 to 1."""
+        low, high = normalize.number("NormMin", 0), normalize.number("NormMax", 1)
+        return ((high - low) * self.gain).reshape(-1, 1, 1), (low * self.gain + self.offset).reshape(-1, 1, 1)
+
 
 @dataclass
 class Stimuli:
     section: Section
     size: tuple[int, int]
     channels: int
-    # None where the transformations do something that a Card cannot say.
+    # None where the transformations need the data, or do something that a Card cannot say. `problem` says which.
     preprocessing: Preprocessing | None = None
+    problem: NetkilnError | None = None
+    # The preprocessing without the fitting of the photo, which may be known when that is not.
+    values: Preprocessing | None = None
     # A Normalize depends on each image, so it is done in the graph, with what follows it.
     normalize: Section | None = None
-    after: _Affine = field(default_factory=lambda: _Affine(np.ones(1), np.zeros(1)))
+    after: _Affine = field(default_factory=_Affine)
+    measured_size: tuple[int, int] | None = None
 
     @property
     def source_size(self) -> tuple[int, int] | None:
         """That of every image, where the database fixes it."""
         database = self.section.ini.sections.get("database")
-        return _MNIST_SIZE if database and database.text("Type", "") in MNIST else None
+        return self.measured_size or (_SIZES.get(database.text("Type", "")) if database else None)
 
     def transformations(self, use: str) -> list[Section]:
-        """Those applied to the "learn" or the "test" images, in the order that they run."""
+        """Those applied to the "learn", "val" or "test" images, in the order that they run."""
         sections = self.section.ini.sections
         return [
             sections[name]
             for stage in ("Transformation", "OnTheFlyTransformation")
             for name in sections
-            if re.match(rf"{self.section.name}\.(Channel)?{stage}", name)
-            and use in _USED_FOR[sections[name].choice("ApplyTo", _USED_FOR, "All")]
+            if re.match(rf"{self.section.name}\.(Channels?)?{stage}", name) and use in uses_of(sections[name])
         ]
+
+    def settle(self) -> None:
+        """Works out the preprocessing of test images from what is known by now."""
+        self.problem = None
+        try:
+            if self.channels not in (1, 3):
+                raise beyond_card(self.section, f"has {self.channels} channels")
+            steps = Steps(self, self.transformations("test"), self.channels)
+            self.normalize, self.after, self.values = steps.normalize, steps.after, steps.values
+            steps.fit.require_size(self.section, self.size)
+            self.preprocessing = steps.preprocessing
+        except (UnsupportedError, NotComputedError) as cause:
+            self.problem = cause
 
     def resize(self, size: tuple[int, int]) -> None:
         """Changes the network's input. Photos are still fitted to it in the same way."""
@@ -97,11 +123,12 @@ class Stimuli:
         name, settings = self.normalize.name, self.normalize
         axes = integers(2, 3) if settings.flag("PerChannel") else integers(1, 2, 3)
         x = builder.op("Sub", x, builder.op("ReduceMin", x, axes, name=f"{name}:least"), name=f"{name}:shift")
-        extent = builder.op("Max", builder.op("ReduceMax", x, axes, name=f"{name}:most"), 1e-12, name=f"{name}:range")
-        low, high = settings.number("NormMin", 0), settings.number("NormMax", 1)
-        gain, offset = (high - low) * self.after.gain, low * self.after.gain + self.after.offset
-        x = builder.op("Mul", builder.op("Div", x, extent, name=name), gain.reshape(-1, 1, 1), name=f"{name}:gain")
-        return builder.op("Add", x, offset.reshape(-1, 1, 1), name=f"{name}:offset")
+        extent = builder.op(
+            "Max", builder.op("ReduceMax", x, axes, name=f"{name}:most"), _LEAST_RANGE, name=f"{name}:range"
+        )
+        gain, offset = self.after.of_normalized(settings)
+        x = builder.op("Mul", builder.op("Div", x, extent, name=name), gain, name=f"{name}:gain")
+        return builder.op("Add", x, offset, name=f"{name}:offset")
 
 
 def read_stimuli(ini: Ini) -> Stimuli:
@@ -112,16 +139,12 @@ def read_stimuli(ini: Ini) -> Stimuli:
         raise ModelError(f"{ini.path} has no [sp] section", "In an N2D2 network, it gives SizeX and SizeY.")
     refuse_quantizers(with_config(section))
     for key in section.other_keys(_KEYS["sp"].split()):
-        warn(section.describe(f"has {key}, which is passed over", key))
+        raise section.error(f"has {key}, which netkiln does not know", "Delete it if it changes no image.", key=key)
     if section.integer("SizeD", 0) > 1:
         raise section.error("has a SizeD, and volumes are not supported", key="SizeD", kind=UnsupportedError)
     width, height = (section.integer(key, least=1, most=MOST_PIXELS) for key in ("SizeX", "SizeY"))
     stimuli = Stimuli(section, (width, height), section.integer("NbChannels", 1, least=1, most=MOST_CHANNELS))
-    try:
-        stimuli.preprocessing = _preprocessing(stimuli)
-    except (UnsupportedError, NotComputedError) as cause:
-        stimuli.normalize = None
-        warn(f"{cause.message}\n  The model takes tensors; for photos, give --channels, --mean, --std and --resize.")
+    stimuli.settle()
     return stimuli
 
 
@@ -136,44 +159,77 @@ def unread_keys(transformation: Section) -> list[str]:
     return [key for key in others if transformation.text(key) != "0"]
 
 
-def _preprocessing(stimuli: Stimuli) -> Preprocessing:
-    if stimuli.channels not in (1, 3):
-        raise beyond_card(stimuli.section, f"has {stimuli.channels} channels")
-    order, is_integer = "gray" if stimuli.channels == 1 else "bgr", True
-    before = current = _Affine(np.ones(1), np.zeros(1))
-    fit = Fit(stimuli.source_size)
-    for section in stimuli.transformations("test"):
+def uses_of(section: Section) -> tuple[str, ...]:
+    return _USED_FOR[section.choice("ApplyTo", _USED_FOR, "All")]
+
+
+class Steps:
+    """Transformations, as a Card's preprocessing and then a Normalize with what follows it."""
+
+    def __init__(self, stimuli: Stimuli, sections: Sequence[Section], channels: int) -> None:
+        self._stimuli, self._channels = stimuli, channels
+        self._order = "gray" if channels == 1 else "bgr"
+        self._before, self.after = _Affine(), _Affine()
+        self.normalize: Section | None = None
+        self.fit = Fit(stimuli.source_size)
+        for section in sections:
+            self._follow(section)
+        if not {"RangeAffine", "Normalize"}.intersection(map(kind_of, sections)):
+            is_signed = with_config(stimuli.section).flag("DataSignedMapping")
+            self._before.then("Minus", np.array([128.0 if is_signed else 0.0]))
+            self._before.then("Divides", np.array([128.0 if is_signed else 255.0]))
+        if not (self._before.gain > 0).all():
+            raise beyond_card(stimuli.section, "multiplies its pixels by a number that is not positive")
+
+    @cached_property
+    def values(self) -> Preprocessing:
+        """All but the fitting of the photo."""
+        gain, offset = self._before.gain, self._before.offset
+        mean, std = (tuple(np.round(values, 10).tolist()) for values in (-offset / gain + 0.0, 1 / gain))
+        return Preprocessing().replace(channels=self._order, mean=mean, std=std)
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
+        return self.fit.fitted(self.values, self._stimuli.section)
+
+    def apply(self, photo: Array) -> Array:
+        """Channels x height x width. The photo keeps its size if the transformations do not fix one."""
+        size = self.fit.size or (photo.shape[1], photo.shape[0])
+        x = preprocess(photo, self.preprocessing if self.fit.size else self.values, size)[0][0]
+        if self.normalize is None:
+            return x
+        axes = (1, 2) if self.normalize.flag("PerChannel") else (0, 1, 2)
+        gain, offset = self.after.of_normalized(self.normalize)
+        x = x - x.min(axes, keepdims=True)
+        return np.asarray(x / np.maximum(x.max(axes, keepdims=True), _LEAST_RANGE) * gain + offset)
+
+    def _follow(self, section: Section) -> None:
         kind = kind_of(section)
         if ".Channel" in section.name:
             raise beyond_card(section, "makes a channel of its own")
         for key in unread_keys(section):
             raise beyond_card(section, f"has {key}")
         if kind in MOVES:
-            fit.apply(kind, section)
+            self.fit.apply(kind, section, self._before.gain, self._before.offset)
+            if self.normalize:
+                self.fit.differences.append(beyond_card(section, "scales or cuts the image after a Normalize"))
         elif kind == "RangeAffine":
-            _range_affine(section, current, stimuli.channels)
-            is_integer = False
+            _range_affine(section, self.after if self.normalize else self._before, self._channels)
         elif kind == "ColorSpace" and (space := section.text("ColorSpace").lower()) in ("bgr", "rgb"):
             # N2D2 takes whatever it gets for BGR, so a second RGB swaps back.
-            if space == "rgb" and order != "gray":
-                order = order[::-1]
-                for affine in [before] if current is before else [before, current]:
+            if space == "rgb" and self._channels == 1:
+                raise beyond_card(section, "swaps the colours that grey is made of")
+            if space == "rgb":
+                self._order = self._order[::-1]
+                for affine in (self._before, self.after):
                     affine.gain, affine.offset = affine.gain[::-1], affine.offset[::-1]
         elif kind == "ChannelExtraction" and section.text("CSChannel") == "Gray":
-            if stimuli.channels != 1:
-                raise section.error(f"gives one channel, and [{stimuli.section.name}] has {stimuli.channels}")
-        elif kind == "Normalize" and section.text("Norm", "MinMax") == "MinMax" and not stimuli.normalize:
-            stimuli.normalize, current, is_integer = section, stimuli.after, False
+            if self._channels != 1:
+                raise section.error(f"gives one channel, and [{self._stimuli.section.name}] has {self._channels}")
+        elif kind == "Normalize" and section.text("Norm", "MinMax") == "MinMax" and not self.normalize:
+            self.normalize = section
         elif kind != "Flip" or section.flag("HorizontalFlip") or section.flag("VerticalFlip"):
             raise beyond_card(section, f"is a {kind} transformation")
-    if is_integer:
-        before.then("Divides", np.array([255.0]))
-    if not (before.gain > 0).all():
-        raise beyond_card(stimuli.section, "multiplies its pixels by a number that is not positive")
-    mean, std = (
-        tuple(np.round(values, 10).tolist()) for values in (-before.offset / before.gain + 0.0, 1 / before.gain)
-    )
-    return fit.preprocessing(stimuli.section, stimuli.size).replace(channels=order, mean=mean, std=std)
 
 
 def _range_affine(section: Section, affine: _Affine, channels: int) -> None:
