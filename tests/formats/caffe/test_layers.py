@@ -172,10 +172,16 @@ def test_a_fixed_bilinear_deconvolution_needs_no_weights(tmp_path):
     assert_close(run(model, ramp)[0][0, 0, 5, 1:-1], np.arange(0.25, 11, 0.5))
 
 
-def test_batch_norm_that_saw_no_data_has_zero_statistics(tmp_path):
+def test_batch_norm_that_saw_no_data_lacks_statistics(tmp_path):
     path = save(tmp_path, data(*SHAPE) + one("BatchNorm"), {"y": [noise(6), noise(6), [0]]})
-    with pytest.warns(match="before it saw any data"):
-        assert_close(run(read(path), X)[0], X / np.sqrt(1e-5))
+    assert read(path).missing == {"y": "statistics"}
+
+
+def test_a_deployed_batch_norm_without_global_statistics_uses_the_images(tmp_path):
+    text = data(*SHAPE) + one("BatchNorm", "batch_norm_param { use_global_stats: false }")
+    model = read(save(tmp_path, text, {"y": [noise(6), noise(6) ** 2, [1]]}))
+    expected = (X - X.mean((2, 3), keepdims=True)) / np.sqrt(X.var((2, 3), keepdims=True) + 1e-5)
+    assert_close(run(model, X)[0], expected)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
 """Whole files: their syntax, phases, inputs, weights and companions."""
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
 from netkiln.api.load import load
 from netkiln.errors import ModelError, UnsupportedError, UsageError
+from netkiln.formats import caffe
 from netkiln.model import Preprocessing
 from netkiln.model.graph import DROPOUT, layer_names
+from netkiln.tasks.preprocess import preprocess
 
 from support import assert_close
 from support.caffe import blob, caffemodel, conv, data, field, layer, noise, opencv, read, run, save, varint
@@ -59,11 +62,11 @@ def test_text_as_people_save_it_gives_the_same_network(tmp_path, encode):
 
 
 def test_unknown_fields_warn_with_their_lines(tmp_path):
-    text = NET.replace("pad: 1", "pad: 1 hole: 1") + "future { deep { a: -1.5 b: [1, 2] } }"
+    text = NET.replace("pad: 1", "pad: 1 cudnn_algo: 1") + "future { deep { a: -1.5 b: [1, 2] } }"
     with pytest.warns() as caught:
         assert read(save(tmp_path, text)).output_shapes == {"score": (1, 2, 6, 8)}
     assert [str(item.message).partition("net.prototxt ")[2] for item in caught] == [
-        "lines 2, 4: the unknown field convolution_param.hole is ignored",
+        "lines 2, 4: the unknown field convolution_param.cudnn_algo is ignored",
         "line 5: the unknown field future is ignored",
     ]
 
@@ -137,14 +140,49 @@ def test_a_database_takes_its_channels_from_the_weights(tmp_path):
     assert read(path, size=(8, 8)).card.preprocessing == Preprocessing(channels="gray", std=(256,))
 
 
-def test_a_mean_file_is_read_and_never_guessed(tmp_path):
-    path = save(tmp_path, source("Data", 'transform_param { crop_size: 6 mean_file: "data/mean.binaryproto" }') + BODY)
-    with pytest.warns(match="preprocessing is unknown"), pytest.warns(match="assuming 3"):
+def test_a_mean_image_is_subtracted_whole_and_never_guessed(tmp_path):
+    settings = 'transform_param { crop_size: 6 scale: 0.5 mean_file: "data/mean.binaryproto" }'
+    path = save(tmp_path, source("Data", settings) + BODY, WEIGHTS)
+    with pytest.warns(match="preprocessing is unknown"):
         assert read(path).card.preprocessing is None
-    (tmp_path / "mean.binaryproto").write_bytes(blob(np.arange(192).reshape(1, 3, 8, 8), legacy=True))
-    with pytest.warns(match="average in each channel"):
-        preprocessing = read(path).card.preprocessing
-    assert (preprocessing.mean, preprocessing.crop_fraction) == ((31.5, 95.5, 159.5), 0.75)
+    mean = 100 + 30 * noise(1, 3, 8, 8)
+    (tmp_path / "mean.binaryproto").write_bytes(blob(mean, legacy=True))
+    photo = np.random.default_rng(0).integers(0, 256, (16, 32, 3), np.uint8)
+    stored = cv2.resize(photo, (8, 8))[..., ::-1].transpose(2, 0, 1)
+    (expected,) = opencv(path, ((stored - mean) * 0.5)[..., 1:7, 1:7], text=data(1, 3, 6, 6) + BODY)
+    model = read(path)
+    for each in (model, read(caffe.write(model, tmp_path / "deploy.prototxt", fold=True)[0])):
+        assert_close(run(each, preprocess(photo, each.card.preprocessing, each.size)[0])[0], expected)
+
+
+def test_an_unknown_setting_of_a_layer_that_computes_is_refused(tmp_path):
+    path = save(tmp_path, NET.replace("num_output: 2", "num_output: 2 hole: 2"))
+    with pytest.raises(UnsupportedError, match=r"layer score .* line 4\) has the unknown field convolution_param.hole"):
+        read(path)
+    with pytest.warns(match="hole is ignored"):
+        assert read(path, outputs=("conv",)).output_shapes == {"conv": (1, 4, 6, 8)}
+
+
+def test_bytes_of_another_encoding_may_stand_in_a_comment_alone(tmp_path):
+    path = save(tmp_path, NET)
+    path.write_bytes(b"# r\xe9seau\n" + NET.encode())
+    assert read(path).size == (8, 6)
+    path.write_bytes(NET.encode().replace(b'"relu"', b'"r\xe9"'))
+    with pytest.raises(ModelError, match="line 3 is not Unicode"):
+        read(path)
+
+
+@pytest.mark.parametrize(("phase", "mode", "is_snapshot"), [(0, 0, True), (1, 0, False), (0, 1, False)])
+def test_a_segnet_snapshot_is_known_by_the_phase_that_it_was_saved_in(tmp_path, phase, mode, is_snapshot):
+    marks = field(2, b"BN") + field(10, phase) + field(45, field(3, mode))
+    norm = field(100, field(1, b"bn") + marks + 2 * field(7, blob([1, 2])))
+    (tmp_path / "net.caffemodel").write_bytes(caffemodel(WEIGHTS) + norm)
+    path = save(tmp_path, NET + layer("BN", "bn", "score", "bn_param { bn_mode: INFERENCE }"))
+    if is_snapshot:
+        with pytest.raises(ModelError, match=r"(?s)is a training snapshot.*train prototxt"):
+            read(path)
+    else:
+        assert not read(path).missing
 
 
 def test_a_reshape_to_the_files_batch_works_on_one_sample(tmp_path):
@@ -244,14 +282,14 @@ def test_weights_and_labels_are_found_only_where_obvious(tmp_path):
         assert read(path).missing
 
 
-def test_weights_and_a_prototxt_of_which_only_one_is_folded_warn(tmp_path):
+def test_weights_and_a_prototxt_of_which_only_one_is_folded_are_refused(tmp_path):
     def saved_with(scale, text):
         batch_norm = field(100, field(1, b"score_bn") + field(2, b"BN") + 2 * field(7, blob(scale)))
         (tmp_path / "net.caffemodel").write_bytes(caffemodel(WEIGHTS) + batch_norm)
         return save(tmp_path, text)
 
-    with pytest.warns(match="score_bn.*folded"):
+    with pytest.raises(ModelError, match=r"(?s)score_bn.*folded"):
         read(saved_with([1, 2], NET))
-    with pytest.warns(match="merged prototxt"):
+    with pytest.raises(ModelError, match="merged prototxt"):
         read(saved_with([0, 0], NET + layer("BN", "score_bn", "score")))
     assert not read(saved_with([0, 0], NET)).missing

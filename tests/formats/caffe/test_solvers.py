@@ -119,7 +119,7 @@ def test_a_run_takes_caffes_steps_and_leaves_caffes_files(folder):
         inference = netkiln.load(out / "inference.prototxt")
     x = 128 + 60 * noise(1, 3, 7, 10)
     assert_close(run(inference, x)[0], run(netkiln.load(result.best), x)[0])
-    with pytest.warns(netkiln.NetkilnWarning, match=r"tiny_iter_3\.caffemodel looks like a training snapshot"):
+    with pytest.raises(netkiln.NetkilnError, match=r"tiny_iter_3\.caffemodel is a training snapshot"):
         netkiln.load(out / "inference.prototxt", out / "tiny_iter_3.caffemodel")
 
 

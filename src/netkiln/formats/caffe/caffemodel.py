@@ -1,4 +1,4 @@
-"""Caffe's binary files. Of a caffemodel, only the layers' names and blobs count: the forks agree on nothing else."""
+"""Caffe's binary files. Of a caffemodel, the layers' names and blobs count: the forks agree on little else."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,8 +10,10 @@ from google.protobuf.message import DecodeError
 
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.files import read_bytes
-from netkiln.formats.caffe.schema import Message, new
+from netkiln.formats.caffe.schema import Message, choice, new
 from netkiln.model.graph import Array
+
+_TRAIN, _TEST, _LEARN = 0, 1, 0
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class SavedLayer:
     # Empty in V1 files.
     type: str
     blobs: list[Array]
+    # Whether it is a BN that was saved from the TRAIN phase in LEARN mode. None where the file records no phase.
+    is_snapshot: bool | None
 
 
 def read_caffemodel(path: Path) -> list[SavedLayer]:
@@ -59,6 +63,8 @@ def encode_caffemodel(layers: Iterable[tuple[Message, Sequence[Array]]], remark:
         saved = net.layer.add(name=layer.name.encode(), type=layer.type.encode())
         saved.bottom.extend(blob.encode() for blob in layer.bottom)
         saved.top.extend(blob.encode() for blob in layer.top)
+        if layer.type == "BN":
+            saved.phase = _TRAIN if choice(layer.bn_param, "bn_mode") == "LEARN" else _TEST
         for array in arrays:
             blob = new("PackedBlob", shape={"dim": array.shape}, data=[array.astype("<f4").tobytes()])
             saved.blobs.append(blob.SerializeToString())
@@ -67,7 +73,12 @@ def encode_caffemodel(layers: Iterable[tuple[Message, Sequence[Array]]], remark:
 
 def _saved(layer: Message, path: Path) -> SavedLayer:
     name, kind = (text.decode(errors="replace") for text in (layer.name, getattr(layer, "type", b"")))
-    return SavedLayer(name, kind, [_array(blob, f"{path}: a blob of layer {name}") for blob in layer.blobs])
+    is_snapshot = None
+    if kind == "BN" and layer.HasField("phase"):
+        is_snapshot = layer.phase == _TRAIN and new("BNWeights").FromString(layer.bn).mode == _LEARN
+    return SavedLayer(
+        name, kind, [_array(blob, f"{path}: a blob of layer {name}") for blob in layer.blobs], is_snapshot
+    )
 
 
 def _array(content: bytes, place: str) -> Array:

@@ -11,6 +11,7 @@ from netkiln.data.images import image_size, listed_image
 from netkiln.data.paths import is_file, locate, numbered_lines
 from netkiln.errors import DataError, UnsupportedError, UsageError, warn
 from netkiln.formats.caffe.caffemodel import read_binaryproto
+from netkiln.formats.caffe.mean_image import variation
 from netkiln.formats.caffe.network import Network, Spec, Top
 from netkiln.formats.caffe.schema import Message, new
 from netkiln.model import Preprocessing
@@ -25,6 +26,8 @@ _IMAGE_READERS = ("Data", "AnnotatedData", "WindowData", *LISTS)
 class Input:
     shape: tuple[int, ...]
     preprocessing: Preprocessing | None = None
+    # What a mean image adds to the preprocessed input.
+    bias: Array | None = None
 
 
 def read_input(
@@ -57,7 +60,9 @@ def read_input(
         raise spec.error("does not say how large the input is", "Give it as in --size 480x360.", kind=UsageError)
     known = spec.type in _IMAGE_READERS or spec.message.HasField("transform_param")
     preprocessing = _preprocessing(spec, transform, channels, mean_image, stored) if known else None
-    return Input((1, channels, size[1], size[0]), preprocessing)
+    varying = None if mean_image is None else variation(mean_image, transform.crop_size, size)
+    bias = None if varying is None else -transform.scale * varying
+    return Input((1, channels, size[1], size[0]), preprocessing, bias)
 
 
 def _declared_shape(top: Top) -> tuple[int, ...]:
@@ -93,14 +98,12 @@ def _mean_image(spec: Spec, transform: Message, path: Path) -> Array | None:
     if not is_file(file):
         warn(
             f"{spec.place} subtracts the mean image {transform.mean_file}, so its preprocessing is unknown. "
-            "Put that file beside the prototxt, or give --mean."
+            "Put that file beside the prototxt."
         )
         return None
     image = read_binaryproto(file)
     if image.ndim not in (3, 4) or not image.size or not np.isfinite(image).all():
         raise spec.error(f"has the mean_file {file}, which is not an image")
-    if np.ptp(image, axis=(-2, -1)).any():
-        warn(f"{spec.place} subtracts the mean image {file.name}; its average in each channel is used instead")
     return image[0] if image.ndim == 4 else image
 
 
@@ -119,7 +122,7 @@ def _channels(
             return int(blobs[layer.name][0].shape[1] * layer.message.convolution_param.group)
         if layer.type not in ("LRN", "BatchNorm", "BN", "Scale", "Power", "Dropout", "Pooling", "Split"):
             break
-    warn(f"{spec.place} does not say how many channels the input has; assuming 3")
+    warn(f"{spec.place} does not say how many channels the input has, so it gets 3. For 1, set force_gray: true.")
     return 3
 
 
@@ -167,11 +170,13 @@ def _preprocessing(
         raise spec.error(f"has the mean {means}, for an input of {channels} channel(s)")
     if not 0 < transform.scale < math.inf:
         raise spec.error(f"has the scale {transform.scale:g}, which must be positive")
+    # Caffe's tools stretch each photo to the stored size. One that is not square is taken for the photos' own shape.
+    is_stretched = transform.crop_size and stored and stored[0] == stored[1]
     return Preprocessing(
         channels="bgr" if channels == 3 else "gray",
         # Seven digits are all that the file's float32 holds.
         mean=tuple(float(f"{mean:.7g}") for mean in means) or (0.0,),
         std=(float(f"{1 / transform.scale:.7g}"),),
-        resize="crop" if transform.crop_size else "stretch",
+        resize="stretch-crop" if is_stretched else "crop" if transform.crop_size else "stretch",
         crop_fraction=min(1.0, transform.crop_size / min(stored)) if transform.crop_size and stored else 1.0,
     )

@@ -27,6 +27,12 @@ class Weights:
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     # For fine-tuning: a layer that its blobs do not fit is listed here and goes without them, which is then no error.
     misfits: list[str] | None = None
+    # `SavedLayer.is_snapshot`, by name.
+    snapshots: dict[str, bool | None] = field(default_factory=dict)
+
+    @property
+    def is_for_training(self) -> bool:
+        return self.misfits is not None
 
 
 @dataclass(frozen=True)

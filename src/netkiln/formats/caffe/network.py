@@ -32,6 +32,14 @@ class Spec:
     def tops(self) -> list["Top"]:
         return [Top(self, index) for index in range(len(self.message.top))]
 
+    @property
+    def is_deployed(self) -> bool:
+        """Whether the caller feeds it, and no data layer."""
+        spec = self
+        while spec.bottoms:
+            spec = spec.bottoms[0].layer
+        return spec.type in ("Input", "MemoryData", "DummyData")
+
     def error(self, problem: str, *advice: str, kind: _ErrorKind = ModelError) -> NetkilnError:
         return kind(f"{self.place} {problem}", *advice)
 

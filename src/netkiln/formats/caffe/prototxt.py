@@ -11,12 +11,16 @@ from google.protobuf import text_format
 from netkiln import limits
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats.caffe.schema import V1_TYPES, Message, choice, new
+from netkiln.text import require_unicode
 
 _OPENERS, _CLOSERS = ("{", "<"), ("}", ">")
 _SOLVER_FIELDS = {"net", "train_net", "net_param", "train_net_param", "base_lr"}
 _LINES_SHOWN = 5
+_Numbers = dict[str, list[int]]
 # protobuf takes a number for a field's name too.
 _NAME = re.compile(r"\w")
+# Fields that choose an implementation, or serve training alone.
+_IDLE = re.compile(r"(^|\.)engine$|filler|^param\.|cudnn|^(forward|backward)_(type|math)$")
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,18 @@ class Prototxt:
     lines: tuple[int, ...]
     # The lines of each unknown field, by a path such as "convolution_param.hole".
     unknown: dict[str, list[int]]
+    # The layers that have each, as indices into `net.layer`.
+    unknown_in: dict[str, list[int]]
 
     def unknown_fields(self) -> list[str]:
         """For each, "FILE line N: the unknown field NAME"."""
         return _places(self.origin, self.unknown)
+
+    def unknown_settings(self) -> Iterator[tuple[Message, str]]:
+        """Each layer with an unknown field that may change what it computes, and that field."""
+        for name, indices in self.unknown_in.items():
+            if not _IDLE.search(name):
+                yield from ((self.net.layer[index], name) for index in indices)
 
 
 class SolverFile(ModelError):
@@ -45,7 +57,10 @@ class SolverFile(ModelError):
 def parse(text: str, origin: str) -> Prototxt:
     # Pages that a prototxt is copied from indent it with no-break spaces.
     text = text.replace("\u00a0", " ")
-    lines, unknown = _outline(text, origin)
+    if not text.isascii():
+        for number, line in enumerate(text.split("\n"), 1):
+            require_unicode(line.partition("#")[0], origin, ModelError, number)
+    lines, unknown, unknown_in = _outline(text, origin)
     if _SOLVER_FIELDS & set(unknown):
         solver = _parse_as("Solver", text, origin)
         raise SolverFile(origin, solver.net or solver.train_net)
@@ -61,7 +76,7 @@ def parse(text: str, origin: str) -> Prototxt:
     net.ClearField("layers")
     if not net.layer:
         raise ModelError(f"{origin} has no layers", "A Caffe network is a list of `layer { ... }` blocks.")
-    return Prototxt(origin, net, tuple(lines), unknown)
+    return Prototxt(origin, net, tuple(lines), unknown, unknown_in)
 
 
 def parse_solver(text: str, origin: str) -> tuple[Message, list[str]] | None:
@@ -92,10 +107,10 @@ def _parse_as(kind: str, text: str, origin: str) -> Message:
         raise ModelError(f"{place} is not valid prototxt: {reason[:200]}", *advice) from cause
 
 
-def _outline(text: str, origin: str, kind: str = "Net") -> tuple[list[int], dict[str, list[int]]]:
-    """The lines of the layers and of unknown fields, neither of which protobuf's parser reports."""
+def _outline(text: str, origin: str, kind: str = "Net") -> tuple[list[int], _Numbers, _Numbers]:
+    """The lines of the layers, and the lines and layers of unknown fields. protobuf's parser reports none of it."""
     layers: list[int] = []
-    unknown = defaultdict(list)
+    unknown, unknown_in = defaultdict(list), defaultdict(list)
     # The name and descriptor of each open block; an unknown block has no descriptor.
     blocks = [("", new(kind).DESCRIPTOR)]
     reached = 0
@@ -126,8 +141,11 @@ def _outline(text: str, origin: str, kind: str = "Net") -> tuple[list[int], dict
             known = blocks[-1][1]
             name, field = token, known and known.fields_by_name.get(token)
             if known and not field:
-                unknown[".".join([block for block, _ in blocks[2:]] + [name])].append(line)
-    return layers, dict(unknown)
+                path = ".".join([block for block, _ in blocks[2:]] + [name])
+                unknown[path].append(line)
+                if len(blocks) > 1 and blocks[1][0] in ("layer", "layers"):
+                    unknown_in[path].append(len(layers) - 1)
+    return layers, dict(unknown), dict(unknown_in)
 
 
 def _upgraded(old: Message) -> Message:

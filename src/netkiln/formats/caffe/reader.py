@@ -1,24 +1,27 @@
 """Reading a prototxt and its caffemodel."""
 
+import itertools
 import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from google.protobuf import text_format
 
 from netkiln.data.paths import locate
-from netkiln.errors import ModelError, UsageError, warn
+from netkiln.errors import ModelError, UnsupportedError, UsageError, warn
 from netkiln.formats.caffe.build import build
-from netkiln.formats.caffe.caffemodel import read_caffemodel
+from netkiln.formats.caffe.caffemodel import SavedLayer, read_caffemodel
 from netkiln.formats.caffe.companions import weights_beside
 from netkiln.formats.caffe.inputs import read_input
 from netkiln.formats.caffe.layer import Layer, Weights
-from netkiln.formats.caffe.layers import WITH_BLOBS
+from netkiln.formats.caffe.layers import LAYERS, WITH_BLOBS
+from netkiln.formats.caffe.mean_image import with_bias_after
 from netkiln.formats.caffe.network import Network, Spec, inference_network
 from netkiln.formats.caffe.prototxt import Prototxt, SolverFile, parse
-from netkiln.formats.caffe.snapshot_check import warn_of_training_snapshot
-from netkiln.formats.labels import labels_beside
+from netkiln.formats.caffe.snapshot_check import check_for_snapshot
+from netkiln.formats.labels import with_labels_beside
 from netkiln.formats.options import ReadOptions
 from netkiln.model import Card, Model, Source
 from netkiln.model.graph import Array
@@ -40,7 +43,7 @@ def read(path: Path, options: ReadOptions) -> Model:
     """Reads a network from its prototxt, or from a solver that names it."""
     file = network_file(path)
     model, layers = read_network(file, options, options.weights or weights_beside(file.path))
-    warn_of_training_snapshot(model, layers.values())
+    check_for_snapshot(model, layers.values())
     return model
 
 
@@ -51,10 +54,14 @@ def read_network(
     path, text, prototxt = file.path, file.text, file.prototxt
     if options.dialect:
         raise UsageError(f"--dialect {options.dialect} does not apply to {path}", "Every Caffe fork is read alike.")
+    network = inference_network(prototxt, options.outputs)
+    _refuse_unknown_settings(prototxt, network)
     for place in prototxt.unknown_fields():
         warn(f"{place} is ignored")
-    network = inference_network(prototxt, options.outputs)
-    blobs = _blobs_by_layer(source, prototxt, network, chosen=options.weights is not None) if source else {}
+    saved = _saved_layers(source, prototxt, chosen=options.weights is not None) if source else []
+    if source and misfits is None:
+        _refuse_dropped_norms(saved, source, prototxt, network)
+    blobs = _blobs_by_layer(saved, network)
     inputs = [
         read_input(top, network, path, None if index else options.size, blobs)
         for index, top in enumerate(network.inputs)
@@ -62,16 +69,22 @@ def read_network(
     if options.size and len(inputs[0].shape) != 4:
         raise UsageError(f"{path} has no image input, so --size does not apply")
     shapes = [item.shape for item in inputs]
-    weights = Weights(blobs, source, np.random.default_rng(options.seed), misfits)
+    for top, item in zip(network.inputs, inputs, strict=True):
+        if item.bias is not None:
+            name = f"{top.blob}_mean_image"
+            prototxt, blobs[name] = with_bias_after(prototxt, top, name), [item.bias]
+    if prototxt is not file.prototxt:
+        network, text = inference_network(prototxt, options.outputs), text_format.MessageToString(prototxt.net)
+    snapshots = {layer.name: layer.is_snapshot for layer in saved}
+    weights = Weights(blobs, source, np.random.default_rng(options.seed), misfits, snapshots)
     model, layers = build(path.stem, network, shapes, weights)
 
-    stored = re.search(rf"^{re.escape(CARD_COMMENT)}(.*)", text, re.MULTILINE)
+    stored = re.search(rf"^{re.escape(CARD_COMMENT)}(.*)", file.text, re.MULTILINE)
     card = Card.from_json(stored[1], str(path)) if stored else Card(preprocessing=inputs[0].preprocessing)
-    card = card.replace(labels=card.labels or labels_beside(path))
     if options.outputs and not any(len(card.labels) in shape[1:] for shape in model.output_shapes.values()):
         # Inner layers are not classes.
         card = Card(preprocessing=card.preprocessing)
-    return Model(model.graph, card, Source(FORMAT, text)), layers
+    return with_labels_beside(Model(model.graph, card, Source(FORMAT, text)), path), layers
 
 
 def network_file(path: Path, *, follow_solver: bool = True) -> NetworkFile:
@@ -85,8 +98,18 @@ def network_file(path: Path, *, follow_solver: bool = True) -> NetworkFile:
     return network_file(net, follow_solver=False)
 
 
-def _blobs_by_layer(path: Path, prototxt: Prototxt, network: Network, *, chosen: bool) -> dict[str, list[Array]]:
-    """Matches saved layers to the network's by name; layers that share a name pair up in order."""
+def _refuse_unknown_settings(prototxt: Prototxt, network: Network) -> None:
+    """Each Caffe refuses what it does not know, so such a field meant something to the fork that the file is for."""
+    computing = {spec.message.name: spec for spec in network.layers if spec.type in LAYERS}
+    feeding = {top.layer.message.name: top.layer for top in network.inputs}
+    for layer, name in prototxt.unknown_settings():
+        spec = computing.get(layer.name) or (feeding.get(layer.name) if name.startswith("transform_param") else None)
+        if spec and spec.message == layer:
+            advice = "If it does not change what the layer computes, delete it."
+            raise spec.error(f"has the unknown field {name}", advice, kind=UnsupportedError)
+
+
+def _saved_layers(path: Path, prototxt: Prototxt, *, chosen: bool) -> list[SavedLayer]:
     saved = read_caffemodel(path)
     names = {layer.name for layer in prototxt.net.layer}
     if not any(layer.name in names for layer in saved):
@@ -94,15 +117,29 @@ def _blobs_by_layer(path: Path, prototxt: Prototxt, network: Network, *, chosen:
         if chosen:
             raise ModelError(problem, f"Weights load by layer name, and its first layer is {saved[0].name}.")
         warn(f"{problem}, and is passed over")
-        return {}
-    # SegNet's absorber leaves the layers that it folded in the weights, as zeros.
-    norms = [layer.name for layer in saved if layer.type in ("BatchNorm", "BN") and layer.blobs[0].any()]
-    unused = [name for name in norms if name not in names]
-    if unused:
-        warn(
-            f"{path} has {len(unused)} batch-norm layer(s) that {prototxt.origin} lacks, such as {unused[0]}. "
-            "If the prototxt is a folded one, it needs the folded weights."
-        )
+        return []
+    return saved
+
+
+def _refuse_dropped_norms(saved: list[SavedLayer], path: Path, prototxt: Prototxt, network: Network) -> None:
+    """Catches the weights from before folding under the prototxt from after it."""
+    names, used = {layer.name for layer in prototxt.net.layer}, {spec.message.name for spec in network.layers}
+    for before, layer in itertools.pairwise(saved):
+        # SegNet's absorber leaves the layers that it folded in the weights, as zeros.
+        if (
+            layer.type in ("BatchNorm", "BN")
+            and layer.blobs[0].any()
+            and before.name in used
+            and layer.name not in names
+        ):
+            raise ModelError(
+                f"{path} has the batch norm {layer.name} after {before.name}, and {prototxt.origin} lacks it",
+                "A folded prototxt needs the folded weights. These need the prototxt that they were trained with.",
+            )
+
+
+def _blobs_by_layer(saved: list[SavedLayer], network: Network) -> dict[str, list[Array]]:
+    """Matches saved layers to the network's by name; layers that share a name pair up in order."""
     queues = defaultdict(list)
     for layer in saved:
         queues[layer.name].append(layer.blobs)

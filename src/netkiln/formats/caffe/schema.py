@@ -107,7 +107,8 @@ _ENGINES = "DEFAULT|CAFFE|CUDNN|MKL2017|MKLDNN|DEPTHWISE"
 _BLOB = "num:int@1 channels:int@2 height:int@3 width:int@4 shape:Shape@7"
 _BINARY = {
     "Weights": "name:bytes@1 layers:V1Weights*@2 layer:LayerWeights*@100",
-    "LayerWeights": "name:bytes@1 type:bytes@2 bottom:bytes*@3 top:bytes*@4 blobs:bytes*@7",
+    "LayerWeights": "name:bytes@1 type:bytes@2 bottom:bytes*@3 top:bytes*@4 blobs:bytes*@7 phase:int@10 bn:bytes@45",
+    "BNWeights": "mode:int@3",
     "V1Weights": "layer:V0Weights@1 name:bytes@4 blobs:bytes*@6",
     "V0Weights": "name:bytes@1 blobs:bytes*@50",
     "Blob": f"{_BLOB} data:float*@5 double_data:double*@8",

@@ -1,7 +1,8 @@
 """Notices a SegNet training snapshot under an INFERENCE prototxt.
 
-Nothing in the blobs tells the two kinds apart. But true inference weights normalize, and so leave the first BN's output
-near 1, where a snapshot passes the pixels' own range through.
+Nothing in the blobs tells the two kinds apart, but Caffe saves each layer with its phase and mode. A file without those
+can only be tried: true inference weights normalize, and so leave the first BN's output near 1, where a snapshot passes
+the pixels' own range through.
 """
 
 import math
@@ -9,7 +10,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from netkiln.errors import warn
+from netkiln.errors import ModelError, warn
 from netkiln.formats.caffe.layer import Layer
 from netkiln.formats.caffe.schema import choice
 from netkiln.model import Model, Preprocessing
@@ -21,11 +22,19 @@ from netkiln.tasks.samples import seeded_samples
 _LIMIT = 6.0
 # A warning is not worth running layers that are larger than SegNet's first at 2048x1024.
 _MOST_VALUES = 2**27
+_ADVICE = "Give the train prototxt instead, with --images to measure the statistics on."
 
 
-def warn_of_training_snapshot(model: Model, layers: Iterable[Layer]) -> None:
+def check_for_snapshot(model: Model, layers: Iterable[Layer]) -> None:
     first = next((layer for layer in layers if layer.spec.type == "BN"), None)
-    if first is None or choice(first.message.bn_param, "bn_mode") != "INFERENCE" or model.missing:
+    if first is None or choice(first.message.bn_param, "bn_mode") != "INFERENCE":
+        return
+    if is_snapshot := first.weights.snapshots.get(first.message.name):
+        raise ModelError(
+            f"{first.weights.path} is a training snapshot, with no statistics for {first.spec.place} in INFERENCE mode",
+            _ADVICE,
+        )
+    if is_snapshot is not None or model.missing:
         return
     shape, *others = model.input_shapes.values()
     if others or len(shape) != 4 or shape[1] not in (1, 3):
@@ -40,7 +49,7 @@ def warn_of_training_snapshot(model: Model, layers: Iterable[Layer]) -> None:
         warn(
             f"{first.weights.path} looks like a training snapshot, which gives nonsense under an INFERENCE prototxt: "
             f"{first.spec.place} gives values of about {size:.0f}, and not about 1. "
-            f"Give the train prototxt instead, with --images to measure the statistics on.{unless}"
+            f"{_ADVICE}{unless}"
         )
 
 

@@ -1,11 +1,11 @@
 """Layers that normalize, scale or shift."""
 
 import json
+import math
 
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.errors import warn
 from netkiln.formats.caffe.layer import Blob, Layer, Shape, spelled
 from netkiln.formats.caffe.schema import choice
 from netkiln.model.builder import Operand
@@ -19,21 +19,28 @@ def batch_norm(layer: Layer) -> ir.Value:
     settings, channels = layer.message.batch_norm_param, (layer.shape[layer.axis(1)],)
     blobs = Blob("mean", channels), Blob("variance", channels, 1.0)
     *sums, count = layer.arrays(*blobs, Blob("count", (1,), 1.0))
-    if not count:
-        warn(f"{layer.spec.place} was saved before it saw any data: its mean and variance are 0")
-    elif settings.HasField("use_global_stats") and not settings.use_global_stats:
-        warn("BatchNorm layers with use_global_stats: false run on their stored statistics, not on each batch's")
-    statistics = [
-        layer.constant(b, total / count if count else 0 * total) for b, total in zip(blobs, sums, strict=True)
-    ]
+    # In a train file, the setting is about training. In a deploy file, a batch of one image normalizes itself.
+    by_image = settings.HasField("use_global_stats") and not settings.use_global_stats and layer.spec.is_deployed
+    by_image = by_image and not layer.marks and not layer.weights.is_for_training
+    # With a count of 0 it was saved before it saw any data.
+    arrays = (
+        [total / count for total in sums] if count else [np.zeros(channels, np.float32), np.ones(channels, np.float32)]
+    )
+    statistics = [] if by_image else [layer.constant(*pair) for pair in zip(blobs, arrays, strict=True)]
     affine = [np.ones(channels, np.float32), np.zeros(channels, np.float32)]
-    learned, metadata = [], layer.marks
+    learned, metadata = [], layer.marks if count or by_image else {MISSING: "statistics"}
     if partner := layer.partner:
         wanted = [Blob("scale", channels, 1.0), Blob("shift", channels)]
         learned = partner.blobs(*wanted[: 1 + partner.message.scale_param.bias_term])
         metadata |= partner.marks | {ABSORBED: json.dumps([partner.spec.name])}
     operands: tuple[Operand, ...] = *learned, *affine[len(learned) :], *statistics
-    y = layer.op("BatchNormalization", layer.x, *operands, epsilon=settings.eps, metadata=metadata)
+    layer.require(
+        not by_image or math.prod(layer.shape[2:]) > 1,
+        "has use_global_stats: false, and one image gives it no statistics",
+        "Set it to true, to use the stored ones.",
+    )
+    kind = "InstanceNormalization" if by_image else "BatchNormalization"
+    y = layer.op(kind, layer.x, *operands, epsilon=settings.eps, metadata=metadata)
     y.name = (partner or layer).spec.name
     return y
 
@@ -45,8 +52,11 @@ def segnet_bn(layer: Layer) -> ir.Value:
     view = (channels,) if learns else _broadcast(layer, 1, (channels,))
     stored = (1, channels, 1, 1)
     factor, shift = layer.blobs(Blob("scale", stored, 1.0, view), Blob("shift", stored, 0.0, view))
-    if not np.any(constant_of(factor)):
-        warn(f"{layer.weights.path} has BN layers of zeros, as BN-absorber.py leaves them; use its merged prototxt")
+    layer.require(
+        np.any(constant_of(factor)) or np.any(constant_of(shift)),
+        f"is all zeros in {layer.weights.path}, as BN-absorber.py leaves the layers that it has folded",
+        "Use its merged prototxt.",
+    )
     if not learns:
         return layer.op("Add", layer.op("Mul", layer.x, factor, part="scale"), shift, metadata=layer.marks)
     operands = layer.x, factor, shift, np.zeros(channels), np.ones(channels)
