@@ -1,5 +1,5 @@
 import pytest
-from formats.darknet.darknet_files import CONV, DETECTOR, NET, read, write_cfg
+from formats.darknet.darknet_files import CONV, DETECTOR, NET, read, write_cfg, write_weights
 
 from netkiln.errors import ModelError, NetkilnWarning
 from netkiln.model import Decoding, Head, Preprocessing
@@ -49,6 +49,14 @@ def test_a_mask_past_num_uses_the_listed_anchors(tmp_path):
     with pytest.warns(NetkilnWarning, match="mask=1,2 goes past num"):
         model = read(write_cfg(tmp_path, DETECTOR.replace("num=3", "num=2")))
     assert model.card.decoding.heads[0].anchors == ((3, 4), (5, 6))
+    write_weights(tmp_path / "net.weights", 374)
+    with pytest.warns(NetkilnWarning, match="boxes cannot be decoded.*write num=3"):
+        assert read(tmp_path / "net.cfg").card.decoding is None
+
+
+def test_a_blank_line_may_hold_the_place_of_a_class(tmp_path):
+    (tmp_path / "net.names").write_text("cat\n\ndog\n")
+    assert read(write_cfg(tmp_path, REGION)).card.labels == ("cat", "1", "dog")
 
 
 def test_a_class_tree_is_read_or_decoding_is_left_out(tmp_path):

@@ -133,9 +133,20 @@ def all_anchors(section: Section) -> tuple[tuple[float, float], ...]:
     sizes = section.numbers("anchors") if "anchors" in section else [0.5] * (2 * section.integer("num", 1))
     if len(sizes) < 2 * max(mask) + 2:
         raise section.invalid("anchors", f"has {len(sizes)} numbers, and this head needs {2 * max(mask) + 2}")
-    if max(mask) >= section.integer("num", 1):
-        warn(f"{section.describe('mask')} goes past num, where Darknet keeps no anchors; netkiln uses the listed ones")
     return tuple(zip(sizes[::2], sizes[1::2], strict=False))[: max(section.integer("num", 1), max(mask) + 1)]
+
+
+def check_masks(network: Network, *, is_trained: bool) -> bool:
+    """Whether boxes can be decoded. Past num, Darknet's anchors are stray memory, so trained sizes mean nothing."""
+    for section in (layer.section for layer in network.heads):
+        if (needed := max(mask_of(section)) + 1) > section.integer("num", 1):
+            fate = "boxes cannot be decoded" if is_trained else "training uses the listed ones"
+            warn(
+                f"{section.describe('mask')} goes past num, where Darknet keeps no anchors, so {fate}. "
+                f"If the listed anchors are meant, write num={needed}."
+            )
+            return not is_trained
+    return True
 
 
 def _parents(section: Section, cfg: Path) -> tuple[int, ...]:

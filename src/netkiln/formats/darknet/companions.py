@@ -7,7 +7,8 @@ from pathlib import Path
 from netkiln.data.paths import locate
 from netkiln.errors import ModelError, NetkilnError, warn
 from netkiln.formats.darknet.cfg import read_data
-from netkiln.text import read_names, read_text
+from netkiln.model.names import read_labels
+from netkiln.text import read_text
 
 
 def find_weights(cfg: Path) -> Path | None:
@@ -29,7 +30,7 @@ def find_labels(cfg: Path, weights: Path | None, classes: int) -> tuple[str, ...
     models = [cfg, weights] if weights else [cfg]
     folders = dict.fromkeys(path.parent for path in models)
     beside = [path for folder in folders for path in _files(folder, ".names", ".data")]
-    lists = {path: names for path in beside if (names := _names_from(path))}
+    lists = {path: names for path in beside if (names := _names_from(path, classes))}
     stems = {path.stem.lower() for path in models}
     own = {path: names for path, names in lists.items() if path.stem.lower() in stems}
     fitting = {path: names for path, names in (own or lists).items() if len(names) == classes}
@@ -43,16 +44,22 @@ def find_labels(cfg: Path, weights: Path | None, classes: int) -> tuple[str, ...
     return ()
 
 
-def _names_from(path: Path) -> tuple[str, ...]:
+def _names_from(path: Path, classes: int) -> tuple[str, ...]:
+    found = path if path.suffix.lower() == ".names" else _list_named_in(path)
+    try:
+        return read_labels(found, ModelError, classes) if found else ()
+    except NetkilnError as cause:
+        warn(f"{cause}\n  Its names are not used.")
+        return ()
+
+
+def _list_named_in(path: Path) -> Path | None:
     # .data is also the suffix of unrelated files, which must not stop a load.
     with suppress(NetkilnError):
-        if path.suffix.lower() == ".names":
-            return read_names(path)
         if path.stat().st_size < 2**16 and re.search(r"^[ \t]*(names|labels)[ \t]*=", read_text(path), re.MULTILINE):
             data = read_data(path, ModelError)
-            found = locate(data.text("names" if "names" in data else "labels"), path)
-            return read_names(found) if found else ()
-    return ()
+            return locate(data.text("names" if "names" in data else "labels"), path)
+    return None
 
 
 def _files(folder: Path, *suffixes: str) -> list[Path]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from netkiln.errors import ModelError
-from netkiln.formats.darknet.card import card_of, class_count
+from netkiln.formats.darknet.card import card_of, check_masks, class_count
 from netkiln.formats.darknet.cfg import parse_cfg
 from netkiln.formats.darknet.companions import find_labels, find_weights
 from netkiln.formats.darknet.dialects import EPSILONS, choose_dialect, warn_of_tiny_variances
@@ -12,6 +12,7 @@ from netkiln.formats.darknet.network import build_network
 from netkiln.formats.darknet.weights import SEEN, fill, read_weights
 from netkiln.formats.options import ReadOptions
 from netkiln.model import Model, Source
+from netkiln.model.graph import MISSING
 from netkiln.text import read_text
 
 FORMAT = "darknet"
@@ -35,6 +36,8 @@ def read(path: Path, options: ReadOptions) -> Model:
         network.builder.graph.metadata_props[SEEN] = str(weights.seen)
         if options.dialect is None:
             warn_of_tiny_variances(network, str(weights_path))
+    if not check_masks(network, is_trained=not any(MISSING in node.metadata_props for node in network.builder.graph)):
+        card = card.replace(decoding=None)
     if classes := class_count(network):
         card = card.replace(labels=find_labels(path, weights_path, classes))
     return network.builder.finish(network.outputs, card, Source(FORMAT, text))
