@@ -66,7 +66,7 @@ def test_saved_weights_need_no_data_and_nothing_is_guessed_without_either(tmp_pa
     shutil.rmtree(tmp_path / "mnist")
     kept = netkiln.load(path, tmp_path / "out/net_weights").card.preprocessing
     assert (*kept.mean, *kept.std) == pytest.approx((LEARN.mean(), LEARN.std()))
-    with pytest.warns(NetkilnWarning, match="(?s)_GlobalValue.mean.*mnist, which is not found"):
+    with pytest.warns(NetkilnWarning, match=r"(?s)_GlobalValue.mean.*mnist, which is not found"):
         assert netkiln.load(path).card.preprocessing is None
 
 

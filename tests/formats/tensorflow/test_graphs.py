@@ -188,8 +188,20 @@ def test_batch_norm_saved_in_training_mode_uses_its_moving_statistics(tf, tmp_pa
     assert_computes(model, pixels(1, 8, 8, 3), expected)
 
 
-def test_batch_norm_with_no_moving_statistics_uses_those_of_the_image(tf, frozen):
-    path, run = frozen(lambda image: tf.compat.v1.nn.fused_batch_norm(conv(tf, image, 2), [1.0, 2], [3.0, 4])[0])
+def test_dequantized_weights_of_almost_no_range_are_zero(tf, frozen):
+    def network(image):
+        bias = tf.raw_ops.Dequantize(
+            input=tf.constant(np.array([0, 255], np.uint8), tf.quint8), min_range=0.0, max_range=1e-38, mode="MIN_FIRST"
+        )
+        return conv(tf, image, 2, "plain") + bias
+
+    path, run = frozen(network)
+    assert_computes(netkiln.load(path), pixels(1, 12, 10, 3), run(pixels(1, 12, 10, 3), "plain:0"))
+
+
+def test_a_frozen_batch_norm_in_training_mode_uses_the_images_statistics(tf, frozen):
+    parameters = [1.0, 2], [3.0, 4], [5.0, 6], [7.0, 8]
+    path, run = frozen(lambda image: tf.compat.v1.nn.fused_batch_norm(conv(tf, image, 2), *parameters)[0])
     with pytest.warns(NetkilnWarning, match="each image's own statistics"):
         model = netkiln.load(path)
     assert_computes(model, pixels(1, 12, 10, 3), run(pixels(1, 12, 10, 3)))

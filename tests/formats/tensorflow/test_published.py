@@ -107,6 +107,19 @@ def test_face_mask_ssd():
     assert np.ravel([centre - half, centre + half] * np.array([640, 425])) == pytest.approx([355, 67, 384, 95], abs=1)
 
 
+def test_the_person_detector_of_tflite_micro():
+    model = netkiln.load(shared("models", "tflite", "person-detect", "person_detect.tflite"))
+    engine = netkiln.compile(model, engine="reference")
+
+    def is_person(image):
+        grey = cv2.resize(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), (96, 96), interpolation=cv2.INTER_AREA)
+        return engine(nchw(grey[..., None]) / 127.5 - 1)[0].argmax()
+
+    # The portrait and the skier; then a bear and a stop sign.
+    numbers = 8532, 785, 285, 724
+    assert [is_person(coco("images", f"{number:012}", ".jpg")) for number in numbers] == [1, 1, 0, 0]
+
+
 def test_unet_checkpoint_with_its_training_branches():
     with pytest.warns(NetkilnWarning, match="Softmax is taken as its output"):
         model = netkiln.load(shared("models", "tensorflow", "unet-nuclei-checkpoint", "model.ckpt.meta"))

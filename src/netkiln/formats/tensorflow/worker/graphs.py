@@ -104,7 +104,8 @@ class _Converter:
                 port: (dtype, fixed_shape(shape, size, reference_to(port), self.request.path, count))
                 for port, (dtype, shape) in declared.items()
             }
-            return Specialized(self.nodes, self.read_variable, self.request.path).run(feeds, ends)
+            is_checkpoint = self.request.kind in ("meta", "graph") and self.request.weights is not None
+            return Specialized(self.nodes, self.read_variable, self.request.path, is_checkpoint).run(feeds, ends)
 
         try:
             return with_channels(3)
@@ -154,7 +155,7 @@ def _refuse(built: Specialized, ends: list[Port]) -> NoReturn:
 
 
 def _norm_warnings(norms: dict[str, bool]) -> list[str]:
-    fates = {True: "their moving statistics", False: "each image's own statistics, as they have no moving ones"}
+    fates = {True: "their moving statistics", False: "each image's own statistics, as in TensorFlow"}
     return [
         f"these batch norms were saved in training mode, and use {fate}: {listed(names)}"
         for moving, fate in fates.items()

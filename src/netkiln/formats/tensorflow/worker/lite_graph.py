@@ -35,6 +35,10 @@ class LiteGraph:
                     0,
                     0,
                 )
+        for tensor in self.tensors:
+            # Old converters gave a bias the axis of its weights, which TFLite Micro never reads.
+            if tensor.quantization is not None and tensor.shape is not None and len(tensor.shape) == 1:
+                tensor.quantization.quantizedDimension = 0
         for operator in self.operators:
             operator.inputs, operator.outputs = list(map(int, operator.inputs)), list(map(int, operator.outputs))
         self.names: dict[str, int] = {}

@@ -26,6 +26,8 @@ from netkiln.formats.tensorflow.worker.to_onnx import why_unsupported
 
 _SHAPE_READERS: dict[str, Callable[[Any], Any]] = {"Shape": list, "ShapeN": list, "Size": np.prod, "Rank": len}
 _SWITCHES, _MERGES = ("Switch", "RefSwitch"), ("Merge", "RefMerge")
+# The step of a narrower range may be flushed to zero, and TensorFlow's Dequantize then divides by it.
+_LEAST_RANGE = np.finfo(np.float32).tiny * 2**32
 
 
 class Gone(Enum):
@@ -58,6 +60,8 @@ class Specialized:
     nodes: Nodes
     read_variable: Callable[[NodeDef], Any]
     origin: str
+    # Whether the graph was saved to go on training from, and not to give answers.
+    is_checkpoint: bool
     graph: Any = field(default_factory=tf.Graph)
     values: dict[str, list[Any] | Gone] = field(default_factory=dict)
     unsupported: dict[str, str] = field(default_factory=dict)
@@ -137,7 +141,7 @@ class Specialized:
 
     def _settle_norm(self, node: NodeDef, inputs: list[Any]) -> NodeDef:
         """A mean that is still all zeros was never updated, and then the network was used with batch statistics."""
-        moving = all(isinstance(value, Known) and value.array.any() for value in inputs[3:])
+        moving = self.is_checkpoint and all(isinstance(value, Known) and value.array.any() for value in inputs[3:])
         self.training_norms[node.name] = moving
         settled = tf.compat.v1.NodeDef()
         settled.CopyFrom(node)
@@ -192,6 +196,8 @@ def _fold(node: NodeDef, inputs: Sequence[Known]) -> list[Known]:
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     with tf.compat.v1.Session(graph=graph, config=config) as session:
         arrays = session.run(outputs)
+    if node.op == "Dequantize" and np.abs(inputs[2].array - inputs[1].array).max() < _LEAST_RANGE:
+        arrays = [np.where(np.isfinite(arrays[0]), arrays[0], inputs[1].array.min())]
     sized = any(value.sized for value in inputs)
     if sized and node.op == "StridedSlice" and [value.array.tolist() for value in inputs[1:3]] == [[0], [1]]:
         sized = inputs[0].array.shape != (4,)  # The first of four extents is the batch.
