@@ -45,9 +45,3 @@ def with_labels_beside(model: Model, path: Path) -> Model:
 
 def _counts(model: Model) -> set[int]:
     return label_counts(model) | (set() if model.card.decoding else class_counts(model) - {0})
-
-
-def labels_beside(path: Path) -> tuple[str, ...]:
-    files = (entry for entry in children(path.parent) if entry.is_file())
-    found = [file for file in files if file.suffix.lower() in _SUFFIXES or file.name.lower() in _FILES]
-    return read_labels(found[0], ModelError) if len(found) == 1 else ()

@@ -7,7 +7,7 @@ import onnx.parser
 import pytest
 
 import netkiln
-from netkiln.errors import ModelError, NetkilnWarning, UsageError
+from netkiln.errors import ModelError, UsageError
 from netkiln.formats.options import ReadOptions
 from netkiln.formats.tensorflow import conversion
 from netkiln.formats.tensorflow.exchange import RESULT, Conversion
@@ -65,9 +65,9 @@ def test_a_conversion_is_kept_for_the_same_bytes_and_options_only(converter, tmp
     assert converter.calls == 4
 
 
-def test_a_conversion_that_differs_from_its_source_is_reported(converter, tmp_path):
+def test_a_conversion_that_differs_from_its_source_is_refused(converter, tmp_path):
     converter.expected = X
-    with pytest.warns(NetkilnWarning, match="of output out differs from TensorFlow's own answer"):
+    with pytest.raises(ModelError, match="of output out differs from TensorFlow's own answer"):
         netkiln.load(tmp_path / "net.tflite")
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import netkiln
 from netkiln.errors import ModelError, UnsupportedError
+from netkiln.tasks.preprocess import preprocess
 
 from support.tensorflow import assert_computes, layers, pixels, small_unet
 
@@ -34,6 +35,15 @@ def test_a_keras_model_is_cut_at_a_layer_and_resized(tf, tmp_path):
     small_unet(tf).save(tmp_path / "fixed.keras")
     x = pixels(1, 8, 20, 3)
     assert_computes(netkiln.load(tmp_path / "fixed.keras", size=(20, 8)), x, network(x))
+
+
+def test_a_model_that_rescales_its_pixels_is_not_divided_again(tf, tmp_path):
+    steps = [tf.keras.Input((16, 12, 3)), tf.keras.layers.Rescaling(1 / 255), tf.keras.layers.Conv2D(2, 3)]
+    (network := tf.keras.Sequential(steps)).save(tmp_path / "net.keras")
+    model = netkiln.load(tmp_path / "net.keras")
+    photo = np.random.default_rng(0).integers(0, 256, (16, 12, 3), np.uint8)
+    tensor, _ = preprocess(photo, model.card.preprocessing, model.size)
+    assert_computes(model, np.moveaxis(tensor, 1, 3), network(photo[None].astype(np.float32)))
 
 
 def test_json_with_weights_beside_it(tf, tmp_path):

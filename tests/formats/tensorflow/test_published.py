@@ -112,12 +112,22 @@ def test_the_person_detector_of_tflite_micro():
     engine = netkiln.compile(model, engine="reference")
 
     def is_person(image):
-        grey = cv2.resize(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), (96, 96), interpolation=cv2.INTER_AREA)
-        return engine(nchw(grey[..., None]) / 127.5 - 1)[0].argmax()
+        return engine.predict(image).classes[0].index
 
     # The portrait and the skier; then a bear and a stop sign.
     numbers = 8532, 785, 285, 724
     assert [is_person(coco("images", f"{number:012}", ".jpg")) for number in numbers] == [1, 1, 0, 0]
+
+
+def test_yolov8_finds_the_skier_with_no_flags():
+    model = netkiln.load(shared("models", "tflite", "yolov8n", "yolov8n_int8.tflite"))
+    best = netkiln.compile(model, engine="reference").predict(coco("images", "000000000785", ".jpg")).boxes[0]
+    assert (best.label, best.xyxy) == ("person", pytest.approx((281, 45, 503, 388), abs=3))
+
+
+def test_a_yolov8_mask_model_is_raw_and_has_its_labels():
+    card = netkiln.load(shared("models", "tflite", "yolov8n-seg", "yolov8n-seg_int8.tflite")).card
+    assert (card.task, len(card.labels), card.labels[0]) == ("raw", 80, "person")
 
 
 def test_unet_checkpoint_with_its_training_branches():

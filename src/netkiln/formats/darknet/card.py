@@ -21,7 +21,8 @@ _MOST_ANCHORS = 1000
 def card_of(network: Network, cfg: Path) -> Card:
     """The Card without its labels."""
     decoding = _decoding(network.heads, cfg) if network.heads else None
-    return Card(task=_task(network), preprocessing=preprocessing_of(network), decoding=decoding)
+    convention = Card(preprocessing=preprocessing_of(network)).credited("format")
+    return convention.replace(task=_task(network), decoding=decoding)
 
 
 def class_count(network: Network) -> int | None:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from netkiln.errors import UsageError, warn
+from netkiln.errors import ModelError, UsageError, warn
 from netkiln.formats.evidence.ultralytics import card_from_metadata, tensorflow_metadata
 from netkiln.formats.labels import with_labels_beside
 from netkiln.formats.onnx import from_proto
@@ -101,8 +101,7 @@ def _compare_with_source(model: Model, conversion: Conversion, origin: str) -> N
     try:
         outputs = open_session(model.to_proto()).run(None, feeds)
     except Exception as cause:  # ONNX Runtime's exceptions share no other base class.
-        warn(f"{origin}: the conversion could not be compared with TensorFlow's answers: {str(cause)[:200]}")
-        return
+        raise _misconverted(origin, f"ONNX Runtime cannot run it: {str(cause)[:200]}") from cause
     is_integer = any(node.op_type == "QuantizeLinear" for node in model.graph)
     tolerance = _INTEGER_TOLERANCE if is_integer or conversion.rounds else _TOLERANCE
     for (name, expected), actual in zip(conversion.outputs.items(), outputs, strict=True):
@@ -113,11 +112,15 @@ def _compare_with_source(model: Model, conversion: Conversion, origin: str) -> N
             else 0
         )
         if actual.shape != expected.shape:
-            warn(f"{origin}: output {name} has shape {actual.shape} after conversion, and {expected.shape} before")
-            continue
+            raise _misconverted(origin, f"output {name} has shape {actual.shape}, and TensorFlow's {expected.shape}")
         wrong = np.mean(~np.isclose(actual, expected, rtol=0, atol=limit, equal_nan=True))
         if wrong > (_SHARE_OF_TIES if is_integer or actual.dtype.kind != "f" else 0):
-            warn(
-                f"{origin}: on a random input, {wrong:.1%} of output {name} differs from TensorFlow's own answer. "
-                "The conversion may be wrong: compare on real images, and use --outputs to find the layer"
-            )
+            problem = f"on a random input, {wrong:.1%} of output {name} differs from TensorFlow's own answer"
+            raise _misconverted(origin, problem)
+
+
+def _misconverted(origin: str, problem: str) -> ModelError:
+    return ModelError(
+        f"{origin} did not convert correctly: {problem}",
+        "End the network at an earlier layer with --outputs, to find the one at fault and leave it out.",
+    )
