@@ -10,10 +10,10 @@ from pathlib import Path
 
 from netkiln.data.datasets import idx
 from netkiln.data.datasets.base import Classes, Dataset, Sample, given_label
-from netkiln.data.datasets.splits import split_in
 from netkiln.data.images import IMAGE_SUFFIXES
 from netkiln.data.ini import Ini, Section, read_ini
 from netkiln.data.paths import children, numbered_lines, subfolders
+from netkiln.data.split_names import split_in
 from netkiln.errors import DataError
 
 MNIST = ("MNIST_IDX_Database", "Fashion_MNIST_IDX_Database")
