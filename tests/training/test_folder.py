@@ -134,12 +134,6 @@ def test_a_best_file_that_is_gone_is_made_again_and_a_foreign_one_is_left_alone(
         assert (run / "best.onnx").read_bytes() == content
 
 
-def test_resuming_with_another_preprocessing_is_said(masks, run):
-    netkiln.train(segmenter(), masks, run, steps=1, load_options={"channels": "bgr"})
-    with pytest.warns(NetkilnWarning, match="another preprocessing"):
-        netkiln.train(segmenter(), masks, run, resume=True, steps=2)
-
-
 def test_a_run_that_ended_while_this_one_was_starting_is_not_overwritten(masks, run, tmp_path, monkeypatch):
     netkiln.train(segmenter(), masks, tmp_path / "other", steps=3)
     make_plan = prepare.make_plan

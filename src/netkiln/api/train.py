@@ -15,13 +15,14 @@ from netkiln.files import StrPath
 from netkiln.formats.options import ReadOptions
 from netkiln.formats.training import TrainingRequest, TrainingSetup
 from netkiln.model import Model
-from netkiln.model.recipe import Recipe, is_recipe_file, read_changes
+from netkiln.model.recipe import LENGTHS, Recipe, is_recipe_file, read_changes
 from netkiln.passes.size import set_size
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.conventions import task_of
 from netkiln.training.material import gather
-from netkiln.training.results import BEST, Training, Watch, no_watch
+from netkiln.training.results import BEST, CHECKPOINT, Training, Watch, no_watch
 from netkiln.training.sizes import size_for
+from netkiln.training.start import require_finite
 
 _TRAINING_PACKAGES = ("torch", "accelerate", "tensorboard", "psutil")
 
@@ -36,6 +37,9 @@ def train(
     split: str | None = None,
     val_split: str | None = None,
     resume: bool = False,
+    first_step: int = 0,
+    best_weights: StrPath | None = None,
+    save_every: int | None = None,
     skip_bad: bool = False,
     dry_run: bool = False,
     memory: float | None = None,
@@ -54,9 +58,14 @@ def train(
     `weights` are the format's own, or an ONNX file or run folder whose layers are taken by name. `load_options` go to
     `load`. `memory` is what training may use, in GB. `watch` is given the Plan, a Status after each step, and the
     Training after each scoring. Ctrl-C saves the state and then raises KeyboardInterrupt.
+
+    `resume` goes on from the checkpoint in `out`. Where only weights are left of a run, `first_step` is the number of
+    steps that they have had, and `best_weights` are that run's best, which stay so until they are beaten.
+    `save_every` writes the checkpoint and the last weights at least every so many steps.
     """
     began = time.monotonic()
     try:
+        from netkiln.training.checkpoint import read_checkpoint
         from netkiln.training.folder import RunFolder
         from netkiln.training.session import Job, run_job
     except ModuleNotFoundError as cause:
@@ -70,10 +79,14 @@ def train(
         RunFolder(folder).require_usable(resume=resume)
     if memory is not None and not 0 < memory < 1e6:
         raise UsageError(f"--memory {memory} is not a number of gigabytes")
+    if first_step < 0 or (save_every is not None and save_every < 1):
+        raise UsageError("first_step must be 0 or more, and save_every 1 or more")
+    is_resumed = resume and folder is not None and (folder / CHECKPOINT).exists()
 
     file = None if recipe is None or isinstance(recipe, Recipe) else Path(recipe).expanduser()
     foreign = file if file is not None and not is_recipe_file(file) else None
-    edits = [(read_changes(file), str(file))] if file and not foreign else []
+    written = read_changes(file) if file and not foreign else None
+    edits = [(written, str(file))] if written else []
     edits.append(({name: value for name, value in changes.items() if value is not None}, "the command"))
     asked = Recipe()
     for fields, origin in edits:
@@ -83,6 +96,8 @@ def train(
     weights = weights / BEST if weights and (weights / BEST).is_file() else weights
     donor = (load(weights), str(weights)) if weights and weights.suffix.lower() == ".onnx" else None
     options: dict[str, Any] = {**(load_options or {}), "weights": None if donor else weights, "seed": asked.seed}
+    if folder and is_resumed and not any(getattr(asked, name) for name in LENGTHS):
+        asked = read_checkpoint(folder / CHECKPOINT, with_tensors=False).recipe
     setup = _setup(model, data, foreign, options, timed=asked.minutes is not None)
     if foreign and setup.recipe is None and not setup.notices:
         # No format knows it, so it is a recipe with mistakes, and reading it as one names them.
@@ -91,6 +106,14 @@ def train(
         warnings.filterwarnings("ignore", ".* has no trained weights, so it gets seeded ones", NetkilnWarning)
         given: dict[str, Any] = options | {"weights": None} if setup.model else options
         subject = load(setup.model or model, **given)
+    best = None
+    if not is_resumed:
+        named = options["weights"] or setup.weights or (subject.name if isinstance(model, Model) else model)
+        for start, origin in filter(None, [donor, (subject, str(named))]):
+            require_finite(start, origin)
+        # What there is to say about the model has been said.
+        with warnings.catch_warnings(action="ignore", category=NetkilnWarning):
+            best = load(model, **options | {"weights": best_weights}) if best_weights else None
 
     dataset = data if isinstance(data, Dataset) else setup.data or _opened(data, subject)
     if (task := task_of(subject)) not in (None, dataset.task):
@@ -104,7 +127,12 @@ def train(
         donor=donor,
         recipe=recipe if isinstance(recipe, Recipe) else setup.recipe,
         changes=edits,
+        recipe_file=written,
+        weights=weights.absolute().name if weights else None,
+        first_step=first_step,
+        best=best,
         snapshots=setup.snapshots,
+        save_every=save_every,
         notices=setup.notices,
         folder=folder,
         resume=resume,

@@ -15,7 +15,7 @@ from netkiln.formats.options import ReadOptions
 from netkiln.model import Model
 from netkiln.model.recipe import Recipe
 
-SnapshotKind = Literal["periodic", "best", "last", "final"]
+SnapshotKind = Literal["periodic", "best", "last", "final", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,12 @@ class TrainingRequest:
 @dataclass(frozen=True)
 class Snapshot:
     # periodic: as `Recipe.snapshot_every` says. best, last: whenever best.onnx or last.onnx is written. final: the end.
+    # stopped: Ctrl-C or a faulty file has ended the run early.
     kind: SnapshotKind
     model: Model
     folder: Path
     step: int
-    images: int
+    batch: int
 
 
 # Writes a snapshot in a format's own files, or passes over a kind that the format does not have.
@@ -58,3 +59,5 @@ class TrainingSetup:
     snapshots: SnapshotWriter | None = None
     # Shown to the user before step one.
     notices: tuple[str, ...] = ()
+    # The file that the starting weights come from, where the format finds it without being told.
+    weights: Path | None = None

@@ -100,7 +100,7 @@ class Display:
             value = fraction(point.metrics.get(result.plan.metric, math.nan))
             self._say(f"step {point.step:,}  epoch {point.epoch:.1f}  {self._metric} {value}{mark}", "bold")
         try:
-            write_page(train_page(result), result.plan.folder / PAGE)
+            write_page(train_page(result), result.plan.folder / PAGE, force=True)
         except OutputError as error:
             warn(error.message)
 

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,39 @@ class State:
     faults: list[Finding] = field(default_factory=list)
     best: Scores | None = None
     best_step: int | None = None
+    # How far the weights had come before this run took them over. The seconds do not cover that part.
+    first_step: int = 0
+    first_images: int = 0
+
+    @property
+    def images_per_second(self) -> float:
+        return (self.images - self.first_images) / self.step_seconds if self.step_seconds else 0.0
+
+    def forget_best(self) -> None:
+        """The next weights that are scored become the best. A run that was at its end has one more scoring to do."""
+        self.best = self.best_step = None
+        if self.history and self.history[-1].step == self.step:
+            self.history[-1] = replace(self.history[-1], metrics={})
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the user's files and options said, in JSON's types. Resuming compares it with what they say then."""
+
+    # The Recipe in the model's own files, and the fields that a recipe file sets. None: there is no such file.
+    own_recipe: dict[str, Any] | None
+    recipe_file: dict[str, Any] | None
+    # The text that the Model was read from, if any.
+    source: str
+    size: str
+    preprocessing: dict[str, Any]
+    # The name of the starting weights, if the user named any.
+    weights: str | None
+
+    def after(self, earlier: "Inputs | None") -> "Inputs":
+        """A file that is not given again stays in force."""
+        names = ("own_recipe", "recipe_file", "weights") if earlier else ()
+        return replace(self, **{name: getattr(earlier, name) for name in names if getattr(self, name) is None})
 
 
 @dataclass(frozen=True)
@@ -54,6 +87,8 @@ class Checkpoint:
     labels: tuple[str, ...]
     state: State
     tensors: dict[str, torch.Tensor]
+    # It is optional in the file.
+    inputs: Inputs | None = None
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
@@ -67,13 +102,16 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "recipe": checkpoint.recipe.model_dump(mode="json"),
         "fingerprint": checkpoint.fingerprint,
         "labels": checkpoint.labels,
+        # These two lie outside "state" and "recipe", where every reader of version 1 passes over them.
+        "first": {name: state.pop(name) for name in ("first_step", "first_images")},
+        "inputs": checkpoint.inputs and asdict(checkpoint.inputs),
         "state": state,
     }
     with writing(path, force=True, durable=True) as partial:
         partial.write_bytes(save(tensors, {_KEY: json.dumps(header, default=os.fspath)}))
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
+def read_checkpoint(path: Path, *, with_tensors: bool = True) -> Checkpoint:
     try:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})[_KEY])
@@ -82,15 +120,29 @@ def read_checkpoint(path: Path) -> Checkpoint:
                     f"{path} is a version {version} checkpoint, and this netkiln reads up to {CHECKPOINT_VERSION}",
                     "Upgrade netkiln.",
                 )
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is no dict)
-        state = _state(header["state"], tensors.pop(_CONFUSION, None))
+            names = [name for name in file.keys() if with_tensors or name == _CONFUSION]  # noqa: SIM118 (no dict)
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+        state = _state(header["state"] | header.get("first", {}), tensors.pop(_CONFUSION, None))
+        inputs = Inputs(**header["inputs"]) if header.get("inputs") else None
         recipe = Recipe().changed(header["recipe"], str(path))
-        return Checkpoint(recipe, header["fingerprint"], tuple(header["labels"]), state, tensors)
+        return Checkpoint(recipe, header["fingerprint"], tuple(header["labels"]), state, tensors, inputs)
     except (SafetensorError, OSError, KeyError, ValueError, TypeError) as cause:
         raise ModelError(
             f"{path} is damaged, or is not a netkiln checkpoint ({type(cause).__name__}: {cause})",
             f"To go on from the last scored weights, start a new run with --weights {path.with_name('last.onnx')}",
         ) from cause
+
+
+def start_branch(content: bytes, path: Path, origin: Path) -> None:
+    """Makes `path` the start of a new run, which goes on from an earlier checkpoint whose bytes `origin` has kept."""
+    with writing(path) as partial:
+        partial.write_bytes(content)
+        try:
+            checkpoint = read_checkpoint(partial)
+        except ModelError as cause:
+            raise ModelError(cause.message.replace(str(partial), str(origin))) from cause
+        checkpoint.state.forget_best()
+        write_checkpoint(partial, checkpoint)
 
 
 def _state(fields: dict[str, Any], confusion: torch.Tensor | None) -> State:

@@ -40,22 +40,24 @@ class Clock:
     def seconds_left(self) -> float:
         if self.recipe.minutes:
             return max(0.0, self._timed_seconds - self.state.seconds)
-        return self.state.seconds * (1 / self._done - 1) if self._done else math.nan
+        steps, taken = steps_of(self.recipe, self.train_images) or 0, self.state.step - self.state.first_step
+        return self.state.seconds * max(steps - self.state.step, 0) / taken if taken else math.nan
 
     @property
     def is_scoring_due(self) -> bool:
         state, recipe = self.state, self.recipe
         last = next((point for point in reversed(state.history) if point.metrics), None)
-        if state.step == (last.step if last else 0):
-            return False
+        step, epoch = (last.step, last.epoch) if last else (state.first_step, state.first_images / self.train_images)
+        if state.step == step:
+            return self.is_over and last is None
         if self.is_over or recipe.validate_every:
             return self.is_over or self.has_passed(recipe.validate_every)
-        if self.now.epoch - (last.epoch if last else 0) < 1 - 1e-9:
+        if self.now.epoch - epoch < 1 - 1e-9:
             return False
         if recipe.minutes:
             gap = max(self._timed_seconds / _SCORINGS, _TRAINING_PER_SCORING * state.scoring_seconds)
             return state.seconds - (last.seconds if last else 0) >= gap and self.seconds_left > gap / 2
-        return self._done * (1 - (last.step if last else 0) / state.step) >= 1 / _SCORINGS - 1e-9
+        return self._done * (1 - step / state.step) >= 1 / _SCORINGS - 1e-9
 
     @property
     def is_logging_due(self) -> bool:

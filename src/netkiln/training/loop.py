@@ -160,18 +160,18 @@ class Loop:
         record.note_faults(list(self.loader.photos.faults.values()) if self.loader.photos.skip_bad else [])
         if clock.is_logging_due:
             record.log(self._rate, {})
-        if clock.has_passed(self.learner.recipe.snapshot_every):
+        if is_periodic := clock.has_passed(self.learner.recipe.snapshot_every):
             record.snapshot("periodic")
         # Weights that have just failed are not the last good ones.
-        if record.is_save_due and state.failed_steps[-1:] != [state.step - 1]:
-            record.save()
+        if is_periodic or (record.is_save_due and state.failed_steps[-1:] != [state.step - 1]):
+            record.save_on_the_way()
         if state.best is None:
             # Until one has been timed, a scoring is taken to cost half as much per pixel as training.
             pixels = self.plan.validation_images * math.prod(self.plan.size) / math.prod(self.plan.crop)
-            state.scoring_seconds = 0.5 * pixels * state.step_seconds / state.images
+            state.scoring_seconds = 0.5 * pixels / state.images_per_second
         scored = [point.metrics.get(self.plan.metric) for point in state.history[-1000:] if point.metrics]
         best = state.best.metrics.get(self.plan.metric) if state.best else None
-        speed, now = state.images / state.step_seconds, clock.now
+        speed, now = state.images_per_second, clock.now
         latest = scored[-1] if scored else None
         self.watch(
             Status(
@@ -223,6 +223,7 @@ class Loop:
         if self.record:
             self.record.save()
             self.record.snapshot("last", measured=False)
+            self.record.snapshot("stopped", measured=False)
         if self.plan.processes > 1 and self.interrupt.is_set():
             self.accelerator.wait_for_everyone()
 

@@ -22,7 +22,6 @@ from netkiln.tasks.results import Prediction
 from netkiln.tasks.scores import HEADLINE, scorer_for
 from netkiln.tasks.scores.matching import some
 from netkiln.training import defaults, memory
-from netkiln.training.checkpoint import Checkpoint
 from netkiln.training.hardware import choose_precision, on_gpu
 from netkiln.training.material import Material
 from netkiln.training.objective import Objective, Situation
@@ -49,19 +48,22 @@ def fitted_model(model: Model, material: Material, donor: tuple[Model, str] | No
     return model, notices
 
 
-def chosen_recipe(model: Model, material: Material, given: Recipe | None, changes: Changes) -> Recipe:
-    """The `given` Recipe, else netkiln's own, with the user's changes."""
+def default_recipe(model: Model, material: Material, changes: Changes) -> Recipe:
+    """netkiln's own, for the length and the optimizer that the user asks for."""
+    layers = [name_of(node) for node in weighted_layers(model)]
+    missing = model.missing
+    new = tuple(name for name in layers if missing.get(name) == "weights")
+    asked = _changed(Recipe(), changes)
+    situation = Situation(
+        model, material, tuple(name for name in layers if name not in new), new, on_gpu(), asked.minutes
+    )
+    recipe = objective_for(material.train.task).default_recipe(situation)
+    return defaults.with_optimizer(recipe, asked.optimizer, situation)
+
+
+def chosen_recipe(model: Model, material: Material, given: Recipe, changes: Changes) -> Recipe:
+    """The `given` Recipe, with the user's changes."""
     images = len(material.train.samples)
-    if given is None:
-        layers = [name_of(node) for node in weighted_layers(model)]
-        missing = model.missing
-        new = tuple(name for name in layers if missing.get(name) == "weights")
-        asked = _changed(Recipe(), changes)
-        situation = Situation(
-            model, material, tuple(name for name in layers if name not in new), new, on_gpu(), asked.minutes
-        )
-        given = objective_for(material.train.task).default_recipe(situation)
-        given = defaults.with_optimizer(given, asked.optimizer, situation)
     recipe = _changed(given, changes)
     if not any(getattr(recipe, name) for name in LENGTHS):
         recipe = recipe.changed(defaults.length(images, recipe.batch))
@@ -94,32 +96,6 @@ def started(model: Model, recipe: Recipe) -> tuple[Model, list[str]]:
     trained = len(weighted_layers(model)) - len(new)
     notice = f"New layers: {some(new, 3)}. The other {trained:,} have trained weights." if new else ""
     return model if recipe.keep_placeholders else initialised(model, recipe.seed), [notice] if new and trained else []
-
-
-def resumed_notices(
-    checkpoint: Checkpoint, path: Path, network: TorchNetwork, recipe: Recipe, material: Material
-) -> list[str]:
-    """Raises unless the checkpoint is of this very Model."""
-    advice = "Resume with the command that started the run."
-    for weight in network.weights:
-        saved, shape = checkpoint.tensors.get(f"weights/{weight.name}"), tuple(network.tensor(weight).shape)
-        if saved is None or tuple(saved.shape) != shape:
-            found = "is not there" if saved is None else f"has shape {tuple(saved.shape)}, not {shape}"
-            raise UsageError(f"{path} is of another network: {weight.name} {found}", advice)
-    if checkpoint.labels != network.model.card.labels:
-        raise UsageError(f"{path} was trained on other classes than those of {material.train.path}", advice)
-    if recipe.optimizer.kind != checkpoint.recipe.optimizer.kind:
-        raise UsageError(
-            f"{path} holds the state of {checkpoint.recipe.optimizer.kind}, not {recipe.optimizer.kind}", advice
-        )
-    if recipe.metric != checkpoint.recipe.metric:
-        raise UsageError(f"{path} picked its best weights by another metric than {recipe.metric}", advice)
-    notices = [f"Resuming after step {checkpoint.state.step:,}."]
-    if changed := [name for name, value in recipe if value != getattr(checkpoint.recipe, name)]:
-        notices.append(f"The recipe has changed since then, in: {', '.join(changed)}.")
-    if checkpoint.fingerprint != material.fingerprint:
-        notices.append("The training images are not the same as before.")
-    return notices
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import time
 from statistics import fmean
 
 from netkiln.data.datasets import Finding
-from netkiln.errors import DataError, ModelError, OutputError, warn
+from netkiln.errors import DataError, ModelError, OutputError, UsageError, warn
 from netkiln.formats.onnx import read as read_onnx
 from netkiln.formats.options import ReadOptions
 from netkiln.formats.training import Snapshot, SnapshotKind, SnapshotWriter
@@ -15,7 +15,7 @@ from netkiln.progress import Progress, no_progress
 from netkiln.tasks.draw import palette
 from netkiln.tasks.scores.base import Scores
 from netkiln.training import scoring
-from netkiln.training.checkpoint import Checkpoint, State, write_checkpoint
+from netkiln.training.checkpoint import Checkpoint, Inputs, State, write_checkpoint
 from netkiln.training.folder import Board, RunFolder
 from netkiln.training.learner import Learner
 from netkiln.training.loader import Photos
@@ -33,24 +33,43 @@ class Diverged(Exception):
     """The weights give outputs that are not finite."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Keeping:
+    """What a run is asked to keep, besides the usual."""
+
+    inputs: Inputs
+    snapshots: SnapshotWriter | None
+    # Steps. If it is set, the last weights are written with every checkpoint, and at least this often.
+    save_every: int | None
+    # The best weights from before the run's first step.
+    best: Model | None
+
+
 class Record:
-    def __init__(
-        self, plan: Plan, learner: Learner, state: State, photos: Photos, snapshots: SnapshotWriter | None
-    ) -> None:
+    def __init__(self, plan: Plan, learner: Learner, state: State, photos: Photos, keeping: Keeping) -> None:
         assert plan.folder is not None
-        self._plan, self._learner, self._state, self._photos, self._snapshots = plan, learner, state, photos, snapshots
+        self._plan, self._learner, self._state, self._photos, self._keeping = plan, learner, state, photos, keeping
         self._folder, self._material = RunFolder(plan.folder), learner.objective.material
         self._save_after = 0.0
         self.saved_step = state.step
         self._score_kept_best()
         # The checkpoint comes first: a folder that has one can be resumed, whenever the run is killed.
         self.save()
+        if keeping.best:
+            keeping.best.save(self._folder.path / BEST, force=True)
+            self._score_kept_best()
         self._folder.write_text(RECIPE, plan.recipe)
         self._board = Board(self._folder, state.step)
 
     @property
     def is_save_due(self) -> bool:
-        return time.monotonic() >= self._save_after
+        every = self._keeping.save_every
+        return time.monotonic() >= self._save_after or (every is not None and self._state.step % every == 0)
+
+    def save_on_the_way(self) -> None:
+        self.save()
+        if self._keeping.save_every:
+            self.snapshot("last", measured=False)
 
     def save(self) -> None:
         """Weights that are not finite never replace the last checkpoint."""
@@ -58,7 +77,12 @@ class Record:
         if learner.is_finite():
             recipe = learner.recipe.replace(passes=self._plan.passes)
             checkpoint = Checkpoint(
-                recipe, self._material.fingerprint, self._plan.labels, self._state, learner.tensors()
+                recipe,
+                self._material.fingerprint,
+                self._plan.labels,
+                self._state,
+                learner.tensors(),
+                self._keeping.inputs,
             )
             write_checkpoint(self._folder.path / CHECKPOINT, checkpoint)
             self.saved_step = self._state.step
@@ -118,12 +142,12 @@ class Record:
 
     def write(self, model: Model, kind: SnapshotKind) -> None:
         if name := {"best": BEST, "last": LAST}.get(kind):
-            model.save(self._folder.path / name)
-        if self._snapshots:
-            self._snapshots(Snapshot(kind, model, self._folder.path, self._state.step, self._state.images))
+            model.save(self._folder.path / name, force=True)
+        if writer := self._keeping.snapshots:
+            writer(Snapshot(kind, model, self._folder.path, self._state.step, self._plan.batch))
 
     def snapshot(self, kind: SnapshotKind, *, measured: bool = True) -> None:
-        if (self._snapshots or kind == "last") and self._learner.is_finite():
+        if (self._keeping.snapshots or kind == "last") and self._learner.is_finite():
             self.write(self.model(measured=measured), kind)
 
     def result(self, run_state: RunState) -> Training:
@@ -134,7 +158,7 @@ class Record:
             steps=state.step,
             epochs=state.images / self._plan.train_images,
             seconds=state.seconds,
-            images_per_second=state.images / state.step_seconds if state.step_seconds else 0.0,
+            images_per_second=state.images_per_second,
             skipped_steps=len(state.failed_steps),
             skipped=self._skipped,
             history=tuple(state.history),
@@ -164,10 +188,7 @@ class Record:
         if not path.exists():
             if state.best is not None:
                 warn(f"{path} is gone, so the next weights that are scored take its place")
-                state.best = state.best_step = None
-                # A run that was at its end has one more scoring to do.
-                if state.history and state.history[-1].step == state.step:
-                    state.history[-1] = dataclasses.replace(state.history[-1], metrics={})
+                state.forget_best()
             return
         advice = "Move it away, and resume again."
         try:
@@ -179,7 +200,9 @@ class Record:
         except ModelError as cause:
             raise OutputError(cause.message, advice) from cause
         if card.preprocessing != own.preprocessing:
-            warn(f"{path} was trained with another preprocessing; to keep it, repeat the command that began the run")
+            raise UsageError(
+                f"{path} was trained with another preprocessing", "Resume with the command that started the run."
+            )
         if state.best is None or abs(self._worth(scores) - self._worth(state.best)) > _SAME_SCORE:
             state.best_step = None
         state.best = scores

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.analysis.parameters import LINEAR, parameters_of
+from netkiln.analysis.parameters import LINEAR, parameters_of, real_values
 from netkiln.errors import ModelError
 from netkiln.model import Model
 from netkiln.model.graph import MISSING, Array, constant_of, dtype_of, input_of, name_of, shape_of
@@ -18,6 +18,21 @@ _HEAD_GAIN = 0.1
 
 def weighted_layers(model: Model) -> list[ir.Node]:
     return [node for node in model.graph if parameters_of(node) or MISSING in node.metadata_props]
+
+
+def require_finite(model: Model, origin: str) -> None:
+    """Raises if a layer's weights or statistics, which came from `origin`, hold NaN or infinity."""
+    for node in weighted_layers(model):
+        for value in parameters_of(node):
+            array = np.asarray(real_values(value))
+            # Attention is masked by adding minus infinity.
+            if count := int((np.isnan(array) if node.op_type == "Add" else ~np.isfinite(array)).sum()):
+                kind = "NaN" if np.isnan(array).any() else "infinity"
+                raise ModelError(
+                    f"{origin} has {kind} in layer {node.name}: {count:,} of the {array.size:,} values of {value.name}",
+                    "Nothing was trained. The run that wrote these weights had diverged, or the file is damaged. "
+                    "Start from an earlier snapshot.",
+                )
 
 
 def without_seeded(model: Model) -> Model:

@@ -64,6 +64,17 @@ def test_a_log_folder_is_never_wiped_and_can_be_the_start_of_another(folder, cli
     assert "layers from log/acc/model-best-acc.onnx" in tuned.err
 
 
+def test_an_edited_train_yaml_applies_on_resuming_and_is_named(folder, cli):
+    before = (folder / "train_bonnet.yaml").read_text()
+    edited = yaml.safe_dump(yaml.safe_load(before) | {"max_epochs": 6, "lr": 0.000123})
+    (folder / "train_bonnet.yaml").write_text(edited)
+    outcome = cli(*REPORTED.split(), "--resume")
+    assert "epochs from 4 to 6" in outcome.err and "to 0.000123" in outcome.err
+    *_, last = csv.DictReader((folder / "log/log.csv").read_text().splitlines())
+    assert (round(float(last["epoch"])), float(last["rate"])) == (6, 0.000123)
+    assert [(folder / "log" / name).read_text() for name in ("train.yaml", "train.old1.yaml")] == [edited, before]
+
+
 def test_use_writes_a_colour_mask_at_the_networks_size_and_scores_it(folder, cli):
     outcome = cli("bonnet", "use", "-p", "log", "-i", PHOTO, "dataset/train/img/0.png", "-l", "out", "--label", LABEL)
     assert outcome.code == 0, outcome.err

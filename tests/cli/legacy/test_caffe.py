@@ -1,6 +1,8 @@
 import json
 import re
 import shlex
+import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -72,11 +74,75 @@ def test_caffes_own_snapshots_are_neither_replaced_nor_resumed(folder, cli):
     (folder / "snapshots/colors_iter_10.solverstate").write_bytes(state)
     refused = cli("caffe", "train", "-solver", "solver.prototxt", "-snapshot", "snapshots/colors_iter_10.solverstate")
     assert refused.code == 2 and "give -weights snapshots/colors_iter_10.caffemodel" in refused.err
-    assert (
-        "the snapshot is runs/solver-1/colors_iter_10.caffemodel"
-        in cli("caffe", "train", "-solver", "solver.prototxt").err
-    )
+    refused = cli("caffe", "train", "-solver", "solver.prototxt")
+    assert refused.code == 2 and "holds colors_iter_10.solverstate" in refused.err and not (folder / "runs").exists()
     assert (folder / "snapshots/colors_iter_10.solverstate").read_bytes() == state
+
+
+def go_on(cli, step):
+    return cli("caffe", "train", "-solver", "solver.prototxt", "-snapshot", f"snapshots/colors_iter_{step}.solverstate")
+
+
+def at_line(monkeypatch, start, action):
+    """Does something once the log has a line that starts so."""
+    monkeypatch.setattr(
+        "netkiln.cli.legacy.caffe_training._log", lambda line: action() if line.startswith(start) else None
+    )
+
+
+def test_an_edited_solver_and_network_apply_and_are_named(folder, cli):
+    cli("caffe", "train", "-solver", "solver.prototxt")
+    (folder / "solver.prototxt").write_text(SOLVER.replace("0.05", "0.004") + '31 type: "Adam"')
+    (folder / "net.prototxt").write_text(NET.replace("batch_size: 6", "batch_size: 3"))
+    resumed = go_on(cli, 20)
+    assert rates(resumed.err) == {20: 0.001, 30: 0.0005} and "31 steps, batch 3," in resumed.err
+    for change in ("optimizer.rate from 0.05 to 0.004", "batch from 6 to 3", "optimizer.kind from sgd to adam"):
+        assert change in resumed.err
+
+
+def test_rolling_back_starts_at_the_named_snapshot_and_keeps_the_later_one(folder, cli):
+    cli("caffe", "train", "-solver", "solver.prototxt")
+    later = (folder / "snapshots/colors_iter_20.caffemodel").read_bytes()
+    (folder / "solver.prototxt").write_text(SOLVER.replace("0.05", "0.01") + "20")
+    assert rates(go_on(cli, 10).err) == {10: 0.005}
+    assert (folder / "snapshots/colors_iter_20.caffemodel").read_bytes() != later
+    assert (folder / "snapshots/colors_iter_20.old1.caffemodel").read_bytes() == later
+    (folder / "solver.prototxt").write_text(SOLVER + "21")
+    assert rates(go_on(cli, "20.old1").err) == {20: 0.0125}
+
+
+def test_the_snapshots_alone_are_enough_to_end_as_an_unbroken_run(folder, cli, monkeypatch):
+    cli("caffe", "train", "-solver", "solver.prototxt")
+    unbroken = (folder / "snapshots/colors_iter_20.caffemodel").read_bytes()
+    shutil.rmtree("snapshots")
+    with monkeypatch.context() as patch:
+        at_line(patch, "Iteration 10, lr", lambda: signal.raise_signal(signal.SIGINT))
+        assert cli("caffe", "train", "-solver", "solver.prototxt").code == 130
+    for step in (11, 10):
+        shutil.rmtree("runs")
+        resumed = go_on(cli, step)
+        assert resumed.code == 0 and "warning" not in resumed.err, resumed.err
+        assert (folder / "snapshots/colors_iter_20.caffemodel").read_bytes() == unbroken
+
+
+def test_a_solverstate_with_no_history_goes_on_from_the_weights_beside_it(folder, cli):
+    cli("caffe", "train", "-solver", "solver.prototxt")
+    pointer = field(1, 10) + field(2, bytes(folder / "runs/solver-1/colors_iter_10.caffemodel"))
+    (folder / "snapshots/colors_iter_10.solverstate").write_bytes(pointer)
+    resumed = go_on(cli, 10)
+    assert rates(resumed.err) == {10: 0.025} and "layers from snapshots/colors_iter_10.caffemodel" in resumed.err
+
+
+def test_a_snapshot_that_cannot_be_written_is_an_error(folder, cli, monkeypatch):
+    at_line(monkeypatch, "Iteration 0, lr", (folder / "snapshots/colors_iter_10.caffemodel").mkdir)
+    outcome = cli("caffe", "train", "-solver", "solver.prototxt")
+    assert outcome.code == 2 and "error: snapshots/colors_iter_10.caffemodel is a folder" in outcome.err
+
+
+def test_nan_in_the_starting_weights_is_named(folder, cli):
+    (folder / "bad.caffemodel").write_bytes(caffemodel({"conv": [noise(4, 3, 3, 3), np.array([0, np.nan, 0, 0])]}))
+    outcome = cli("caffe", "train", "-solver", "solver.prototxt", "-weights", "bad.caffemodel")
+    assert outcome.code == 2 and "bad.caffemodel has NaN in layer conv" in outcome.err
 
 
 def test_time_gives_both_passes_of_each_layer(folder, cli):

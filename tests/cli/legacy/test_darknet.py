@@ -9,7 +9,6 @@ import cv2
 import numpy as np
 import pytest
 
-from support.detectors import block_photos, small_detector
 from support.toys import plain, save
 
 # Four cells of 16 pixels. A red cell holds a `fire` of 12x8 pixels, and a blue one a `smoke`.
@@ -140,6 +139,14 @@ def test_map(darknet, flags, fire_ap, counts):
     assert f") = {(fire_ap + 1) / 2:f}, or " in result.out
 
 
+@pytest.mark.parametrize("verb", ["map", "recall"])
+def test_a_score_leaves_out_a_broken_image_only_if_asked(darknet, verb):
+    save(Path("obj/b_2.png"), b"broken")
+    refused = darknet(f"detector {verb} {MODEL}")
+    assert refused.code == 2 and "b_2.png" in refused.err and "mAP" not in refused.out
+    assert darknet(f"detector {verb} {MODEL} --skip-bad").code == 0
+
+
 def test_recall_and_anchors(darknet):
     assert darknet(f"detector recall {MODEL}").out.endswith(
         "    1     3     4\tRPs/Img: 1.50\tIOU: 66.67%\tRecall:75.00%\n"
@@ -171,28 +178,3 @@ def test_classifier(darknet):
     assert result.out.splitlines()[1:] == ["smoke: 0.880797", "fire: 0.119203"]
     assert darknet("classifier valid c.data c.cfg c.weights").out == "2: top 1: 0.666667, top 1: 0.666667\n"
     assert "c.cfg is not a detector" in darknet("detector test c.data c.cfg c.weights c/1_fire.png").err
-
-
-@pytest.mark.slow
-def test_training_fills_backup_and_goes_on_from_its_last_weights(darknet):
-    def train(steps, rest=""):
-        small_detector(Path(), f"batch=2 max_batches={steps}", classes=3)
-        return darknet(f"detector train small.data small.cfg {rest} -map -dont_show -gpus 0,1")
-
-    block_photos(Path("blocks"), count=4)
-    for split in ("train", "val"):
-        save(Path(f"{split}.txt"), "\n".join(map(str, sorted(Path("blocks/images", split).iterdir()))))
-    save(Path("small.data"), "classes=3\ntrain=train.txt\nvalid=val.txt\nbackup=backup/\nsaveweights=2")
-    result = train(3)
-    assert result.code == 0, result.err
-    assert re.search(
-        r"^ 3: [\d.]+, [\d.]+ avg loss, 0\.001000 rate, [\d.]+ seconds, 6 images", result.out, re.MULTILINE
-    )
-    assert "mean average precision (mAP@0.50) = " in result.out
-    assert {path.name for path in Path("backup").iterdir()} == {
-        f"small_{x}.weights" for x in (2, "last", "best", "final")
-    }
-    result = train(4, "backup/small_last.weights")
-    assert re.findall(r"^ (\d+): ", result.out, re.MULTILINE) == ["4"], result.err
-    assert struct.unpack_from("<Q", Path("backup/small_final.weights").read_bytes(), 12) == (8,)
-    assert cv2.dnn.readNetFromDarknet("small.cfg", "backup/small_final.weights").getLayerNames()

@@ -79,6 +79,23 @@ def test_n2d2s_own_weights_are_not_replaced(small, folder, cli):
     assert not (folder / "runs").exists()
 
 
+def test_an_edited_ini_applies_on_resuming_and_is_named(small, folder, cli):
+    assert cli("n2d2", small, "-learn", 16).code == 0
+    (folder / small).write_text((folder / small).read_text().replace("BatchSize=8", "BatchSize=4"))
+    outcome = cli("n2d2", small, "-learn", 32, "--resume")
+    assert "8 steps, batch 4," in outcome.err and "batch from 8 to 4" in outcome.err
+
+
+def test_another_run_does_not_replace_the_weights_of_the_first(small, folder, cli):
+    assert cli("n2d2", small, "-learn", 16).code == 0
+    first = (folder / "weights/conv1_weights.syntxt").read_bytes()
+    refused = cli("n2d2", small, "-learn", 8)
+    assert refused.code == 2 and "add -w weights" in refused.err
+    assert cli("n2d2", small, "-learn", 8, "-w", "weights").code == 0
+    assert (folder / "weights.old1/conv1_weights.syntxt").read_bytes() == first
+    assert (folder / "weights/conv1_weights.syntxt").read_bytes() != first
+
+
 def test_without_a_flag_it_gives_the_counts(small, cli):
     assert f"{4 * 25 + 3 + 3} neurons" in cli("n2d2", small).out
 

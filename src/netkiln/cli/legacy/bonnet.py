@@ -85,7 +85,7 @@ def _train(words: list[str]) -> None:
 
     def watch(event: Plan | Status | Training) -> None:
         if isinstance(event, Plan):
-            _copy_settings(files, folder)
+            _copy_settings(files, folder, edited="--resume" in given)
         elif isinstance(event, Training) and event.state in ("running", "finished") and event.history[-1].metrics:
             for name, metric in _METRICS.items():
                 scores = [point.metrics[metric] for point in event.history if point.metrics]
@@ -96,12 +96,15 @@ def _train(words: list[str]) -> None:
     train_watched(files["net"], folder, watch, **options)
 
 
-def _copy_settings(files: dict[str, Path], folder: Path) -> None:
-    """A file that is there already stays: it may be the user's only copy."""
+def _copy_settings(files: dict[str, Path], folder: Path, *, edited: bool = False) -> None:
+    """A file that is there may be the user's only copy. It stays, or where the settings are `edited`, is renamed."""
+    from netkiln.cli.legacy.snapshots import is_copy, set_aside
     from netkiln.files import read_bytes, writing
 
     for kind, source in files.items():
         target = folder / f"{kind}.yaml"
+        if edited and not is_copy(source, target):
+            set_aside(target)
         if not target.exists():
             with writing(target) as partial:
                 partial.write_bytes(read_bytes(source))

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from netkiln.cli.legacy.command import Command
-from netkiln.cli.legacy.flags import Flag, choose_verb, note, parse, positive
+from netkiln.cli.legacy.flags import FORCE, Flag, choose_verb, note, parse, positive
 from netkiln.errors import UsageError
 from netkiln.report.text import printable
 
@@ -25,8 +25,9 @@ _LOGGING = (
 _TRAIN = (
     Flag("-solver", "The solver's prototxt.", kind=Path, required=True),
     Flag("-weights", "A caffemodel to fine-tune from."),
-    Flag("-snapshot", "A solverstate of netkiln's, to go on with its run.", kind=Path),
+    Flag("-snapshot", "A solverstate of netkiln's, to go on from.", kind=Path),
     _DATA,
+    FORCE,
     Flag("-gpu", ignored="training uses a GPU where there is one, and CUDA_VISIBLE_DEVICES chooses which."),
     Flag("-sigint_effect -sighup_effect", ignored="Ctrl-C always saves the state and stops."),
     *_STATES,
@@ -70,7 +71,7 @@ def _train(words: list[str]) -> None:
     weights = _one_file(given.get("-weights"))
     from netkiln.cli.legacy.caffe_training import train
 
-    train(given["-solver"], weights, given.get("-snapshot"), given.get("--data"))
+    train(given["-solver"], weights, given.get("-snapshot"), given.get("--data"), force="--force" in given)
 
 
 def _test(words: list[str]) -> None:

@@ -1,4 +1,7 @@
-"""`netkiln caffe train`: a run whose log lines and snapshots have Caffe's form."""
+"""`netkiln caffe train`: a run whose log lines and snapshots have Caffe's form.
+
+As in Caffe, a solverstate is all that a run needs to go on: its history is the run's checkpoint at that iteration.
+"""
 
 import os
 import re
@@ -6,50 +9,61 @@ import sys
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from netkiln.cli.legacy.flags import note
-from netkiln.cli.legacy.watched import publish, train_watched
+from netkiln.cli.legacy.snapshots import is_copy, require_no_other_run, require_writable, set_aside
+from netkiln.cli.legacy.watched import publish, stands_at, train_watched
 from netkiln.data.paths import locate
-from netkiln.errors import UsageError, warn
+from netkiln.errors import UsageError
 from netkiln.files import read_bytes, writing
-from netkiln.formats.caffe.caffemodel import is_our_caffemodel
 from netkiln.formats.caffe.reader import network_file
-from netkiln.formats.caffe.schema import new
+from netkiln.formats.caffe.schema import Message, new
 from netkiln.formats.caffe.training.phase import accuracies, phase_of
-from netkiln.formats.caffe.training.solver import Solver, read_solver, recipe_of
+from netkiln.formats.caffe.training.solver import Solver, read_solver
 from netkiln.report.text import printable
 from netkiln.training.results import CHECKPOINT, Plan, Status, Training
 from netkiln.training.run_names import default_folder
 
 _SNAPSHOT = re.compile(r".*_iter_(\d+)\.caffemodel")
-# Caffe's own solverstates hold a history as large as the weights.
-_LARGEST_POINTER = 8192
+_STATE = ".solverstate"
+# A checkpoint has these words near its start, where a history of Caffe's own has floats.
+_CHECKPOINT_MARK, _MARK_WITHIN = b"netkiln.checkpoint", 64
 
 
-def train(path: Path, weights: Path | None, snapshot: Path | None, data: Path | None) -> None:
+def train(path: Path, weights: Path | None, snapshot: Path | None, data: Path | None, *, force: bool) -> None:
     if (solver := read_solver(path)) is None:
         raise UsageError(f"{path} is not a solver", "A solver has lines such as net: and base_lr:.")
-    folder = _run_of(snapshot) if snapshot else default_folder(str(path), resume=False)
-    follower = _Follower(solver, folder)
-    steps = hidden = None
-    if snapshot:
-        # As in Caffe, a raised max_iter lengthens the run and leaves the rate's steps where they are.
-        recipe = recipe_of(solver, phase_of(network_file(path), "TRAIN"), 1)
-        steps, hidden = recipe.steps, {"schedule": recipe.schedule.replace(span=recipe.steps).model_dump()}
-    try:
-        train_watched(
-            path, folder, follower.watch, hidden=hidden, weights=weights, data=data, resume=bool(snapshot), steps=steps
-        )
-    finally:
-        follower.publish_snapshots()
+    state, prefix = _read_state(snapshot) if snapshot else None, _prefix_of(solver)
+    require_writable(prefix.parent)
+    if not force:
+        name = re.compile(rf"{re.escape(prefix.name)}_iter_\d+(\.old\d+)?\.(caffemodel|solverstate)")
+        found = sorted(file for file in prefix.parent.iterdir() if name.fullmatch(file.name))
+        require_no_other_run(found, snapshot or weights, "To go on with their run, give a solverstate as -snapshot.")
+
+    folder = default_folder(str(path), resume=False)
+    options: dict[str, Any] = {"weights": weights}
+    if snapshot and state:
+        if state.iter > solver.message.max_iter:
+            raise UsageError(f"{snapshot} is of iteration {state.iter:,}, past the end of {path}", "Raise max_iter.")
+        if earlier := _run_that_stands_at(snapshot, state):
+            folder, options = earlier, {"resume": True}
+        elif state.history:
+            from netkiln.training.checkpoint import start_branch
+
+            start_branch(state.history[0], folder / CHECKPOINT, snapshot)
+            options = {"resume": True}
+        else:
+            options = {"weights": snapshot.with_suffix(".caffemodel"), "hidden": {"first_step": state.iter}}
+    train_watched(path, folder, _Follower(solver, folder, prefix, force=force).watch, data=data, **options)
     _log("Optimization Done.")
 
 
 class _Follower:
-    def __init__(self, solver: Solver, folder: Path) -> None:
-        self._display, self._folder, self._prefix = solver.message.display, folder, _prefix_of(solver)
+    def __init__(self, solver: Solver, folder: Path, prefix: Path, *, force: bool) -> None:
+        self._display, self._folder, self._prefix, self._force = solver.message.display, folder, prefix, force
         self._every = solver.message.snapshot
         self._layers = phase_of(network_file(solver.path), "TEST").layers
         self._published = set(folder.glob("*.caffemodel"))
@@ -63,27 +77,30 @@ class _Follower:
                 _log(f"Iteration {iteration}, loss = {event.loss:.6g}")
                 _log(f"    Train net output #0: loss = {event.loss:.6g} (* 1 = {event.loss:.6g} loss)")
                 _log(f"Iteration {iteration}, lr = {event.rate:.6g}")
-            if self._every and event.step % self._every <= 1:
-                self.publish_snapshots()
+            if self._every and event.step % self._every == 0:
+                self._publish_snapshots()
         elif event.state in ("running", "finished") and (point := event.history[-1]).metrics:
             _log(f"Iteration {point.step}, Testing net (#0)")
             for index, (top, value) in enumerate(accuracies(self._layers, point.metrics).items()):
                 _log(f"    Test net output #{index}: {top} = {value:.6g}")
+        if isinstance(event, Training):
+            self._publish_snapshots()
 
-    def publish_snapshots(self) -> None:
+    def _publish_snapshots(self) -> None:
         """Gives the run's new snapshots the names that the solver asks for."""
         for source in sorted(set(self._folder.glob("[!.]*.caffemodel")) - self._published):
-            self._published.add(source)
             if not (match := _SNAPSHOT.fullmatch(source.name)):
                 continue
-            weights, state = (Path(f"{self._prefix}_iter_{match[1]}.{kind}") for kind in ("caffemodel", "solverstate"))
-            if (weights.exists() and not is_our_caffemodel(weights)) or (state.exists() and not _is_pointer(state)):
-                warn(f"{weights} or its solverstate exists, and netkiln did not write it; the snapshot is {source}")
-                continue
-            publish(source, weights)
-            pointer = new("SolverState", iter=int(match[1]), learned_net=os.fsencode(source.absolute()))
-            with writing(state, force=True) as partial:
-                partial.write_bytes(pointer.SerializeToString())
+            step, weights = int(match[1]), Path(f"{self._prefix}_iter_{match[1]}.caffemodel")
+            state = new("SolverState", iter=step, learned_net=os.fsencode(source.absolute()))
+            if (place := stands_at(self._folder)) and place[0] == step:
+                state.history.append(read_bytes(self._folder / CHECKPOINT))
+            with writing(weights.with_suffix(_STATE), force=True, durable=True) as partial:
+                partial.write_bytes(state.SerializeToString())
+                if not (self._force or weights.is_dir() or is_copy(source, weights)):
+                    set_aside(weights, weights.with_suffix(_STATE))
+                publish(source, weights)
+            self._published.add(source)
             _log(f"Snapshotting to binary proto file {weights}")
 
 
@@ -105,24 +122,22 @@ def _prefix_of(solver: Solver) -> Path:
     return home / prefix.name
 
 
-def _learned_net(state: Path) -> Path | None:
-    """The weights that one of netkiln's solverstates points to. It has no history of its own."""
+def _read_state(path: Path) -> Message:
+    """One of netkiln's solverstates. It may have no history."""
     with suppress(DecodeError):
-        if len(content := read_bytes(state, UsageError, _LARGEST_POINTER)) < _LARGEST_POINTER:
-            message = new("SolverState").FromString(content)
-            return Path(os.fsdecode(message.learned_net)) if message.learned_net and not message.history else None
+        state = new("SolverState").FromString(read_bytes(path, UsageError))
+        if state.learned_net and all(_CHECKPOINT_MARK in entry[:_MARK_WITHIN] for entry in state.history):
+            return state
+    raise UsageError(
+        f"{path} is not a solverstate that netkiln wrote, so its run cannot be resumed",
+        f"To go on from its weights with a fresh solver, give -weights {path.with_suffix('.caffemodel')}.",
+    )
+
+
+def _run_that_stands_at(path: Path, state: Message) -> Path | None:
+    """The run that wrote a solverstate, if it has come no further since."""
+    written = Path(os.fsdecode(state.learned_net))
+    for weights in (written, Path(*written.parts[-3:])):
+        if is_copy(path.with_suffix(".caffemodel"), weights) and (place := stands_at(weights.parent)):
+            return weights.parent if place[0] == state.iter else None
     return None
-
-
-def _is_pointer(state: Path) -> bool:
-    return _learned_net(state) is not None
-
-
-def _run_of(state: Path) -> Path:
-    advice = f"To go on from its weights with a fresh solver, give -weights {state.with_suffix('.caffemodel')}."
-    if (weights := _learned_net(state)) is None:
-        raise UsageError(f"{state} is not a solverstate that netkiln wrote, so its run cannot be resumed", advice)
-    if (checkpoint := locate(str(weights.with_name(CHECKPOINT)), state, [Path()])) is None:
-        raise UsageError(f"{state} belongs to the run in {weights.parent}, which has no {CHECKPOINT}", advice)
-    note(f"the run in {checkpoint.parent} goes on from its latest state, which may be later than {state.name}")
-    return checkpoint.parent

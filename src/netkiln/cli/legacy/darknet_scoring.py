@@ -14,7 +14,7 @@ from netkiln.cli.legacy.command import Command
 from netkiln.cli.legacy.darknet_project import MOST_BOXES, Project
 from netkiln.cli.legacy.flags import Arguments, note
 from netkiln.cli.legacy.names import free_name, safe_stem
-from netkiln.data.datasets import Truth, open_dataset
+from netkiln.data.datasets import Finding, Truth, open_dataset
 from netkiln.data.images import find_images, read_image
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, UnsupportedError, warn
@@ -45,13 +45,20 @@ def _detections(project: Project, score: float, iou: float) -> tuple[Engine, Ite
         for sample in dataset.samples:
             rgb, truth = sample.read()
             if rgb is None or any(finding.fatal for finding in truth.findings):
-                warn(f"{next(finding for finding in truth.findings if finding.fatal)}; the image is left out")
+                _leave_out(next(finding for finding in truth.findings if finding.fatal), project.given)
                 continue
             boxes = engine.predict(rgb, score=score, iou=iou, max_boxes=MOST_BOXES).boxes
             found, wanted = (np.reshape([box.xyxy for box in side], (-1, 4)) for side in (boxes, truth.boxes))
             yield np.reshape([(box.score, box.index) for box in boxes], (-1, 2)), overlaps_of(found, wanted), truth
 
     return engine, each()
+
+
+def _leave_out(fault: Finding, given: Arguments) -> None:
+    """Darknet's lines have no place to say that a score is of fewer images than the list has."""
+    if "--skip-bad" not in given:
+        raise DataError(str(fault), "Mend it, or add --skip-bad to score the other images.")
+    warn(f"{fault}; the image is left out")
 
 
 def mean_ap(given: Arguments) -> None:
@@ -109,7 +116,10 @@ def valid(given: Arguments) -> None:
     names = [free_name(start + safe_stem(label), ".txt", taken) for label in labels]
     names = [f"{given.get('-out', 'coco_results')}.json"] * len(labels) if kind == "coco" else names
     if kind == "coco" and len(set(map(_coco_id, images))) < len(images):
-        warn("some images get the same image_id, which is the last number in a file's name, so their boxes are mixed")
+        raise DataError(
+            f"some images in {listed} get the same image_id, so their boxes would be mixed",
+            "It is the last number in a file's name. Rename the files, or write eval=voc.",
+        )
     files: dict[str, list[str]] = {name: [] for name in names}
     job = named_origin(project.cfg, project.weights)
     require_replaceable([folder / name for name in files], job, force="--force" in given)
@@ -151,7 +161,10 @@ def accuracy(given: Arguments) -> None:
     with progress_bar() as progress:
         result = evaluate(engine, project.data.origin, split=split, progress=progress)
     for finding in result.findings:
-        warn(str(finding))
+        if finding.fatal:
+            _leave_out(finding, given)
+        else:
+            warn(str(finding))
     top = 5 if "top5" in result.metrics and project.data.integer("top", 1) != 1 else 1
     if project.data.integer("top", 1) != top:
         note(f"{project.data.describe('top')} is passed over: this is top {top}")

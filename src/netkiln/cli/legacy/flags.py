@@ -40,7 +40,7 @@ class Flag:
         return self.names.split()[0]
 
 
-FORCE = Flag("--force", "netkiln's own: replace files that netkiln did not write.", values=0)
+FORCE = Flag("--force", "netkiln's own: replace files that are in the way, whoever wrote them.", values=0)
 
 
 @dataclass(frozen=True)

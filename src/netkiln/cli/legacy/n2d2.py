@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from netkiln.cli.legacy.command import Command
 from netkiln.cli.legacy.flags import Arguments, note, parse
 from netkiln.cli.legacy.n2d2_flags import CALIBRATIONS, EXPORTS, FLAGS, RESCALES, export_refusal
-from netkiln.errors import DataError, NetkilnWarning, UsageError
+from netkiln.errors import DataError, NetkilnWarning, OutputError, UsageError
 
 if TYPE_CHECKING:
     from netkiln.data.datasets import Dataset
@@ -104,18 +104,29 @@ class _Job:
     def learn(self, start: Path | None) -> Path:
         """Trains, writes N2D2's two folders, and returns the one to use."""
         from netkiln.api.load import load
+        from netkiln.cli.legacy.snapshots import set_aside
         from netkiln.formats.n2d2.reader import BEST, LAST, loads_nothing
+        from netkiln.formats.n2d2.weights import SUFFIX
         from netkiln.formats.n2d2.writer import check_folder, write_weights
         from netkiln.training import results
         from netkiln.training.run_names import default_folder
 
         given, force = self.given, "--force" in self.given
         folders = {Path(LAST): results.LAST, Path(BEST): results.BEST}
-        for folder in folders:
-            check_folder(folder, force=force)
         run = default_folder(str(self.ini), resume="--resume" in given)
-        length = {"epochs": given["-learn-epoch"]} if given.get("-learn-epoch") else {"steps": self._steps()}
         start = None if loads_nothing(start) else start
+        goes_on = start is not None and start.resolve() in {folder.resolve() for folder in folders}
+        earlier = [] if force else [folder for folder in folders if any(folder.glob(f"*{SUFFIX}"))]
+        if (run / results.CHECKPOINT).exists():
+            start, earlier = None if goes_on else start, []
+        elif earlier and not goes_on:
+            raise OutputError(
+                f"{earlier[0]} holds trained weights, and netkiln did not write it in this run",
+                f"To learn on from them, add -w {earlier[0]}. Otherwise move them away, or add --force.",
+            )
+        for folder in folders.keys() - earlier:
+            check_folder(folder, force=force)
+        length = {"epochs": given["-learn-epoch"]} if given.get("-learn-epoch") else {"steps": self._steps()}
         options = {"data": given.get("--data"), "seed": given.get("-seed") or None, "resume": "--resume" in given}
         try:
             self.command("train", start, **length, **options, output=run).run()
@@ -123,6 +134,8 @@ class _Job:
             # After Ctrl-C too, as in N2D2.
             for folder, name in folders.items():
                 if (run / name).is_file():
+                    if folder in earlier:
+                        set_aside(folder)
                     write_weights(load(run / name), folder, force=force)
                     note(f"{folder} holds the weights of {run / name}")
         return Path(BEST if "val" in self.splits else LAST)

@@ -9,9 +9,10 @@ from typer import Exit
 
 from netkiln.api.train import train
 from netkiln.cli.legacy.command import Command
+from netkiln.errors import ModelError
 from netkiln.files import writing
 from netkiln.report.train import print_training, training_display
-from netkiln.training.results import Plan, Status, Training, Watch
+from netkiln.training.results import CHECKPOINT, Plan, Status, Training, Watch
 
 _INTERRUPTED = 130
 
@@ -19,7 +20,7 @@ _INTERRUPTED = 130
 def train_watched(
     model: Path, output: Path, watch: Watch, *, hidden: dict[str, Any] | None = None, **options: Any
 ) -> None:
-    """`options` are spelt alike as flags and in `netkiln.train`. `hidden` are Recipe fields that have no flag."""
+    """`options` are spelt alike as flags and in `netkiln.train`. `hidden` are its keywords that have no flag."""
     Command("train", model, **options, output=output).announce()
     with training_display(show_plan=True) as display:
 
@@ -32,6 +33,17 @@ def train_watched(
         except KeyboardInterrupt:
             raise Exit(_INTERRUPTED) from None
     print_training(result)
+
+
+def stands_at(folder: Path) -> tuple[int, int] | None:
+    """The step of a run's checkpoint, and the images of so many batches. None if it has no checkpoint that opens."""
+    from netkiln.training.checkpoint import read_checkpoint
+
+    try:
+        checkpoint = read_checkpoint(folder / CHECKPOINT, with_tensors=False)
+    except ModelError:
+        return None
+    return checkpoint.state.step, checkpoint.state.step * checkpoint.recipe.batch
 
 
 def publish(source: Path, target: Path) -> None:

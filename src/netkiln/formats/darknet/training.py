@@ -4,6 +4,7 @@ from typing import Any
 
 from netkiln.errors import ModelError
 from netkiln.formats.darknet.cfg import Section, read_cfg
+from netkiln.formats.darknet.companions import find_weights
 from netkiln.formats.darknet.layer import HEADS, layer_name
 from netkiln.formats.darknet.source import already_reported
 from netkiln.formats.darknet.weights import SEEN
@@ -24,23 +25,27 @@ _PASSED_OVER = (
 
 
 def read_training(request: TrainingRequest) -> TrainingSetup:
+    with already_reported():
+        weights = request.options.weights or find_weights(request.model)
     if request.timed:
         notice = (
             f"The schedule of {request.model.name} is made for days on a GPU. With --minutes, netkiln's own "
             "fine-tuning recipe takes its place."
         )
-        return TrainingSetup(snapshots=write_snapshot, notices=(notice,))
+        return TrainingSetup(snapshots=write_snapshot, notices=(notice,), weights=weights)
     with already_reported():
         sections = read_cfg(request.model)
-    return TrainingSetup(recipe=recipe_of(sections), snapshots=write_snapshot, notices=_notices(sections))
+    recipe, notices = recipe_of(sections), _notices(sections)
+    return TrainingSetup(recipe=recipe, snapshots=write_snapshot, notices=notices, weights=weights)
 
 
 def write_snapshot(snapshot: Snapshot) -> None:
     """best and last, and step-N where the Recipe asks for periodic ones: each as .cfg, .weights and .names."""
-    if snapshot.kind == "final":
+    if snapshot.kind in ("final", "stopped"):
         return
     model = snapshot.model.copy()
-    model.graph.metadata_props[SEEN] = str(snapshot.images)
+    # Darknet divides this by the batch to find the iteration, which must come out right after a change of batch too.
+    model.graph.metadata_props[SEEN] = str(snapshot.step * snapshot.batch)
     stem = f"step-{snapshot.step}" if snapshot.kind == "periodic" else snapshot.kind
     # The folder is the run's own, and a run that was killed between two of the files must be able to go on.
     with already_reported():

@@ -44,14 +44,14 @@ def read_training(request: TrainingRequest) -> TrainingSetup:
         notices.append(f"{file.path} is trained by netkiln's own recipe. For Caffe's, give its solver as MODEL.")
     prefix = PureWindowsPath(solver.message.snapshot_prefix).name if solver else ""
     recipe = recipe_of(solver, phase, _zoom(model, phase)) if solver else None
-    return TrainingSetup(model, recipe, data, partial(_write_files, prefix or file.path.stem), tuple(notices))
+    return TrainingSetup(model, recipe, data, partial(_write_files, prefix or file.path.stem), tuple(notices), source)
 
 
 def _write_files(prefix: str, snapshot: Snapshot) -> None:
-    if snapshot.kind in ("periodic", "final"):
+    if snapshot.kind in ("periodic", "final", "stopped"):
         write_snapshot(snapshot.model, snapshot.folder / f"{prefix}_iter_{snapshot.step}{CAFFEMODEL}", force=True)
     elif snapshot.kind == "best":
-        write(snapshot.model, snapshot.folder / f"inference{PROTOTXT}")
+        write(snapshot.model, snapshot.folder / f"inference{PROTOTXT}", force=True)
 
 
 def _test_phase(file: NetworkFile, solver: Solver | None) -> Phase:
