@@ -5,6 +5,7 @@ import yaml
 import netkiln
 from netkiln import Recipe, zoo
 from netkiln.errors import UsageError
+from netkiln.model.graph import MISSING
 
 from support import shared
 from support.detectors import block_photos, small_detector
@@ -81,3 +82,14 @@ def test_resnet18_seg_starts_from_the_trained_encoder():
         "conv1",
         "layer1.1.bn2",
     )
+
+
+def test_only_a_network_with_no_trained_layer_may_leave_its_preprocessing_open(masks, run):
+    model = segmenter()
+    model = model.with_card(model.card.replace(preprocessing=None))
+    with pytest.raises(UsageError, match="--preprocess"):
+        netkiln.train(model, masks, run, steps=1)
+    for name in ("first", "norm", "head"):
+        model.graph.node(name).metadata_props[MISSING] = "weights"
+    preprocessing = netkiln.load(netkiln.train(model, masks, run, steps=1).best).card.preprocessing
+    assert (preprocessing.mean, preprocessing.std) == ((0,), (255,))

@@ -49,6 +49,8 @@ def killed(masks, run, tmp_path, monkeypatch):
     folders, replace = [], Path.replace
 
     def copy_then_replace(partial, target):
+        if target.parent != run:
+            return replace(partial, target)
         copy = shutil.copytree(run, tmp_path / f"killed-{len(folders)}", ignore=shutil.ignore_patterns(".lock"))
         os.truncate(copy / partial.name, partial.stat().st_size // 2)
         folders.append((target.name, copy))

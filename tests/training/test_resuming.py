@@ -84,3 +84,9 @@ def test_starting_weights_that_are_not_finite_are_named(masks, run, tmp_path, va
     with pytest.raises(ModelError, match=rf"bad\.onnx has {word} in layer norm: 1 of the 8 values"):
         netkiln.train(segmenter() if as_weights else path, masks, run, weights=path if as_weights else None, steps=1)
     assert not run.exists()
+
+
+def test_a_cfg_cannot_hold_a_mean_of_the_users_own_so_the_run_keeps_only_onnx_files(train_cfg, run):
+    with pytest.warns(netkiln.NetkilnWarning, match="cannot hold this model's preprocessing"):
+        train_cfg("batch=2 max_batches=1", load_options={"mean": 100})
+    assert netkiln.load(run / "best.onnx").card.preprocessing.mean == (100,) and not list(run.glob("*.weights"))

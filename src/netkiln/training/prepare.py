@@ -10,14 +10,15 @@ import numpy as np
 from accelerate import Accelerator
 from rich.filesize import decimal
 
+from netkiln.analysis.parameters import LINEAR
 from netkiln.data.datasets import Truth
 from netkiln.engines.torch import TorchNetwork, Weight
 from netkiln.errors import TrainingError, UsageError
-from netkiln.model import Model
+from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import name_of
 from netkiln.model.recipe import LENGTHS, Recipe
 from netkiln.passes.size import set_size
-from netkiln.tasks.conventions import image_size_of, preprocessing_of
+from netkiln.tasks.conventions import PRESETS, image_size_of, preprocessing_of
 from netkiln.tasks.results import Prediction
 from netkiln.tasks.scores import HEADLINE, scorer_for
 from netkiln.tasks.scores.matching import some
@@ -39,13 +40,24 @@ def fitted_model(model: Model, material: Material, donor: tuple[Model, str] | No
     """The Model with the data's task and classes, and the donor's weights. Its new layers are still placeholders."""
     image_size_of(model)
     model = without_seeded(model.with_card(model.card.replace(task=material.train.task)))
-    # Whatever was assumed is true of the trained Model.
-    model = model.with_card(model.card.replace(preprocessing=preprocessing_of(model)))
+    if model.card.preprocessing is None:
+        model = model.with_card(model.card.replace(preprocessing=_preprocessing_for(model, donor and donor[0])))
+    preprocessing_of(model)
     model, notices = objective_for(material.train.task).fit_model(model, material)
     if donor:
         model, loaded = take_weights(model, *donor)
         notices = loaded + [notice for notice in notices if "weights" in model.missing.values()]
     return model, notices
+
+
+def _preprocessing_for(model: Model, donor: Model | None) -> Preprocessing | None:
+    """For a Model that names none: the donor's, or where no layer is trained, any."""
+    if donor:
+        return donor.card.preprocessing
+    if any(model.missing.get(name_of(node)) != "weights" for node in model.graph if node.op_type in LINEAR):
+        return None
+    channels = {1: "gray", 4: "rgba"}.get(next(iter(model.input_shapes.values()))[1], "rgb")
+    return Preprocessing.model_validate(PRESETS["unit"][0] | {"channels": channels})
 
 
 def default_recipe(model: Model, material: Material, changes: Changes) -> Recipe:

@@ -21,6 +21,7 @@ from netkiln.training.learner import Learner
 from netkiln.training.loader import Photos
 from netkiln.training.optimizers import frozen_layers
 from netkiln.training.results import BEST, CHECKPOINT, LAST, RECIPE, Plan, Point, RunState, Training
+from netkiln.training.resuming import SCALING
 
 # The state is saved this often, but rarely enough that saving takes at most a hundredth of the time.
 _SAVE_SECONDS = 30
@@ -199,7 +200,7 @@ class Record:
             scores, _ = self._scores_of(model, no_progress)
         except ModelError as cause:
             raise OutputError(cause.message, advice) from cause
-        if card.preprocessing != own.preprocessing:
+        if any(getattr(card.preprocessing, name) != getattr(own.preprocessing, name) for name in SCALING):
             raise UsageError(
                 f"{path} was trained with another preprocessing", "Resume with the command that started the run."
             )

@@ -15,6 +15,9 @@ from netkiln.training.schedule import stretched
 
 Fields = Mapping[str, Any]
 
+# The fields of a Preprocessing that trained weights depend on.
+SCALING = ("channels", "mean", "std")
+
 _REPEAT = "Resume with the command that started the run."
 
 
@@ -77,7 +80,7 @@ def require_same_run(checkpoint: Checkpoint, path: Path, now: Inputs, network: T
         raise UsageError(f"{path} picked its best weights by another metric than {recipe.metric}", _REPEAT)
     if (then := checkpoint.inputs) is None:
         return
-    if changes := list(_changes(then.preprocessing, now.preprocessing)):
+    if changes := list(_changes(then.preprocessing, {name: now.preprocessing[name] for name in SCALING})):
         raise UsageError(
             f"{path} was trained with another preprocessing, and this command changes {'; '.join(changes)}",
             f"{_REPEAT} For the new preprocessing, start another run from these weights.",
@@ -94,6 +97,8 @@ def resumed_notices(checkpoint: Checkpoint, now: Inputs, recipe: Recipe, materia
     if then := checkpoint.inputs:
         if then.size != now.size:
             yield f"The input's size has changed since then, from {then.size} to {now.size}."
+        if changes := list(_changes(then.preprocessing, now.preprocessing)):
+            yield f"The preprocessing has changed since then: {'; '.join(changes)}."
         before, after = (Counter(map(str.strip, inputs.source.splitlines())) for inputs in (then, now))
         for verb, lines in (("gained", after - before), ("lost", before - after)):
             if shown := [line for line in lines if line and not line.startswith("#")]:

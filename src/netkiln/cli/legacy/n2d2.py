@@ -3,7 +3,7 @@
 import math
 import warnings
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -108,13 +108,14 @@ class _Job:
         from netkiln.formats.n2d2.reader import BEST, LAST, loads_nothing
         from netkiln.formats.n2d2.weights import SUFFIX
         from netkiln.formats.n2d2.writer import check_folder, write_weights
+        from netkiln.jobs import Job
         from netkiln.training import results
         from netkiln.training.run_names import default_folder
 
         given, force = self.given, "--force" in self.given
         folders = {Path(LAST): results.LAST, Path(BEST): results.BEST}
         run = default_folder(str(self.ini), resume="--resume" in given)
-        start = None if loads_nothing(start) else start
+        start, job = None if loads_nothing(start) else start, Job.of(run)
         goes_on = start is not None and start.resolve() in {folder.resolve() for folder in folders}
         earlier = [] if force else [folder for folder in folders if any(folder.glob(f"*{SUFFIX}"))]
         if (run / results.CHECKPOINT).exists():
@@ -125,7 +126,7 @@ class _Job:
                 f"To learn on from them, add -w {earlier[0]}. Otherwise move them away, or add --force.",
             )
         for folder in folders.keys() - earlier:
-            check_folder(folder, force=force)
+            check_folder(folder, job, force=force)
         length = {"epochs": given["-learn-epoch"]} if given.get("-learn-epoch") else {"steps": self._steps()}
         options = {"data": given.get("--data"), "seed": given.get("-seed") or None, "resume": "--resume" in given}
         try:
@@ -136,7 +137,7 @@ class _Job:
                 if (run / name).is_file():
                     if folder in earlier:
                         set_aside(folder)
-                    write_weights(load(run / name), folder, force=force)
+                    write_weights(replace(load(run / name), origin=job), folder, force=force)
                     note(f"{folder} holds the weights of {run / name}")
         return Path(BEST if "val" in self.splits else LAST)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from netkiln.errors import ModelError
+from netkiln.errors import ModelError, UnsupportedError, warn
 from netkiln.formats.darknet.cfg import Section, read_cfg
 from netkiln.formats.darknet.companions import find_weights
 from netkiln.formats.darknet.layer import HEADS, layer_name
@@ -48,8 +48,15 @@ def write_snapshot(snapshot: Snapshot) -> None:
     model.graph.metadata_props[SEEN] = str(snapshot.step * snapshot.batch)
     stem = f"step-{snapshot.step}" if snapshot.kind == "periodic" else snapshot.kind
     # The folder is the run's own, and a run that was killed between two of the files must be able to go on.
-    with already_reported():
-        write(model, snapshot.folder / f"{stem}.cfg", force=True)
+    try:
+        with already_reported():
+            write(model, snapshot.folder / f"{stem}.cfg", force=True)
+    except UnsupportedError as cause:
+        # A run with a preprocessing of the user's own, which no cfg can hold, is whole in its ONNX files.
+        origins = {origin for name, origin in model.card.origins.items() if name.startswith("preprocessing.")}
+        if not origins & {"flags", "card"}:
+            raise
+        warn(cause.message)
 
 
 def recipe_of(sections: list[Section]) -> Recipe:
