@@ -31,7 +31,7 @@ ON_PHOTOS = "--images masks/images"
 def project(tmp_path, monkeypatch):
     (work := tmp_path / "a/b/c/work").mkdir(parents=True)
     monkeypatch.chdir(work)
-    monkeypatch.setattr("netkiln.cli.legacy.ledger.cache_folder", lambda: work / "cache")
+    monkeypatch.setattr("netkiln.jobs.cache_folder", lambda: work / "cache")
     write_segmenter(NAME, (LINE, f"../{STEM}", "=1+1"), f"{STEM}\nFORGED")
     write_darknet((LINE, f"../{STEM}"), STEM)
     yield work

@@ -50,7 +50,7 @@ sys.addaudithook(_audit)
 def project(tmp_path, monkeypatch):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
-    monkeypatch.setattr("netkiln.cli.legacy.ledger.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("netkiln.jobs.cache_folder", lambda: tmp_path / "cache")
     write_segmenter()
     write_darknet()
     writer = VideoWriter(Path("clip.mp4"), noise(0, 64, 48), 10)

@@ -44,6 +44,6 @@ def write_darknet(labels=("fire", "smoke"), stem="a"):
 def enter_project(folder, monkeypatch):
     """Works in a folder that holds a segmenter and a Darknet project."""
     monkeypatch.chdir(folder)
-    monkeypatch.setattr("netkiln.cli.legacy.ledger.cache_folder", lambda: folder / "cache")
+    monkeypatch.setattr("netkiln.jobs.cache_folder", lambda: folder / "cache")
     write_segmenter()
     write_darknet()

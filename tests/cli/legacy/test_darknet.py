@@ -38,7 +38,7 @@ def picture(red=None, blue=None):
 def darknet(cli, tmp_path, monkeypatch):
     """Runs a line in a project whose detector's answers follow from arithmetic."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("netkiln.cli.legacy.ledger.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("netkiln.jobs.cache_folder", lambda: tmp_path / "cache")
     save(Path("fire.cfg"), "\n".join(FIRE.split()))
     kernel = np.zeros((7, 3))
     kernel[4:] = [[22, 0, 22], [22, 0, 0], [0, 0, 21]]

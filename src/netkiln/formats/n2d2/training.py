@@ -26,7 +26,7 @@ def read_training(request: TrainingRequest) -> TrainingSetup:
     # As in N2D2, training starts from the fillers unless weights are named.
     options = dataclasses.replace(request.options, weights=request.options.weights or NO_WEIGHTS)
     data = open_dataset(request.data or request.model)
-    reading = read_all(request.model, options, len(data.classes))
+    reading = read_all(request.model, options, len(data.classes), data)
     for target in targets_of(reading.ini):
         if target.flag("DataAsTarget"):
             problem = "has DataAsTarget, and netkiln does not train a network to reproduce its input"
