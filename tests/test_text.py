@@ -67,19 +67,19 @@ def test_a_listed_path_keeps_its_bytes(tmp_path):
 
 
 DESCRIPTIONS = {
-    "a.cfg": "# NOTE\n[net]\nwidth=4\nheight=4\nchannels=3\n[maxpool]\n# NOTE\nsize=2\nstride=2\n",
+    "a.cfg": "# NOTE\n[net]\nwidth=4\nheight=4\nchannels=3\n[connected]\n# NOTE\noutput=2\n",
     "a.prototxt": '# NOTE\ninput: "x" input_shape { dim: 1 dim: 3 dim: 4 dim: 4 }\n'
-    'layer { name: "LAYER" type: "ReLU" bottom: "x" top: "y" } # NOTE\n',
-    "a.ini": "; NOTE\n[sp]\nSizeX=4\nSizeY=4\nNbChannels=1\n[LAYER]\nInput=sp\nType=Softmax\nNbOutputs=1\nNote=NOTE\n",
+    'layer { name: "LAYER" type: "InnerProduct" bottom: "x" top: "y" inner_product_param { num_output: 2 } }'
+    " # NOTE\n",
+    "a.ini": "; NOTE\n[sp]\nSizeX=4\nSizeY=4\nNbChannels=1\n[LAYER]\nInput=sp\nType=Fc\nNbOutputs=2 ; NOTE\n",
 }
 
 
 @pytest.mark.filterwarnings("ignore::netkiln.errors.NetkilnWarning")
 @pytest.mark.parametrize("name", DESCRIPTIONS)
 def test_a_description_with_such_a_comment_is_stored_and_written_back(tmp_path, name):
-    netkiln.load(save(tmp_path / name, DESCRIPTIONS[name].replace("NOTE", "行人").encode("gbk"))).save(
-        tmp_path / "a.onnx"
-    )
+    file = save(tmp_path / name, DESCRIPTIONS[name].replace("NOTE", "行人").encode("gbk"))
+    netkiln.load(file, random_weights=True).save(tmp_path / "a.onnx")
     formats.write(netkiln.load(tmp_path / "a.onnx"), tmp_path / "out" / name)
     assert netkiln.load(tmp_path / "out" / name).output_shapes == netkiln.load(tmp_path / name).output_shapes
 

@@ -91,16 +91,22 @@ def test_roboflows_paths_do_not_reach_the_export_above(tmp_path):
         (["images/train/a.jpg", "labels/val/b.txt"], {}),
         (["images/a.jpg"], {"train_txt": "images/a.jpg", "val_txt": "images/gone.jpg"}),
         (["images/a.jpg"], {"train_txt": "images/a.jpg", "a_data": "train=train.txt\nvalid=gone/val.txt"}),
+        (["images/train/a.jpg", "images/val/a.jpg"], {"data_yaml": "train: images/train\nnames: [dog]"}),
         (["train/cat/a.jpg", "train/dog/a.jpg", "val/a.jpg"], {}),
         (["train/a.jpg", "trainannot/a.png", "valannot/a.png"], {}),
         (["train/a.jpg", "train/a.xml", "valid/a.jpg"], {}),
     ],
-    ids=["YOLO", "lists", "Darknet", "classes", "masks", "VOC"],
+    ids=["YOLO", "lists", "Darknet", "no key", "classes", "masks", "VOC"],
 )
 def test_in_no_layout_are_training_images_scored_for_a_lost_val(tmp_path, names, texts):
     with pytest.raises(DataError, match="lacks its val split"):
         scored(write(tmp_path, *names, **texts), tmp_path)
     assert open_dataset(tmp_path, "train").splits == ("train",)
+
+
+def test_a_class_named_test_is_no_split(tmp_path):
+    write(tmp_path, "train/test/a.jpg", "train/other/a.jpg")
+    assert len(scored(tmp_path, tmp_path)) == len(scored(tmp_path / "train", tmp_path)) == 2
 
 
 def test_training_images_are_not_mixed_into_a_score(tmp_path):
@@ -129,6 +135,13 @@ def test_lists_tell_clips_apart(tmp_path):
     assert scored(tmp_path, tmp_path) == ["JPEGImages/a/1.jpg"]
     with pytest.raises(DataError, match=r"val\.txt line 1: 1 may be"):
         open_dataset(write(tmp_path, val_txt="1"))
+
+
+def test_a_mask_that_is_named_like_a_photo_is_not_scored_as_one(tmp_path):
+    assert scored(write(tmp_path, "images/val/a.jpg", "masks/val/a.png"), tmp_path) == ["images/val/a.jpg"]
+    (tmp_path / "images").rename(tmp_path / "photos")
+    with pytest.raises(DataError, match=r"a\.txt may label"):
+        open_dataset(tmp_path, task="detect")
 
 
 def test_two_lists_of_one_split_are_refused(tmp_path):

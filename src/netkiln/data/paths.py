@@ -14,7 +14,7 @@ _CLUTTER = {"__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN", "Thumbs.db", "d
 # How many folders above a list file its paths may start.
 _LEVELS_UP = 3
 # Folders that say what their files are, and not which split those are in.
-_HOLDERS = {"images", "img", "imgs", "jpegimages", "labels", "lbl", "masks", "annotations"}
+HOLDERS = {"images", "img", "imgs", "jpegimages", "labels", "lbl", "masks", "annotations"}
 # Files that belong to no split, in whatever folder they were.
 _DESCRIPTIONS = {".names", ".labels", ".tree", ".data", ".cfg", ".ini", ".prototxt", ".caffemodel", ".pt"}
 
@@ -100,7 +100,7 @@ def _keeps_split(dropped: list[str], folder: Path, rest: list[str]) -> bool:
 
 
 def _last_split(folders: Sequence[str], reach: int) -> str | None:
-    telling = [name for name in reversed(folders) if name.lower() not in _HOLDERS]
+    telling = [name for name in reversed(folders) if name.lower() not in HOLDERS]
     return next((split_in(name) for name in telling[:reach] if is_split(name)), None)
 
 

@@ -13,6 +13,7 @@ from netkiln.errors import DataError
 
 # How many of the folders above a file tell it from its namesakes.
 _DEPTH = 6
+_IMAGE_FOLDERS = {"images", "image", "img", "imgs", "jpegimages"}
 _Names = tuple[str, ...]
 
 
@@ -48,7 +49,22 @@ def pair(
     pairs = [(image, label) for image, label in pairs if (image.parent, label.parent) not in crossed]
     taken = {file for found in pairs for file in found}
     lone = ([file for sides in groups.values() for file in sides[side] if file not in taken] for side in (0, 1))
-    return Pairing(pairs, *lone)
+    return Pairing(_one_home_each(pairs, root), *lone)
+
+
+def _one_home_each(pairs: list[tuple[Path, Path]], root: Path) -> list[tuple[Path, Path]]:
+    """Masks, depth maps and plots are named like the photos. Those lie beside their labels, or under images/."""
+    claims: dict[Path, list[Path]] = defaultdict(list)
+    for image, label in pairs:
+        claims[label].append(image)
+    for label, images in claims.items():
+        if len(images) > 1:
+            beside = [image for image in images if image.parent == label.parent]
+            usual = [image for image in images if _IMAGE_FOLDERS & set(map(str.lower, image.relative_to(root).parts))]
+            first, *others = claims[label] = beside or usual or images
+            if rival := next((image for image in others if image.parent != first.parent), None):
+                raise DataError(f"{label} may label {first} or {rival}", "Name the photos' folder images.")
+    return [(image, label) for image, label in pairs if image in claims[label]]
 
 
 def _only(folder: Path, other: Path) -> set[str]:

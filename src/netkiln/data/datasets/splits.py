@@ -8,7 +8,7 @@ from pathlib import Path
 
 from netkiln.data.datasets.base import UNSPLIT, Dataset, Finding, Sample
 from netkiln.data.images import is_image, listed_image
-from netkiln.data.paths import children, numbered_lines, subfolders
+from netkiln.data.paths import HOLDERS, children, numbered_lines, subfolders
 from netkiln.data.split_names import is_split, split_in
 from netkiln.errors import DataError
 
@@ -99,12 +99,15 @@ class _Finder:
 
 def with_absences(dataset: Dataset) -> Dataset:
     """Notes each split to score on of which a folder, a list or labels are left, but no labelled image."""
-    if "train" not in dataset.splits or (split_in(dataset.path.stem) == "train" and dataset.path.is_file()):
+    path = dataset.path
+    # A path that names a split is the user's choice of it.
+    if dataset.splits == (UNSPLIT,) or is_split(path.stem) or path.suffix.lower() == ".json":
         return dataset
     traces = [(_split_of_file(finding.file, dataset), finding.file) for finding in dataset.findings]
-    if dataset.path.is_dir():
+    if path.is_dir() or (dataset.splits == ("train",) and path.suffix.lower() in (".yaml", ".yml")):
+        root = path if path.is_dir() else path.parent
         # Below a split's own folder, "test" may be a class.
-        holders = [dataset.path, *(folder for name, folder in subfolders(dataset.path).items() if not is_split(name))]
+        holders = [root, *(folder for name, folder in subfolders(root).items() if name in HOLDERS)]
         entries = (entry for holder in holders for entry in children(holder))
         traces += [(split_in(entry.stem) or UNSPLIT, entry) for entry in entries if _is_split_entry(entry)]
     lacking = set(SCORED) - set(dataset.splits)
