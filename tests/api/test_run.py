@@ -166,6 +166,7 @@ def test_a_camera_drops_the_frames_that_came_while_the_network_was_busy(tmp_path
 
     with monkeypatch.context() as patch:
         patch.setattr(cv2, "VideoCapture", Camera)
+        patch.setattr("netkiln.data.video._CAMERA_PATIENCE_SECONDS", 0.01)
         *results, last = run(engine, "camera:1", tmp_path)
     assert (answers(results), [result.frame for result in results]) == (["red", "blue"], [0, 9])
     assert last.error.message == "camera:1 stopped giving frames, after 10"

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from netkiln.data.images import find_images, image_size, read_image
-from netkiln.errors import DataError, NetkilnWarning
+from netkiln.errors import DataError
 
 from support.toys import jpeg, noise, plain, save
 
@@ -18,7 +18,7 @@ AS_RGB = GREY[..., None].repeat(3, axis=2)
         ("deep.png", GREY.astype(np.uint16) * 257, AS_RGB),
         ("deep.pgm", GREY.astype(np.uint16) * 257, AS_RGB),
         ("float.tif", GREY.astype(np.float32) / 255, AS_RGB),
-        ("alpha.PNG", np.dstack([noise(2), GREY]), noise(2)),
+        ("alpha.PNG", np.dstack([noise(2), GREY * 0 + 255]), noise(2)),
         ("palette.png", Image.fromarray(plain("red")).quantize(), plain("red")),
         ("cmyk.tif", Image.fromarray(noise(3)).convert("CMYK"), noise(3)),
         ("caf\u00e9 \u732b.bmp", noise(4), noise(4)),
@@ -46,9 +46,9 @@ def test_exif_turns_the_image_upright(tmp_path, suffix, orientation, turns):
     assert image_size(path) == upright.shape[1::-1]
 
 
-def test_a_dark_16_bit_image_is_pointed_out(tmp_path):
-    with pytest.warns(NetkilnWarning, match="nearly black"):
-        read_image(save(tmp_path / "dark.png", GREY.astype(np.uint16)))
+def test_values_with_no_evident_white_are_stretched_for_the_eye(tmp_path):
+    path = save(tmp_path / "dark.png", np.array([[7700, 7740, 7900]], np.uint16))
+    assert read_image(path)[0, :, 0].tolist() == [0, 51, 255]
 
 
 @pytest.mark.parametrize(

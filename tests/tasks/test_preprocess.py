@@ -63,11 +63,11 @@ def test_a_crop_keeps_its_share_of_the_short_side():
 def test_gray_rgba_and_reversed_arrays_work_like_rgb():
     gray = RGB[..., 0]
     np.testing.assert_array_equal(pixels(gray, (9, 9)), pixels(np.dstack([gray] * 3), (9, 9)))
-    np.testing.assert_array_equal(pixels(np.dstack([RGB, gray]), (9, 9)), pixels(RGB, (9, 9)))
+    np.testing.assert_array_equal(pixels(np.dstack([RGB, gray | 255]), (9, 9)), pixels(RGB, (9, 9)))
     np.testing.assert_array_equal(pixels(RGB[..., ::-1], (9, 9)), pixels(RGB, (9, 9), channels="bgr"))
 
 
-@pytest.mark.parametrize("array", [RGB / 255, RGB.transpose(2, 0, 1), RGB[None], RGB[:0]])
+@pytest.mark.parametrize("array", [RGB > 0, RGB.transpose(2, 0, 1), RGB[None], RGB[:0]])
 def test_arrays_that_are_not_photos_are_refused(array):
     with pytest.raises(UsageError, match="is not a photo"):
         pixels(array, (9, 9))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from netkiln.errors import DataError, NetkilnWarning, UsageError
+from netkiln.errors import DataError, UsageError
 from netkiln.model import Card, Preprocessing
 from netkiln.tasks.samples import open_samples, seeded_samples
 
@@ -28,11 +28,9 @@ def test_photos_are_read_only_when_asked_for(folder):
         samples[1]
 
 
-def test_photos_need_known_preprocessing_unless_a_guess_is_allowed(folder):
-    with pytest.raises(UsageError, match="does not say how to preprocess"):
+def test_photos_need_known_preprocessing(folder):
+    with pytest.raises(UsageError, match="does not say how its pixels are scaled"):
         open_samples([folder / "a.png"], BARE)
-    with pytest.warns(NetkilnWarning, match="--std 255"):
-        assert open_samples(str(folder), BARE, assume=True)[0].inputs[0] == pytest.approx(150 / 255)
 
 
 def test_arrays_come_as_a_batch_or_one_by_one():

@@ -140,12 +140,12 @@ def _summaries(dataset: Dataset, threads: int) -> Iterator[tuple[Sample, _Summar
 
 
 def _summarize(sample: Sample, classes: int) -> _Summary:
-    image, truth = sample.read()
-    if image is None:
+    photo, truth = sample.read_photo()
+    if photo is None:
         return _Summary(truth.findings)
     # Of the pixels, so that a copy in another lossless format, or with other metadata, is found too.
-    digest = hashlib.sha1(image.data, usedforsecurity=False).digest()
-    return _Summary(truth.findings, (image.shape[1], image.shape[0]), digest, _counts(truth, classes))
+    digest = hashlib.sha1(photo.pixels.tobytes(), usedforsecurity=False).digest()
+    return _Summary(truth.findings, photo.size, digest, _counts(truth, classes))
 
 
 def _counts(truth: Truth, classes: int) -> Array:

@@ -142,7 +142,7 @@ def _prepared(
     samples: Sequence[Sample], choices: Sequence[Preprocessing], size: tuple[int, int]
 ) -> Iterator[tuple[Sample, Truth, tuple[Array, Placement] | None]]:
     for sample in samples:
-        image, truth = sample.read()
+        image, truth = sample.read_photo()
         usable = not any(finding.fatal for finding in truth.findings)
         for choice in choices:
             yield sample, truth, preprocess(image, choice, size) if usable and image is not None else None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from netkiln.analysis.timing import Clock
-from netkiln.data.images import read_image
+from netkiln.data.images import read_photo
 from netkiln.engines.base import Engine
 from netkiln.errors import ModelError, UnsupportedError, UsageError, warn
 from netkiln.progress import Progress
@@ -25,9 +25,9 @@ def time_stages(engine: Engine, paths: Sequence[Path], progress: Progress) -> di
         progress("timing stages", done, len(paths))
         stage = timed if done else Clock()
         with stage("read"):
-            rgb = read_image(path)
+            photo = read_photo(path)
         with stage("preprocess"):
-            tensor, placement = preprocess(rgb, preprocessing, size)
+            tensor, placement = preprocess(photo, preprocessing, size)
         with stage("network"):
             outputs = engine(tensor)
         if not decodable:
@@ -42,5 +42,5 @@ def time_stages(engine: Engine, paths: Sequence[Path], progress: Progress) -> di
         labels = layout_of(model).labels
         colors = palette(len(labels), model.card.colors)
         with stage("draw"):
-            draw(rgb, prediction, labels, colors)
+            draw(photo.viewable(), prediction, labels, colors)
     return {name: ms for name, ms in timed.medians_ms().items() if decodable or name not in ("decode", "draw")}

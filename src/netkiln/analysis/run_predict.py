@@ -8,21 +8,23 @@ from functools import partial
 import numpy as np
 
 from netkiln.analysis.run_tiles import blended_bands
+from netkiln.data.photo import Photo
 from netkiln.engines.base import Engine
-from netkiln.model import Model, Preprocessing
+from netkiln.errors import UsageError
+from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.passes.sampling import draw_masks
-from netkiln.tasks.conventions import image_size_of
+from netkiln.tasks.array_files import Tensors
+from netkiln.tasks.conventions import image_size_of, preprocessing_of
 from netkiln.tasks.decode import Limits, decode, require_finite
 from netkiln.tasks.decode_boxes import logit, sigmoid, softmax
 from netkiln.tasks.decode_mask import class_maps, decode_mask
 from netkiln.tasks.layouts import MaskLayout, layout_of
+from netkiln.tasks.levels import is_rgb_bytes, pixels_for
 from netkiln.tasks.placement import Axis, Placement
-from netkiln.tasks.preprocess import preprocess
+from netkiln.tasks.preprocess import to_input
 from netkiln.tasks.results import Prediction
 
-# The input and where the photo lies in it; or, from an engine with a device of its own, what waits for the answer.
-Prepared = tuple[Array, Placement] | Callable[[], Prediction] | None
 # The prediction and, when sampling, each pixel's variance as a mean over the classes.
 Answer = tuple[Prediction, Array | None]
 
@@ -32,30 +34,38 @@ class Predictor:
     # With `samples`, the engine takes dropout masks after the image, and `model` is the network without them.
     engine: Engine
     model: Model
-    preprocessing: Preprocessing
     limits: Limits
     tile: bool = False
     samples: int | None = None
     seed: int = 0
 
-    def prepare(self, rgb: Array) -> Prepared:
-        """The work that can be done while the network is busy with the photo before."""
-        if not (self.tile or self.samples) and (pending := self.engine.submit(rgb, self.limits)):
-            return pending
-        return None if self.tile else preprocess(rgb, self.preprocessing, image_size_of(self.model))
+    def prepare(self, given: Photo | Tensors) -> Callable[[], Callable[[], Answer]]:
+        """Works in three stages, each of which gives the next, so that each can have a thread of its own.
 
-    def infer(self, rgb: Array, prepared: Prepared) -> Callable[[], Answer]:
-        """Runs the network. What it returns does the rest, which need not hold up the next photo."""
-        if prepared is None:
-            answer = self._tiled(rgb)
-            return lambda: answer
-        if callable(prepared):
-            return lambda: (prepared(), None)
-        tensor, placement = prepared
-        if self.samples:
-            return partial(self._decode_samples, self._maps(tensor), placement)
-        outputs = self.engine(tensor)
+        This call does what it can while the network is busy; the second runs the network; the third decodes.
+        """
+        if not isinstance(given, Photo):
+            if self.tile or self.samples:
+                raise UsageError(f"--{'tile' if self.tile else 'samples'} is for photos, not preprocessed arrays")
+            return partial(self._infer, given, None)
+        preprocessing = preprocessing_of(self.model)
+        pixels = pixels_for(given, preprocessing)
+        if self.tile:
+            return partial(self._infer_tiles, pixels)
+        if not self.samples and is_rgb_bytes(pixels) and (pending := self.engine.submit(pixels, self.limits)):
+            return lambda: lambda: (pending(), None)
+        tensor, placement = to_input(pixels, preprocessing, image_size_of(self.model))
+        return partial(self._infer, [tensor], placement)
+
+    def _infer(self, inputs: Tensors, placement: Placement | None) -> Callable[[], Answer]:
+        if self.samples and placement:
+            return partial(self._decode_samples, self._maps(*inputs), placement)
+        outputs = self.engine(*inputs)
         return lambda: (decode(self.model, outputs, placement, **vars(self.limits)), None)
+
+    def _infer_tiles(self, pixels: Array) -> Callable[[], Answer]:
+        answer = self._tiled(pixels)
+        return lambda: answer
 
     def _decode_samples(self, maps: Array, placement: Placement) -> Answer:
         layout = dataclasses.replace(self._layout, maps=len(maps) - 1, channels_last=False, indices=False, logits=False)
@@ -70,10 +80,10 @@ class Predictor:
 
     def _tiled(self, rgb: Array) -> Answer:
         layout, size = self._layout, image_size_of(self.model)
-        unscaled = self.preprocessing.replace(resize="stretch")
+        unscaled = preprocessing_of(self.model).replace(resize="stretch")
         cut = logit(self.limits.score) if layout.logits and not self.samples else self.limits.score
         masks, variances = [], []
-        for band in blended_bands(rgb, size, lambda tile: self._maps(preprocess(tile, unscaled, size)[0])):
+        for band in blended_bands(rgb, size, lambda tile: self._maps(to_input(tile, unscaled, size)[0])):
             if self.samples:
                 variances.append(band[-1].copy())
                 band = band[:-1]

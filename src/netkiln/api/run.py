@@ -20,10 +20,10 @@ from netkiln.files import StrPath
 from netkiln.model import Model
 from netkiln.passes.sampling import with_dropout_masks
 from netkiln.progress import Progress, no_progress
-from netkiln.tasks.conventions import preprocessing_of
+from netkiln.tasks.conventions import preprocessing_of, task_of
 from netkiln.tasks.decode import limits_for
 from netkiln.tasks.draw import class_shares, palette
-from netkiln.tasks.layouts import MaskLayout, layout_of
+from netkiln.tasks.layouts import MaskLayout, layout_of, no_task
 
 
 def run(
@@ -47,31 +47,39 @@ def run(
 ) -> Generator[Result, None, None]:
     """A Result for each image or frame, in order. The work is done as they are taken.
 
-    `inputs` are images, folders, list files, videos, "camera:N", or "-" for MJPEG on standard input. One that cannot
-    be read gives a Result with an `error`, and the rest go on. With `output`, the files are complete once the
-    generator ends or is closed. After an error, its video and JSON Lines are named NAME.unfinished.* instead.
+    `inputs` are images, .npy or .npz files, folders, list files, videos, "camera:N", or "-" for MJPEG on standard
+    input. One that cannot be read gives a Result with an `error`, and the rest go on. With `output`, the files are
+    complete once the generator ends or is closed. After an error, its video and JSON Lines are named
+    NAME.unfinished.* instead.
     """
     subject = model_of(model, "run")
-    layout = layout_of(subject)
+    layout = layout_of(subject) if task_of(subject) else None
     if (tile or samples) and not isinstance(layout, MaskLayout):
         raise UsageError(f"--{'tile' if tile else 'samples'} is for segmenters, and {subject.name} is not one")
     if samples is not None and samples < 2:
         raise UsageError(f"--samples {samples} must be at least 2, to show any uncertainty")
     if max_frames is not None and max_frames < 1:
         raise UsageError(f"--max-frames {max_frames} must be at least 1")
-    warn_of_unused_limits(subject, score, iou, max_boxes)
+    if layout is None and (score, iou, max_boxes) != (None, None, None):
+        raise no_task(subject)
+    if layout:
+        warn_of_unused_limits(subject, score, iou, max_boxes)
     target = None if output is None else Path(output)
     given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     sources = find_sources(given, partial(is_result, output=target))
-    colors = palette(len(layout.labels), subject.card.colors)
-    files = ResultFiles(target, sources, layout.labels, colors, force=force) if target else None
-    preprocessing, limits = preprocessing_of(subject), limits_for(subject, score, iou, max_boxes)
+    if any(source.kind != "arrays" for source in sources):
+        preprocessing_of(subject)  # Raises before the compiler runs.
+    labels, limits = layout.labels if layout else (), limits_for(subject, score, iou, max_boxes)
+    colors = palette(len(labels), subject.card.colors)
+    files = ResultFiles(target, sources, subject.job, labels, colors, force=force) if target else None
     progress("Compiling", 0, None)
     compiled = engine_for(with_dropout_masks(subject) if samples else model, engine, threads, cuda_graph)
-    predictor = Predictor(compiled, subject, preprocessing, limits, tile, samples, seed)
+    predictor = Predictor(compiled, subject, limits, tile, samples, seed)
     results = run_sources(sources, predictor, max_frames, keep_frames=keep_frames)
     total = len(sources) if all(source.kind == "image" for source in sources) else None
-    return _finished(results, layout.labels, files, lambda done: progress("Running", done, total))
+    return _finished(
+        results, partial(_named, model=subject, labels=labels), files, lambda done: progress("Running", done, total)
+    )
 
 
 @contextmanager
@@ -87,7 +95,7 @@ def following(results: Generator[Result, None, None]) -> Iterator[None]:
 
 def _finished(
     results: Generator[tuple[Frame, Result], None, None],
-    labels: Sequence[str],
+    named: Callable[[Result], Result],
     files: ResultFiles | None,
     count: Callable[[int], None],
 ) -> Generator[Result, None, None]:
@@ -95,7 +103,7 @@ def _finished(
     with closing(results):
         try:
             for done, (frame, result) in enumerate(results, start=1):
-                is_live, result = result.live, _with_shares(result, labels)
+                is_live, result = result.live, named(result)
                 count(done)
                 yield files.write(frame, result) if files else result
         except BaseException as stop:
@@ -108,7 +116,11 @@ def _finished(
                 files.close()
 
 
-def _with_shares(result: Result, labels: Sequence[str]) -> Result:
+def _named(result: Result, model: Model, labels: Sequence[str]) -> Result:
+    """With its raw outputs, or the shares of its mask, by name."""
+    if result.prediction and result.prediction.task == "raw":
+        outputs = dict(zip(model.output_shapes, result.prediction.outputs, strict=True))
+        return dataclasses.replace(result, outputs=outputs)
     if result.prediction is None or result.prediction.mask is None:
         return result
     shares: dict[str, float] = defaultdict(float)

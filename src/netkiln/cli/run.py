@@ -15,10 +15,10 @@ def run(
     source: ModelOptions,
     media: Annotated[
         list[str],
-        Argument(metavar="INPUT...", help="Images, folders, list files, videos, camera:N, or - for MJPEG on stdin."),
+        Argument(metavar="INPUT...", help="Images, .npy files, folders, lists, videos, camera:N, or - for MJPEG."),
     ],
     output: Annotated[
-        Path | None, Option("-o", "--output", help="A folder for the results, or one .jpg, .png, .mp4 or .jsonl.")
+        Path | None, Option("-o", "--output", help="A folder for the results, or one .jpg, .png, .mp4, .npz or .jsonl.")
     ] = None,
     score: Score = None,
     iou: Iou = None,

@@ -13,6 +13,7 @@ from netkiln.model.graph import dtype_of, shape_of
 from netkiln.tasks.conventions import image_size_of, preprocessing_of, task_of
 from netkiln.tasks.decode import TOP_CLASSES, limits_for
 from netkiln.tasks.layouts import BoxLayout, ClassLayout, Layout, MaskLayout, layout_of
+from netkiln.tasks.levels import in_sensor_units
 
 _FLOAT_BYTES = 4
 # What runtime/ needs for scratch. The generated file asserts that these are enough.
@@ -51,13 +52,15 @@ def pixel_entry(model: Model, name: str) -> PixelEntry | None:
         return None
     try:
         preprocessing, layout = preprocessing_of(model), _layout_for_c(model)
+        if preprocessing.channels == "rgba" or in_sensor_units(preprocessing):
+            raise UnsupportedError(f"{model.name} takes more than the 8-bit grey or colour pixels that the entry reads")
     except (UnsupportedError, UsageError) as error:
         warn(f"no pixel entry: {error.message}")
         return None
 
     outputs, input_at = _place_outputs(model)
     width, height = image_size_of(model)
-    channels = 1 if preprocessing.channels == "gray" else 3
+    channels = preprocessing.channel_count
     scratch_at = input_at + aligned(channels * height * width * _FLOAT_BYTES)
     scratch = max(
         width * _RESIZE_BYTES_PER_COLUMN,

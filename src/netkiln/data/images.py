@@ -1,4 +1,4 @@
-"""Images as people have them, read as upright RGB bytes."""
+"""Image files as people have them: finding them, and reading them upright at their own depth."""
 
 import io
 import re
@@ -11,9 +11,11 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from netkiln import limits
+from netkiln.data.deep_images import read_banded_tiff, read_deep
 from netkiln.data.paths import exists, locate, locate_or_keep, numbered_lines, walk
-from netkiln.errors import DataError, warn
-from netkiln.files import StrPath
+from netkiln.data.photo import Photo
+from netkiln.errors import DataError
+from netkiln.files import StrPath, read_bytes
 from netkiln.model.graph import Array
 
 IMAGE_SUFFIXES = frozenset(
@@ -29,20 +31,26 @@ _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
 _IMAGE_NAME = re.compile(rf".*?({'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})[\"']?(?=[\s,;]|$)", re.IGNORECASE)
 
 
+def read_photo(path: StrPath) -> Photo:
+    """The file's own values and channels, turned as its EXIF says."""
+    return _read(Path(path), str(path))
+
+
+def decode_photo(content: bytes, name: str) -> Photo:
+    """`read_photo` for a file's bytes; `name` stands for it in errors."""
+    return _read(io.BytesIO(content), name)
+
+
 def read_image(path: StrPath) -> Array:
-    """RGB uint8, height x width x 3, turned as its EXIF says. Alpha is dropped; 16 bits keep their upper 8."""
-    with opened(Path(path)) as image:
-        return _to_rgb(image, str(path))
-
-
-def decode_image(content: bytes, name: str) -> Array:
-    """`read_image` for a file's bytes; `name` stands for it in errors."""
-    with opened(io.BytesIO(content), name) as image:
-        return _to_rgb(image, name)
+    """RGB uint8 to look at. A network is given `read_photo`, which loses nothing."""
+    return read_photo(path).viewable()
 
 
 def image_size(path: Path) -> tuple[int, int]:
-    """(width, height) of the upright image, without decoding it."""
+    """(width, height) of the upright image. Only a TIFF with deep or extra channels is decoded for it."""
+    with _named_faults(path, str(path)):
+        if banded := read_banded_tiff(path, str(path)):
+            return banded.size
     with opened(path) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         # Pillow gives a TIFF's size already turned.
@@ -54,10 +62,16 @@ def opened(source: Path | io.BytesIO, name: str | None = None) -> Iterator[Image
     """Opens an image. Whatever goes wrong with it inside the block becomes a DataError with its name."""
     name = name or str(source)
     Image.init()
+    formats = [kind for kind in _FORMATS if kind in Image.OPEN]
+    with _named_faults(source, name), Image.open(source, formats=formats) as image:
+        limits.IMAGE_PIXELS.check(image.width * image.height, name, _CUT, error=DataError)
+        yield image
+
+
+@contextmanager
+def _named_faults(source: Path | io.BytesIO, name: str) -> Iterator[None]:
     try:
-        with Image.open(source, formats=[kind for kind in _FORMATS if kind in Image.OPEN]) as image:
-            limits.IMAGE_PIXELS.check(image.width * image.height, name, _CUT, error=DataError)
-            yield image
+        yield
     except FileNotFoundError:
         raise DataError(f"{name} does not exist") from None
     except UnidentifiedImageError:
@@ -74,42 +88,39 @@ def opened(source: Path | io.BytesIO, name: str | None = None) -> Iterator[Image
         raise DataError(f"{name} {fault}") from cause
 
 
-def _to_rgb(image: Image.Image, name: str) -> Array:
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith(("I", "F")):
-        return np.repeat(_deep_to_bytes(np.asarray(image), name)[..., None], 3, axis=2)
-    if "transparency" in image.info:
-        image = image.convert("RGBA")
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
-
-
-def _deep_to_bytes(grey: Array, name: str) -> Array:
-    low, high = grey.min(), grey.max()
-    floating = grey.dtype.kind == "f"
-    if not (low >= 0 and high <= (255 if floating else 65535)):
-        raise DataError(f"{name} has values from {low} to {high}, on no usual scale", "Save it with 8 or 16 bits.")
-    if floating:
-        return np.asarray(np.rint(grey * (255 if high <= 1 else 1)), np.uint8)
-    if 0 < high < 4096:
-        # It names the folder, so that a whole set of them gives one warning.
-        warn(f"{Path(name).parent} has 16-bit images below 4096, which read as nearly black; scale them up to 65535")
-    return np.asarray(grey >> 8, np.uint8)
+def _read(source: Path | io.BytesIO, name: str) -> Photo:
+    with _named_faults(source, name):
+        if isinstance(source, Path) and not source.is_file():
+            # A pipe can be read only once.
+            source = io.BytesIO(read_bytes(source, DataError))
+        if banded := read_banded_tiff(source, name):
+            return banded
+    with opened(source, name) as image:
+        if deep := read_deep(image, source, name):
+            return deep
+        bits = image.getexif().get(ExifTags.Base.BitsPerSample) if image.format == "TIFF" else None
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith(("I", "F")):
+            return Photo(np.array(image)[..., None], name, white=4095 if bits == 12 else None)
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        return Photo(np.array(image if image.mode == mode else image.convert(mode)), name)
 
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
-def find_images(path: StrPath) -> list[Path]:
+def find_images(path: StrPath, otherwise: frozenset[str] = frozenset()) -> list[Path]:
     """The image itself, those below a folder by name, or those that a list file names. Never empty.
 
+    A folder without images gives its files with the suffixes in `otherwise`.
     A listed image that is missing stays in the result, so that reading it reports it.
     """
     path = Path(path)
     if not path.exists():
         raise DataError(f"{path} does not exist")
     if path.is_dir():
-        images = list(walk(path, IMAGE_SUFFIXES))
+        images = list(walk(path, IMAGE_SUFFIXES)) or list(walk(path, otherwise))
     elif path.suffix.lower() in LIST_SUFFIXES:
         images = [listed_image(line, path)[0] for _, line in numbered_lines(path)]
     else:

@@ -1,4 +1,4 @@
-"""What `run` reads: images, folders, lists, video files, cameras, and MJPEG on standard input."""
+"""What `run` reads: images, arrays, folders, lists, video files, cameras, and MJPEG on standard input."""
 
 import os
 import re
@@ -10,9 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from netkiln.data.images import IMAGE_SUFFIXES, decode_image, find_images, is_image, read_image
+from netkiln.data.arrays import ARRAY_SUFFIXES, is_array_file
+from netkiln.data.images import IMAGE_SUFFIXES, decode_photo, find_images, read_photo
 from netkiln.data.mjpeg import split_jpegs
 from netkiln.data.paths import natural_order, walk
+from netkiln.data.photo import Photo
 from netkiln.data.video import USUAL_FPS, VIDEO_SUFFIXES, read_video
 from netkiln.errors import DataError, UsageError, warn
 from netkiln.files import StrPath
@@ -24,13 +26,15 @@ _CAMERA = re.compile(r"camera|(?:camera:|/dev/video)?(\d{1,3})")
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """One image, or one stream of frames."""
+    """One image, one file of arrays, or one stream of frames."""
 
     name: str
-    kind: Literal["image", "video", "camera", "mjpeg"]
+    kind: Literal["image", "arrays", "video", "camera", "mjpeg"]
     # What its results are named after: the file's stem, under its folders below the input folder.
     stem: Path
     path: Path | None = None
+    # The input that led to it: its own file, a folder or a list.
+    given: Path | None = None
     camera: int = 0
     # Its frames come whether or not they are taken.
     live: bool = False
@@ -39,8 +43,8 @@ class Source:
 @dataclass(frozen=True)
 class Frame:
     source: Source
-    # Gives RGB, or raises DataError. Decoding waits until here, so that a dropped JPEG costs nothing.
-    read: Callable[[], Array]
+    # Gives a photo or tensors, or raises DataError. Decoding waits until here, so that a dropped JPEG costs nothing.
+    read: Callable[[], Photo | list[Array]]
     # Its place in a stream, dropped frames counted.
     index: int | None = None
     fps: float = USUAL_FPS
@@ -60,9 +64,9 @@ def find_sources(inputs: Iterable[StrPath], is_result: Callable[[Path], bool]) -
         elif "://" in given:
             raise UsageError(f"{given} is a URL", "Pipe it in as MJPEG: ffmpeg -i URL -f mjpeg - | netkiln run MODEL -")
         elif path.is_dir():
-            sources += [_file_source(file, path) for file in _files_in(path, is_result)]
+            sources += [_file_source(file, path, path) for file in _files_in(path, is_result)]
         else:
-            sources += [_file_source(file, path.parent) for file in find_images(path)]
+            sources += [_file_source(file, path.parent, path) for file in find_images(path)]
     if not sources:
         raise UsageError("there is no input to run on")
     return sources
@@ -71,17 +75,28 @@ def find_sources(inputs: Iterable[StrPath], is_result: Callable[[Path], bool]) -
 def frames_of(source: Source) -> Iterator[Frame]:
     """Raises DataError where a stream cannot be opened or breaks off."""
     if source.kind == "image":
-        yield Frame(source, partial(read_image, source.name))
+        yield Frame(source, partial(read_photo, source.name))
     elif source.kind == "mjpeg":
         index = -1
         with _open_stream(source) as stream:
             for index, content in enumerate(split_jpegs(stream)):
-                yield Frame(source, partial(decode_image, content, f"{source.name} frame {index}"), index)
+                yield Frame(source, partial(decode_photo, content, f"{source.name} frame {index}"), index)
         if index < 0:
             raise DataError(f"{source.name} holds no JPEG frames", "Have the camera write MJPEG: --codec mjpeg.")
     else:
         for index, (rgb, fps) in enumerate(read_video(source.path or source.camera)):
-            yield Frame(source, rgb.view, index, fps)
+            name = f"{source.name} frame {index}"
+            read = failing(DataError(f"{name} is damaged")) if rgb is None else partial(Photo, rgb, name)
+            yield Frame(source, read, index, fps)
+
+
+def failing(error: DataError) -> Callable[[], Photo]:
+    """The `read` of a frame that has none."""
+
+    def read() -> Photo:
+        raise error
+
+    return read
 
 
 def _standard_input() -> Source:
@@ -102,19 +117,22 @@ def _open_stream(source: Source) -> BinaryIO:
 
 
 def _files_in(folder: Path, is_result: Callable[[Path], bool]) -> list[Path]:
-    """Its images or, if it has none, its videos."""
-    files = [file for file in walk(folder, IMAGE_SUFFIXES | VIDEO_SUFFIXES | _MJPEG_SUFFIXES) if not is_result(file)]
+    """Its images; if it has none, its videos; and if it has none of those, its arrays."""
+    kinds = IMAGE_SUFFIXES, VIDEO_SUFFIXES | _MJPEG_SUFFIXES, ARRAY_SUFFIXES
+    files = [file for file in walk(folder, frozenset[str]().union(*kinds)) if not is_result(file)]
     if not files:
-        raise DataError(f"{folder} holds no images or videos")
-    images, videos = [file for file in files if is_image(file)], [file for file in files if not is_image(file)]
+        raise DataError(f"{folder} holds no images, videos or arrays")
+    images, videos, arrays = ([file for file in files if file.suffix.lower() in kind] for kind in kinds)
     if images and videos:
         warn(f"{folder} also holds {len(videos):,} video(s), such as {videos[0].name}; name a video to run on it")
-    return sorted(images or videos, key=lambda file: natural_order(str(file)))
+    return sorted(images or videos or arrays, key=lambda file: natural_order(str(file)))
 
 
-def _file_source(file: Path, folder: Path) -> Source:
+def _file_source(file: Path, folder: Path, given: Path) -> Source:
     is_below = file.is_relative_to(folder) and ".." not in file.relative_to(folder).parts
     stem = (file.parent.relative_to(folder) if is_below else Path()) / file.stem
+    if is_array_file(file):
+        return Source(str(file), "arrays", stem, file, given)
     if file.suffix.lower() in _MJPEG_SUFFIXES:
-        return Source(str(file), "mjpeg", stem, file, live=file.is_fifo())
-    return Source(str(file), "video" if file.suffix.lower() in VIDEO_SUFFIXES else "image", stem, file)
+        return Source(str(file), "mjpeg", stem, file, given, live=file.is_fifo())
+    return Source(str(file), "video" if file.suffix.lower() in VIDEO_SUFFIXES else "image", stem, file, given)

@@ -13,6 +13,7 @@ from netkiln.model.graph import Array, dtype_of, shape_of
 from netkiln.tasks.results import Prediction
 
 if TYPE_CHECKING:
+    from netkiln.data.photo import Photo
     from netkiln.tasks.decode import Limits
 
 
@@ -29,13 +30,13 @@ class Engine(ABC):
 
     def predict(
         self,
-        image: StrPath | Array,
+        image: "StrPath | Photo | Array",
         *,
         score: float | None = None,
         iou: float | None = None,
         max_boxes: int | None = None,
     ) -> Prediction:
-        """The classes, mask or boxes in a photo (a file, or RGB uint8 of height x width x 3), in its own pixels."""
+        """The classes, mask or boxes in a photo (a file, or height x width x channels, RGB), in its own pixels."""
         # Imported here so that running on tensors does not load the image libraries.
         from netkiln.tasks.decode import decode
         from netkiln.tasks.samples import prepare_image

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from netkiln.analysis.run import Result
+from netkiln.model.graph import Array
 from netkiln.report.text import error_text, printable
 from netkiln.tasks.draw import short_label
 
@@ -16,7 +17,7 @@ _SHARES_SHOWN = 6
 def print_results(results: Iterable[Result], output: Path | None, *, as_json: bool) -> int:
     """Prints until the results end, or Ctrl-C ends a live stream. Returns how many inputs could not be read."""
     done = failed = dropped = next_frame = 0
-    is_live = False
+    is_live = is_raw = False
     start = time.perf_counter()
     try:
         for result in results:
@@ -25,7 +26,7 @@ def print_results(results: Iterable[Result], output: Path | None, *, as_json: bo
                 failed += 1
                 _note(error_text(result.error))
             else:
-                done += 1
+                done, is_raw = done + 1, bool(result.outputs)
             if as_json:
                 print(json.dumps(result.to_record()), flush=True)
             elif not result.error:
@@ -41,7 +42,8 @@ def print_results(results: Iterable[Result], output: Path | None, *, as_json: bo
     parts += [f"{done / (time.perf_counter() - start):.1f} a second"] if done > 1 else []
     parts += [f"{dropped:,} stale frames dropped"] if dropped else []
     parts += [f"{failed:,} unreadable"] if failed else []
-    where = f"Results are in {printable(str(output))}" if output else "Add -o DIR for overlays, masks and JSON Lines"
+    kept = "the arrays" if is_raw else "overlays, masks and JSON Lines"
+    where = f"Results are in {printable(str(output))}" if output else f"Add -o DIR for {kept}"
     if done and (output or not as_json):
         _note(f"{', '.join(parts)}. {where}.")
     return failed
@@ -51,9 +53,16 @@ def _note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
+def _summary(array: Array) -> str:
+    shape = "x".join(map(str, array.shape)) or "scalar"
+    return f"{shape}, from {float(array.min()):.6g} to {float(array.max()):.6g}" if array.size else shape
+
+
 def _lines(result: Result) -> list[str]:
     assert result.prediction is not None
     name = result.image if result.frame is None else f"{result.image} frame {result.frame}"
+    if result.prediction.task == "raw":
+        return [f"{name}:", *(f"{output} {_summary(array)}" for output, array in result.outputs.items())]
     if result.prediction.task == "classify":
         return [
             f"{name}: " + ", ".join(f"{short_label(one.label)} {one.score:.3f}" for one in result.prediction.classes)

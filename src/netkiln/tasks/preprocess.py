@@ -3,27 +3,32 @@
 import cv2
 import numpy as np
 
-from netkiln.errors import UsageError
+from netkiln.data.photo import Photo
 from netkiln.model import Preprocessing
 from netkiln.model.graph import Array
+from netkiln.tasks.levels import pixels_for
 from netkiln.tasks.placement import Axis, Placement, place
 
-__all__ = ["Placement", "preprocess"]
+__all__ = ["Placement", "preprocess", "to_input"]
 
 # Bands of rows this small stay in the cache, which makes interpolation several times faster.
 _BAND_VALUES = 1 << 15
 
 
-def preprocess(rgb: Array, preprocessing: Preprocessing, size: tuple[int, int]) -> tuple[Array, Placement]:
-    """The float32 1xCxHxW tensor for an RGB uint8 photo, and where the photo lies in it. `size` is (width, height)."""
-    rgb = as_rgb(rgb)
+def preprocess(photo: Photo | Array, preprocessing: Preprocessing, size: tuple[int, int]) -> tuple[Array, Placement]:
+    """The float32 1xCxHxW tensor for a photo, and where the photo lies in it. `size` is (width, height)."""
+    return to_input(pixels_for(photo, preprocessing), preprocessing, size)
+
+
+def to_input(rgb: Array, preprocessing: Preprocessing, size: tuple[int, int]) -> tuple[Array, Placement]:
+    """`preprocess` for what `pixels_for` gave."""
     placement = place((rgb.shape[1], rgb.shape[0]), preprocessing, size)
     x, y = placement.x, placement.y
     taken = rgb[y.start : y.start + y.length, x.start : x.start + x.length]
     if preprocessing.channels == "gray":
         taken = cv2.cvtColor(taken, cv2.COLOR_RGB2GRAY)
 
-    tensor = np.empty((1, 1 if taken.ndim == 2 else 3, y.size, x.size), np.float32)
+    tensor = np.empty((1, preprocessing.channel_count, y.size, x.size), np.float32)
     if preprocessing.resize == "letterbox":
         tensor.fill(preprocessing.pad_value)
     planes = tensor[0, :: -1 if preprocessing.channels == "bgr" else 1, y.filled, x.filled]
@@ -32,17 +37,6 @@ def preprocess(rgb: Array, preprocessing: Preprocessing, size: tuple[int, int]) 
         tensor -= np.array(preprocessing.mean, np.float32).reshape(-1, 1, 1)
     tensor /= np.array(preprocessing.std, np.float32).reshape(-1, 1, 1)
     return tensor, placement
-
-
-def as_rgb(image: Array) -> Array:
-    image = np.asarray(image)
-    pixels = image[..., None] if image.ndim == 2 else image
-    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
-        raise UsageError(
-            f"an array of {image.dtype} with shape {image.shape} is not a photo",
-            "Give RGB uint8 of height x width x 3. For a preprocessed tensor, call the engine itself.",
-        )
-    return np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
 
 
 def _resize(image: Array, x: Axis, y: Axis, interpolation: str, planes: Array) -> None:
@@ -60,7 +54,9 @@ def _resize(image: Array, x: Axis, y: Axis, interpolation: str, planes: Array) -
         for plane, channel in zip(planes, cv2.split(resized), strict=True):
             plane[:] = channel
     else:
-        np.rint(interpolate(resized, _covering(width, x.scaled), _covering(height, y.scaled)), out=planes)
+        interpolate(resized, _covering(width, x.scaled), _covering(height, y.scaled), planes)
+        if image.dtype == np.uint8:
+            np.rint(planes, out=planes)
 
 
 def _covering(length: int, grown: int) -> Array:

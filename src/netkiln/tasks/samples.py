@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import overload
 
@@ -11,19 +11,25 @@ import cv2
 import numpy as np
 
 from netkiln.data import datasets
+from netkiln.data.arrays import ARRAY_SUFFIXES, is_array_file
 from netkiln.data.datasets import idx
 from netkiln.data.datasets.base import UNSPLIT
 from netkiln.data.datasets.splits import select
-from netkiln.data.images import find_images, read_image
-from netkiln.errors import DataError, UsageError
+from netkiln.data.images import find_images, read_photo
+from netkiln.data.photo import Photo
+from netkiln.errors import DataError
 from netkiln.files import StrPath
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import Array, dtype_of, shape_of
+from netkiln.tasks.array_files import Tensors, inputs_in, require_numbers, split_batch
 from netkiln.tasks.conventions import image_size_of, preprocessing_of
+from netkiln.tasks.levels import in_sensor_units
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.preprocess import preprocess
 
 _DATA_SUFFIXES = (".ini", ".data", ".yaml", ".yml")
+# The mean and deviation of the values in photos.
+_MIDDLE, _SPREAD = 118, 60
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,30 +67,33 @@ def picked(samples: Sequence[Sample], indices: Iterable[int]) -> Sequence[Sample
 
 
 def prepare_image(
-    image: StrPath | Array, model: Model, preprocessing: Preprocessing | None = None
+    image: StrPath | Photo | Array, model: Model, preprocessing: Preprocessing | None = None
 ) -> tuple[Array, Placement]:
-    """The model's input for an image file or an RGB array."""
-    rgb = read_image(Path(image)) if isinstance(image, str | os.PathLike) else image
-    return preprocess(rgb, preprocessing or preprocessing_of(model), image_size_of(model))
+    """The model's input for an image file or an array of height x width x channels."""
+    photo = read_photo(Path(image)) if isinstance(image, str | os.PathLike) else image
+    return preprocess(photo, preprocessing or preprocessing_of(model), image_size_of(model))
 
 
 def open_samples(source: SampleSource, model: Model, *, assume: bool = False) -> Sequence[Sample]:
-    """Samples from a folder, a list file, image files, or preprocessed arrays (a tuple of them for several inputs).
+    """Samples from a folder, a list, image or .npy files, or preprocessed arrays (a tuple of them for several inputs).
 
-    Photos need the Card's preprocessing; with `assume`, the usual one stands in for it.
+    Photos need the Card's preprocessing.
     """
     if isinstance(source, _LazySamples):
         return source
     makers: list[Callable[[], Sample]] = []
-    preprocessing = None
+    preprocessing = cache(partial(preprocessing_for_photos, model, assume))
     for item in [source] if isinstance(source, str | os.PathLike | np.ndarray) else source:
         if isinstance(item, Sample):
             makers.append(partial(Sample, item.name, item.inputs, item.path, item.placement))
         elif isinstance(item, str | os.PathLike):
-            preprocessing = preprocessing or preprocessing_for_photos(model, assume)
-            makers += [partial(_photo_sample, photo, model, preprocessing) for photo in _photos_at(Path(item))]
+            for file in _photos_at(Path(item)):
+                if isinstance(file, Path) and is_array_file(file):
+                    makers += _array_makers(file, model, preprocessing)
+                else:
+                    makers.append(partial(_photo_sample, file, model, preprocessing()))
         else:
-            for inputs in _split_batch(item, model):
+            for inputs in split_batch(item, model):
                 makers.append(partial(Sample, f"array {len(makers)}", inputs))
     if not makers:
         raise DataError(f"there are no samples in {source if isinstance(source, str | os.PathLike) else 'the list'}")
@@ -92,49 +101,38 @@ def open_samples(source: SampleSource, model: Model, *, assume: bool = False) ->
 
 
 def _photos_at(path: Path) -> Sequence[Path | datasets.Sample]:
-    """Image files. Of a data set's own file or of IDX files: the validation images, else the training ones."""
+    """Image or array files. Of a data set's own file or of IDX files: the validation images, else the training ones."""
     read = datasets.open_dataset if path.suffix.lower() in _DATA_SUFFIXES and path.is_file() else idx.read
     if not path.exists() or (dataset := read(path)) is None:
-        return find_images(path)
+        return find_images(path, ARRAY_SUFFIXES)
     return select(dataset, next((split for split in ("val", "train") if split in dataset.splits), UNSPLIT)).samples
 
 
 def preprocessing_for_photos(model: Model, assume: bool = False) -> Preprocessing:
-    if model.card.preprocessing is None and not assume:
-        raise UsageError(
-            f"{model.name} does not say how to preprocess a photo, and a wrong guess would go unnoticed",
-            "Give --mean, --std, --channels and --resize, or --card. `netkiln eval --find-preprocessing` finds them.",
-        )
     return preprocessing_of(model)
 
 
 def _photo_sample(photo: Path | datasets.Sample, model: Model, preprocessing: Preprocessing) -> Sample:
     if not isinstance(photo, Path) and photo.row is not None:
-        tensor, placement = prepare_image(photo.read_image(), model, preprocessing)
+        tensor, placement = prepare_image(photo.photo(), model, preprocessing)
         return Sample(Path(photo.name).name, [tensor], None, placement)
     path = photo if isinstance(photo, Path) else photo.path
     tensor, placement = prepare_image(path, model, preprocessing)
     return Sample(path.name, [tensor], path, placement)
 
 
-def _split_batch(item: Array | Sequence[Array], model: Model) -> list[list[Array]]:
-    """The samples in one array for each input; an array holds one sample, with or without a batch axis, or many."""
-    arrays, values = [item] if isinstance(item, np.ndarray) else list(item), model.graph.inputs
-    if len(arrays) != len(values):
-        raise UsageError(f"{model.name} takes {len(values)} input(s), and a sample has {len(arrays)}")
-    batches = []
-    for array, value in zip(map(np.asarray, arrays), values, strict=True):
-        shape, dtype = shape_of(value), dtype_of(value)
-        unbatched = shape[1:] if shape[:1] == (1,) else shape
-        if array.shape[array.ndim - len(unbatched) :] != unbatched or (array.dtype.kind == "f") != (dtype.kind == "f"):
-            raise UsageError(
-                f"input {value.name} of {model.name} is {dtype} {shape}, and a sample is {array.dtype} {array.shape}",
-                "Arrays must be preprocessed already. Photos can be given as files.",
-            )
-        batches.append(array.astype(dtype, copy=False).reshape(-1, *shape))
-    if len({len(batch) for batch in batches}) > 1:
-        raise UsageError(f"the arrays for the inputs of {model.name} hold different numbers of samples")
-    return [list(inputs) for inputs in zip(*batches, strict=True)]
+def _array_makers(path: Path, model: Model, preprocessing: Callable[[], Preprocessing]) -> list[Callable[[], Sample]]:
+    def sample(name: str, item: Tensors | Photo) -> Sample:
+        if not isinstance(item, Photo):
+            return Sample(name, require_numbers(item, str(path.with_name(name))))
+        tensor, placement = prepare_image(item, model, preprocessing())
+        return Sample(name, [tensor], None, placement)
+
+    items = inputs_in(path, model)
+    if len(items) == 1:
+        # Read again in its turn, so that a folder of them is neither in memory nor open all at once.
+        return [lambda: sample(path.name, inputs_in(path, model)[0])]
+    return [partial(sample, f"{path.name}#{index}", item) for index, item in enumerate(items)]
 
 
 def seeded_samples(model: Model, count: int, seed: int = 0) -> Sequence[Sample]:
@@ -151,6 +149,9 @@ def _seeded_sample(model: Model, seed: int, index: int) -> Sample:
         if len(shape) == 4 and shape[1] <= 4:
             tensor = np.stack([_photo_like(random, *shape[1:]) for _ in range(shape[0])])
             mean, std = (np.resize(values, (shape[1], 1, 1)) for values in (preprocessing.mean, preprocessing.std))
+            if in_sensor_units(preprocessing):
+                # Its range is not known, so the values lie around the mean, or from 0 to std where there is none.
+                tensor = mean + std * np.where(mean, (tensor - _MIDDLE) / _SPREAD, tensor / 255)
             inputs.append(((tensor - mean) / std).astype(dtype_of(value)))
         else:
             inputs.append(random.standard_normal(shape).astype(dtype_of(value)))
@@ -169,5 +170,5 @@ def _photo_like(random: np.random.Generator, channels: int, height: int, width: 
         image[:, top : top + rows, left : left + columns] += random.normal(0, 35) + random.normal(
             0, 20, (channels, 1, 1)
         )
-    image += 118 + 4 * random.standard_normal(image.shape, np.float32)
+    image += _MIDDLE + 4 * random.standard_normal(image.shape, np.float32)
     return image.clip(0, 255)

@@ -9,7 +9,7 @@ from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.model.recipe import Recipe
 from netkiln.training import defaults
-from netkiln.training.augment import blurred, normalized, recolored
+from netkiln.training.augment import blurred, has_colors, normalized, recolored
 from netkiln.training.class_weights import class_weights
 from netkiln.training.heads import fit_head
 from netkiln.training.logits import find_logits
@@ -34,7 +34,8 @@ class _Labelling(Objective):
         (photo, truth), augment, preprocessing = draw.read(), self.recipe.augment, self.preprocessing
         window = draw_window((photo.shape[1], photo.shape[0]), self.input_size, size, preprocessing, augment, draw.rng)
         pixels = window.of_photo(photo, preprocessing, padded=preprocessing.resize == "letterbox")
-        pixels = blurred(recolored(pixels, augment, draw.rng), augment, draw.rng)
+        pixels = recolored(pixels, augment, draw.rng) if has_colors(preprocessing) else pixels
+        pixels = blurred(pixels, augment, draw.rng)
         target = np.array(truth.label) if truth.mask is None else window.of_mask(truth.mask)
         return normalized(pixels, preprocessing), target
 

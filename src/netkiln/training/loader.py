@@ -16,8 +16,10 @@ from typing import Any
 import numpy as np
 
 from netkiln.data.datasets import Finding, Sample, Truth
+from netkiln.data.photo import Photo
 from netkiln.errors import DataError, NetkilnError
 from netkiln.model.graph import Array
+from netkiln.tasks.levels import pixels_for
 from netkiln.training.objective import Draw, Objective, Size
 
 # The examples that one task of a thread makes. Fewer would cost more in handing over than in making.
@@ -43,9 +45,9 @@ class Photos:
         # What broke after the audit, by sample.
         self.faults: dict[int, Finding] = {}
         self._budget, self.skip_bad = budget, skip_bad
-        self._kept: dict[int, tuple[object, Array, Truth]] = {}
+        self._kept: dict[int, tuple[object, Photo, Truth]] = {}
 
-    def read(self, index: int) -> tuple[Sample, Array, Truth]:
+    def read(self, index: int) -> tuple[Sample, Photo, Truth]:
         """With `skip_bad`, the next sound sample stands in for a faulty one."""
         for place in range(index, index + len(self.samples)):
             place %= len(self.samples)
@@ -53,7 +55,7 @@ class Photos:
             stamp, kept = _stamp(sample), self._kept.get(place)
             if kept and kept[0] == stamp:
                 return sample, kept[1], kept[2]
-            photo, truth = sample.read()
+            photo, truth = sample.read_photo()
             fault = next((finding for finding in truth.findings if finding.fatal), None)
             if photo is not None and fault is None:
                 self._keep(place, stamp, photo, truth)
@@ -64,8 +66,8 @@ class Photos:
                 raise DataError(f"{fault}, though it was sound when the run began", "Mend it, or add --skip-bad.")
         raise DataError(f"none of the training images can be read any more; the first is {self.faults[0]}")
 
-    def _keep(self, place: int, stamp: object, photo: Array, truth: Truth) -> None:
-        size = photo.nbytes + (0 if truth.mask is None else truth.mask.nbytes)
+    def _keep(self, place: int, stamp: object, photo: Photo, truth: Truth) -> None:
+        size = photo.pixels.nbytes + (0 if truth.mask is None else truth.mask.nbytes)
         if size <= self._budget:
             self._budget -= size
             self._kept[place] = stamp, photo, truth
@@ -124,7 +126,7 @@ class Loader:
             names.append(self.photos.samples[place].name)
             sample, photo, truth = self.photos.read(place)
             names[-1] = sample.name
-            return photo, truth
+            return pixels_for(photo, self.objective.preprocessing), truth
 
         try:
             draw = Draw(rng, lambda: read(index), lambda: read(int(rng.integers(total))))

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from netkiln.data.images import read_image
+from netkiln.data.images import read_photo
 from netkiln.data.masks import Color
 from netkiln.data.paths import exists
+from netkiln.data.photo import Photo
 from netkiln.errors import DataError
 from netkiln.model.card import Task
 from netkiln.model.graph import Array
@@ -77,16 +78,24 @@ class Sample:
     def short_name(self) -> str:
         return Path(self.name).name
 
-    def read_image(self) -> Array:
-        return read_image(self.path) if self.pixels is None else self.pixels[..., None].repeat(3, axis=2)
+    def photo(self) -> Photo:
+        return read_photo(self.path) if self.pixels is None else Photo.of(self.pixels, self.name)
 
-    def read(self) -> tuple[Array | None, Truth]:
-        """The RGB image and its labels. An image that cannot be read is None, with a finding."""
+    def read_image(self) -> Array:
+        return self.photo().viewable()
+
+    def read_photo(self) -> tuple[Photo | None, Truth]:
+        """The image at its own depth, and its labels. An image that cannot be read is None, with a finding."""
         try:
-            image = self.read_image()
+            photo = self.photo()
         except DataError as error:
             return None, Truth(findings=(unreadable(self.path, error),))
-        return image, self.read_truth((image.shape[1], image.shape[0]))
+        return photo, self.read_truth(photo.size)
+
+    def read(self) -> tuple[Array | None, Truth]:
+        """As `read_photo`, with RGB uint8 to look at."""
+        photo, truth = self.read_photo()
+        return None if photo is None else photo.viewable(), truth
 
 
 @dataclass(frozen=True)

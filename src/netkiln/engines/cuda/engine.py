@@ -1,12 +1,14 @@
 """The `cuda` engine's side of the common interface."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from netkiln.data.photo import Photo
 from netkiln.engines.base import Engine
 from netkiln.engines.cuda.answers import decoder, finish
 from netkiln.engines.cuda.gpu import Function, Gpu
@@ -22,8 +24,8 @@ from netkiln.passes import simplify
 from netkiln.passes.editor import is_used, values_of
 from netkiln.tasks.conventions import image_size_of, preprocessing_of
 from netkiln.tasks.decode import Limits, limits_for
+from netkiln.tasks.levels import is_rgb_bytes, pixels_for
 from netkiln.tasks.placement import Placement, place
-from netkiln.tasks.preprocess import as_rgb
 from netkiln.tasks.results import Prediction
 
 
@@ -63,19 +65,21 @@ class CudaEngine(Engine):
 
     def predict(
         self,
-        image: StrPath | Array,
+        image: StrPath | Photo | Array,
         *,
         score: float | None = None,
         iou: float | None = None,
         max_boxes: int | None = None,
     ) -> Prediction:
-        from netkiln.data.images import read_image
+        from netkiln.data.images import read_photo
 
-        rgb = image if isinstance(image, np.ndarray) else read_image(image)
+        photo = read_photo(image) if isinstance(image, str | os.PathLike) else image
+        rgb = pixels_for(photo, preprocessing_of(self.model))
+        if not is_rgb_bytes(rgb):
+            return super().predict(photo, score=score, iou=iou, max_boxes=max_boxes)
         return self.submit(rgb, limits_for(self.model, score, iou, max_boxes))()
 
     def submit(self, rgb: Array, limits: Limits) -> Pending:
-        rgb = as_rgb(rgb)
         placement = place((rgb.shape[1], rgb.shape[0]), preprocessing_of(self.model), image_size_of(self.model))
         with self.gpu.queueing():
             outputs = self.graphs.run(lambda: self.photo_function(placement), "photo", self.gpu.upload([rgb]))

@@ -11,7 +11,7 @@ from netkiln.data.masks import IGNORE
 from netkiln.model import Preprocessing
 from netkiln.model.graph import Array
 from netkiln.model.recipe import Augmentation
-from netkiln.training.augment import blurred, recolored
+from netkiln.training.augment import blurred, has_colors, recolored
 from netkiln.training.objective import Draw, Size
 from netkiln.training.window import Window, draw_window
 
@@ -30,7 +30,7 @@ class ExampleMaker:
     size: Size
 
     def __call__(self, draw: Draw) -> tuple[Array, Array]:
-        """RGB bytes, and rows of (class, centre x, centre y, width, height) in fractions of them."""
+        """Pixels, and rows of (class, centre x, centre y, width, height) in fractions of them."""
         rng, augment, chance = draw.rng, self.augment, draw.rng.random()
         if chance < augment.mosaic:
             pixels, boxes = self._mosaic(draw)
@@ -38,10 +38,12 @@ class ExampleMaker:
             pixels, boxes = self._piece(*draw.read(), self.size, rng)
             if chance < augment.mosaic + augment.mixup:
                 other, more = self._piece(*draw.another(), self.size, rng)
+                pixels, other = (image.astype(np.result_type(pixels, other), copy=False) for image in (pixels, other))
                 pixels, boxes = cv2.addWeighted(pixels, 0.5, other, 0.5, 0), np.concatenate([boxes, more])
         pixels = blurred(pixels, augment, rng)
         if augment.noise and rng.random() < 0.5:
-            pixels = (pixels + rng.normal(0, augment.noise, pixels.shape)).round().clip(0, 255).astype(np.uint8)
+            noisy = pixels + rng.normal(0, augment.noise, pixels.shape)
+            pixels = (noisy.round().clip(0, 255) if pixels.dtype == np.uint8 else noisy).astype(pixels.dtype)
         low, high = boxes[:, 1:3] / self.size, boxes[:, 3:] / self.size
         rows = np.column_stack([boxes[:, 0], (low + high) / 2, high - low]).astype(np.float32)
         return pixels, rng.permutation(rows)[: augment.most_boxes]
@@ -49,12 +51,13 @@ class ExampleMaker:
     def _mosaic(self, draw: Draw) -> tuple[Array, Array]:
         width, height = self.size
         x, y = (min(max(round(side * draw.rng.uniform(*_CUTS)), 1), side - 1) for side in self.size)
-        pixels, found = np.empty((height, width, 3), np.uint8), []
+        pieces, found = [], []
         quarters = (0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)
         for read, (left, top, right, bottom) in zip((draw.read, *[draw.another] * 3), quarters, strict=True):
-            pixels[top:bottom, left:right], boxes = self._piece(*read(), (right - left, bottom - top), draw.rng)
+            piece, boxes = self._piece(*read(), (right - left, bottom - top), draw.rng)
+            pieces.append(piece)
             found.append(boxes + np.array([0, left, top, left, top]))
-        return pixels, np.concatenate(found)
+        return np.vstack([np.hstack(pieces[:2]), np.hstack(pieces[2:])]), np.concatenate(found)
 
     def _piece(self, photo: Array, truth: Truth, size: Size, rng: Generator) -> tuple[Array, Array]:
         """An augmented photo, or a part of it of a smaller `size`, and rows of (class, left, top, right, bottom)."""
@@ -69,8 +72,9 @@ class ExampleMaker:
         window = Window(matrix, size)
         pixels = window.of_photo(photo, self.preprocessing, padded=False)
         outside = window.of_mask(np.zeros(photo.shape[:2], np.int16)) == IGNORE
-        pixels[outside] = np.rint(cv2.mean(photo)[:3])
-        pixels = recolored(pixels, self.augment, rng)
+        pixels[outside] = np.round(cv2.mean(photo)[: photo.shape[2]], 0 if photo.dtype == np.uint8 else 6)
+        if has_colors(self.preprocessing):
+            pixels = recolored(pixels, self.augment, rng)
         if self.preprocessing.resize == "letterbox":
             # As the network will see it when it runs.
             pixels[outside] = self.preprocessing.pad_value
