@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from netkiln.analysis.agreement import TOLERANCES, Precision
-from netkiln.analysis.ties import outputs_on_same_indices
+from netkiln.analysis.rounding import RoundingTally, relative_error
+from netkiln.analysis.ties import near_ties, outputs_on_same_indices
 from netkiln.engines.base import Engine
 from netkiln.engines.integer import IntegerEngine
 from netkiln.model.graph import Array, dtype_of, name_of
@@ -19,7 +20,7 @@ Runner = Callable[[list[Array]], list[Array]]
 _Compared = tuple[list[Array], dict[str, float]]
 
 # Two sound FP16 engines round in different places, and drift this far apart by the outputs.
-FP16_DRIFT = 0.1
+_FP16_DRIFT = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,23 +30,15 @@ class Verification:
     tolerance: float
     worst_sample: str
     worst_output: str
-    # The first sample's inputs, and then the outputs that it must give.
+    # For the folder's `make test`: a sample's inputs and then the outputs that it must give, and how closely.
     test_vector: list[Array] = field(repr=False, metadata={"json": False})
+    test_tolerance: float = field(repr=False, metadata={"json": False})
+    # Where float64 had to decide, the reference's own distance from it. `error` is then a distance from float64 too.
+    reference_error: float | None = None
 
     @property
     def passed(self) -> bool:
         return self.error <= self.tolerance
-
-
-def relative_error(actual: Array, expected: Array) -> float:
-    if actual.shape != expected.shape:
-        return math.inf
-    differing = actual != expected
-    if not differing.any():
-        return 0.0
-    worst = float(np.abs(actual[differing].astype(np.float64) - expected[differing]).max())
-    largest = float(np.abs(expected[np.isfinite(expected)].astype(np.float64)).max(initial=0))
-    return worst / largest if largest and math.isfinite(worst) else math.inf
 
 
 def tolerance_for(reference: Engine, precision: Precision) -> float:
@@ -67,6 +60,7 @@ def verify(
     """`original` runs the file that an FP32 model came from, and then stands in for `reference`."""
     tolerance, worst = tolerance_for(reference, precision), (0.0, "", "")
     vector: list[Array] = []
+    beyond: list[Sample] = []
     for index, sample in enumerate(samples):
         progress("Checking", index, len(samples))
         if precision == "fp16":
@@ -75,7 +69,52 @@ def verify(
             expected, errors = _at_outputs(engine, reference, sample.inputs, tolerance, original)
         worst = max(worst, *((error, sample.name, name) for name, error in errors.items()))
         vector = vector or [*sample.inputs, *expected]
-    return Verification(worst[0], tolerance, worst[1], worst[2], vector)
+        beyond += [sample] * (max(errors.values()) > tolerance)
+    if beyond and precision == "fp32" and math.isfinite(worst[0]):
+        decided = _against_float64(engine, reference, beyond, original)
+        if decided and (decided.passed or decided.tolerance > tolerance):
+            return decided
+    return Verification(worst[0], tolerance, worst[1], worst[2], vector, tolerance)
+
+
+def vector_without_running(reference: Engine, sample: Sample, precision: Precision) -> tuple[list[Array], float]:
+    """A test vector and its tolerance, for code that only the device can run."""
+    tolerance = _FP16_DRIFT if precision == "fp16" else tolerance_for(reference, precision)
+    decided = _against_float64(reference, reference, [sample], None) if precision == "fp32" else None
+    if decided and decided.test_tolerance > tolerance:
+        return decided.test_vector, decided.test_tolerance
+    return [*sample.inputs, *reference(*sample.inputs)], tolerance
+
+
+def _against_float64(
+    engine: Engine, reference: Engine, samples: Sequence[Sample], original: Runner | None
+) -> Verification | None:
+    """All three run on the engine's indices. None where one of those is no near-tie, or the graph is not the file's."""
+    tally, names = RoundingTally(reference.model), list(reference.model.output_shapes)
+    worst_samples: dict[str, str] = {}
+    vector: list[Array] = []
+    for sample in samples:
+        given = dict(zip(reference.model.input_shapes, sample.inputs, strict=True))
+        chosen = {name: array for name, array in engine.trace(*sample.inputs) if name in tally.choosers}
+        trace = reference.trace(*sample.inputs, replace=chosen)
+        expected = given | {name: array for name, array in trace if name in tally.watched or name in chosen}
+        actual, before = dict(zip(names, engine(*sample.inputs), strict=True)), dict(tally.subject)
+        exact = expected | chosen | tally.add(sample.inputs, actual, expected | chosen)
+        worst_samples |= {name: sample.name for name, error in tally.subject.items() if error != before.get(name)}
+        for name, indices in chosen.items():
+            node = tally.choosers[name]
+            source = name_of(node.inputs[0])
+            tied = near_ties(node, exact[source], indices, expected[name], tally.limit(source))
+            if ((indices != expected[name]) & ~tied).any():
+                return None
+        pairs = zip(names, original(sample.inputs), reference(*sample.inputs), strict=True) if original else ()
+        if any(relative_error(ours, theirs) > tally.limit(name) for name, theirs, ours in pairs):
+            return None
+        vector = vector or [*sample.inputs, *(exact[name] for name in names)]
+    name = max(names, key=lambda name: tally.subject[name] / tally.limit(name))
+    widest = max(map(tally.limit, names))
+    where = worst_samples.get(name, samples[0].name)
+    return Verification(tally.subject[name], tally.limit(name), where, name, vector, widest, tally.reference[name])
 
 
 def _at_outputs(

@@ -1,17 +1,18 @@
 """`build`: from a Model to a folder of C, checked and timed."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from netkiln.analysis.agreement import Agreement, Precision
+from netkiln.analysis.agreement.confidence import all_hold
 from netkiln.analysis.check.dumps import file_stems
 from netkiln.analysis.health import require_healthy
 from netkiln.analysis.timing import median_ms
 from netkiln.analysis.tune import tune as tune_kernels
-from netkiln.analysis.verify import FP16_DRIFT, Verification, tolerance_for, verify
+from netkiln.analysis.verify import Verification, vector_without_running, verify
 from netkiln.api.build_vectors import labelled_samples
 from netkiln.api.calibration import calibration_samples
 from netkiln.api.check_subjects import side_of
@@ -51,9 +52,11 @@ _REFERENCES = {
 
 @dataclass(frozen=True)
 class BuildReport:
-    # None where this machine cannot run the target's code; `not_run` then says why.
+    # None where this machine cannot run the target's code; `not_run` then says why. Also None where this build
+    # quantized the model, and it takes `images_needed` images to tell whether the answers hold.
     passed: bool | None
     not_run: str | None
+    images_needed: int | None
     emulated: bool
     model: str
     name: str
@@ -157,9 +160,8 @@ def build(
         seeded_samples(model, _SEEDED_SAMPLES, seed) if samples is None else open_samples(samples, model, assume=True)
     )
     inputs = inputs[:: -(-len(inputs) // (_MOST_CHECKED if cpu.runs_here else _MOST_EMULATED))]
-    first = inputs[0].inputs
 
-    choices = tune_kernels(model, cpu, threads, first, progress) if tune else choices
+    choices = tune_kernels(model, cpu, threads, inputs[0].inputs, progress) if tune else choices
     goal = Goal(optimize, ram, threads, choices)
     options = {"c_arrays": c_arrays or optimize == "size" or cpu.is_bare_metal, "section": weights_section}
     compiled = _within_flash(model, cpu, goal, flash, prefix, pixels, options, progress)
@@ -168,17 +170,19 @@ def build(
     reference = compile(model, "reference")
     run_file = run_original(Path(original), model) if original is not None and precision == "fp32" else None
     verification = verify(engine, reference, inputs, precision, run_file, progress) if engine else None
-    vector = verification.test_vector if verification else [*first, *reference(*first)]
-    tolerance = FP16_DRIFT if precision == "fp16" and not verification else tolerance_for(reference, precision)
+    if verification:
+        vector, tolerance = verification.test_vector, verification.test_tolerance
+    else:
+        vector, tolerance = vector_without_running(reference, inputs[0], precision)
     files = emit_folder(compiled.library, [vector], tolerance, labelled=labelled, dump_names=_dump_names(model))
     write_folder(folder, files | ({TUNING_FILE: tuning_bytes(choices, cpu)} if choices else {}), job, force=force)
 
     progress("Timing", 0, None)
     time_ms, onnxruntime_ms = _times(engine, given, inputs[0]) if engine and cpu.runs_here else (None, None)
-    passed = verification.passed if verification else None
     return BuildReport(
-        passed=False if quantized and quantized.passed is False else passed,
+        passed=all_hold(verification.passed if verification else None, quantized.passed if quantized else True),
         not_run=compiled.not_run,
+        images_needed=quantized.images_needed if quantized else None,
         emulated=engine is not None and not cpu.runs_here,
         model=model.name,
         name=prefix,
@@ -294,9 +298,12 @@ def _dump_names(model: Model) -> dict[str, str]:
     return {name: stems[name] for name in model.input_shapes} | stored
 
 
-def _times(engine: NativeEngine, given: Model, sample: Sample) -> Sequence[float]:
-    """Ours, and ONNX Runtime's on the model as it was given."""
+def _times(engine: NativeEngine, given: Model, sample: Sample) -> tuple[float, float | None]:
+    """Ours, and ONNX Runtime's on the model as it was given, unless its optimiser cannot take that."""
     ours = median_ms(lambda: engine(*sample.inputs))
-    session = open_session(given.to_proto(), engine.threads, optimize=True)
     feeds = dict(zip(given.input_shapes, sample.inputs, strict=True))
-    return ours, median_ms(lambda: session.run(None, feeds))
+    try:
+        session = open_session(given.to_proto(), engine.threads, optimize=True)
+        return ours, median_ms(lambda: session.run(None, feeds))
+    except Exception:  # ONNX Runtime's exceptions share no other base class.
+        return ours, None

@@ -1,8 +1,9 @@
 """The samples that a Model is quantized on, and those that are kept back to judge the result."""
 
-import hashlib
 from collections.abc import Sequence
 
+from netkiln.analysis.agreement import fingerprint
+from netkiln.analysis.agreement.confidence import ENOUGH, FEWEST
 from netkiln.analysis.evaluate import spread
 from netkiln.data.datasets import Dataset
 from netkiln.data.datasets.splits import select
@@ -10,9 +11,9 @@ from netkiln.errors import DataError, warn
 from netkiln.model import Model
 from netkiln.tasks.samples import Sample, SampleSource, open_samples, picked, prepare_image, preprocessing_for_photos
 
-_ENOUGH = 16
 _MOST_FROM_DATA = 500
-_HELD_OUT_EVERY, _MOST_HELD_OUT = 5, 100
+HELD_OUT_EVERY = 5
+_FEW = 16
 
 
 def calibration_samples(model: Model, samples: SampleSource | None, dataset: Dataset | None) -> Sequence[Sample]:
@@ -36,17 +37,25 @@ def calibration_samples(model: Model, samples: SampleSource | None, dataset: Dat
 
 
 def hold_out(samples: Sequence[Sample]) -> tuple[Sequence[Sample], Sequence[Sample]]:
-    """Samples to calibrate on, and every fifth, up to 100, to judge by. A lone sample leaves none to judge by."""
-    count = min(-(-(len(samples) - 1) // _HELD_OUT_EVERY), _MOST_HELD_OUT)
-    kept_back = [(place + 1) * len(samples) // count - 1 for place in range(count)]
-    return picked(samples, sorted(set(range(len(samples))) - set(kept_back))), picked(samples, kept_back)
+    """Samples to calibrate on, and every fifth, up to 100, to judge by. None is kept back where too few would be.
+
+    Copies of one image go to one side, or the verdict would rest on images that calibration has seen.
+    """
+    keys = [fingerprint(sample) for sample in samples]
+    different = list(dict.fromkeys(keys))
+    count = min(-(-(len(different) - 1) // HELD_OUT_EVERY), ENOUGH)
+    if count < FEWEST:
+        return samples, ()
+    kept_back = {different[(place + 1) * len(different) // count - 1] for place in range(count)}
+    calibration = [index for index, key in enumerate(keys) if key not in kept_back]
+    return picked(samples, calibration), picked(samples, sorted(map(keys.index, kept_back)))
 
 
 def warn_if_few(samples: Sequence[Sample]) -> None:
-    different: set[bytes] = set()
+    different: set[int] = set()
     for sample in samples:
-        different.add(hashlib.sha256(b"".join(array.tobytes() for array in sample.inputs)).digest())
-        if len(different) >= _ENOUGH:
+        different.add(fingerprint(sample))
+        if len(different) >= _FEW:
             return
     if len(different) == len(samples):
         fault = f"only {len(samples)} calibration image(s)"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from netkiln.analysis.agreement import Precision
+from netkiln.analysis.agreement import FEWEST_ASKED, Precision
 from netkiln.analysis.check.dumps import DumpReader, DumpWriter
 from netkiln.analysis.check.observers import Comparison, DumpObserver, EngineObserver
 from netkiln.analysis.check.repeat import RepeatTally
@@ -13,7 +13,7 @@ from netkiln.analysis.check.results import CheckReport
 from netkiln.analysis.check.run import compare
 from netkiln.analysis.evaluate import spread
 from netkiln.api.check_subjects import PRECISIONS, at_precision, comparison_of, side_of
-from netkiln.api.compile import compile, require_model
+from netkiln.api.compile import compile, require_compilable, require_model
 from netkiln.api.engine_for import model_of
 from netkiln.api.quantize import precision_of
 from netkiln.engines.base import Engine
@@ -30,7 +30,7 @@ from netkiln.tasks.scores.matching import some
 _SEEDED_SAMPLES = 2
 _SEEDED_NOTES = {
     "fp32": "The input was seeded. Real images (--images) may reach other values.",
-    "fp16": "The input was seeded, so a pass does not rule out overflow. Give real images with --images.",
+    "fp16": "The input was seeded, which does not rule out overflow. Give real images with --images.",
     "int8": "The input was seeded, so it says little about accuracy. Give real images with --images.",
 }
 _NO_ORIGINAL_NOTES = {
@@ -99,6 +99,8 @@ def check(
     if quantizes:
         if inputs is None or len(inputs) < 2:
             raise UsageError("--precision int8 needs real images, to calibrate on and to check on", "Give --images.")
+        if engine in (None, "native"):
+            require_compilable(given)
         calibration, inputs = inputs[::2], inputs[1::2]
         notes.append(f"It was calibrated on {len(calibration):,} other image(s).")
     subject = at_precision(given, precision or own, calibration, progress)
@@ -119,6 +121,10 @@ def check(
     )
     if inputs is None:
         notes.append(_SEEDED_NOTES[report.precision])
+        if report.precision != "fp32" and report.agreement and report.passed:
+            report = replace(report, passed=None, images_needed=FEWEST_ASKED)
+    elif quantizes and report.images_needed:
+        report = replace(report, images_needed=2 * report.images_needed)
     advice = _MODEL_ADVICE if reference and report.bit_exact is not False else _ENGINE_ADVICE
     advice = _SUMS_ADVICE if accumulate == "fp16" else advice
     return _noted(replace(report, subject=described, real_images=inputs is not None), notes, advice)
@@ -147,7 +153,9 @@ def _check_engine(
     failure = report.first_failure or repeats.failure(report.layers[-1].name)
     name = "reference" if isinstance(engine, IntegerEngine) else type(engine).__name__.removesuffix("Engine").lower()
     repeatability = repeats.result() if repeat > 1 else None
-    report = replace(report, passed=failure is None, first_failure=failure, engine=name, repeatability=repeatability)
+    report = replace(report, engine=name, repeatability=repeatability)
+    if failure:
+        report = replace(report, passed=False, first_failure=failure, images_needed=None)
     if writer and (others := [folder.name for folder in writer.others()]):
         return _noted(report, [f"The dump's folder also holds samples of an earlier run: {some(others)}"])
     return report

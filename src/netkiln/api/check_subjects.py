@@ -34,7 +34,7 @@ def at_precision(model: Model, precision: Precision, calibration: Sequence[Sampl
     if own == "int8":
         raise UsageError(f"{model.name} is INT8, and cannot become {precision.upper()}", "Give its FP32 original.")
     if precision == "int8":
-        return quantize(model, "int8", calibration, progress=progress)
+        return quantize(model, "int8", calibration, verify=False, progress=progress)
     return plain_fp16(model) if precision == "fp16" else widen(model)
 
 

@@ -52,6 +52,13 @@ def compile(
     raise UsageError(f"{engine} is not an engine", "The engines are native, reference, torch and cuda.")
 
 
+def require_compilable(model: Model) -> None:
+    """Raises the compiler's own error, which names every layer that it cannot take. No C is made."""
+    from netkiln.compiler import lower_model
+
+    lower_model(model)
+
+
 def require_model(model: object, function: str) -> None:
     if not isinstance(model, Model):
         raise UsageError(f"`{function}` takes a Model, not a {type(model).__name__}", "Call `netkiln.load` first.")

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from netkiln.analysis.cost import Layer, layer_costs, peak_activation_bytes, running_statistics
 from netkiln.analysis.health import Finding, findings
+from netkiln.api.compile import require_compilable
+from netkiln.errors import UnsupportedError
 from netkiln.formats.n2d2.counts import Counts, counts_of
 from netkiln.model import Model
 from netkiln.model.card import Task
@@ -24,6 +26,8 @@ class Inspection:
     peak_activation_bytes: int
     # No finding is an error.
     healthy: bool
+    # None if it can be compiled to C. Otherwise the compiler's error, which names every layer that it cannot take.
+    unsupported: str | None
     findings: tuple[Finding, ...]
     layers: tuple[Layer, ...]
     # For a network from an INI file, its size as N2D2 counts it.
@@ -44,7 +48,16 @@ def inspect(model: Model) -> Inspection:
         weight_bytes=sum(layer.weight_bytes for layer in layers),
         peak_activation_bytes=peak_activation_bytes(model),
         healthy=all(finding.severity != "error" for finding in found),
+        unsupported=_unsupported(model),
         findings=tuple(found),
         layers=tuple(layers),
         n2d2=counts_of(model),
     )
+
+
+def _unsupported(model: Model) -> str | None:
+    try:
+        require_compilable(model)
+    except UnsupportedError as error:
+        return str(error)
+    return None

@@ -7,13 +7,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from netkiln.analysis.agreement import Agreement, Precision, measure_agreement
+from netkiln.analysis.agreement import FEWEST_ASKED, Agreement, Precision, measure_agreement
+from netkiln.analysis.agreement.confidence import all_hold
 from netkiln.analysis.health import require_healthy
-from netkiln.api.calibration import calibration_samples, hold_out, warn_if_few
-from netkiln.api.compile import compile, require_model
+from netkiln.api.calibration import HELD_OUT_EVERY, calibration_samples, hold_out, warn_if_few
+from netkiln.api.compile import compile, require_compilable, require_model
 from netkiln.api.evaluate import evaluate
 from netkiln.data.datasets import Dataset, open_dataset
-from netkiln.errors import NetkilnWarning, UsageError, warn
+from netkiln.errors import NetkilnError, NetkilnWarning, UsageError, warn
 from netkiln.files import StrPath
 from netkiln.model import Model
 from netkiln.model.card import Calibration, Quantization, Rescale, validation_problems
@@ -24,8 +25,6 @@ from netkiln.progress import Progress, no_progress
 from netkiln.tasks.conventions import task_of
 from netkiln.tasks.samples import Sample, SampleSource
 from netkiln.tasks.scores import HEADLINE
-
-__all__ = ["Accuracy", "Exam", "QuantizeReport", "hold_out", "precision_of", "quantize", "quantize_and_judge"]
 
 # Scores are ratios of counts, so a drop of exactly the limit may come out a rounding error over it.
 _SLACK = 1e-9
@@ -57,12 +56,47 @@ class QuantizeReport:
     model: Model = field(repr=False, metadata={"json": False})
     precision: str
     calibration_samples: int
-    # None where no image was left to judge by.
+    # None where the images are too few to tell. About `images_needed` would, those for calibration included.
     passed: bool | None = None
+    images_needed: int | None = None
+    # On images kept out of calibration. With too few for that it is on those of calibration, and can only fail.
+    held_out: bool = False
     agreement: Agreement | None = None
     accuracy: Accuracy | None = None
     int8: Summary | None = None
     fp16: Repair | None = None
+
+    @property
+    def misses_max_drop(self) -> bool:
+        """It may also meet it only with every layer in float."""
+        accuracy = self.accuracy
+        if accuracy is None or accuracy.max_drop is None:
+            return False
+        is_within = accuracy.fp32 - accuracy.quantized <= accuracy.max_drop + _SLACK
+        return not is_within or precision_of(self.model) != self.precision
+
+    @property
+    def finding(self) -> str:
+        """What `passed` rests on, in words."""
+        agreement = self.agreement
+        if self.misses_max_drop:
+            return f"no {self.precision.upper()} model is within --max-drop"
+        assert agreement is not None
+        where = "kept out of calibration" if self.held_out else "that it was calibrated on"
+        found = f"{agreement}, on {agreement.samples:,} image(s) {where}"
+        return f"it takes about {self.images_needed} different images to tell; {found}" if self.images_needed else found
+
+
+class QuantizationError(NetkilnError):
+    """The answers of a quantized Model do not hold. The Model is `model`, and the figures are in `report`."""
+
+    def __init__(self, report: QuantizeReport) -> None:
+        super().__init__(
+            f"{report.model.name} fails in {report.precision.upper()}: {report.finding}",
+            "`netkiln.check` shows the loss by layer. For INT8, `keep_float` or `max_drop` leaves layers in float.",
+            "To use it as it is, take this error's `model`, or pass verify=False.",
+        )
+        self.report, self.model = report, report.model
 
 
 def precision_of(model: Model) -> Precision:
@@ -84,6 +118,7 @@ def quantize(
     split: str | None = None,
     engine: str = "native",
     threads: int = 1,
+    verify: bool = True,
     progress: Progress = no_progress,
 ) -> Model:
     """An "int8" or "fp16" Model, calibrated on a folder of photos, their paths, or preprocessed arrays.
@@ -91,6 +126,10 @@ def quantize(
     With `max_drop`, the most sensitive layers stay in float until the score on `data`, run by `engine`, falls by no
     more than that. The Card's `quantization.kept_float` lists them. Without `samples`, `data` gives the images.
     A network that unpools keeps its first layers in float, unless `integer_only`.
+
+    Every fifth sample is kept out of calibration. If the answers on those are too far from FP32's, it raises
+    QuantizationError, which holds the Model. With `verify=False` it calibrates on every sample, judges nothing but
+    `max_drop`, and also takes a Model that cannot be compiled.
     """
     settings = _settings(
         calibration=calibration,
@@ -100,8 +139,14 @@ def quantize(
         integer_only=integer_only,
     )
     exam = Exam(data, split, max_drop, engine, threads)
-    opened, exam = _prepare(model, precision, samples, settings, exam)
-    return _make(model, precision, opened, settings, Exam() if max_drop is None else exam, progress).model
+    opened, exam = _prepare(model, precision, samples, settings, exam, for_c=verify)
+    exam = Exam(threads=threads) if max_drop is None else exam
+    report = (_make_and_judge if verify else _make)(model, precision, opened, settings, exam, progress)
+    if report.passed is False or report.misses_max_drop:
+        raise QuantizationError(report)
+    if report.images_needed:
+        warn(f"{model.name} in {precision.upper()} was not judged: {report.finding}")
+    return report.model
 
 
 def quantize_and_judge(
@@ -113,24 +158,29 @@ def quantize_and_judge(
     progress: Progress = no_progress,
     **options: Any,
 ) -> QuantizeReport:
-    """`quantize` with its `options`, but some samples are kept back, on which the answers are compared with FP32's."""
+    """`quantize` with its `options`, which reports a failure instead of raising it."""
     settings = _settings(**options)
-    opened, exam = _prepare(model, precision, samples, settings, exam)
-    calibration, held_out = hold_out(opened)
+    opened, exam = _prepare(model, precision, samples, settings, exam, for_c=True)
+    return _make_and_judge(model, precision, opened, settings, exam, progress)
+
+
+def _make_and_judge(
+    model: Model, precision: str, samples: Sequence[Sample], settings: Quantization, exam: Exam, progress: Progress
+) -> QuantizeReport:
+    calibration, held_out = hold_out(samples)
     report = _make(model, precision, calibration, settings, exam, progress)
-    made, agreement, accuracy = report.model, None, report.accuracy
-    if held_out:
-        engines = (compile(side, "reference", threads=exam.threads) for side in (made, _in_fp32(model)))
-        agreement = measure_agreement(next(engines), next(engines), held_out, precision, progress=progress)
-    passed = agreement.passed if agreement else None
-    if precision_of(made) != precision or (accuracy and not _is_within_limit(accuracy)):
-        passed = False
-    summary = summarise(made) if precision_of(made) == "int8" else None
-    return replace(report, passed=passed, agreement=agreement, int8=summary)
-
-
-def _is_within_limit(accuracy: Accuracy) -> bool:
-    return accuracy.max_drop is None or accuracy.fp32 - accuracy.quantized <= accuracy.max_drop + _SLACK
+    ours, theirs = (compile(side, "reference", threads=exam.threads) for side in (report.model, _in_fp32(model)))
+    agreement = measure_agreement(ours, theirs, held_out or calibration, precision, progress=progress)
+    passed = all_hold(agreement.passed, True if held_out else None, not report.misses_max_drop)
+    needed = (agreement.samples_needed if held_out else None) or FEWEST_ASKED
+    return replace(
+        report,
+        passed=passed,
+        images_needed=needed * HELD_OUT_EVERY if passed is None else None,
+        held_out=bool(held_out),
+        agreement=agreement,
+        int8=summarise(report.model) if is_quantized(report.model) else None,
+    )
 
 
 def _in_fp32(model: Model) -> Model:
@@ -145,7 +195,7 @@ def _settings(keep_float: Sequence[str] = (), **fields: Any) -> Quantization:
 
 
 def _prepare(
-    model: Model, precision: str, samples: SampleSource | None, settings: Quantization, exam: Exam
+    model: Model, precision: str, samples: SampleSource | None, settings: Quantization, exam: Exam, *, for_c: bool
 ) -> tuple[Sequence[Sample], Exam]:
     """Finds every fault that can be found before the work starts."""
     require_model(model, "quantize")
@@ -166,6 +216,8 @@ def _prepare(
     if is_quantized(model):
         raise UsageError(f"{model.name} is INT8 already", "Quantize the float model that it was made from.")
     require_healthy(model)
+    if for_c:
+        require_compilable(model)
     data = exam.data
     dataset = data if data is None or isinstance(data, Dataset) else open_dataset(data, task=task_of(model))
     opened = calibration_samples(model, samples, dataset)
@@ -187,8 +239,6 @@ def _make(
 
     if quantizer and accuracy and exam.max_drop is not None:
         best = meet_score(quantizer, score, accuracy.fp32 - exam.max_drop - _SLACK)
-        if not is_quantized(best.model):
-            warn(f"{model.name} meets --max-drop {exam.max_drop:g} only with every layer in float, so it stays FP32")
         return QuantizeReport(best.model, precision, len(samples), accuracy=replace(accuracy, quantized=best.score))
     if quantizer:
         made, repair = quantizer.quantize().model, None
@@ -196,8 +246,6 @@ def _make(
         repair = repair_fp16(model, samples, progress=progress)
         made = repair.model
     accuracy = accuracy and replace(accuracy, quantized=score(made))
-    if accuracy and not _is_within_limit(accuracy):
-        warn(f"in FP16, {accuracy.metric} falls from {accuracy.fp32:.4f} to {accuracy.quantized:.4f}, past --max-drop")
     return QuantizeReport(made, precision, len(samples), accuracy=accuracy, fp16=repair)
 
 

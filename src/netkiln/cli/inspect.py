@@ -1,3 +1,5 @@
+from typer import Exit
+
 from netkiln.cli.model_options import ModelOptions
 from netkiln.cli.options import Json
 from netkiln.cli.page_options import PageOptions
@@ -6,7 +8,8 @@ from netkiln.cli.page_options import PageOptions
 def inspect(source: ModelOptions, page: PageOptions, json: Json = False) -> None:
     """Show layers, shapes, cost, memory and the health of the weights.
 
-    The weights may be missing. Findings do not change the exit code; `healthy` in the JSON says if any is an error.
+    The weights may be missing. The exit code is 1 if the model cannot be compiled to C. Findings about the weights do
+    not change it; `healthy` in the JSON says if any is an error.
 
     Example: netkiln inspect resnet18 --size 320x240
     """
@@ -18,3 +21,4 @@ def inspect(source: ModelOptions, page: PageOptions, json: Json = False) -> None
     result = inspect_model(source.load(need_weights=False))
     (print_json if json else print_inspection)(result)
     page.write(lambda: inspect_page(result))
+    raise Exit(1 if result.unsupported else 0)

@@ -34,13 +34,15 @@ class ReferenceEngine(Engine):
         self._constants: dict[ir.Value, Array] = {}
 
     def _run(self, inputs: list[Array]) -> list[Array]:
-        feeds = dict(zip(self.model.input_shapes, inputs, strict=True))
         if self._has_halves:
-            wanted = self.model.output_shapes
-            feeds |= {name: array for name, array in self._trace(inputs, {}) if name in wanted}
-            return [feeds[name] for name in wanted]
+            return self._traced_outputs(inputs)
         self._session = self._session or open_session(self.model.to_proto(), self._threads)
-        return list(self._session.run(None, feeds))
+        return list(self._session.run(None, dict(zip(self.model.input_shapes, inputs, strict=True))))
+
+    def _traced_outputs(self, inputs: list[Array]) -> list[Array]:
+        found, wanted = dict(zip(self.model.input_shapes, inputs, strict=True)), self.model.output_shapes
+        found |= {name: array for name, array in self._trace(inputs, {}) if name in wanted}
+        return [found[name] for name in wanted]
 
     def _trace(self, inputs: list[Array], replace: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
         graph = self.model.graph
@@ -51,10 +53,14 @@ class ReferenceEngine(Engine):
             readers.subtract(node.inputs)
             for value, array in zip(node.outputs, results, strict=True):
                 if is_used(value):
-                    name, stored = name_of(value), _stored(array, value)
+                    name, stored = name_of(value), self._stored(array, value)
                     yield name, stored
-                    live[value] = _stored(replace[name], value) if name in replace else stored
+                    live[value] = self._stored(replace[name], value) if name in replace else stored
             live = {value: array for value, array in live.items() if readers[value]}
+
+    def _stored(self, array: Array, value: ir.Value) -> Array:
+        with np.errstate(over="ignore"):
+            return np.asarray(array, dtype_of(value))
 
     def _operand(self, value: ir.Value | None, live: Mapping[ir.Value, Array]) -> Array | None:
         if value is None:
@@ -81,8 +87,3 @@ class ReferenceEngine(Engine):
 
 def _widened(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype == np.float16 else array
-
-
-def _stored(array: Array, value: ir.Value) -> Array:
-    with np.errstate(over="ignore"):
-        return np.asarray(array, dtype_of(value))

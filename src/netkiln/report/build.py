@@ -3,7 +3,7 @@
 import math
 
 from netkiln.api.build import BuildReport
-from netkiln.report.check import agreement_line
+from netkiln.report.check import VERDICT_STYLES
 from netkiln.report.terminal import say
 from netkiln.report.text import shell_line
 
@@ -12,26 +12,32 @@ ENTRIES = {"tensors": "tensors in and out", "integers": "bytes in and out", "pix
 
 def verdict(report: BuildReport) -> str:
     check = report.verification
+    reference = "float64" if check and check.reference_error is not None else report.reference
     if check and not check.passed:
         if not math.isfinite(check.error):
             return f"FAILED: {check.worst_output} is not finite or cannot be compared, on {check.worst_sample}."
         return (
-            f"FAILED: {check.worst_output} differs from {report.reference} by {check.error:.1e} of its largest value "
-            f"(limit {check.tolerance:.0e}), on {check.worst_sample}."
+            f"FAILED: {check.worst_output} differs from {reference} by {check.error:.1e} of its largest value "
+            f"(limit {check.tolerance:.1e}), on {check.worst_sample}."
         )
-    if report.passed is False:
-        why = f"; {agreement_line(report.agreement)}" if report.agreement else ""
-        return f"FAILED: in {report.precision.upper()} the answers are too far from FP32's{why}."
+    if report.quantized and report.passed is False:
+        return f"FAILED: in {report.precision.upper()} the answers are too far from FP32's; {report.quantized.finding}."
     if check is None:
         return f"NOT RUN: {report.not_run}. Run `make test` in the folder, on the device."
     inputs = f"{report.samples} image(s)" if report.inputs == "images" else f"{report.samples} seeded photo-like inputs"
     scope = "each step's largest value" if report.precision == "fp16" else "the largest output"
     closeness = f"to {check.error:.1e} of {scope} (limit {check.tolerance:.0e})" if check.tolerance else "bit for bit"
-    return f"PASSED: the C equals {report.reference} {closeness}, on {inputs}{', under emulation' * report.emulated}."
+    if check.reference_error is not None:
+        closeness = f"to {check.error:.1e} of {scope} (ONNX Runtime's own rounding reaches {check.reference_error:.1e})"
+    equals = f"the C equals {reference} {closeness}, on {inputs}{', under emulation' * report.emulated}"
+    if report.images_needed:
+        needed = f"it takes about {report.images_needed} different images to tell whether FP32's answers hold"
+        return f"CANNOT TELL: {equals}, but {needed}."
+    return f"PASSED: {equals}."
 
 
 def print_build(report: BuildReport) -> None:
-    say(verdict(report), {True: "bold green", False: "bold red", None: "bold yellow"}[report.passed])
+    say(verdict(report), VERDICT_STYLES[report.passed])
     if report.passed is False:
         say("  `netkiln check` names the first layer that goes wrong.")
     say()
@@ -43,8 +49,8 @@ def _facts(report: BuildReport) -> list[tuple[str, str]]:
     weights = " (seeded weights)" if report.seeded_weights else ""
     how = f"{report.precision.upper()}, {report.steps} steps, {report.target}, {report.threads} thread(s)"
     facts = [("model", f"{report.model}{weights}, {how}")]
-    if report.agreement:
-        facts += [("answers", f"{agreement_line(report.agreement)}, on {report.agreement.samples} held-out image(s)")]
+    if report.quantized:
+        facts += [("answers", report.quantized.finding)]
     if report.quantized and report.quantized.fp16 and (kept := report.quantized.fp16.kept_in_fp32):
         facts += [("FP32", ", ".join(layer.name for layer in kept))]
     if report.time_ms and report.onnxruntime_ms:
@@ -52,6 +58,8 @@ def _facts(report: BuildReport) -> list[tuple[str, str]]:
         facts += [
             ("time", f"{report.time_ms:.2f} ms; {peer}, {report.onnxruntime_ms / report.time_ms:.2f} times as long")
         ]
+    elif report.time_ms:
+        facts += [("time", f"{report.time_ms:.2f} ms; ONNX Runtime cannot optimise this model, and was not timed")]
     elif report.emulated:
         facts += [("time", "not measured: the folder's program `layers` times each step on the device")]
     tensors = f"input {report.input_bytes:,}, output {report.output_bytes:,}, stack at most {report.stack_bytes:,}"

@@ -6,11 +6,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from itertools import compress
 
-from netkiln.analysis.agreement import Agreement
 from netkiln.analysis.check.results import CheckReport, LayerCheck
 from netkiln.report.terminal import print_table, say
 
-_MEASURES = {"top1": "the same top-1 class", "pixels": "equal pixels", "boxes": "matched boxes"}
+VERDICT_STYLES = {True: "bold green", False: "bold red", None: "bold yellow"}
 # A longer table scrolls the verdict out of sight.
 _ROWS_IN_SIGHT = 25
 _NOISIEST_SHOWN = 3
@@ -18,11 +17,14 @@ _WIDE, _ONLY_IF_WIDE = 135, (">lowest", ">highest", ">error", ">cosine", ">own e
 
 
 def verdict(report: CheckReport) -> str:
-    if report.passed is None:
+    if not report.layers:
         return f"NOT RUN: {report.notes[0]}."
     if failure := report.first_failure:
         return f"FAILED: {failure.cause} in layer {failure.name}: {failure.detail}."
     inputs = f"{report.samples:,} {'image(s)' if report.real_images else 'seeded input(s)'}"
+    if report.passed is None:
+        needed = f"it takes about {report.images_needed} different real images to tell whether the answers hold"
+        return f"CANNOT TELL: no layer is at fault on {inputs}, but {needed}."
     if report.tolerance is not None:
         return f"PASSED: no layer of {len(report.layers):,} is at fault, on {inputs}."
     held = ["every bit is the integer reference's"] * bool(report.bit_exact)
@@ -30,15 +32,9 @@ def verdict(report: CheckReport) -> str:
     return f"PASSED: {' and '.join(held or ['every value is finite'])}, on {inputs}."
 
 
-def agreement_line(agreement: Agreement) -> str:
-    if agreement.measure == "snr_db":
-        return f"signal-to-noise ratio of the worst output: {agreement.value:.1f} dB (needs {agreement.threshold:.0f})"
-    return f"{_MEASURES[agreement.measure]}: {agreement.value:.2%} (needs {agreement.threshold:.2%})"
-
-
 def print_check(report: CheckReport, *, ncsdk: bool = False) -> None:
     """NCSDK's figures are shown for the first failure and the last layer; with `ncsdk`, for every layer."""
-    if report.passed is None:
+    if not report.layers:
         say(" ".join((verdict(report), *report.notes[1:])), "bold yellow")
         return
     _print_verdict(report)
@@ -56,7 +52,7 @@ def print_check(report: CheckReport, *, ncsdk: bool = False) -> None:
 
 
 def _print_verdict(report: CheckReport) -> None:
-    say(verdict(report), "bold green" if report.passed else "bold red")
+    say(verdict(report), VERDICT_STYLES[report.passed])
     if failure := report.first_failure:
         say(f"  Worst image: {failure.worst_path or failure.worst_image}")
         say(f"  {failure.advice}")
@@ -68,7 +64,7 @@ def _print_verdict(report: CheckReport) -> None:
 
 def _facts(report: CheckReport) -> Iterator[tuple[str, str]]:
     if report.agreement:
-        yield "answers", agreement_line(report.agreement)
+        yield "answers", str(report.agreement)
     yield "subject", report.subject + ("" if report.engine == "dump" else f", on the {report.engine} engine")
     yield "reference", report.reference
     if report.tolerance is not None:

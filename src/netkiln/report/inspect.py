@@ -34,6 +34,9 @@ def print_inspection(result: Inspection) -> None:
     for group in grouped(result.findings):
         severity, kind = group[0].severity, group[0].kind
         say(f"{severity} [{kind}] {summary(group)}", "red" if severity == "error" else "yellow")
+    if result.unsupported:
+        for line in f"It cannot be compiled to C: {result.unsupported}".splitlines():
+            say(line, "red")
 
 
 def layer_cells(result: Inspection, number: int) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from netkiln.api.quantize import Accuracy, QuantizeReport
 from netkiln.precision.int8 import Summary
-from netkiln.report.check import agreement_line
+from netkiln.report.check import VERDICT_STYLES
 from netkiln.report.fp16 import print_repair
 from netkiln.report.terminal import plain, say
 from netkiln.report.text import shell_line
@@ -16,17 +16,12 @@ def quantized_as_json(report: QuantizeReport, output: Path) -> dict[str, Any]:
 
 
 def verdict(report: QuantizeReport) -> str:
-    agreement = report.agreement
-    if report.passed is False and (agreement is None or agreement.passed):
-        return f"FAILED: no {report.precision.upper()} model is within --max-drop."
-    if agreement is None:
-        return "NOT CHECKED: one image leaves none to judge by."
-    judged = f"{agreement_line(agreement)}, on {agreement.samples:,} image(s) kept out of calibration"
-    return f"{'PASSED' if report.passed else 'FAILED'}: {judged}."
+    word = {True: "PASSED", False: "FAILED", None: "CANNOT TELL"}[report.passed]
+    return f"{word}: {report.finding}."
 
 
 def print_quantized(report: QuantizeReport, output: Path) -> None:
-    say(verdict(report), {True: "bold green", False: "bold red", None: "bold yellow"}[report.passed])
+    say(verdict(report), VERDICT_STYLES[report.passed])
     if report.passed is False:
         say(f"  `netkiln check {shell_line(output)} --against MODEL --images ...` shows the loss by layer.")
         if report.int8:

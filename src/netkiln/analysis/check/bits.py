@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from netkiln.analysis.agreement import TOLERANCES
-from netkiln.analysis.verify import relative_error
+from netkiln.analysis.rounding import relative_error
 from netkiln.engines.integer import IntegerEngine
 from netkiln.model.graph import Array, name_of
 from netkiln.tasks.samples import Sample

@@ -10,8 +10,8 @@ from netkiln.analysis.check.dumps import DumpReader
 from netkiln.analysis.check.harm import harm_to_answers
 from netkiln.analysis.check.sides import Replacements, Side
 from netkiln.analysis.check.tally import LayerTally
+from netkiln.analysis.rounding import RoundingTally, relative_error
 from netkiln.analysis.ties import choosers_of, trace_on_indices
-from netkiln.analysis.verify import relative_error
 from netkiln.engines.base import Engine
 from netkiln.model.graph import Array
 from netkiln.tasks.samples import Sample
@@ -39,6 +39,7 @@ class Observer(ABC):
     def __init__(self, comparison: Comparison) -> None:
         self.comparison = comparison
         self.unfused_difference: float | None = None
+        self.rounding = RoundingTally(comparison.reference.model)
 
     @abstractmethod
     def observe(self, index: int, sample: Sample) -> Outputs: ...
@@ -46,6 +47,11 @@ class Observer(ABC):
     def harm_of(self, suspects: Sequence[LayerTally], sample: Sample) -> list[float]:
         """For each, what its own error alone does to the answers. Zero where that cannot be measured."""
         return [0.0] * len(suspects)
+
+    def _weigh_rounding(self, sample: Sample, found: Mapping[LayerTally, Array], expected: Mapping[str, Array]) -> None:
+        actual = {tally.tap.counterpart: array for tally, array in found.items()}
+        if self.comparison.precision == "fp32" and self.rounding.may_explain(actual, expected):
+            self.rounding.add(sample.inputs, actual, expected)
 
     def _expected(self, sample: Sample, replace: Mapping[str, Array] | None = None) -> dict[str, Array]:
         trace = self.comparison.reference_engine.trace(*sample.inputs, replace=replace)
@@ -74,8 +80,9 @@ class EngineObserver(Observer):
         for tally, actual in self._read(self._engine, sample, on_same_indices):
             tally.add_accumulated(sample, actual, expected)
             seen.add(tally)
-            if tally.tap.is_output:
+            if tally.tap.is_output or tally.tap.counterpart in self.rounding.watched:
                 outputs[tally] = actual
+        self._weigh_rounding(sample, outputs, expected)
         for tally, actual in self._read(self._engine, sample, fed):
             tally.add_own(sample, actual, expected)
 
@@ -85,7 +92,7 @@ class EngineObserver(Observer):
                 if tally not in seen:
                     tally.fused = True
                     tally.add_accumulated(sample, actual, expected)
-                elif tally in outputs and not tally.tap.chooser:
+                elif tally in outputs and tally.tap.is_output and not tally.tap.chooser:
                     difference = relative_error(actual, outputs[tally])
                     self.unfused_difference = max(self.unfused_difference or 0.0, difference)
             for tally, actual in self._read(self._unfused, sample, fed):
@@ -153,6 +160,7 @@ class DumpObserver(Observer):
             expected = self.comparison.reference.true_tensors(sample.inputs, trace)
         for tally, actual in found.items():
             tally.add_accumulated(sample, actual, expected)
+        self._weigh_rounding(sample, found, expected)
 
         if bits := self.comparison.bits:
             device = self.comparison.subject.replacing(computed)

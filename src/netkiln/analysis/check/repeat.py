@@ -2,7 +2,7 @@
 
 from netkiln.analysis.check.results import Failure, Repeatability
 from netkiln.analysis.check.sides import Side
-from netkiln.analysis.verify import relative_error
+from netkiln.analysis.rounding import relative_error
 from netkiln.engines.base import Engine
 from netkiln.model.graph import Array, name_of
 from netkiln.tasks.samples import Sample

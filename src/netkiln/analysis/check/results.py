@@ -108,6 +108,7 @@ class Repeatability:
 @dataclass(frozen=True)
 class CheckReport:
     # None where this machine cannot run the target's code. The first note then says why, and there are no layers.
+    # Also None where no layer is at fault, but it takes `images_needed` real images to tell whether the answers hold.
     passed: bool | None
     first_failure: Failure | None
     # What was checked, and against what, in words.
@@ -117,6 +118,7 @@ class CheckReport:
     precision: Precision
     samples: int
     real_images: bool
+    images_needed: int | None = None
     # The most `relative_error` that a layer may have. None for INT8, which is judged by its bits and its answers.
     tolerance: float | None = None
     # None for a dump that lacks the outputs. Its `worst` samples hold both sides' answers, to be drawn.

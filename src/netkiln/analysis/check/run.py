@@ -30,8 +30,11 @@ def compare(observer: Observer, samples: Iterable[Sample], count: int, progress:
         name, sample = next(iter(bits.first_sample.items()))
         failure = Failure(name, "mismatch", diagnose_inexact(bits.differing[name]).detail, sample.name, sample.path)
     arithmetic = "integer arithmetic" if comparison.reference.precision == "int8" else "FP32"
+    # FP32 is judged by its layers, which one image shows. Reduced precision also needs evidence about the answers.
+    needed = agreement.samples_needed if agreement and not failure and comparison.precision != "fp32" else None
     return CheckReport(
-        passed=failure is None,
+        passed=None if needed else failure is None,
+        images_needed=needed,
         first_failure=failure,
         subject=comparison.subject.model.name,
         reference=f"{comparison.reference.model.name} in {arithmetic}",
@@ -43,7 +46,7 @@ def compare(observer: Observer, samples: Iterable[Sample], count: int, progress:
         agreement=agreement,
         unfused_difference=observer.unfused_difference,
         bit_exact=not bits.differing if bits else None,
-        notes=tuple(_notes(comparison, agreement)),
+        notes=tuple(_notes(observer, agreement)),
         layers=tuple(layer for layer, _ in judged),
     )
 
@@ -78,10 +81,12 @@ def _judged(
     comparison = observer.comparison
     tallies = [tally for tally in comparison.tallies.values() if tally.accumulated.count]
     verdict = Verdict(tallies, comparison)
+    is_rounding = observer.rounding.explains_all
     if comparison.precision == "fp32":
         verdict.blame_for_weights()
-        verdict.blame_for_drift()
-    if agreement and not agreement.passed:
+        if not is_rounding:
+            verdict.blame_for_drift()
+    if agreement and agreement.passed is False and not is_rounding:
         verdict.blame_for_loss(
             lambda suspects: np.sum([observer.harm_of(suspects, sample) for sample in worst], axis=0).tolist()
         )
@@ -96,7 +101,11 @@ def _judged(
             yield layer, None
 
 
-def _notes(comparison: Comparison, agreement: Agreement | None) -> Iterator[str]:
+def _notes(observer: Observer, agreement: Agreement | None) -> Iterator[str]:
+    comparison, rounding = observer.comparison, observer.rounding
+    if rounding.explains_all:
+        ours, theirs = (max(errors.values()) for errors in (rounding.subject, rounding.reference))
+        yield f"The network amplifies rounding: the subject is {ours:.1e} from float64, and the reference {theirs:.1e}."
     total = len(comparison.subject.stored)
     if (unpaired := total - len(comparison.tallies)) > _FEW * total:
         yield f"{unpaired} of {total} tensors are not in the reference, so a fault there shows in the next layer."

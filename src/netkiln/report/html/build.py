@@ -5,7 +5,6 @@ from rich.filesize import decimal
 from netkiln.analysis.profile_arena import arena_use
 from netkiln.api.build import BuildReport
 from netkiln.report.build import ENTRIES, verdict
-from netkiln.report.check import agreement_line
 from netkiln.report.html.arena import arena_section
 from netkiln.report.html.blocks import Bar, Bars, Facts, Page, Section, Table, Tone
 from netkiln.report.text import shell_line
@@ -31,7 +30,7 @@ def build_page(report: BuildReport) -> Page:
     details = ["The weights are seeded: the speed is real, and the answers are not."] if report.seeded_weights else []
     details += ["netkiln check names the first layer that goes wrong."] if report.passed is False else []
     if report.agreement:
-        details.append(f"Answers against FP32's, {agreement_line(report.agreement)}")
+        details.append(f"Answers against FP32's, {report.agreement}")
     facts = {
         "folder": str(report.folder),
         "C prefix": report.name,

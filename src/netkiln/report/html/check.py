@@ -10,7 +10,7 @@ from netkiln.analysis.check.results import CheckReport, LayerCheck, Status
 from netkiln.analysis.health import FP16_LARGEST, FP16_SMALLEST_NORMAL
 from netkiln.data.images import read_image
 from netkiln.model import Model
-from netkiln.report.check import agreement_line, verdict
+from netkiln.report.check import verdict
 from netkiln.report.html.blocks import Chart, Figure, Gallery, Multiples, Notes, Page, Section, Shape, Table, Tone
 from netkiln.report.html.charts import Columns, log_scale
 from netkiln.report.html.clipping import clipping_chart
@@ -32,11 +32,11 @@ _TABLE_NOTE = "The columns from SNR on describe the accumulated error. The last 
 
 def check_page(report: CheckReport, model: Model) -> Page:
     """`model` gives the labels and colours of the worst images."""
-    if report.passed is None:
+    if not report.layers:
         return Page("check", report.subject, verdict(report), "warn", report.notes[1:])
     failure, agreement, layers = report.first_failure, report.agreement, report.layers
     details = [f"Worst image: {failure.worst_image}"] if failure else []
-    details += [f"Answers, {agreement_line(agreement)}"] if agreement else []
+    details += [f"Answers, {agreement}"] if agreement else []
     details += [failure.advice] if failure and failure.advice else []
     figures = {
         "Precision": report.precision.upper(),
@@ -55,7 +55,7 @@ def check_page(report: CheckReport, model: Model) -> Page:
         verb="check",
         subject=f"{report.subject}, against {report.reference}",
         verdict=verdict(report),
-        tone="good" if report.passed else "bad",
+        tone="good" if report.passed else "bad" if failure else "warn",
         details=details,
         command=(failure and failure.command) or "",
         figures=figures,

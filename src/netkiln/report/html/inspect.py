@@ -24,12 +24,14 @@ def inspect_page(result: Inspection) -> Page:
     weights = bar_chart(names, [layer.weight_bytes for layer in layers], spell_bytes, "Weights by layer")
     outputs = bar_chart(names, [layer.output_bytes for layer in layers], spell_bytes, "Output size by layer")
     warned = f"The weights can be used, with {len(groups)} warning{'s' if len(groups) > 1 else ''}."
+    health = HEALTHY if not groups else warned if result.healthy else f"It cannot be used: {summary(groups[0])}"
+    refusal, *reasons = (result.unsupported or "").split("\n  ")
     return Page(
         verb="inspect",
         subject=result.name,
-        verdict=HEALTHY if not groups else warned if result.healthy else f"It cannot be used: {summary(groups[0])}",
-        tone=notes[0][1] if notes else "good",
-        details=[f"{len(layers):,} layers" + (f", task {result.task}." if result.task else ".")],
+        verdict=f"It cannot be compiled to C: {refusal}." if refusal else health,
+        tone="bad" if refusal else notes[0][1] if notes else "good",
+        details=[*reasons, f"{len(layers):,} layers" + (f", task {result.task}." if result.task else ".")],
         figures={
             "Parameters": f"{result.parameters:,}",
             "MFLOPs": f"{result.flops / 1e6:,.1f}",

@@ -1,0 +1,65 @@
+"""What a few images show about all the others. Each test gives True, False, or None where they are too few."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist, fmean, stdev
+
+# How often chance alone may fail a sound network, and pass one that is just over the limit.
+_FALSE_ALARMS, _FALSE_PASSES = 0.01, 0.05
+# The least that distances are taken to vary between images, as a share of their mean. A few can be alike by chance.
+_LEAST_VARIATION = 0.4
+FEWEST = 2
+# With this many images the measured distance decides, or a network at the limit would never be judged.
+ENOUGH = 100
+
+
+@dataclass(frozen=True)
+class Distance:
+    """The error of some scores, as a share of the scores' own spread."""
+
+    value: float
+    # The standard deviation between images, as a share of the mean, and the number of images that it rests on.
+    variation: float
+    images: int
+
+    @staticmethod
+    def of(errors: Sequence[float], spreads: Sequence[float]) -> "Distance":
+        """From each image's error and spread. An image with neither, such as one with no box, shows nothing."""
+        pairs = [pair for pair in zip(errors, spreads, strict=True) if any(pair)]
+        error, spread = sum(errors), sum(spreads)
+        if not 0 < error < math.inf or not spread:
+            return Distance(math.inf if error else 0.0, 0.0, len(pairs))
+        residuals = [1 + len(pairs) * (ours / error - theirs / spread) for ours, theirs in pairs]
+        return Distance(error / spread, variation_of(residuals), len(pairs))
+
+    def is_within(self, limit: float) -> bool | None:
+        return None if self.images < self.images_needed(limit) else self.value <= limit
+
+    def images_needed(self, limit: float) -> int:
+        """The number at which a one-sided confidence bound clears the limit. Errors vary by factors, hence the log."""
+        fewest, risk = (FEWEST, _FALSE_PASSES) if self.value <= limit else (1, _FALSE_ALARMS)
+        gap = abs(math.log(self.value / limit)) if self.value else math.inf
+        reach = NormalDist().inv_cdf(1 - risk) * max(self.variation, _LEAST_VARIATION)
+        return ENOUGH if reach >= gap * math.sqrt(ENOUGH) else max(fewest, math.ceil((reach / gap) ** 2))
+
+
+def variation_of(values: Sequence[float]) -> float:
+    return stdev(values) / mean if len(values) > 1 and 0 < (mean := fmean(values)) < math.inf else 0.0
+
+
+def judge_count(same: int, count: int, share: float) -> tuple[float, bool | None]:
+    """The least share of `count` answers that passes, and the verdict, where a sound network gets `share` the same.
+
+    It fails on more misses than chance explains, by the binomial distribution. It never passes on less than half.
+    """
+    log_chance, covered, explained = count * math.log(share), 0.0, 0
+    while explained < count and (covered := covered + math.exp(log_chance)) <= 1 - _FALSE_ALARMS:
+        log_chance += math.log((count - explained) / (explained + 1) * (1 - share) / share)
+        explained += 1
+    least = count - min(explained, count // 2)
+    return least / count, True if same >= least else None if same >= count - explained else False
+
+
+def all_hold(*verdicts: bool | None) -> bool | None:
+    return False if False in verdicts else None if None in verdicts else True
