@@ -156,9 +156,7 @@ def build(
         raise UsageError(
             f"--test-vectors needs the pixel entry, which {model.name} lacks", "Give its preprocessing, or --card."
         )
-    inputs = (
-        seeded_samples(model, _SEEDED_SAMPLES, seed) if samples is None else open_samples(samples, model, assume=True)
-    )
+    inputs = seeded_samples(model, _SEEDED_SAMPLES, seed) if samples is None else open_samples(samples, model)
     inputs = inputs[:: -(-len(inputs) // (_MOST_CHECKED if cpu.runs_here else _MOST_EMULATED))]
 
     choices = tune_kernels(model, cpu, threads, inputs[0].inputs, progress) if tune else choices

@@ -81,7 +81,7 @@ def check(
     quantizes = precision == "int8" != own and against_dump is None
     inputs = None
     if samples is not None:
-        inputs = open_samples(samples, _with_preprocessing(given, original), assume=not quantizes)
+        inputs = open_samples(samples, _with_preprocessing(given, original))
         inputs = picked(inputs, spread(range(len(inputs)), limit))
 
     if against_dump is not None:

@@ -1,7 +1,8 @@
 """`compile`: from a Model to an engine that runs it."""
 
+from netkiln.api.load import require_weights
 from netkiln.engines.base import Engine
-from netkiln.errors import UsageError, warn
+from netkiln.errors import UsageError
 from netkiln.model import Model
 
 
@@ -27,10 +28,7 @@ def compile(
         raise UsageError(f"--target {target} is for the native engine, and the {engine} engine runs no compiled C")
     if engine != "cuda" and (cuda_graph is not None or gpu is not None):
         raise UsageError("--cuda-graph and the choice of a GPU are for --engine cuda")
-    if missing := list(model.missing):
-        warn(
-            f"{model.name} has placeholders in {len(missing)} layer(s), from {missing[0]} on: its answers mean nothing"
-        )
+    require_weights(model)
     if engine == "native":
         from netkiln.engines.native import NativeEngine
 

@@ -71,5 +71,5 @@ def profiled_inputs(
     require_model(model, "profile")
     if not 0 <= seconds < math.inf:
         raise UsageError(f"--seconds {seconds:g} is not a length of time")
-    inputs = seeded_samples(model, 1, seed) if samples is None else open_samples(samples, model, assume=True)
+    inputs = seeded_samples(model, 1, seed) if samples is None else open_samples(samples, model)
     return inputs, [sample.path for sample in inputs[:: math.ceil(len(inputs) / _MOST_IMAGES)] if sample.path]

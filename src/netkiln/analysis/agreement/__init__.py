@@ -18,8 +18,8 @@ from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.conventions import task_of
+from netkiln.tasks.decode import decode
 from netkiln.tasks.layouts import layout_of
-from netkiln.tasks.origins import holds_probabilities
 from netkiln.tasks.results import Prediction
 from netkiln.tasks.samples import Sample
 
@@ -27,9 +27,6 @@ Precision = Literal["fp32", "fp16", "int8"]
 
 # How far a tensor may be from its reference, as a fraction of the reference's largest value. INT8 must be exact.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
-
-# Graph metadata: the user chose the outputs, so they may be those of inner layers.
-CUT = "netkiln.cut"
 
 # How far the scores' spread must stand above their error, for every task. 12 dB is an error of a quarter.
 _LEAST_DB = {"fp32": 50.0, "fp16": 30.0, "int8": 12.0}
@@ -99,7 +96,7 @@ class AgreementTally:
     """`measure_agreement`, for a caller who has the outputs already."""
 
     def __init__(self, subject: Model, reference: Model, precision: str) -> None:
-        model = reference if reference.card.task or task_of(subject) is None else subject
+        model = reference if task_of(reference) else subject
         self._answers, self._raw = _answers_of(model, precision), RawOutputs(reference)
         self._least_db = _LEAST_DB[precision]
         self._same, self._total = 0.0, 0
@@ -124,7 +121,11 @@ class AgreementTally:
             threshold, are_same = self._answers.judge(self._same, self._total)
         else:
             distance, part = self._raw.worst()
-            value, threshold, are_same = _in_decibels(distance.value if self._finite else math.inf), self._least_db, True
+            value, threshold, are_same = (
+                _in_decibels(distance.value if self._finite else math.inf),
+                self._least_db,
+                True,
+            )
         limit = math.pow(10, -self._least_db / 20)
         passed = all_hold(self._finite, are_same, distance.is_within(limit))
         # Images that showed nothing will be as common among further ones.
@@ -154,8 +155,8 @@ class AgreementTally:
         if self._answers and all(finite):
             found = self._answers.compare(actual, expected, sample.placement)
         elif self._answers:
-            ours = self._answers.decoded(actual, sample.placement) if finite[0] else None
-            theirs = self._answers.decoded(expected, sample.placement) if finite[1] else None
+            ours = decode(self._answers.model, actual, sample.placement) if finite[0] else None
+            theirs = decode(self._answers.model, expected, sample.placement) if finite[1] else None
             found = Compared((ours, theirs), 0, 1, 0, 0)
         if found:
             self._same, self._total = self._same + found.same, self._total + found.total
@@ -166,7 +167,10 @@ class AgreementTally:
 
     def _remember(self, sample: Sample, rank: tuple[float, ...], found: Compared | None, *, by_snr: bool) -> None:
         """`rank` is the sample's agreement, and then what breaks a tie."""
-        entry = rank, SampleAgreement(sample.name, sample.path, self._samples, rank[0], found.answers if found else None)
+        entry = (
+            rank,
+            SampleAgreement(sample.name, sample.path, self._samples, rank[0], found.answers if found else None),
+        )
         self._worst[by_snr] = heapq.nsmallest(_WORST_KEPT, [*self._worst[by_snr], entry], key=lambda pair: pair[0])
 
 
@@ -186,15 +190,7 @@ def _in_decibels(distance: float) -> float:
     return 2 * decibels(1, distance)
 
 
-def may_give_features(model: Model) -> bool:
-    """Whether only their shapes suggest that a cut graph's outputs are scores, as those of inner layers do too."""
-    is_guessed = model.card.task is None and task_of(model) in ("classify", "segment")
-    return CUT in model.graph.metadata_props and is_guessed and not holds_probabilities(model.graph.outputs[0])
-
-
 def _answers_of(model: Model, precision: str) -> Answers | None:
-    if may_give_features(model):
-        return None
     try:
         return ANSWERS[type(layout_of(model))](model, precision)
     except NetkilnError:

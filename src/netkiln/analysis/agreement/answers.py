@@ -3,18 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar, Literal
 
 import numpy as np
 
-from netkiln.analysis.agreement.confidence import judge_count
-from netkiln.model import Model, Preprocessing
+from netkiln.analysis.agreement.confidence import Distance, judge_count
+from netkiln.model import Model
 from netkiln.model.graph import Array
-from netkiln.tasks.conventions import image_size_of
 from netkiln.tasks.decode import BOX_SCORE, MAX_BOXES, decode
 from netkiln.tasks.decode_mask import class_maps
 from netkiln.tasks.layouts import BoxLayout, ClassLayout, MaskLayout, layout_of
-from netkiln.tasks.placement import Placement, place
+from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Box, Prediction
 
 Measure = Literal["top1", "pixels", "boxes", "snr_db"]
@@ -62,19 +62,13 @@ class Answers(ABC):
         """The share that passes, and whether `same` of `total` does."""
         return judge_count(round(same), total, self.expected[self.precision])
 
-    def decoded(self, outputs: Sequence[Array], placement: Placement | None, **limits: float) -> Prediction:
-        if placement is None:
-            size = (1, 1) if self.measure == "top1" else image_size_of(self.model)
-            placement = place(size, Preprocessing(), size)
-        return decode(self.model, outputs, placement, **limits)  # type: ignore[arg-type]
-
 
 class Classes(Answers):
     measure = "top1"
     expected: ClassVar = {"fp32": 0.9999, "fp16": 0.99, "int8": 0.85}
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
-        ours, theirs = self.decoded(actual, placement), self.decoded(expected, placement)
+        ours, theirs = decode(self.model, actual, placement), decode(self.model, expected, placement)
         scores, wanted = actual[0].reshape(-1), expected[0].reshape(-1)
         assert theirs.probabilities is not None
         logits = not np.array_equal(theirs.probabilities[-len(wanted) :], wanted)
@@ -85,16 +79,21 @@ class Classes(Answers):
 class Masks(Answers):
     measure = "pixels"
     expected: ClassVar = {"fp32": 0.999, "fp16": 0.995, "int8": 0.95}
-    _foreground = 0.0
+
+    def __init__(self, model: Model, precision: str) -> None:
+        super().__init__(model, precision)
+        self._foreground = 0.0
+        self._lost: list[float] = []
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
-        ours, theirs = self.decoded(actual, placement), self.decoded(expected, placement)
+        ours, theirs = decode(self.model, actual, placement), decode(self.model, expected, placement)
         layout = layout_of(self.model)
         assert isinstance(layout, MaskLayout) and ours.mask is not None and theirs.mask is not None
         seen = theirs.mask != np.iinfo(theirs.mask.dtype).max
         classes = theirs.mask[seen]
         self._foreground += float(1 - np.bincount(classes).max() / classes.size)
         same = float(np.mean(ours.mask[seen] == classes))
+        self._lost.append(1 - same)
         if layout.indices:  # There are no scores, but every pixel is evidence.
             return Compared((ours, theirs), same, 1, 1 - same, 1.0)
         maps = class_maps(layout, actual[0]), class_maps(layout, expected[0])
@@ -105,7 +104,8 @@ class Masks(Answers):
         if (foreground := self._foreground / total) >= _SMALLEST_FOREGROUND:
             # Where one class fills most of the picture, a network that knows nothing else must not pass.
             threshold = max(threshold, 1 - foreground / 2)
-        return threshold, same / total >= threshold
+        lost = Distance.of(self._lost, [1.0] * len(self._lost))
+        return threshold, same / total >= threshold or lost.is_within(1 - threshold)
 
 
 class Boxes(Answers):
@@ -114,18 +114,15 @@ class Boxes(Answers):
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
         margin = _SCORE_MARGIN[self.precision]
-        ours, theirs = (self.decoded(side, placement, score=BOX_SCORE - margin) for side in (actual, expected))
+        ours, theirs = (decode(self.model, side, placement, score=BOX_SCORE - margin) for side in (actual, expected))
         # A full list was cut by count, so its last score is the cut that matters.
         lists = ours.boxes, theirs.boxes
         cut = max([BOX_SCORE] + [boxes[-1].score + margin for boxes in lists if len(boxes) == MAX_BOXES])
         found, wanted = ([box for box in boxes if box.score >= cut] for boxes in lists)
         same = np.count_nonzero(_scores_at(found, theirs.boxes)) + np.count_nonzero(_scores_at(wanted, ours.boxes))
         # Scores are read before NMS, where a small change cannot remove a box.
-        unsuppressed = {"score": _FAINTEST_BOX, "iou": 1, "max_boxes": _MOST_CANDIDATES}
-        scores, true = (
-            _scores_at(found + wanted, self.decoded(side, placement, **unsuppressed).boxes)
-            for side in (actual, expected)
-        )
+        unsuppressed = partial(decode, self.model, score=_FAINTEST_BOX, iou=1, max_boxes=_MOST_CANDIDATES)
+        scores, true = (_scores_at(found + wanted, unsuppressed(side, placement).boxes) for side in (actual, expected))
         shown = [
             replace(side, boxes=tuple(box for box in side.boxes if box.score >= BOX_SCORE)) for side in (ours, theirs)
         ]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from netkiln.analysis.agreement import Agreement, AgreementTally, may_give_features
+from netkiln.analysis.agreement import Agreement, AgreementTally
 from netkiln.analysis.check.causes import diagnose_inexact
 from netkiln.analysis.check.observers import Comparison, Observer
 from netkiln.analysis.check.pairing import pair_outputs
@@ -109,8 +109,6 @@ def _notes(observer: Observer, agreement: Agreement | None) -> Iterator[str]:
     total = len(comparison.subject.stored)
     if (unpaired := total - len(comparison.tallies)) > _FEW * total:
         yield f"{unpaired} of {total} tensors are not in the reference, so a fault there shows in the next layer."
-    if agreement and agreement.measure == "snr_db" and may_give_features(comparison.reference.model):
-        yield "The graph is cut, so its outputs were compared as plain tensors. If they are scores, add --task."
     if agreement is None and not _is_its_own_reference(comparison):
         yield "The answers were not compared, because an output is missing on one side."
 

@@ -19,6 +19,8 @@ from netkiln.model.shapes import DynamicShapeError, ShapeError, infer_shapes
 from netkiln.passes.constants import fold_constant
 from netkiln.passes.dead import remove_dead
 from netkiln.passes.editor import Editor, is_used, make_identity
+from netkiln.passes.integer.borders import shift_to_unsigned
+from netkiln.passes.integer.rewriter import Rewriter
 from netkiln.passes.size import FIXED_SIZE
 
 # Attributes and inputs come from the file, and may be of any wrong kind.
@@ -51,6 +53,10 @@ def resolve(graph: ir.Graph, origin: str) -> dict[ir.Node, str]:
             raise ModelError(f"{origin}: layer {node.name} ({node.op_type}) is malformed", str(cause)[:200]) from cause
         unknown.update(node.outputs)
     remove_dead(graph)
+    if not unknown:
+        # From opset 21 on, ONNX Runtime's optimiser refuses int8 activations beside a Reshape or the like.
+        shift_to_unsigned(Rewriter(graph, "fixed"), constants=False)
+        remove_dead(graph)
     return {node: reason for node, reason in reasons.items() if node.graph is graph}
 
 

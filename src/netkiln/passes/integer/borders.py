@@ -8,10 +8,10 @@ from netkiln.passes.integer.grids import Grid, grid_of, real_constant
 from netkiln.passes.integer.rewriter import Rewriter
 
 
-def shift_to_unsigned(rewriter: Rewriter) -> None:
+def shift_to_unsigned(rewriter: Rewriter, *, constants: bool = True) -> None:
     """Moves int8 activations up by 128 wherever only DequantizeLinear reads them, and spells out absent zero points."""
     for node in rewriter.graph:
-        if node.op_type != "QuantizeLinear":
+        if node.op_type != "QuantizeLinear" or not (constants or constant_of(node.inputs[0]) is None):
             continue
         value, pair = node.outputs[0], [node, *node.outputs[0].consumers()]
         signed = dtype_of(value) == np.int8
