@@ -144,7 +144,7 @@ def test_a_mask_of_minus_infinity_is_no_fault():
 def test_sums_that_overflow_only_in_fp16_accumulators():
     model = network("[dense] y = MatMul(x, w)", (1, 4), w=np.array([[4e4], [4e4], [-4e4], [-3e4]]))
     ones = [np.ones((1, 4), np.float32)]
-    assert check(model, ones, precision="fp16").passed
+    assert blamed(check(model, ones, precision="fp16")) is None
     assert blamed(netkiln.check(model, ones, precision="fp16", accumulate="fp16")) == ("dense", "overflow")
 
 
@@ -187,7 +187,7 @@ def test_a_target_that_cannot_run_here_neither_passes_nor_fails(monkeypatch, cli
 
 def test_seeded_input_does_not_rule_out_overflow():
     report = netkiln.check(chain(), precision="fp16", engine="reference")
-    assert report.passed and not report.real_images and "does not rule out overflow" in report.notes[0]
+    assert report.passed is None and not report.real_images and "does not rule out overflow" in report.notes[0]
 
 
 def test_memory_does_not_grow_with_the_images():

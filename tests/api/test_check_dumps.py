@@ -47,7 +47,7 @@ def test_a_devices_scaled_tensors_are_unscaled(tmp_path):
     repaired = repair_fp16(model, open_samples([x], model)).model
     device_dump(tmp_path, netkiln.compile(repaired, "reference"), x, np.float32)
     report = netkiln.check(repaired, reference=model, against_dump=tmp_path)
-    assert report.passed and report.layers[2].scale < 1 and report.layers[2].range[1] > 65504
+    assert not report.first_failure and report.layers[2].scale < 1 and report.layers[2].range[1] > 65504
 
 
 @pytest.mark.parametrize(

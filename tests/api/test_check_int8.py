@@ -66,14 +66,14 @@ def test_the_layer_that_harms_the_outputs_is_blamed_and_not_the_noisiest():
         "qb = QuantizeLinear(b, fine, zero); db = DequantizeLinear(qb, fine, zero)"
     )
     report = netkiln.check(
-        rounded, arrays(2), reference=branches("da = Identity(a); db = Identity(b)"), engine="reference"
+        rounded, arrays(40), reference=branches("da = Identity(a); db = Identity(b)"), engine="reference"
     )
     own = {layer.name: layer.own.snr_db for layer in report.layers}
     assert blamed(report) == ("coarse", "underflow") and own["loud"] < own["coarse"]
 
 
 def test_one_bit_fails(quantized):
-    report = netkiln.check(OffByOne(quantized), arrays(1), reference=chain())
+    report = netkiln.check(OffByOne(quantized), arrays(2), reference=chain())
     assert blamed(report) == ("second", "mismatch") and report.bit_exact is False and report.agreement.passed
 
 

@@ -63,7 +63,7 @@ def test_an_inner_layer_is_not_judged_as_a_mask(cli, folder):
     model.save("twins.onnx")
     line = "twins.onnx", "--outputs", "inner", "--precision", "fp16", "--images", "my photos", *FLAGS[:4]
     outcome = cli("check", *line, "--engine", "reference")
-    assert outcome.code == 0 and "compared as plain tensors" in outcome.out
+    assert outcome.code == 0 and "worst output" in outcome.out
     assert cli("quantize", *line, "-o", "half.onnx").code == 0
     assert cli("check", *line, "--engine", "reference", "--task", "segment").code == 1
 

@@ -5,6 +5,7 @@ import numpy as np
 from netkiln.model import GraphBuilder
 from netkiln.passes.decoding import append_decoding
 
+from support.onnx_text import onnx_model, saved
 from support.toys import fixed_detector, plain, save
 
 
@@ -44,3 +45,11 @@ def test_a_model_with_nms_in_its_graph_can_be_inspected_and_run(cli, tmp_path):
     outcome = cli("run", tmp_path / "decoded.onnx", save(tmp_path / "a.png", plain("red", 32, 32)))
     assert "cat 0.900 at 0, 0, 8, 8" in outcome.out
     assert "ONNX Runtime" in outcome.err
+
+
+def test_a_model_that_cannot_be_compiled_is_shown_with_exit_1(cli, tmp_path):
+    proto = onnx_model((1, 8), "[first] r = Relu(x); a = CumSum(r, axis); y = Hardmax(a)", axis=np.int64(1))
+    outcome = cli("inspect", saved(proto, tmp_path / "net.onnx"), "--html", tmp_path / "page.html")
+    shown, refusal = outcome.out.split("It cannot be compiled")
+    assert outcome.code == 1 and "first" in shown and "CumSum" in refusal and "Hardmax" in refusal
+    assert "It cannot be compiled" in (tmp_path / "page.html").read_text()

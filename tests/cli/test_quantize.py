@@ -5,7 +5,8 @@ import pytest
 
 import netkiln
 from netkiln.api.calibration import hold_out
-from netkiln.errors import DataError, ModelError, UsageError
+from netkiln.api.quantize import QuantizationError
+from netkiln.errors import DataError, ModelError, UnsupportedError, UsageError
 from netkiln.model import Card, GraphBuilder
 from netkiln.tasks.samples import open_samples
 
@@ -79,6 +80,19 @@ def test_lost_answers_fail_and_say_what_to_do(cli, folder):
     assert done.code == 1 and done.out.startswith("FAILED") and "--max-drop" in done.out
 
 
+def test_the_function_raises_on_lost_answers_and_hands_the_model_over_on_request(folder):
+    with pytest.raises(QuantizationError, match="verify=False") as raised:
+        netkiln.quantize(classifier(faint=True), "int8", "data")
+    assert raised.value.model.card.quantization.images == 24 and raised.value.report.agreement.value < 0.8
+    assert netkiln.quantize(classifier(faint=True), "int8", "data", verify=False).card.quantization.images == 30
+
+
+def test_a_model_that_cannot_be_compiled_is_refused_before_any_sample_is_read():
+    model = netkiln.load(onnx_model((1, 8), "a = CumSum(x, axis); y = Hardmax(a)", axis=np.int64(1)))
+    with pytest.raises(UnsupportedError, match=r"(?s)CumSum.*Hardmax"):
+        netkiln.quantize(model, "int8", "a folder that does not exist")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -107,7 +121,8 @@ def test_few_or_identical_images_warn(cli, folder, seeds, message):
         save(folder / "few" / f"{index}.png", noise(seed))
     done = cli("quantize", "sound.onnx", "-o", "small.onnx", "--images", "few", "--json")
     assert message in done.err
-    assert (json.loads(done.out)["passed"] is None) == (len(seeds) == 1)
+    report = json.loads(done.out)
+    assert (done.code, report["passed"], report["images_needed"]) == (0, None, 20)
 
 
 def test_photos_are_refused_where_the_preprocessing_is_unknown(folder):
@@ -132,8 +147,8 @@ def test_samples_that_are_not_finite_and_models_that_are_int8_are_refused():
         netkiln.quantize(model, "int8", arrays)
 
 
-@pytest.mark.parametrize(("count", "kept_back"), [(1, 0), (2, 1), (7, 2), (100, 20), (1000, 100)])
+@pytest.mark.parametrize(("count", "kept_back"), [(1, 0), (6, 0), (7, 2), (100, 20), (1000, 100)])
 def test_held_out_samples_are_apart_from_the_rest(count, kept_back):
-    samples = open_samples(np.zeros((count, 3, 8, 8), np.float32), classifier())
+    samples = open_samples(np.random.default_rng(0).random((count, 3, 8, 8), np.float32), classifier())
     calibration, held_out = ({sample.name for sample in part} for part in hold_out(samples))
     assert (len(calibration | held_out), len(calibration), len(held_out)) == (count, count - kept_back, kept_back)

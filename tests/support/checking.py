@@ -76,5 +76,5 @@ def statuses(report):
 
 
 def blamed(report):
-    assert report.passed == (report.first_failure is None)
+    assert (report.passed is False) == (report.first_failure is not None)
     return report.first_failure and (report.first_failure.name, report.first_failure.cause)

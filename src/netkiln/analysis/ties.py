@@ -16,6 +16,13 @@ from netkiln.passes.editor import is_used
 
 # The output of each operator that holds indices.
 _INDEX_OUTPUTS = {"ArgMax": 0, "ArgMin": 0, "MaxPool": 1, "TopK": 1}
+# These jump, so the least error in their input may change a value wholly. The share of such values is what counts.
+STEP_FUNCTIONS = {"Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round", "Sign"}
+
+
+def has_jumps(model: Model) -> bool:
+    """Whether a near-tie, at any precision, can change some values wholly."""
+    return bool(choosers_of(model)) or any(node.op_type in STEP_FUNCTIONS for node in model.graph)
 
 
 def choosers_of(model: Model) -> dict[str, ir.Node]:

@@ -9,7 +9,8 @@ from netkiln.data.datasets import Dataset
 from netkiln.data.datasets.splits import select
 from netkiln.errors import DataError, warn
 from netkiln.model import Model
-from netkiln.tasks.samples import Sample, SampleSource, open_samples, picked, prepare_image, preprocessing_for_photos
+from netkiln.tasks.conventions import preprocessing_of
+from netkiln.tasks.samples import Sample, SampleSource, open_samples, picked, prepare_image
 
 _MOST_FROM_DATA = 500
 HELD_OUT_EVERY = 5
@@ -25,7 +26,7 @@ def calibration_samples(model: Model, samples: SampleSource | None, dataset: Dat
             f"quantizing {model.name} needs calibration images: ranges measured on noise would not fit real ones",
             "Give --images with 20 to 1,000 photos like those that it will see.",
         )
-    preprocessing = preprocessing_for_photos(model)
+    preprocessing = preprocessing_of(model)
     chosen = spread(select(dataset, "train" if "train" in dataset.splits else "all").samples, _MOST_FROM_DATA)
     return open_samples(
         [

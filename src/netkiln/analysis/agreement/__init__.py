@@ -12,6 +12,7 @@ import numpy as np
 from netkiln.analysis.agreement.answers import ANSWERS, Answers, Compared, Measure
 from netkiln.analysis.agreement.confidence import Distance, all_hold
 from netkiln.analysis.agreement.raw import RawOutputs
+from netkiln.analysis.ties import has_jumps
 from netkiln.engines.base import Engine
 from netkiln.errors import NetkilnError
 from netkiln.model import Model
@@ -98,7 +99,7 @@ class AgreementTally:
     def __init__(self, subject: Model, reference: Model, precision: str) -> None:
         model = reference if task_of(reference) else subject
         self._answers, self._raw = _answers_of(model, precision), RawOutputs(reference)
-        self._least_db = _LEAST_DB[precision]
+        self._least_db = _LEAST_DB["int8" if has_jumps(reference) else precision]
         self._same, self._total = 0.0, 0
         self._errors: list[float] = []
         self._spreads: list[float] = []

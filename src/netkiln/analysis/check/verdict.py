@@ -9,10 +9,9 @@ from netkiln.analysis.check.observers import Comparison
 from netkiln.analysis.check.pairing import Tap, link
 from netkiln.analysis.check.results import Status
 from netkiln.analysis.check.tally import LayerTally
+from netkiln.analysis.ties import STEP_FUNCTIONS
 from netkiln.model.graph import name_of
 
-# These jump, so the least error in their input may change a value wholly. The share of such values is what counts.
-_STEP_FUNCTIONS = {"Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round", "Sign"}
 # A layer whose own noise is within this many decibels of its reader's explains that reader's.
 _EXPLAINS_DB = 6
 _SUSPECTS = 16
@@ -153,7 +152,7 @@ def _is_step_function(tap: Tap) -> bool:
     if node is None:
         return False
     rounds = node.op_type == "Cast" and tap.stored.dtype.kind != "f" and not tap.stored.grid
-    return node.op_type in _STEP_FUNCTIONS or bool(rounds)
+    return node.op_type in STEP_FUNCTIONS or bool(rounds)
 
 
 def _own_snr(tally: LayerTally) -> float:
