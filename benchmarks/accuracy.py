@@ -62,7 +62,7 @@ _FOUR_BITS, _FOUR_BIT_GOAL = "netkiln, 4-bit weights", (0, 0.03)
 
 
 def _netkiln(model: netkiln.Model, samples: Sequence[Sample], **options: int) -> netkiln.Model:
-    return netkiln.quantize(model, "int8", samples, **options)
+    return netkiln.quantize(model, "int8", samples, verify=False, **options)
 
 
 def _onnxruntime(model: netkiln.Model, samples: Sequence[Sample], *, tuned: bool) -> netkiln.Model:

@@ -55,7 +55,7 @@ class Workload:
     @cached_property
     def quantized(self) -> netkiln.Model:
         samples = [inputs[0] if len(inputs) == 1 else inputs for inputs in self.calibration]
-        return netkiln.quantize(self.model, "int8", samples)
+        return netkiln.quantize(self.model, "int8", samples, verify=False)
 
     def feeds(self, inputs: list[Array]) -> dict[str, Array]:
         return dict(zip(self.model.input_shapes, inputs, strict=True))

@@ -64,7 +64,7 @@ def test_a_model_is_not_saved_over_its_own_source(cli):
     assert cli("convert", export("a/m.onnx"), "-o", "m.onnx").code == 0
     before = contents()
     samples = [weights(1, 3, 4, 4, seed=seed) for seed in range(20)]
-    small = netkiln.quantize(netkiln.load("m.onnx"), "int8", samples)
+    small = netkiln.quantize(netkiln.load("m.onnx"), "int8", samples, verify=False)
     with pytest.raises(OutputError, match="being read"):
         small.save("m.onnx")
     assert contents() == before

@@ -106,7 +106,9 @@ def test_winograd_runs_in_chains_on_whole_tiles(precision, pad, form):
     shapes = {"w": (32, 32, 2 * pad + 1, 1), "k": (32, 32, 1, 3), "v": (32, 32, 2 * pad + 1, 3)}
     constants = {name: weights(*shape) / 8 for name, shape in shapes.items()}
     proto, x = onnx_model((1, 32, 401, 45), body, **constants), weights(1, 32, 401, 45)
-    model = netkiln.load(proto) if precision == "fp32" else netkiln.quantize(netkiln.load(proto), "int8", [x])
+    model = (
+        netkiln.load(proto) if precision == "fp32" else netkiln.quantize(netkiln.load(proto), "int8", [x], verify=False)
+    )
     # The longest chain is made here, since whether the planner finds it worth while depends on the CPU.
     context = lower_model(model)
     steps = choose_kernels(context, HOST, preferring(model, "host", form))

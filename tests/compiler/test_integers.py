@@ -69,7 +69,9 @@ def test_inputs_of_255_against_weights_of_127_do_not_saturate(target):
     model = netkiln.load(onnx_model((1, 64, 12, 12), body, outputs="y, p, d", **constants))
     ones = np.ones((1, 64, 12, 12), np.float32)
     samples = [ones * np.float32(level) for level in np.linspace(0, 1, 16)]
-    engine = assert_bit_exact(netkiln.quantize(model, "int8", samples, calibration="minmax"), [ones], target=target)
+    engine = assert_bit_exact(
+        netkiln.quantize(model, "int8", samples, verify=False, calibration="minmax"), [ones], target=target
+    )
     for output, total in zip(engine(ones), (9 * 64, 64, 25), strict=True):
         assert output.max() == pytest.approx(total, rel=0.01)
 
@@ -123,7 +125,7 @@ def test_narrow_weights_and_shifts_are_bit_exact(how):
     constants = {"w": weights(66, 5, 3, 3), "k": weights(70, 33, 3, 3), "v": weights(9, 70, 1, 1)}
     model = netkiln.load(onnx_model((1, 5, 9, 9), body, **constants))
     samples = qdq.inputs(16, shape=(1, 5, 9, 9))
-    small = netkiln.quantize(model, "int8", samples, **how)
+    small = netkiln.quantize(model, "int8", samples, verify=False, **how)
     for target in {HERE[0], HERE[-1]}:
         plan = assert_bit_exact(small, samples[:1], target=target).plan
         products = [step.call for step in plan.steps if step.call.kernel == "integer_conv"]

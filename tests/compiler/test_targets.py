@@ -185,7 +185,7 @@ def test_the_inner_loops_of_neon_products_spill_no_register(target, compiler, tm
     shapes = {"w": (64, 64, 3, 3), "k": (96, 64, 1, 1), "v": (24, 96, 3, 3)}
     constants = {name: weights(*shape) / 9 for name, shape in shapes.items()}
     model = netkiln.load(onnx_model((1, 64, 28, 28), body, **constants))
-    for subject in (model, netkiln.quantize(model, "int8", [weights(1, 64, 28, 28)])):
+    for subject in (model, netkiln.quantize(model, "int8", [weights(1, 64, 28, 28)], verify=False)):
         library = emit_library(make_plan(subject, TARGETS[target]), "net")
         write_files(tmp_path, library.files)
         run(
@@ -224,7 +224,7 @@ def three_tasks(precision):
     cases = []
     for model in models:
         inputs = open_samples(files[:1], model)[0].inputs
-        subject = model if precision == "fp32" else netkiln.quantize(model, precision, files[1:])
+        subject = model if precision == "fp32" else netkiln.quantize(model, precision, files[1:], verify=False)
         cases.append((subject, inputs, netkiln.compile(subject, "reference")(*inputs)))
     return cases
 

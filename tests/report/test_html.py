@@ -49,7 +49,9 @@ def results(root):
     overflowing, photos = hostile_segmenter(5e4), masks / "images"
     yield "check fp16", check_page(netkiln.check(overflowing, photos, precision="fp16"), overflowing)
     yield "check seeded", check_page(netkiln.check(model, engine="reference"), model)
-    small = netkiln.quantize(model, "int8", [np.linspace(0, 0.5, 288, dtype=np.float32).reshape(1, 3, 8, 12)] * 8)
+    small = netkiln.quantize(
+        model, "int8", [np.linspace(0, 0.5, 288, dtype=np.float32).reshape(1, 3, 8, 12)] * 8, verify=False
+    )
     yield "check int8", check_page(netkiln.check(small, photos, reference=model, engine="reference"), small)
     yield "build", build_page(netkiln.build(model, root / "<b>folder", name="net"))
     yield "profile", profile_page(netkiln.profile(model, masks / "images", seconds=0))

@@ -88,7 +88,7 @@ def quantized_mixture(layers=None):
         return _every_integer_operator()
     model, inputs, _ = with_answers(layers)
     samples = [[3 * weights(*array.shape, seed=seed) for array in inputs] for seed in range(16)]
-    return netkiln.quantize(model, "int8", samples, calibration="minmax", integer_only=True), [
+    return netkiln.quantize(model, "int8", samples, verify=False, calibration="minmax", integer_only=True), [
         1.2 * array for array in inputs
     ]
 

@@ -42,7 +42,7 @@ def photos(count, height=37, width=24):
 @cache
 def mobile_model(precision="fp32"):
     model = netkiln.load(mobile()).with_card(Card(preprocessing=PIXELS))
-    return model if precision == "fp32" else netkiln.quantize(model, precision, photos(16)[1])
+    return model if precision == "fp32" else netkiln.quantize(model, precision, photos(16)[1], verify=False)
 
 
 def tiny(seed=0):

@@ -37,7 +37,9 @@ def _common(folder):
     _copies(toys.save(folder / "labels.txt", "\n".join(LABELS)), "classes.txt")
     lessons.classifier(labels=LABELS).save(folder / "model.onnx")
     lessons.segmenter(labels=LABELS).save(folder / "unet.onnx")
-    netkiln.quantize(netkiln.load(folder / "model.onnx"), "int8", folder / "photos").save(folder / "small.onnx")
+    netkiln.quantize(netkiln.load(folder / "model.onnx"), "int8", folder / "photos", verify=False).save(
+        folder / "small.onnx"
+    )
 
 
 def _darknet(folder):

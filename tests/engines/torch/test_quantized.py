@@ -22,7 +22,7 @@ def constants(model):
 @pytest.mark.parametrize("name", ["residual", "gated", "decoder"])
 def test_training_moves_the_integers_alone_and_the_integer_engine_agrees(name):
     inputs = qdq.inputs(16)
-    model = netkiln.quantize(netkiln.load(qdq.network(name)), "int8", inputs, weight_bits=4)
+    model = netkiln.quantize(netkiln.load(qdq.network(name)), "int8", inputs, verify=False, weight_bits=4)
     network, x = TorchNetwork(model), torch.from_numpy(np.concatenate(inputs))
     optimizer, losses = torch.optim.Adam(network.parameters(), 2e-3), []
     target = network(x)[0].detach() / 2
@@ -49,7 +49,7 @@ def test_training_an_int8_detector_gives_an_int8_detector(tmp_path):
     (tmp_path / "data").mkdir()
     data = block_photos(tmp_path / "data")
     netkiln.train(small_detector(tmp_path), data, tmp_path / "float", steps=2, threads=1)
-    model = netkiln.quantize(netkiln.load(tmp_path / "float" / "last.onnx"), "int8", tmp_path / "data")
+    model = netkiln.quantize(netkiln.load(tmp_path / "float" / "last.onnx"), "int8", tmp_path / "data", verify=False)
     netkiln.train(model, data, tmp_path / "int8", steps=5, threads=1)
     trained = netkiln.load(tmp_path / "int8" / "last.onnx")
     assert (trained.card, operators(trained)) == (model.card, operators(model))

@@ -23,7 +23,7 @@ UNEVEN = np.float32([1e-3, 0.03, 1, 30, 1e3, 5]).reshape(6, 1, 1, 1)
 
 def quantized(proto, **options):
     model = netkiln.load(proto)
-    return netkiln.quantize(model, "int8", inputs(16, shape=model.input_shapes["x"]), **options)
+    return netkiln.quantize(model, "int8", inputs(16, shape=model.input_shapes["x"]), verify=False, **options)
 
 
 def outputs_of(proto, model):
@@ -208,7 +208,10 @@ def test_scores_that_calibration_never_showed_are_not_cut_short():
     filters, bias = np.float32([[4] * 4, [0] * 4]).reshape(2, 4, 1, 1), [-8.0, 0.0]
     proto = onnx_model(IMAGE, "l = Conv(x, w, b); y = Sigmoid(l)", w=filters, b=bias)
     model = netkiln.quantize(
-        netkiln.load(proto), "int8", [*(x * 0.2 for x in inputs(16)), np.eye(4, 99, dtype="f4").reshape(IMAGE)]
+        netkiln.load(proto),
+        "int8",
+        [*(x * 0.2 for x in inputs(16)), np.eye(4, 99, dtype="f4").reshape(IMAGE)],
+        verify=False,
     )
     (scores,) = IntegerEngine(model)(np.ones(IMAGE, np.float32))
     assert scores[0, 0].min() > 0.99
@@ -219,7 +222,9 @@ def test_one_convolution_that_gives_both_boxes_and_scores():
         IMAGE, "y = Conv(x, w)", w=CONSTANTS["w"] * np.float32([500] * 4 + [0.5] * 2).reshape(6, 1, 1, 1)
     )
     model = netkiln.load(proto)
-    model = netkiln.quantize(model.with_card(model.card.replace(undecodable="a detector")), "int8", inputs(16))
+    model = netkiln.quantize(
+        model.with_card(model.card.replace(undecodable="a detector")), "int8", inputs(16), verify=False
+    )
     expected, actual = outputs_of(proto, model)
     assert decibels(expected[:, :, 4:], actual[:, :, 4:]) > 25
 
@@ -298,7 +303,7 @@ def test_indices_do_not_pull_their_pooling_out_of_float():
 def test_the_float_model_is_left_as_it_was_and_the_result_repeats():
     model = netkiln.load(example("downsampler"))
     before = model.to_proto()
-    first, second = (netkiln.quantize(model, "int8", inputs(16)).to_proto() for _ in range(2))
+    first, second = (netkiln.quantize(model, "int8", inputs(16), verify=False).to_proto() for _ in range(2))
     assert model.to_proto() == before
     assert first == second
 

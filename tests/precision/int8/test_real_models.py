@@ -23,7 +23,7 @@ def test_mobilenet_keeps_its_answers_in_the_compiled_c():
     path = shared("models/onnx/mobilenet-v1-0.25-128/mobilenet_v1_0.25_128.onnx")
     model = netkiln.load(path, mean=(127.5,), std=(127.5,), channels="rgb", resize="crop")
     photos = find_images(shared("data/imagenet/images"))
-    small = netkiln.quantize(model, "int8", photos[::5])
+    small = netkiln.quantize(model, "int8", photos[::5], verify=False)
     assert summarise(small).float_layers == ()
     native, floats = netkiln.compile(small), netkiln.compile(model, "reference")
     arrays = [sample.inputs[0] for sample in open_samples(photos[1::5] + photos[3::5], model)]
@@ -34,7 +34,7 @@ def test_mobilenet_keeps_its_answers_in_the_compiled_c():
 def test_a_detector_keeps_its_boxes():
     model = netkiln.load(shared("models/darknet/yolo-fastest-1.1/yolo-fastest-1.1.cfg"))
     photos = find_images(shared("data/coco/images"))
-    small = netkiln.quantize(model, "int8", photos[-24:])
+    small = netkiln.quantize(model, "int8", photos[-24:], verify=False)
     box = netkiln.compile(small, "reference").predict(shared("data/coco/images/val2017/000000000785.jpg")).boxes[0]
     assert box.label == "person" and box.score > 0.95
     np.testing.assert_allclose(box.xyxy, (303, 33, 483, 382), atol=12)  # OpenCV's, in FP32

@@ -192,7 +192,7 @@ def test_older_heads_learn_and_their_onnx_file_trains_on(blocks, tmp_path, kind,
 
 
 def test_an_int8_detector_trains_and_stays_int8(blocks, tmp_path):
-    small = netkiln.quantize(netkiln.load(with_weights(tmp_path)), "int8", blocks / "images" / "train")
+    small = netkiln.quantize(netkiln.load(with_weights(tmp_path)), "int8", blocks / "images" / "train", verify=False)
     result = netkiln.train(small, blocks, tmp_path / "run", steps=2, threads=1)
     trained = netkiln.load(result.best)
     assert trained.card.quantization == small.card.quantization

@@ -114,5 +114,7 @@ def repair_without_photos(model: Model, output: Path, *, force: bool) -> None:
     if model.card.preprocessing is None:
         samples += [Sample(sample.name, [255 * array for array in sample.inputs]) for sample in samples]
     with progress_bar() as progress:
-        repaired = quantize(model, "fp16", [*samples, _noise(model, model.card.preprocessing)], progress=progress)
+        repaired = quantize(
+            model, "fp16", [*samples, _noise(model, model.card.preprocessing)], verify=False, progress=progress
+        )
     repaired.save(output, force=force)
