@@ -45,9 +45,9 @@ def read_boxes(path: Path) -> Dataset | None:
 
 def read_masks(path: Path) -> Dataset | None:
     pairings = {
-        year: pair(path, *(walk(folders[name], IMAGE_SUFFIXES) for name in ("jpegimages", "segmentationclass")))
+        year: pair(path, walk(folders["jpegimages"], IMAGE_SUFFIXES), walk(masks, IMAGE_SUFFIXES))
         for year in _years(path)
-        if "segmentationclass" in (folders := subfolders(year))
+        if (masks := (folders := subfolders(year)).get("segmentationclass"))
     }
     if not pairings:
         return None
