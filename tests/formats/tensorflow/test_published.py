@@ -125,6 +125,13 @@ def test_yolov8_finds_the_skier_with_no_flags():
     assert (best.label, best.xyxy) == ("person", pytest.approx((281, 45, 503, 388), abs=3))
 
 
+def test_rows_that_tie_in_a_top_k_are_no_fault_of_the_conversion():
+    model = netkiln.load(shared("models", "tflite", "yolo26n", "yolo26n_int8.tflite"))
+    x = nchw(cv2.resize(coco("images", "000000000785", ".jpg"), (640, 640))) / 255
+    (rows,) = netkiln.compile(model, engine="reference")(x)
+    assert rows[0, 0] == pytest.approx((0.434, 0.111, 0.781, 0.927, 0.94, 0), abs=0.02)
+
+
 def test_a_yolov8_mask_model_is_raw_and_has_its_labels():
     card = netkiln.load(shared("models", "tflite", "yolov8n-seg", "yolov8n-seg_int8.tflite")).card
     assert (card.task, len(card.labels), card.labels[0]) == ("raw", 80, "person")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper
 
 from netkiln.errors import ModelError, UsageError, warn
@@ -33,6 +34,8 @@ _TOLERANCE, _INTEGER_TOLERANCE = 1e-2, 0.25
 _SMALLEST_SCALE = 1e-4
 # An ArgMax near a tie may fall either way.
 _SHARE_OF_TIES = 0.01
+# On noise, rounded scores and the last of the best k tie often. Of a few choices, all may then differ.
+_SHARE_OF_CHOICES, _FEW_CHOICES = 0.25, 10
 
 
 def read(path: Path, options: ReadOptions) -> Model:
@@ -103,20 +106,33 @@ def _compare_with_source(model: Model, conversion: Conversion, origin: str) -> N
     except Exception as cause:  # ONNX Runtime's exceptions share no other base class.
         raise _misconverted(origin, f"ONNX Runtime cannot run it: {str(cause)[:200]}") from cause
     is_integer = any(node.op_type == "QuantizeLinear" for node in model.graph)
-    tolerance = _INTEGER_TOLERANCE if is_integer or conversion.rounds else _TOLERANCE
-    for (name, expected), actual in zip(conversion.outputs.items(), outputs, strict=True):
+    rounds = is_integer or conversion.rounds
+    ranked, chosen = _after(model, "TopK"), _after(model, "TopK", "ArgMax", "ArgMin")
+    for value, (name, expected), actual in zip(model.graph.outputs, conversion.outputs.items(), outputs, strict=True):
         expected = (expected[: len(actual)] if actual.ndim and expected.ndim else expected).astype(np.float64)
-        limit = (
-            tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=_SMALLEST_SCALE)
-            if actual.dtype.kind == "f"
-            else 0
-        )
         if actual.shape != expected.shape:
             raise _misconverted(origin, f"output {name} has shape {actual.shape}, and TensorFlow's {expected.shape}")
+        if value in ranked:
+            # Rows whose scores tie come in either order.
+            actual, expected = np.sort(actual, axis=None), np.sort(expected, axis=None)
+        largest = np.abs(expected[np.isfinite(expected)]).max(initial=_SMALLEST_SCALE)
+        limit = (_INTEGER_TOLERANCE if rounds else _TOLERANCE) * largest if actual.dtype.kind == "f" else 0
         wrong = np.mean(~np.isclose(actual, expected, rtol=0, atol=limit, equal_nan=True))
-        if wrong > (_SHARE_OF_TIES if is_integer or actual.dtype.kind != "f" else 0):
+        allowed = _SHARE_OF_TIES if is_integer or actual.dtype.kind != "f" else 0
+        if value in ranked or (rounds and value in chosen):
+            allowed = _SHARE_OF_CHOICES + _FEW_CHOICES * rounds / actual.size
+        if wrong > allowed:
             problem = f"on a random input, {wrong:.1%} of output {name} differs from TensorFlow's own answer"
             raise _misconverted(origin, problem)
+
+
+def _after(model: Model, *operators: str) -> set[ir.Value]:
+    """The tensors that depend on a node of one of these kinds."""
+    found: set[ir.Value] = set()
+    for node in model.graph:
+        if node.op_type in operators or not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
 
 
 def _misconverted(origin: str, problem: str) -> ModelError:

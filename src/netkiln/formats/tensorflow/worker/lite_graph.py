@@ -35,6 +35,10 @@ class LiteGraph:
                     0,
                     0,
                 )
+        for code in self.model.operatorCodes or ():
+            # Old files fill in only the short code, and the newest only the long one. tf2onnx reads the short one.
+            code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
+            code.deprecatedBuiltinCode = min(code.builtinCode, _LAST_SHORT_CODE)
         for tensor in self.tensors:
             # Old converters gave a bias the axis of its weights, which TFLite Micro never reads.
             if tensor.quantization is not None and tensor.shape is not None and len(tensor.shape) == 1:
@@ -56,7 +60,7 @@ class LiteGraph:
     def kind(self, operator: Operator) -> str:
         """A built-in operator's name in capitals, or a custom one's own."""
         code = self.model.operatorCodes[operator.opcodeIndex]
-        kind = _KINDS.get(max(code.builtinCode, code.deprecatedBuiltinCode), f"operator {code.builtinCode}")
+        kind = _KINDS.get(code.builtinCode, f"operator {code.builtinCode}")
         return str(code.customCode.decode(errors="replace")) if kind == "CUSTOM" else kind
 
     def is_constant(self, index: int) -> bool:
