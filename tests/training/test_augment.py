@@ -88,3 +88,13 @@ def test_a_blur_moves_nothing(side):
     photo[4, 4] = 255
     result = blurred(photo, Augmentation(blur=1, blur_size=(side, side)), np.random.default_rng(0))
     assert result[4, 4, 0] == round(255 / side**2) and (result == result[::-1, ::-1]).all()
+
+
+def test_a_deep_photo_is_recoloured_and_normalized_as_its_bytes_are():
+    augment, preprocessing = Augmentation(hue=0.1, saturation=1.5, exposure=1.3), Preprocessing(channels="bgr")
+    deep, plain_bytes = (
+        normalized(recolored(pixels, augment, np.random.default_rng(1)), preprocessing)
+        for pixels in (noise(0).astype(np.float32), noise(0))
+    )
+    np.testing.assert_allclose(deep, plain_bytes, atol=1.2)
+    assert (deep != deep.round()).any()

@@ -12,8 +12,9 @@ from netkiln.data.masks import IGNORE
 from netkiln.errors import DataError, warn
 from netkiln.model import Model
 from netkiln.model.graph import Array
-from netkiln.tasks.conventions import task_of
+from netkiln.tasks.conventions import preprocessing_of, task_of
 from netkiln.tasks.layouts import layout_of
+from netkiln.tasks.levels import pixels_for
 from netkiln.tasks.scores.matching import match_classes
 
 
@@ -27,11 +28,13 @@ def labelled_samples(model: Model, dataset: Dataset, split: str | None, count: i
     to_data = match_classes(model.name, layout_of(model).labels, dataset, named=bool(model.card.labels)).tolist()
     samples = []
     for sample in spread(dataset.samples, count):
-        image, truth = sample.read()
-        if image is None or any(finding.fatal for finding in truth.findings):
+        photo, truth = sample.read_photo()
+        if photo is None or any(finding.fatal for finding in truth.findings):
             warn(f"{truth.findings[0]}\n  It is left out of the test vectors.")
         elif truth.label is None or truth.label in to_data:
-            samples.append((np.ascontiguousarray(image), _stored(truth, to_data)))
+            # The pixel entry reads bytes.
+            image = np.rint(pixels_for(photo, preprocessing_of(model))).astype(np.uint8)
+            samples.append((image, _stored(truth, to_data)))
     if not samples:
         raise DataError(f"{dataset.path} has no sample that {model.name} can be scored on")
     if len(samples) < count:

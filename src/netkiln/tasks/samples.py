@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import overload
 
@@ -74,7 +74,7 @@ def prepare_image(
     return preprocess(photo, preprocessing or preprocessing_of(model), image_size_of(model))
 
 
-def open_samples(source: SampleSource, model: Model, *, assume: bool = False) -> Sequence[Sample]:
+def open_samples(source: SampleSource, model: Model) -> Sequence[Sample]:
     """Samples from a folder, a list, image or .npy files, or preprocessed arrays (a tuple of them for several inputs).
 
     Photos need the Card's preprocessing.
@@ -82,16 +82,15 @@ def open_samples(source: SampleSource, model: Model, *, assume: bool = False) ->
     if isinstance(source, _LazySamples):
         return source
     makers: list[Callable[[], Sample]] = []
-    preprocessing = cache(partial(preprocessing_for_photos, model, assume))
     for item in [source] if isinstance(source, str | os.PathLike | np.ndarray) else source:
         if isinstance(item, Sample):
             makers.append(partial(Sample, item.name, item.inputs, item.path, item.placement))
         elif isinstance(item, str | os.PathLike):
             for file in _photos_at(Path(item)):
                 if isinstance(file, Path) and is_array_file(file):
-                    makers += _array_makers(file, model, preprocessing)
+                    makers += _array_makers(file, model)
                 else:
-                    makers.append(partial(_photo_sample, file, model, preprocessing()))
+                    makers.append(partial(_photo_sample, file, model, preprocessing_of(model)))
         else:
             for inputs in split_batch(item, model):
                 makers.append(partial(Sample, f"array {len(makers)}", inputs))
@@ -108,10 +107,6 @@ def _photos_at(path: Path) -> Sequence[Path | datasets.Sample]:
     return select(dataset, next((split for split in ("val", "train") if split in dataset.splits), UNSPLIT)).samples
 
 
-def preprocessing_for_photos(model: Model, assume: bool = False) -> Preprocessing:
-    return preprocessing_of(model)
-
-
 def _photo_sample(photo: Path | datasets.Sample, model: Model, preprocessing: Preprocessing) -> Sample:
     if not isinstance(photo, Path) and photo.row is not None:
         tensor, placement = prepare_image(photo.photo(), model, preprocessing)
@@ -121,11 +116,11 @@ def _photo_sample(photo: Path | datasets.Sample, model: Model, preprocessing: Pr
     return Sample(path.name, [tensor], path, placement)
 
 
-def _array_makers(path: Path, model: Model, preprocessing: Callable[[], Preprocessing]) -> list[Callable[[], Sample]]:
+def _array_makers(path: Path, model: Model) -> list[Callable[[], Sample]]:
     def sample(name: str, item: Tensors | Photo) -> Sample:
         if not isinstance(item, Photo):
             return Sample(name, require_numbers(item, str(path.with_name(name))))
-        tensor, placement = prepare_image(item, model, preprocessing())
+        tensor, placement = prepare_image(item, model)
         return Sample(name, [tensor], None, placement)
 
     items = inputs_in(path, model)

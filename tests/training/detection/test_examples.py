@@ -95,3 +95,15 @@ def test_noise_has_its_deviation_and_spares_the_photo():
     deviations = {round(example(seed, own=own, noise=10)[0].std()) for seed in range(8)}
     assert deviations == {0, 10}
     assert (own[0] == 128).all()
+
+
+def test_a_sensors_values_come_through_mosaic_mixup_and_colour():
+    def warm(index):
+        photo, truth = block(index)
+        return 7700 + photo.astype(np.float32) / 2, truth
+
+    augment = Augmentation(mosaic=0.5, mixup=0.5, exposure=1.5, hue=0.1, noise=1)
+    maker = ExampleMaker(Preprocessing(mean=[7800], std=[50]), augment, SIZE, SIZE)
+    for seed in range(6):
+        pixels, _ = maker(Draw(np.random.default_rng(seed), lambda: warm(0), lambda: warm(1)))
+        assert 7690 < pixels.min() < 7710 and 7750 < pixels.max() < 7840
