@@ -10,7 +10,7 @@ import netkiln
 from netkiln.engines.cuda import CudaEngine, answers, graphs
 from netkiln.engines.cuda.pixels import preprocessor
 from netkiln.errors import ModelError, NetkilnWarning, UsageError
-from netkiln.model import Preprocessing
+from netkiln.model import Decoding, Preprocessing
 from netkiln.precision.fp16 import repair_fp16
 from netkiln.tasks.decode import limits_for
 from netkiln.tasks.placement import place
@@ -118,6 +118,17 @@ def test_no_box_is_lost_where_more_pass_than_come_back(any_gpu, monkeypatch):
     assert len(expected) > 20
     assert_same_boxes(as_rows(engine.predict(photo(96, 64), score=0.4).boxes), expected)
     assert_same_boxes(as_rows(engine.predict(photo(96, 64), score=0.4, max_boxes=5).boxes), expected[:5])
+
+
+@pytest.mark.parametrize(
+    ("boxes", "fields"), [("center", (0.5, 0.375, 0.5, 0.25)), ("corners", (0.25, 0.25, 0.75, 0.5))]
+)
+def test_boxes_as_fractions_of_the_input(any_gpu, boxes, fields):
+    output = np.zeros((1, 5, 21), np.float32)
+    output[0, :, 3] = (*fields, 0.9)
+    decoding = Decoding(layout="yolov8", classes=1, boxes=boxes, units="fractions")
+    (box,) = netkiln.compile(Detector(decoding, [output]).model(), "cuda").predict(photo(96, 64)).boxes
+    assert box.xyxy == pytest.approx((24, 16, 72, 32))
 
 
 @pytest.mark.parametrize(("value", "name"), [(np.nan, "NaN"), (np.inf, "infinity")])
