@@ -18,7 +18,7 @@ def test_a_saved_model_is_standard_onnx_and_keeps_its_card(tmp_path):
     netkiln.load(tiny()).with_card(CARD).save(tmp_path / "net.onnx")
     onnx.checker.check_model(tmp_path / "net.onnx", full_check=True)
     (stored,) = onnx.load(tmp_path / "net.onnx").metadata_props
-    assert json.loads(stored.value)["version"] == 1
+    assert json.loads(stored.value)["version"] == 2
     assert netkiln.load(tmp_path / "net.onnx").card == CARD
 
 
@@ -47,7 +47,7 @@ def test_saving_replaces_only_netkilns_own_files(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [('{"version": 2}', "version 2"), ("{", "not valid JSON"), ('{"task": "paint"}', "task"), ("[]", "not valid")],
+    [('{"version": 99}', "version 99"), ("{", "not valid JSON"), ('{"task": "paint"}', "task"), ("[]", "not valid")],
 )
 def test_a_card_that_cannot_be_read_is_named_with_the_cause(text, cause):
     with pytest.raises(ModelError, match=rf"(?s)net\.onnx.*{cause}"):

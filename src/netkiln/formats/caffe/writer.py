@@ -115,7 +115,8 @@ def _current_blobs(layer: Layer, nodes: dict[str, ir.Node]) -> list[Array]:
         ((reader, index),) = value.uses()
         arrays.append(_constant(nodes[name_of(reader)], index).reshape(blob.shape))
     if layer.spec.type == "BatchNorm":
-        arrays.append(np.ones(1, np.float32))
+        # A count of 0 says that the statistics were never measured.
+        arrays.append(np.full(1, MISSING not in nodes[layer.spec.name].metadata_props, np.float32))
         scale, shift = (_constant(nodes[layer.spec.name], index) for index in (1, 2))
         learned = len(layer.partner.stored) if layer.partner else 0
         if (learned < 1 and (scale != 1).any()) or (learned < 2 and shift.any()):
