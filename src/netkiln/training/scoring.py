@@ -10,6 +10,7 @@ import torch
 from netkiln.analysis.evaluate import AP_BOXES, AP_SCORE, Exam, spread, take_exam
 from netkiln.data.datasets import Dataset, Finding, Sample, Truth
 from netkiln.data.masks import IGNORE
+from netkiln.data.photo import Photo
 from netkiln.engines.base import Engine
 from netkiln.engines.torch import TorchNetwork
 from netkiln.engines.torch.precision import full_float32
@@ -52,7 +53,7 @@ def score(
 
 
 def with_measured_statistics(
-    model: Model, photos: Sequence[Array], batch: int, frozen: Sequence[str], device: torch.device
+    model: Model, photos: Sequence[Photo], batch: int, frozen: Sequence[str], device: torch.device
 ) -> Model:
     """A copy whose batch norms hold the mean of their statistics over these photos, preprocessed as for running."""
     network = TorchNetwork(model)
@@ -84,11 +85,11 @@ def with_measured_statistics(
 
 def examples(model: Model, dataset: Dataset, device: torch.device) -> tuple[Example, ...]:
     engine = _OnDevice(model, device)
-    read: Iterator[tuple[Sample, Array | None, Truth]] = (
-        (sample, *sample.read()) for sample in spread(dataset.samples, _EXAMPLES[dataset.task])
+    read: Iterator[tuple[Sample, Photo | None, Truth]] = (
+        (sample, *sample.read_photo()) for sample in spread(dataset.samples, _EXAMPLES[dataset.task])
     )
     return tuple(
-        Example(sample.name, photo, _as_prediction(truth, dataset, model.card.labels), engine.predict(photo))
+        Example(sample.name, photo.viewable(), _as_prediction(truth, dataset, model.card.labels), engine.predict(photo))
         for sample, photo, truth in read
         if photo is not None and not any(finding.fatal for finding in truth.findings)
     )

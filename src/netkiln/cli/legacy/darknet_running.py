@@ -19,7 +19,8 @@ from netkiln.api.origin import named_origin
 from netkiln.api.run import following, run
 from netkiln.cli.legacy.darknet_project import MOST_BOXES, Project
 from netkiln.cli.legacy.flags import Arguments, note
-from netkiln.data.images import read_image
+from netkiln.data.images import read_photo
+from netkiln.data.photo import Photo
 from netkiln.errors import DataError, OutputError
 from netkiln.formats.darknet import Section
 from netkiln.jobs import Job, objection, replacing, require_replaceable
@@ -62,7 +63,7 @@ def _detect(project: Project, named: list[str], score: float) -> None:
     frames: list[str] = []
     faults: list[str] = []
     try:
-        answers = _answers(named, lambda rgb: engine.predict(rgb, score=score, iou=_NMS, max_boxes=MOST_BOXES), faults)
+        answers = _answers(named, lambda one: engine.predict(one, score=score, iou=_NMS, max_boxes=MOST_BOXES), faults)
         for number, path, rgb, prediction in answers:
             boxes = _shown(prediction)
             _print_boxes(boxes, extended="-ext_output" in given)
@@ -102,11 +103,13 @@ def demo(given: Arguments) -> None:
     engine = project.engine(project.command("run", source, output=output, **options), "detect")
     results = run(engine, source, output, **options)
     start = previous = time.perf_counter()
+    faults: list[str] = []
     # Ctrl-C is the usual way to end a stream.
     with suppress(KeyboardInterrupt), following(results):
         for count, result in enumerate(results, start=1):
             if result.prediction is None:
-                raise result.error or DataError(f"{source} cannot be read")
+                _report(result.error or DataError(f"{source} cannot be read"), faults)
+                continue
             if "-benchmark" not in given:
                 print("\nObjects:\n")
                 _print_boxes(_shown(result.prediction), extended="-ext_output" in given)
@@ -117,7 +120,7 @@ def demo(given: Arguments) -> None:
             previous = now
     if "-benchmark" in given:
         note(f"for the time of each stage and layer: {project.command('profile', images='PHOTOS')}")
-    _finish(project, [])
+    _finish(project, faults)
 
 
 def _finish(project: Project, faults: list[str]) -> None:
@@ -128,19 +131,19 @@ def _finish(project: Project, faults: list[str]) -> None:
 
 
 def _answers(
-    named: list[str], answer: Callable[[Array], _Answer], faults: list[str]
+    named: list[str], answer: Callable[[Photo], _Answer], faults: list[str]
 ) -> Iterator[tuple[int, str, Array, _Answer]]:
     """Each image's number, path, pixels and answer. One that cannot be read is reported, and the rest go on."""
     for number, path in enumerate(named or _typed_paths(), start=1):
         try:
-            rgb = read_image(path if Path(path).exists() else path.replace("\\", "/"))
+            photo = read_photo(path if Path(path).exists() else path.replace("\\", "/"))
+            start = time.perf_counter()
+            found = answer(photo)
         except DataError as error:
             _report(error, faults)
             continue
-        start = time.perf_counter()
-        found = answer(rgb)
         print(f"{printable(path)}: Predicted in {(time.perf_counter() - start) * 1e3:f} milli-seconds.", flush=True)
-        yield number, path, rgb, found
+        yield number, path, photo.viewable(), found
 
 
 def _report(error: DataError | OutputError, faults: list[str]) -> None:

@@ -15,7 +15,7 @@ from netkiln.cli.legacy.darknet_project import MOST_BOXES, Project
 from netkiln.cli.legacy.flags import Arguments, note
 from netkiln.cli.legacy.names import free_name, safe_stem
 from netkiln.data.datasets import Finding, Truth, open_dataset
-from netkiln.data.images import find_images, read_image
+from netkiln.data.images import find_images, read_photo
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, UnsupportedError, warn
 from netkiln.jobs import Job, replacing, require_replaceable
@@ -43,11 +43,11 @@ def _detections(project: Project, score: float, iou: float) -> tuple[Engine, Ite
 
     def each() -> Iterator[tuple[Array, Array, Truth]]:
         for sample in dataset.samples:
-            rgb, truth = sample.read()
-            if rgb is None or any(finding.fatal for finding in truth.findings):
+            photo, truth = sample.read_photo()
+            if photo is None or any(finding.fatal for finding in truth.findings):
                 _leave_out(next(finding for finding in truth.findings if finding.fatal), project.given)
                 continue
-            boxes = engine.predict(rgb, score=score, iou=iou, max_boxes=MOST_BOXES).boxes
+            boxes = engine.predict(photo, score=score, iou=iou, max_boxes=MOST_BOXES).boxes
             found, wanted = (np.reshape([box.xyxy for box in side], (-1, 4)) for side in (boxes, truth.boxes))
             yield np.reshape([(box.score, box.index) for box in boxes], (-1, 2)), overlaps_of(found, wanted), truth
 
@@ -126,8 +126,9 @@ def valid(given: Arguments) -> None:
     with progress_bar() as progress:
         for index, path in enumerate(images):
             progress("Detecting", index, len(images))
-            rgb = read_image(path)
-            for box in engine.predict(rgb, score=0.001, iou=0.6, max_boxes=MOST_BOXES).boxes:
+            photo = read_photo(path)
+            rgb = photo.pixels
+            for box in engine.predict(photo, score=0.001, iou=0.6, max_boxes=MOST_BOXES).boxes:
                 row = _coco_row(path, box, rgb, len(labels)) if kind == "coco" else _voc_row(path, box, rgb)
                 files[names[box.index]].append(row)
     for name, rows in files.items():
