@@ -136,9 +136,8 @@ def test_mobilenet_reaches_its_reference_accuracy():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*assuming")
 def test_yolox_nano_reaches_its_reference_ap():
     folder = shared("models", "onnx", "yolox-nano")
-    model = load(folder / "yolox_nano.onnx", labels=folder / "coco.names", task="detect")
+    model = load(folder / "yolox_nano.onnx", preprocess="raw", channels="bgr", resize="letterbox")
     metrics = evaluate(model, shared("data", "coco")).metrics
     assert (metrics["ap50"], metrics["ap"]) == pytest.approx((0.508, 0.334), abs=0.01)

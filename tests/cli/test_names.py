@@ -74,7 +74,7 @@ def test_on_every_verb(cli, project, line):
 
 
 def test_in_warnings_and_errors(cli, project):
-    assert_text(cli("run", "net.onnx", PHOTO, "--labels", "obj.names", "--engine", "reference"))
+    assert_text(cli("run", "net.onnx", PHOTO, "--labels", "obj.names", "--engine", "reference"), 2)
     assert_text(cli("inspect", "net.onnx", "--outputs", "absent"), 2)
     assert_text(cli("darknet", "detector", "test", *DARKNET.split(), NAME), 2)
 

@@ -58,7 +58,8 @@ def _survey(events: Iterable[Any], text: str, path: Path, error: type[NetkilnErr
     anchors: dict[str | None, _Extent] = {}
     opened = [_Extent()]
     for event in events:
-        place = f"{path} line {event.start_mark.line + 1}"
+        line, written = event.start_mark.line + 1, text[event.start_mark.index : event.end_mark.index]
+        place = f"{path} line {line}"
         if isinstance(event, yaml.CollectionStartEvent):
             limits.NESTING.check(len(opened), place, error=error)
             opened.append(_Extent(event.anchor, keys=set() if isinstance(event, yaml.MappingStartEvent) else None))
@@ -68,7 +69,7 @@ def _survey(events: Iterable[Any], text: str, path: Path, error: type[NetkilnErr
         if isinstance(event, yaml.AliasEvent):
             value = anchors.get(event.anchor, _Extent())
         elif isinstance(event, yaml.ScalarEvent):
-            require_unicode(text[event.start_mark.index : event.end_mark.index], path, error, event.start_mark.line + 1)
+            require_unicode(written, path, error, line)
             value = anchors[event.anchor] = _Extent(characters=len(event.value) + 1)
             if (keys := opened[-1].keys) is not None and opened[-1].items % 2 == 0:
                 if event.value in keys:

@@ -26,7 +26,7 @@ class _Findings:
         """Takes the claims that are still open, and that are about the task and the layout already settled."""
         if self.claims.get("task", "detect") != "detect" or self._contradicts(claims, "decoding.layout"):
             claims = {name: value for name, value in claims.items() if not name.startswith("decoding.")}
-        if len(self.claims.get("labels", claims.get("colors", ()))) != len(claims.get("colors", ())):
+        if "labels" in self.claims and len(self.claims["labels"]) != len(claims.get("colors", ())):
             claims = {name: value for name, value in claims.items() if name != "colors"}
         for name in claims.keys() - self.claims.keys():
             self.claims[name], self.origins[name] = claims[name], origin
