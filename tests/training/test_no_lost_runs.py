@@ -97,6 +97,12 @@ def test_a_run_that_diverges_can_be_resumed_at_a_lower_rate(masks, run, steps):
     assert result.steps == steps and "optimizer" in result.plan.notices[-1]
 
 
+def test_a_run_whose_every_step_is_skipped_is_an_error(masks, run):
+    save(masks / "train/0.png", plain(255))
+    with pytest.raises(TrainingError, match=r"(?s)not finite in steps 1,.*root \(Sqrt\)"):
+        netkiln.train(root_of_negative(), masks, run, recipe=ONE_BY_ONE, steps=1)
+
+
 def test_a_batch_that_does_not_fit_is_split(cli, masks, run, tmp_path):
     segmenter().save(tmp_path / "net.onnx")
     command = "train", tmp_path / "net.onnx", "--data", masks, "--batch", 8, "--steps", 1

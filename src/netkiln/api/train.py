@@ -18,7 +18,7 @@ from netkiln.model import Model
 from netkiln.model.recipe import LENGTHS, Recipe, is_recipe_file, read_changes
 from netkiln.passes.size import set_size
 from netkiln.progress import Progress, no_progress
-from netkiln.tasks.conventions import task_of
+from netkiln.tasks.conventions import preprocessing_of, task_of
 from netkiln.training.material import gather
 from netkiln.training.results import BEST, CHECKPOINT, Training, Watch, no_watch
 from netkiln.training.sizes import size_for
@@ -111,9 +111,14 @@ def train(
         named = options["weights"] or setup.weights or (subject.name if isinstance(model, Model) else model)
         for start, origin in filter(None, [donor, (subject, str(named))]):
             require_finite(start, origin)
+    if best_weights and not is_resumed:
+        given = {**options, "weights": best_weights}
         # What there is to say about the model has been said.
         with warnings.catch_warnings(action="ignore", category=NetkilnWarning):
-            best = load(model, **options | {"weights": best_weights}) if best_weights else None
+            best = load(model, **given)
+    if setup.recipe and not donor:
+        # Another tool's rates and snapshots are made for that tool's scale, so netkiln may not choose one.
+        preprocessing_of(subject)
 
     dataset = data if isinstance(data, Dataset) else setup.data or _opened(data, subject)
     if (task := task_of(subject)) not in (None, dataset.task):

@@ -138,7 +138,8 @@ class Loop:
         state = self.state
         state.failed_steps.append(state.step)
         recent = [step for step in state.failed_steps if step > state.step - _WITHIN_STEPS]
-        if len(recent) >= _FAILURES:
+        # A run of one or two steps must not end well with the weights that it began with.
+        if len(recent) >= _FAILURES or len(state.failed_steps) + state.first_step == self.plan.steps:
             self._give_up(
                 batch, f"the loss or a gradient was not finite in steps {', '.join(f'{n + 1:,}' for n in recent)}"
             )

@@ -145,6 +145,12 @@ def test_nan_in_the_starting_weights_is_named(folder, cli):
     assert outcome.code == 2 and "bad.caffemodel has NaN in layer conv" in outcome.err
 
 
+def test_a_solver_is_not_trained_with_another_scale_than_its_missing_mean_file_gives(folder, cli):
+    (folder / "net.prototxt").write_text(NET.replace("scale: 0.004", 'mean_file: "gone.binaryproto"'))
+    outcome = cli("caffe", "train", "-solver", "solver.prototxt")
+    assert outcome.code == 2 and "gone.binaryproto" in outcome.err and not (folder / "runs").exists()
+
+
 def test_time_gives_both_passes_of_each_layer(folder, cli):
     outcome = cli("caffe", "time", "-model", "net.prototxt", "-iterations", "3", "-gpu", "0")
     assert "+ netkiln profile net.prototxt --engine torch --batch 6 --iterations 3" in outcome.err

@@ -84,6 +84,10 @@ def test_an_edited_ini_applies_on_resuming_and_is_named(small, folder, cli):
     (folder / small).write_text((folder / small).read_text().replace("BatchSize=8", "BatchSize=4"))
     outcome = cli("n2d2", small, "-learn", 32, "--resume")
     assert "8 steps, batch 4," in outcome.err and "batch from 8 to 4" in outcome.err
+    assert not list(folder.glob("*.old1"))
+    write_numbers(folder / "weights", fc_biases=[1, 2, 3])
+    assert cli("n2d2", small, "-learn", 36, "--resume").code == 0
+    assert [path.name for path in folder.glob("*.old1")] == ["weights.old1"]
 
 
 def test_another_run_does_not_replace_the_weights_of_the_first(small, folder, cli):

@@ -15,6 +15,7 @@ from netkiln.errors import DataError, NetkilnWarning, OutputError, UsageError
 
 if TYPE_CHECKING:
     from netkiln.data.datasets import Dataset
+    from netkiln.jobs import Job
 
 _EXPORT_FLAGS = ("-nbbits", "-calib", "-act-clipping-mode", "-act-rescaling-mode", "-db-export", "--target")
 # Each is stored in the folder with its expected output.
@@ -46,6 +47,16 @@ def main(words: list[str]) -> None:
 def _quietly() -> AbstractContextManager[object]:
     """For a look at the file before the command that reads it, and that gives its warnings."""
     return warnings.catch_warnings(action="ignore", category=NetkilnWarning)
+
+
+def _is_own(folder: Path, job: "Job") -> bool:
+    from netkiln.formats.n2d2.writer import check_folder
+
+    try:
+        check_folder(folder, job)
+    except OutputError:
+        return False
+    return True
 
 
 @dataclass
@@ -119,7 +130,7 @@ class _Job:
         goes_on = start is not None and start.resolve() in {folder.resolve() for folder in folders}
         earlier = [] if force else [folder for folder in folders if any(folder.glob(f"*{SUFFIX}"))]
         if (run / results.CHECKPOINT).exists():
-            start, earlier = None if goes_on else start, []
+            start, earlier = None if goes_on else start, [folder for folder in earlier if not _is_own(folder, job)]
         elif earlier and not goes_on:
             raise OutputError(
                 f"{earlier[0]} holds trained weights, and netkiln did not write it in this run",
