@@ -161,7 +161,7 @@ _PROTOTXTS = [
     + _chain(
         'input: "data" input_shape { dim: 1 dim: 4 } '
         'layers { name: "a" type: INNER_PRODUCT bottom: "data" top: "a" blobs_lr: 1 weight_decay: 0 '
-        'inner_product_param { num_output: 2 } } layers { name: "b" type: RELU bottom: "a" top: "a" hole: 2 } '
+        'inner_product_param { num_output: 2 } } layers { name: "b" type: RELU bottom: "a" top: "a" engine: 2 } '
     ),
 ]
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from netkiln.data.datasets import Dataset, Sample
 from netkiln.data.ini import Entry, NotComputedError, Section
+from netkiln.data.photo import Photo
 from netkiln.errors import DataError, UnsupportedError
 from netkiln.formats.n2d2.geometry import Size
 from netkiln.formats.n2d2.stimuli import Steps, Stimuli, kind_of, uses_of
-from netkiln.model.graph import Array
 
 _USES = {"val": "val", "test": "test"}
 # A database of more values than this, about 4,000 photos of 500x375, is measured on a random part.
@@ -38,7 +38,7 @@ def complete(stimuli: Stimuli, data: Dataset) -> None:
 
 def _common_size(samples: Sequence[Sample]) -> Size | None:
     spread = samples[:: math.ceil(len(samples) / _SIZES_COMPARED)]
-    sizes = {(image.shape[1], image.shape[0]) for _, image in _readable(spread)}
+    sizes = {photo.size for _, photo in _readable(spread)}
     return sizes.pop() if len(sizes) == 1 else None
 
 
@@ -48,11 +48,14 @@ def _statistics(stimuli: Stimuli, section: Section, data: Dataset) -> dict[str, 
     samples = [sample for sample in data.samples if _USES.get(sample.split, "learn") in steps]
     order = np.random.default_rng(0).permutation(len(samples))
     count, total, squares, least, most = 0, 0.0, 0.0, math.inf, -math.inf
-    for sample, image in _readable([samples[index] for index in order]):
+    for sample, photo in _readable([samples[index] for index in order]):
+        if photo.pixels.dtype != np.uint8:
+            raise section.error(f"cannot be measured on {photo.name}, which has more than 8 bits", kind=DataError)
+        image = photo.viewable()
         step = steps[_USES.get(sample.split, "learn")]
         # Only a transformed image is divided by 255 on its way to the statistics.
         values = (step.apply(image) if step else image).astype(np.float64).ravel()
-        count, total, squares = count + values.size, total + values.sum(), squares + values @ values
+        count, total, squares = count + values.size, total + values.sum(), squares + float(values @ values)
         least, most = min(least, values.min()), max(most, values.max())
         if count > _MOST_VALUES:
             break
@@ -72,8 +75,8 @@ def _steps_above(stimuli: Stimuli, section: Section, use: str) -> Steps | None:
     return Steps(stimuli, plain, 1 if is_grey else 3) if above else None
 
 
-def _readable(samples: Sequence[Sample]) -> Iterator[tuple[Sample, Array]]:
+def _readable(samples: Sequence[Sample]) -> Iterator[tuple[Sample, Photo]]:
     """Naming the others is left to the audit of the data."""
     for sample in samples:
         with suppress(DataError):
-            yield sample, sample.read_image()
+            yield sample, sample.photo()

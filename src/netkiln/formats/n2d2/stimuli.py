@@ -138,11 +138,11 @@ def read_stimuli(ini: Ini) -> Stimuli:
     if section is None:
         raise ModelError(f"{ini.path} has no [sp] section", "In an N2D2 network, it gives SizeX and SizeY.")
     refuse_quantizers(with_config(section))
-    for key in section.other_keys(_KEYS["sp"].split()):
-        raise section.error(f"has {key}, which netkiln does not know", "Delete it if it changes no image.", key=key)
     if section.integer("SizeD", 0) > 1:
         raise section.error("has a SizeD, and volumes are not supported", key="SizeD", kind=UnsupportedError)
     width, height = (section.integer(key, least=1, most=MOST_PIXELS) for key in ("SizeX", "SizeY"))
+    for key in section.other_keys(_KEYS["sp"].split()):
+        raise section.error(f"has {key}, which netkiln does not know", "Delete it if it changes no image.", key=key)
     stimuli = Stimuli(section, (width, height), section.integer("NbChannels", 1, least=1, most=MOST_CHANNELS))
     stimuli.settle()
     return stimuli
@@ -195,7 +195,7 @@ class Steps:
     def apply(self, photo: Array) -> Array:
         """Channels x height x width. The photo keeps its size if the transformations do not fix one."""
         size = self.fit.size or (photo.shape[1], photo.shape[0])
-        x = preprocess(photo, self.preprocessing if self.fit.size else self.values, size)[0][0]
+        x: Array = preprocess(photo, self.preprocessing if self.fit.size else self.values, size)[0][0]
         if self.normalize is None:
             return x
         axes = (1, 2) if self.normalize.flag("PerChannel") else (0, 1, 2)

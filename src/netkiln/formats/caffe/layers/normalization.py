@@ -9,7 +9,7 @@ import onnx_ir as ir
 from netkiln.formats.caffe.layer import Blob, Layer, Shape, spelled
 from netkiln.formats.caffe.schema import choice
 from netkiln.model.builder import Operand
-from netkiln.model.graph import ABSORBED, MISSING, constant_of, integers, shape_of
+from netkiln.model.graph import ABSORBED, MISSING, Array, constant_of, integers, shape_of
 
 SEGNET_EPSILON = 1e-9
 
@@ -23,7 +23,7 @@ def batch_norm(layer: Layer) -> ir.Value:
     by_image = settings.HasField("use_global_stats") and not settings.use_global_stats and layer.spec.is_deployed
     by_image = by_image and not layer.marks and not layer.weights.is_for_training
     # With a count of 0 it was saved before it saw any data.
-    arrays = (
+    arrays: list[Array] = (
         [total / count for total in sums] if count else [np.zeros(channels, np.float32), np.ones(channels, np.float32)]
     )
     statistics = [] if by_image else [layer.constant(*pair) for pair in zip(blobs, arrays, strict=True)]
