@@ -191,7 +191,10 @@ def test_batch_norm_saved_in_training_mode_uses_its_moving_statistics(tf, tmp_pa
 def test_dequantized_weights_of_almost_no_range_are_zero(tf, frozen):
     def network(image):
         bias = tf.raw_ops.Dequantize(
-            input=tf.constant(np.array([0, 255], np.uint8), tf.quint8), min_range=0.0, max_range=1.2e-38, mode="MIN_FIRST"
+            input=tf.constant(np.array([0, 255], np.uint8), tf.quint8),
+            min_range=0.0,
+            max_range=1.2e-38,
+            mode="MIN_FIRST",
         )
         return conv(tf, image, 2, "plain") + bias
 
