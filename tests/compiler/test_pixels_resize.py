@@ -16,7 +16,7 @@ from support.heads import photo
 from support.pixel_entry import compile_c
 
 RGB, BGR, GRAY, RGB565, YUYV = range(5)
-FITS, FILTERS = ("stretch", "letterbox", "crop"), ("linear", "darknet", "area")
+FITS, FILTERS = ("stretch", "letterbox", "crop", "stretch-crop"), ("linear", "darknet", "area")
 SIZES = st.tuples(st.integers(1, 90), st.integers(1, 90))
 HARNESS = """
 #include "pixels.h"

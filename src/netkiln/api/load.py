@@ -44,7 +44,7 @@ def load(
     std: Sequence[float] | float | None = None,
     channels: Literal["rgb", "bgr", "gray", "rgba"] | None = None,
     white_level: float | str | None = None,
-    resize: Literal["stretch", "letterbox", "crop"] | None = None,
+    resize: Literal["stretch", "letterbox", "crop", "stretch-crop"] | None = None,
     card: Card | StrPath | None = None,
     dialect: str | None = None,
     random_weights: bool = False,

@@ -36,7 +36,8 @@ class ModelOptions:
         Option(metavar="N|auto|keep", help="For 16-bit or float photos: the value that becomes 255, or keep for none."),
     ] = None
     resize: Annotated[
-        Literal["stretch", "letterbox", "crop"] | None, Option(help="How a photo is fitted to the input.")
+        Literal["stretch", "letterbox", "crop", "stretch-crop"] | None,
+        Option(help="How a photo is fitted to the input."),
     ] = None
     card: Annotated[Path | None, Option(metavar="FILE", help="A Card as JSON or YAML; flags override it.")] = None
     dialect: Annotated[str | None, Option(help="The fork that made the model, where forks differ.")] = None
