@@ -1,5 +1,6 @@
 """Removes layers that hand their input on unchanged: Identity, Dropout, and casts, pads or reshapes to no effect.
 
+So too a join of one tensor, and the parts of a Concat that have no elements.
 Never removes a Dropout that is in training mode or whose mask is read. An output of the graph keeps its name.
 """
 
@@ -12,11 +13,20 @@ from netkiln.passes.editor import Editor, is_used
 def remove_identities(graph: ir.Graph) -> None:
     editor = Editor(graph)
     for node in graph:
+        if node.op_type == "Concat":
+            _drop_empty_parts(node)
         source = input_of(node, 0)
         if source is None or not _is_identity(node, source):
             continue
         if editor.bypass(node, source) and (producer := source.producer()):
             absorb(producer, node)
+
+
+def _drop_empty_parts(concat: ir.Node) -> None:
+    parts = [part for part in concat.inputs if part and 0 not in (part.shape or ())] or concat.inputs[:1]
+    concat.resize_inputs(len(parts))
+    for index, part in enumerate(parts):
+        concat.replace_input_with(index, part)
 
 
 def is_live_dropout(node: ir.Node) -> bool:
@@ -38,7 +48,7 @@ def _is_identity(node: ir.Node, source: ir.Value) -> bool:
         case "Pad":
             pads = constant_of(node.inputs[1])
             return pads is not None and not pads.any()
-        case "Concat":
+        case "Concat" | "Max" | "Mean" | "Min" | "Sum":
             return len(node.inputs) == 1
         case "Reshape" | "Flatten" | "Expand":
             return shape_of(source) == shape_of(node.outputs[0])

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import netkiln
+from netkiln.compiler import lower_model
 from netkiln.engines.integer import IntegerEngine
 from netkiln.model.graph import attribute, constant_of
 from netkiln.passes.evaluate import open_session
@@ -314,3 +315,19 @@ def test_a_function_may_feed_both_a_batch_norm_and_a_skip(function):
     body = f"c = Conv(x, w); {function}; n = BatchNormalization(a, g, b, m, v); d = Conv<pads=[1,1,1,1]>(n, k);"
     constants = {"w": weights(6, 4, 1, 1), "k": weights(6, 6, 3, 3), **batch_norm(6)}
     assert snr(onnx_model(IMAGE, body + "y = Add(d, a)", **constants)) > 25
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        "s = ReduceMax<keepdims=0>(a); b = Mul(a, s)",
+        "s = ReduceMean<keepdims=0>(a); t = Sigmoid(s); b = Mul(a, t)",
+        "b = Sum(a)",
+        "s = Slice(a, zero, zero, one); b = Concat<axis=1>(a, s)",
+    ],
+)
+def test_scalars_empty_tensors_and_sums_of_one_term_are_quantized(middle):
+    proto = onnx_model(IMAGE, f"a = Conv(x, w); {middle}; y = Conv(b, w)", w=weights(4, 4, 1, 1), zero=[0], one=[1])
+    model = quantized(proto)
+    lower_model(model)
+    assert decibels(*outputs_of(proto, model)) > 25

@@ -153,7 +153,7 @@ class _Writer(Editor):
     def _add(self, op_type: str, operands: Sequence[ir.Value | Array], name: str, **attributes: Any) -> ir.Value:
         roles = ("x", "factors" if op_type == "Mul" else "scale", "zero")
         inputs = [
-            self.constant(f"{name}.{role}", operand) if isinstance(operand, np.ndarray) else operand
+            operand if isinstance(operand, ir.Value) else self.constant(f"{name}.{role}", np.asarray(operand))
             for role, operand in zip(roles, operands, strict=False)
         ]
         node = self.node(op_type, inputs, name, **attributes)
