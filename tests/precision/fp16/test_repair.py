@@ -112,7 +112,7 @@ def test_a_skip_far_smaller_than_what_it_joins_keeps_its_digits(join, last):
     assert not repair.kept_in_fp32
     assert_holds(repair, model)
     assert np.array_equal(tensors(rescale(model, open_samples([x], model)), x)["y"], tensors(model, x)["y"])
-    assert netkiln.check(repair.model, [x], reference=model, engine="reference").passed
+    assert netkiln.check(repair.model, arrays(4), reference=model, engine="reference").passed
 
 
 def test_the_saved_file_records_its_scales(tmp_path):
@@ -123,14 +123,14 @@ def test_the_saved_file_records_its_scales(tmp_path):
     assert stored.dtype == np.float16
     assert_close(stored.astype(np.float32) / scales_of(loaded)["s"], tensors(model, x)["s"], 3e-3)
     for reference in (model, None):
-        report = netkiln.check(loaded, [x], reference=reference, engine="reference")
+        report = netkiln.check(loaded, arrays(4), reference=reference, engine="reference")
         assert report.passed and [layer.name for layer in report.layers][-2:] == ["pool", "last"]
 
 
 def test_repairing_twice_keeps_the_record_true():
     model, (x,) = chain(100, 200, 1e3), arrays(1)
     again = repair_fp16(repaired(model).model, open_samples([x * 1000], model))
-    assert netkiln.check(again.model, [x * 1000], reference=model, engine="reference").passed
+    assert netkiln.check(again.model, [1000 * x for x in arrays(4)], reference=model, engine="reference").passed
 
 
 def test_a_repaired_model_that_is_cut_gives_true_values():
