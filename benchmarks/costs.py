@@ -17,9 +17,9 @@ from benchmarks import networks
 from benchmarks.measure import time_in_turn
 from benchmarks.table import cpu_name
 from benchmarks.workload import Workload
-from netkiln.analysis.cost import flops
-from netkiln.analysis.profile_peaks import measure_peaks
 from netkiln.compiler.targets import find_target
+from netkiln.inspection.cost import flops
+from netkiln.profiling.peaks import measure_peaks
 
 COMPILERS = [name for name in ("gcc", "clang") if shutil.which(name)]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.engines import Engine
 from benchmarks.workload import Run, Workload
-from netkiln.analysis.ties import outputs_on_same_indices
+from netkiln.checking.ties import outputs_on_same_indices
 from netkiln.engines.native import NativeEngine
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model.graph import Array

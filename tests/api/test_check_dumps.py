@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import netkiln
+from netkiln.compress.fp16 import plain_fp16, repair_fp16
 from netkiln.errors import DataError, OutputError
 from netkiln.model import Card, GraphBuilder
-from netkiln.precision.fp16 import plain_fp16, repair_fp16
 from netkiln.tasks.samples import open_samples
 
 from support import assert_close

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.analysis.check.bits import BitTally
+from netkiln.checking.bits import BitTally
 from netkiln.engines.base import Engine
 from netkiln.engines.integer import IntegerEngine
 from netkiln.tasks.samples import Sample

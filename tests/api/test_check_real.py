@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.analysis.parameters import LINEAR
+from netkiln.compress.fp16 import repair_fp16, rescale
+from netkiln.inspection.parameters import LINEAR
 from netkiln.passes import simplify
-from netkiln.precision.fp16 import repair_fp16, rescale
 from netkiln.tasks.samples import open_samples
 from netkiln.zoo import OfflineError
 

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.analysis.profile import layer_profiles
 from netkiln.compiler import make_plan
 from netkiln.compiler.targets import find_target
 from netkiln.engines.native import NativeEngine
 from netkiln.model import GraphBuilder
+from netkiln.profiling.layers import layer_profiles
 
 from support.compiling import preferring
 from support.onnx_text import onnx_model, weights

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from netkiln.analysis.run_files import ResultFiles
 from netkiln.cli import main
 from netkiln.data.video import VideoWriter, read_video
+from netkiln.running.files import ResultFiles
 
 from support.projects import DARKNET, write_darknet, write_segmenter
 from support.toys import jpeg, noise, save

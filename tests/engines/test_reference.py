@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from netkiln.compress.fp16 import plain_fp16
 from netkiln.engines.reference import ReferenceEngine
-from netkiln.precision.fp16 import plain_fp16
 
 from support import assert_close
 from support.checking import arrays, chain, network

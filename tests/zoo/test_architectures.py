@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from netkiln import zoo
-from netkiln.analysis.cost import flops
 from netkiln.api.inspect import inspect
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import NetkilnError, NetkilnWarning, UsageError
 from netkiln.formats.options import ReadOptions
+from netkiln.inspection.cost import flops
 from netkiln.zoo.mobilenet import mobilenet_v1
 from netkiln.zoo.resnet import resnet
 from netkiln.zoo.unet import unet

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from netkiln.analysis.anchors import boxes_in, fit_anchors
-from netkiln.analysis.audit import Audit, audit_dataset
+from netkiln.auditing.anchors import boxes_in, fit_anchors
+from netkiln.auditing.audit import Audit, audit_dataset
 from netkiln.data.datasets import Dataset, open_dataset
 from netkiln.data.datasets.splits import select
 from netkiln.files import StrPath

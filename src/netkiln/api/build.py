@@ -6,18 +6,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from netkiln.analysis.agreement import Agreement, Precision
-from netkiln.analysis.agreement.confidence import all_hold
-from netkiln.analysis.check.dumps import file_stems
-from netkiln.analysis.health import require_healthy
-from netkiln.analysis.timing import median_ms
-from netkiln.analysis.tune import tune as tune_kernels
-from netkiln.analysis.verify import Verification, vector_without_running, verify
 from netkiln.api.build_vectors import labelled_samples
 from netkiln.api.calibration import calibration_samples
 from netkiln.api.check_subjects import side_of
 from netkiln.api.compile import compile, require_model
 from netkiln.api.quantize import Exam, QuantizeReport, precision_of, quantize_and_judge
+from netkiln.checking.agreement import Agreement, Precision
+from netkiln.checking.agreement.confidence import all_hold
+from netkiln.checking.dumps import file_stems
+from netkiln.checking.verify import Verification, vector_without_running, verify
 from netkiln.compiler import Goal, Optimize, make_plan
 from netkiln.compiler.emit import Library, emit_library
 from netkiln.compiler.folder import earlier_files, require_writable, write_folder
@@ -33,9 +30,12 @@ from netkiln.engines.native import NativeEngine
 from netkiln.errors import NotRunError, UsageError, warn
 from netkiln.files import StrPath
 from netkiln.formats.onnx.original import run_original
+from netkiln.inspection.health import require_healthy
 from netkiln.model import Model
 from netkiln.passes.evaluate import open_session
 from netkiln.passes.seed import SEEDED
+from netkiln.profiling.timing import median_ms
+from netkiln.profiling.tune import tune as tune_kernels
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.conventions import task_of
 from netkiln.tasks.samples import Sample, SampleSource, open_samples, seeded_samples

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from netkiln.analysis.agreement import fingerprint
-from netkiln.analysis.agreement.confidence import ENOUGH, FEWEST
-from netkiln.analysis.evaluate import spread
+from netkiln.checking.agreement import fingerprint
+from netkiln.checking.agreement.confidence import ENOUGH, FEWEST
 from netkiln.data.datasets import Dataset
 from netkiln.data.datasets.splits import select
 from netkiln.errors import DataError, warn
+from netkiln.evaluation.scoring import spread
 from netkiln.model import Model
 from netkiln.tasks.conventions import preprocessing_of
 from netkiln.tasks.samples import Sample, SampleSource, open_samples, picked, prepare_image

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from netkiln.analysis.agreement import TOLERANCES, Precision
-from netkiln.analysis.check.bits import BitTally
-from netkiln.analysis.check.observers import Comparison
-from netkiln.analysis.check.pairing import find_taps
-from netkiln.analysis.check.sides import Side, float_side, integer_side
-from netkiln.analysis.check.tally import LayerTally
 from netkiln.api.quantize import precision_of, quantize
+from netkiln.checking.agreement import TOLERANCES, Precision
+from netkiln.checking.bits import BitTally
+from netkiln.checking.observers import Comparison
+from netkiln.checking.pairing import find_taps
+from netkiln.checking.sides import Side, float_side, integer_side
+from netkiln.checking.tally import LayerTally
+from netkiln.compress.fp16 import is_fp16, plain_fp16, scales_of, widen
+from netkiln.compress.fp16.record import read_record
 from netkiln.engines.base import Engine
 from netkiln.engines.integer import IntegerEngine
 from netkiln.engines.reference import ReferenceEngine
@@ -16,8 +18,6 @@ from netkiln.errors import UsageError
 from netkiln.model import Model
 from netkiln.passes.integer import is_quantized, to_integer
 from netkiln.passes.integer.true_units import true_grids
-from netkiln.precision.fp16 import is_fp16, plain_fp16, scales_of, widen
-from netkiln.precision.fp16.record import read_record
 from netkiln.progress import Progress
 from netkiln.tasks.samples import Sample
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from netkiln.analysis.cost import Layer, layer_costs, peak_activation_bytes, running_statistics
-from netkiln.analysis.health import Finding, findings
 from netkiln.api.compile import require_compilable
 from netkiln.errors import UnsupportedError
 from netkiln.formats.n2d2.counts import Counts, counts_of
+from netkiln.inspection.cost import Layer, layer_costs, peak_activation_bytes, running_statistics
+from netkiln.inspection.health import Finding, findings
 from netkiln.model import Model
 from netkiln.model.card import Task
 

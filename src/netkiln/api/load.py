@@ -76,11 +76,11 @@ def load(
     photos: dict[str, Any] = {"mean": mean, "std": std, "channels": channels, "resize": resize}
     loaded = describe(loaded, card, task=task, labels=labels, preprocess=preprocess, white_level=white_level, **photos)
     if options.inputs or options.outputs:
-        from netkiln.precision.fp16 import with_true_ports
+        from netkiln.compress.fp16 import with_true_ports
 
         loaded = with_true_ports(loaded)
     if images is not None and set(loaded.missing.values()) == {"statistics"}:
-        from netkiln.analysis.statistics import measure_statistics
+        from netkiln.inspection.statistics import measure_statistics
         from netkiln.tasks.samples import open_samples
 
         loaded = measure_statistics(loaded, open_samples(Path(images), loaded), progress)

@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from netkiln.analysis.profile import Profile, layer_profiles, time_network
-from netkiln.analysis.profile_arena import arena_use
-from netkiln.analysis.profile_peaks import measure_peaks
-from netkiln.analysis.profile_stages import time_stages
 from netkiln.api.compile import require_model
 from netkiln.engines.native import NativeEngine
 from netkiln.errors import UsageError
 from netkiln.model import Model
 from netkiln.passes.seed import SEEDED, seed_missing
+from netkiln.profiling.arena import arena_use
+from netkiln.profiling.layers import Profile, layer_profiles, time_network
+from netkiln.profiling.peaks import measure_peaks
+from netkiln.profiling.stages import time_stages
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.samples import Sample, SampleSource, open_samples, seeded_samples
 

@@ -1,10 +1,10 @@
 """`profile_cuda`: the cuda engine's time, eager beside replayed."""
 
-from netkiln.analysis.profile_cuda import CudaProfile, time_engine, time_layers
 from netkiln.api.profile import profiled_inputs
+from netkiln.compress.fp16 import is_fp16, repair_fp16
 from netkiln.model import Model
 from netkiln.passes.seed import SEEDED, seed_missing
-from netkiln.precision.fp16 import is_fp16, repair_fp16
+from netkiln.profiling.cuda import CudaProfile, time_engine, time_layers
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.samples import SampleSource
 

@@ -7,20 +7,20 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from netkiln.analysis.agreement import FEWEST_ASKED, Agreement, Precision, measure_agreement
-from netkiln.analysis.agreement.confidence import all_hold
-from netkiln.analysis.health import require_healthy
 from netkiln.api.calibration import HELD_OUT_EVERY, calibration_samples, hold_out, warn_if_few
 from netkiln.api.compile import compile, require_compilable, require_model
 from netkiln.api.evaluate import evaluate
+from netkiln.checking.agreement import FEWEST_ASKED, Agreement, Precision, measure_agreement
+from netkiln.checking.agreement.confidence import all_hold
+from netkiln.compress.fp16 import Repair, is_fp16, repair_fp16, widen
+from netkiln.compress.int8 import Quantizer, Summary, meet_score, summarise
 from netkiln.data.datasets import Dataset, open_dataset
 from netkiln.errors import NetkilnError, NetkilnWarning, UsageError, warn
 from netkiln.files import StrPath
+from netkiln.inspection.health import require_healthy
 from netkiln.model import Model
 from netkiln.model.card import Calibration, Quantization, Rescale, validation_problems
 from netkiln.passes.integer import is_quantized
-from netkiln.precision.fp16 import Repair, is_fp16, repair_fp16, widen
-from netkiln.precision.int8 import Quantizer, Summary, meet_score, summarise
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.conventions import task_of
 from netkiln.tasks.samples import Sample, SampleSource

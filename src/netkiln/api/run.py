@@ -8,9 +8,6 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from netkiln.analysis.run import Result, run_sources
-from netkiln.analysis.run_files import ResultFiles, is_result
-from netkiln.analysis.run_predict import Predictor
 from netkiln.api.engine_for import engine_for, model_of
 from netkiln.api.limits import warn_of_unused_limits
 from netkiln.data.sources import Frame, find_sources
@@ -20,6 +17,9 @@ from netkiln.files import StrPath
 from netkiln.model import Model
 from netkiln.passes.sampling import with_dropout_masks
 from netkiln.progress import Progress, no_progress
+from netkiln.running.files import ResultFiles, is_result
+from netkiln.running.pipeline import Result, run_sources
+from netkiln.running.predict import Predictor
 from netkiln.tasks.conventions import preprocessing_of, task_of
 from netkiln.tasks.decode import limits_for
 from netkiln.tasks.draw import class_shares, palette

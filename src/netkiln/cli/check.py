@@ -13,7 +13,7 @@ from netkiln.errors import UsageError
 from netkiln.report.text import shell_line
 
 if TYPE_CHECKING:
-    from netkiln.analysis.check.results import CheckReport
+    from netkiln.checking.results import CheckReport
     from netkiln.model import Model
 
 
@@ -89,7 +89,7 @@ def _load_reference(options: ModelOptions, subject: "Model", images: Path | None
 
 def _with_real_command(report: "CheckReport", original: ModelOptions, images: Path | None) -> "CheckReport":
     """Puts the user's own files and options into the cure, so that it can be run as it is printed."""
-    from netkiln.analysis.check.causes import MODEL, PHOTOS
+    from netkiln.checking.causes import MODEL, PHOTOS
 
     if not (failure := report.first_failure) or not failure.command:
         return report

@@ -70,7 +70,7 @@ def profile(
         require_replaceable([trace], job, force=page.force)
     model = source.load(need_weights=False, images=images)
     if engine == "torch":
-        from netkiln.analysis.profile_training import profile_training
+        from netkiln.profiling.training import profile_training
 
         with progress_bar() as progress:
             passes = profile_training(model, batch=batch, iterations=iterations, threads=threads, progress=progress)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from itertools import compress
 
-from netkiln.analysis.check.results import CheckReport, LayerCheck
+from netkiln.checking.results import CheckReport, LayerCheck
 from netkiln.report.terminal import print_table, say
 
 VERDICT_STYLES = {True: "bold green", False: "bold red", None: "bold yellow"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from netkiln.analysis.audit import Audit, ClassStatistics
+from netkiln.auditing.audit import Audit, ClassStatistics
 from netkiln.report.terminal import print_table, say
 
 COUNTED = {"classify": "Images", "segment": "Pixels", "detect": "Boxes"}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from netkiln.analysis.evaluate import Evaluation
+from netkiln.evaluation.scoring import Evaluation
 from netkiln.model.card import Task
 from netkiln.report.data import COUNTED
 from netkiln.report.terminal import print_table, say

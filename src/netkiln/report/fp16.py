@@ -2,7 +2,7 @@
 
 import math
 
-from netkiln.precision.fp16 import Repair
+from netkiln.compress.fp16 import Repair
 from netkiln.report.terminal import print_table, say
 
 

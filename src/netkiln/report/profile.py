@@ -2,7 +2,7 @@
 
 from rich.filesize import decimal
 
-from netkiln.analysis.profile import LayerProfile, Profile
+from netkiln.profiling.layers import LayerProfile, Profile
 from netkiln.report.terminal import print_table, say
 
 HEADINGS = (">#", "Layers", "Kernel", ">MFLOPs", ">Bytes", ">ms", ">Time", ">GFLOP/s", ">Of peak", ">GB/s", ">Arena")

@@ -2,7 +2,7 @@
 
 from rich.filesize import decimal
 
-from netkiln.analysis.profile_cuda import CudaProfile, CudaTimes
+from netkiln.profiling.cuda import CudaProfile, CudaTimes
 from netkiln.report.terminal import print_table, say
 
 _STAGES = {

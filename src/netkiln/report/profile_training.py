@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from netkiln.report.terminal import print_table, say
 
 if TYPE_CHECKING:
-    from netkiln.analysis.profile_training import TrainingProfile
+    from netkiln.profiling.training import TrainingProfile
 
 
 def print_training_profile(result: "TrainingProfile") -> None:

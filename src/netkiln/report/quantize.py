@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from netkiln.api.quantize import Accuracy, QuantizeReport
-from netkiln.precision.int8 import Summary
+from netkiln.compress.int8 import Summary
 from netkiln.report.check import VERDICT_STYLES
 from netkiln.report.fp16 import print_repair
 from netkiln.report.terminal import plain, say

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from netkiln.analysis.run import Result
 from netkiln.model.graph import Array
 from netkiln.report.text import error_text, printable
+from netkiln.running.pipeline import Result
 from netkiln.tasks.draw import short_label
 
 _SHARES_SHOWN = 6

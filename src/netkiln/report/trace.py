@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from netkiln import __version__
-from netkiln.analysis.profile import Profile
 from netkiln.files import StrPath
 from netkiln.jobs import Job, blank_stamp, write_outputs
+from netkiln.profiling.layers import Profile
 from netkiln.report.terminal import plain
 
 _TRACKS = ("stages", "layers", "steps")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from netkiln.analysis.audit import Audit
+from netkiln.auditing.audit import Audit
 from netkiln.errors import UsageError
 from netkiln.model.graph import Array
 from netkiln.model.recipe import Loss

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from netkiln.analysis.parameters import parameters_of, real_values
 from netkiln.errors import NetkilnError, NetkilnWarning
+from netkiln.inspection.parameters import parameters_of, real_values
 from netkiln.model import Model
 from netkiln.model.graph import name_of, shape_of
 from netkiln.model.recipe import Augmentation, LayerRule, Loss, Optimizer, Recipe, Schedule, literal

@@ -13,8 +13,8 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs, PartialState
 from accelerate.state import AcceleratorState
 
-from netkiln.analysis.cost import flops
 from netkiln.errors import UsageError
+from netkiln.inspection.cost import flops
 from netkiln.model import Model
 from netkiln.model.graph import shape_of
 from netkiln.passes.integer import is_quantized

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.analysis.parameters import LINEAR
 from netkiln.data.datasets import Classes
 from netkiln.errors import UnsupportedError
+from netkiln.inspection.parameters import LINEAR
 from netkiln.model import Model
 from netkiln.model.graph import (
     MISSING,

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from netkiln.analysis.audit import Audit, audit_dataset
+from netkiln.auditing.audit import Audit, audit_dataset
 from netkiln.data.datasets import Dataset, Finding, Sample
 from netkiln.data.datasets.splits import narrowed, select
 from netkiln.errors import DataError

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import psutil
 import torch
 
-from netkiln.analysis.parameters import stored_form
+from netkiln.inspection.parameters import stored_form
 from netkiln.model import Model
 from netkiln.model.graph import shape_of
 from netkiln.model.recipe import Recipe

@@ -10,10 +10,10 @@ import numpy as np
 from accelerate import Accelerator
 from rich.filesize import decimal
 
-from netkiln.analysis.parameters import LINEAR
 from netkiln.data.datasets import Truth
 from netkiln.engines.torch import TorchNetwork, Weight
 from netkiln.errors import TrainingError, UsageError
+from netkiln.inspection.parameters import LINEAR
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import name_of
 from netkiln.model.recipe import LENGTHS, Recipe

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import torch
 
-from netkiln.analysis.evaluate import AP_BOXES, AP_SCORE, Exam, spread, take_exam
 from netkiln.data.datasets import Dataset, Finding, Sample, Truth
 from netkiln.data.masks import IGNORE
 from netkiln.data.photo import Photo
 from netkiln.engines.base import Engine
 from netkiln.engines.torch import TorchNetwork
 from netkiln.engines.torch.precision import full_float32
+from netkiln.evaluation.scoring import AP_BOXES, AP_SCORE, Exam, spread, take_exam
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute
 from netkiln.progress import Progress

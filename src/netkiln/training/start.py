@@ -5,8 +5,8 @@ import json
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.analysis.parameters import LINEAR, parameters_of, real_values
 from netkiln.errors import ModelError
+from netkiln.inspection.parameters import LINEAR, parameters_of, real_values
 from netkiln.model import Model
 from netkiln.model.graph import MISSING, Array, constant_of, dtype_of, input_of, name_of, shape_of
 from netkiln.passes.seed import SEEDED, seed_missing

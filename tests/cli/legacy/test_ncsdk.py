@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import netkiln
+from netkiln.compress.fp16 import is_fp16
 from netkiln.model import GraphBuilder
-from netkiln.precision.fp16 import is_fp16
 
 from support import assert_close
 from support.tensorflow import tf  # noqa: F401
@@ -106,6 +106,6 @@ def test_the_reported_checkpoint_line(cli, tf):  # noqa: F811
 
 
 def test_a_layer_too_short_to_time_has_a_row(cli, monkeypatch):
-    monkeypatch.setattr("netkiln.analysis.profile._RESOLUTION_MS", 1e9)
+    monkeypatch.setattr("netkiln.profiling.layers._RESOLUTION_MS", 1e9)
     result = cli("mvNCProfile", "net.onnx")
     assert result.code == 0 and re.search(r"c/Relu +0\.0 +0\.0 ", result.out)

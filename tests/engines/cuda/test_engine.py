@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import netkiln
+from netkiln.compress.fp16 import repair_fp16
 from netkiln.engines.cuda import CudaEngine, answers, graphs
 from netkiln.engines.cuda.pixels import preprocessor
 from netkiln.errors import ModelError, NetkilnWarning, UsageError
 from netkiln.model import Decoding, Preprocessing
-from netkiln.precision.fp16 import repair_fp16
 from netkiln.tasks.decode import limits_for
 from netkiln.tasks.placement import place
 from netkiln.tasks.preprocess import preprocess

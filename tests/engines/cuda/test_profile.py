@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from netkiln.analysis.profile_cuda import CudaProfile, CudaTimes
+from netkiln.profiling.cuda import CudaProfile, CudaTimes
 from netkiln.report.profile_cuda import explanation, table
 
 from support import toys

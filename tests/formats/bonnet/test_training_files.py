@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import netkiln
-from netkiln.analysis.audit import audit_dataset
+from netkiln.auditing.audit import audit_dataset
 from netkiln.formats.bonnet import read_training
 from netkiln.formats.options import ReadOptions
 from netkiln.formats.training import TrainingRequest

@@ -2,8 +2,8 @@
 
 import pytest
 
-from netkiln.analysis.statistics import measure_statistics
 from netkiln.formats import caffe
+from netkiln.inspection.statistics import measure_statistics
 from netkiln.passes.sampling import can_sample
 from netkiln.tasks.samples import open_samples
 

@@ -3,10 +3,10 @@ import dataclasses
 import onnx_ir as ir
 import pytest
 
-from netkiln.analysis.statistics import measure_statistics
 from netkiln.api.load import load
 from netkiln.errors import OutputError, UnsupportedError, UsageError
 from netkiln.formats import caffe
+from netkiln.inspection.statistics import measure_statistics
 from netkiln.model.graph import constant_of
 from netkiln.passes import simplify
 from netkiln.tasks.samples import open_samples

@@ -7,10 +7,10 @@ from formats.darknet import torch_darknet
 from formats.darknet.darknet_files import image, opencv_outputs, outputs, read
 
 import netkiln
-from netkiln.analysis.cost import flops
 from netkiln.api.evaluate import evaluate
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats import darknet
+from netkiln.inspection.cost import flops
 
 from support import assert_close, shared
 

@@ -9,8 +9,6 @@ import cv2
 import numpy as np
 from typer import Exit
 
-from netkiln.analysis.run import Result
-from netkiln.analysis.run_files import save_picture
 from netkiln.api.compile import compile
 from netkiln.api.evaluate import evaluate
 from netkiln.api.load import load
@@ -26,6 +24,8 @@ from netkiln.model.graph import Array, name_of
 from netkiln.report.eval import print_evaluation
 from netkiln.report.run import print_results
 from netkiln.report.terminal import say, waiting
+from netkiln.running.files import save_picture
+from netkiln.running.pipeline import Result
 from netkiln.tasks.conventions import image_size_of, task_of
 from netkiln.tasks.draw import palette
 from netkiln.tasks.layouts import layout_of

@@ -108,8 +108,8 @@ def _time(words: list[str]) -> None:
     given = parse("caffe time", "", _TIME, words)
     if (phase := given.get("-phase", "TRAIN")) not in ("TRAIN", "TEST"):
         raise UsageError(f"caffe time -phase cannot be {phase}", "It is TRAIN or TEST.")
-    from netkiln.analysis.profile_training import profile_training
     from netkiln.formats.caffe.reader import network_file
+    from netkiln.profiling.training import profile_training
     from netkiln.report.terminal import progress_bar, say
 
     file, iterations = network_file(given["-model"]), given.get("-iterations", _USUAL_ITERATIONS)

@@ -14,7 +14,6 @@ from typing import TypeVar
 
 from typer import Exit
 
-from netkiln.analysis.run_files import encode_picture
 from netkiln.api.origin import named_origin
 from netkiln.api.run import following, run
 from netkiln.cli.legacy.darknet_project import MOST_BOXES, Project
@@ -26,6 +25,7 @@ from netkiln.formats.darknet import Section
 from netkiln.jobs import Job, objection, replacing, require_replaceable
 from netkiln.model.graph import Array
 from netkiln.report.text import error_text, printable
+from netkiln.running.files import encode_picture
 from netkiln.tasks.draw import draw, palette
 from netkiln.tasks.layouts import layout_of
 from netkiln.tasks.results import Box, Prediction

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from netkiln.analysis.anchors import boxes_in, fit_anchors
-from netkiln.analysis.evaluate import AP_SCORE
 from netkiln.api.evaluate import evaluate
 from netkiln.api.origin import named_origin
+from netkiln.auditing.anchors import boxes_in, fit_anchors
 from netkiln.cli.legacy.command import Command
 from netkiln.cli.legacy.darknet_project import MOST_BOXES, Project
 from netkiln.cli.legacy.flags import Arguments, note
@@ -18,6 +17,7 @@ from netkiln.data.datasets import Finding, Truth, open_dataset
 from netkiln.data.images import find_images, read_photo
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, UnsupportedError, warn
+from netkiln.evaluation.scoring import AP_SCORE
 from netkiln.jobs import Job, replacing, require_replaceable
 from netkiln.model.graph import Array
 from netkiln.passes.size import size_text

@@ -5,14 +5,14 @@ from pathlib import Path
 import numpy as np
 from typer import Exit
 
-from netkiln.analysis.agreement import Precision
-from netkiln.analysis.check.figures import ErrorTally
-from netkiln.analysis.check.results import NCSDK_LIMITS, Errors
 from netkiln.api.check import check as check_model
 from netkiln.api.check_subjects import at_precision
 from netkiln.api.compile import compile
 from netkiln.api.profile import profile as profile_model
 from netkiln.api.quantize import precision_of, quantize
+from netkiln.checking.agreement import Precision
+from netkiln.checking.figures import ErrorTally
+from netkiln.checking.results import NCSDK_LIMITS, Errors
 from netkiln.cli.legacy.flags import note
 from netkiln.cli.page_options import PageOptions
 from netkiln.model import Model, Preprocessing

@@ -2,7 +2,7 @@
 
 from rich.filesize import decimal
 
-from netkiln.analysis.profile_arena import ArenaUse
+from netkiln.profiling.arena import ArenaUse
 from netkiln.report.html.blocks import Section, Tone
 from netkiln.report.html.charts import Columns, linear_scale, rectangle, spell_bytes
 

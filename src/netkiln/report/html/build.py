@@ -2,8 +2,8 @@
 
 from rich.filesize import decimal
 
-from netkiln.analysis.profile_arena import arena_use
 from netkiln.api.build import BuildReport
+from netkiln.profiling.arena import arena_use
 from netkiln.report.build import ENTRIES, verdict
 from netkiln.report.html.arena import arena_section
 from netkiln.report.html.blocks import Bar, Bars, Facts, Page, Section, Table, Tone

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from netkiln.analysis.agreement import Agreement
-from netkiln.analysis.check.results import CheckReport, LayerCheck, Status
-from netkiln.analysis.health import FP16_LARGEST, FP16_SMALLEST_NORMAL
+from netkiln.checking.agreement import Agreement
+from netkiln.checking.results import CheckReport, LayerCheck, Status
 from netkiln.data.images import read_image
+from netkiln.inspection.health import FP16_LARGEST, FP16_SMALLEST_NORMAL
 from netkiln.model import Model
 from netkiln.report.check import verdict
 from netkiln.report.html.blocks import Chart, Figure, Gallery, Multiples, Notes, Page, Section, Shape, Table, Tone

@@ -2,7 +2,7 @@
 
 import math
 
-from netkiln.analysis.check.results import Clipping
+from netkiln.checking.results import Clipping
 from netkiln.report.html.blocks import Chart
 from netkiln.report.html.charts import grid, line, log_scale, rectangle, text
 from netkiln.report.text import shortened

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from netkiln.analysis.audit import Audit
-from netkiln.analysis.evaluate import spread
+from netkiln.auditing.audit import Audit
 from netkiln.data.datasets import Classes, Dataset, Finding, Truth
+from netkiln.evaluation.scoring import spread
 from netkiln.model.graph import Array
 from netkiln.report.data import COUNTED, class_table, description, verdict
 from netkiln.report.html.blocks import Bar, Bars, Block, Figure, Gallery, Page, Picture, Section, Table, Tone

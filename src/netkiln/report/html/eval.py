@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from netkiln.analysis.evaluate import Evaluation
+from netkiln.evaluation.scoring import Evaluation
 from netkiln.report.data import COUNTED
 from netkiln.report.eval import NAMES, class_table, description, fraction, trial_table
 from netkiln.report.html.blocks import Bar, Bars, Figure, Gallery, Page, Section, Table

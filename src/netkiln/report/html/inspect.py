@@ -2,8 +2,8 @@
 
 from rich.filesize import decimal
 
-from netkiln.analysis.health import FP16_LARGEST, grouped, summary
 from netkiln.api.inspect import Inspection
+from netkiln.inspection.health import FP16_LARGEST, grouped, summary
 from netkiln.report.html.blocks import Facts, Notes, Page, Section, Table, Tone
 from netkiln.report.html.charts import Columns, bar_chart, log_scale, spell_bytes
 from netkiln.report.inspect import HEADINGS, HEALTHY, layer_cells, spell_shape

@@ -2,7 +2,7 @@
 
 from rich.filesize import decimal
 
-from netkiln.analysis.profile import Profile
+from netkiln.profiling.layers import Profile
 from netkiln.report.html.arena import arena_section
 from netkiln.report.html.blocks import Bar, Bars, Chart, Facts, Notes, Page, Section, Table, Tone
 from netkiln.report.html.charts import Columns, bar_chart, linear_scale

@@ -1,6 +1,6 @@
 """The page of `profile --engine cuda`."""
 
-from netkiln.analysis.profile_cuda import CudaProfile
+from netkiln.profiling.cuda import CudaProfile
 from netkiln.report.html.blocks import Page, Section, Table
 from netkiln.report.html.charts import bar_chart
 from netkiln.report.profile_cuda import explanation, table, verdict

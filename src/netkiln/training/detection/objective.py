@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from netkiln.analysis.anchors import Boxes, box_warnings, boxes_in, with_fitted_anchors
+from netkiln.auditing.anchors import Boxes, box_warnings, boxes_in, with_fitted_anchors
 from netkiln.errors import DataError, warn
 from netkiln.formats.darknet.heads import trained_heads
 from netkiln.formats.darknet.source import already_reported, sections_of

@@ -1,1 +1,0 @@
-"""Questions about a Model: its cost, health, correctness, speed and accuracy."""

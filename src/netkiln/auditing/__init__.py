@@ -1,0 +1,1 @@
+"""The statistics and faults of a data set."""

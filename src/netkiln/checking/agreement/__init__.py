@@ -1,0 +1,198 @@
+"""Whether two engines give the same answers in the task's own terms, with scores that are close."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from netkiln.checking.agreement.answers import ANSWERS, Answers, Compared, Measure
+from netkiln.checking.agreement.confidence import Distance, all_hold
+from netkiln.checking.agreement.raw import RawOutputs
+from netkiln.checking.ties import has_jumps
+from netkiln.engines.base import Engine
+from netkiln.errors import NetkilnError
+from netkiln.model import Model
+from netkiln.model.graph import Array
+from netkiln.progress import Progress, no_progress
+from netkiln.tasks.conventions import task_of
+from netkiln.tasks.decode import decode
+from netkiln.tasks.layouts import layout_of
+from netkiln.tasks.results import Prediction
+from netkiln.tasks.samples import Sample
+
+Precision = Literal["fp32", "fp16", "int8"]
+
+# How far a tensor may be from its reference, as a fraction of the reference's largest value. INT8 must be exact.
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
+
+# How far the scores' spread must stand above their error, for every task. 12 dB is an error of a quarter.
+_LEAST_DB = {"fp32": 50.0, "fp16": 30.0, "int8": 12.0}
+# Fewer than this settle only clear cases, so it is the least that is asked for.
+FEWEST_ASKED = 4
+_WORST_KEPT = 4
+_WORDS = {"top1": "the same top-1 class", "pixels": "equal pixels", "boxes": "matched boxes"}
+
+
+@dataclass(frozen=True)
+class SampleAgreement:
+    name: str
+    path: Path | None
+    index: int
+    value: float
+    # The subject's answer and the reference's, as in `Compared`. None where the network has no task.
+    answers: tuple[Prediction | None, Prediction | None] | None = field(
+        default=None, repr=False, compare=False, metadata={"json": False}
+    )
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The share of equal top-1 classes, equal pixels or matched boxes, and the signal-to-noise ratio of their scores.
+
+    Where there is no task, or no box to match, both are the ratio of the worst `part` of the outputs.
+    """
+
+    measure: Measure
+    value: float
+    threshold: float
+    scores_db: float
+    scores_threshold: float
+    # None where the samples are too few to tell. About `samples_needed` would.
+    passed: bool | None
+    samples: int
+    samples_needed: int | None
+    part: str | None
+    # The samples that agree least, the worst first.
+    worst: tuple[SampleAgreement, ...]
+
+    def __str__(self) -> str:
+        ratio = f"{self.scores_db:.1f} dB (needs {self.scores_threshold:.0f})"
+        if self.measure == "snr_db":
+            return f"signal-to-noise ratio of the worst output, {self.part}: {ratio}"
+        share = f"{_WORDS[self.measure]}: {self.value:.2%} (needs {self.threshold:.2%})"
+        return f"{share}; signal-to-noise ratio of the scores: {ratio}"
+
+
+def measure_agreement(
+    subject_engine: Engine,
+    reference_engine: Engine,
+    samples: Sequence[Sample],
+    precision: str,
+    *,
+    progress: Progress = no_progress,
+) -> Agreement:
+    """Runs both engines on every sample. `precision` is the subject's, and sets the thresholds."""
+    tally = AgreementTally(subject_engine.model, reference_engine.model, precision)
+    for index, sample in enumerate(samples):
+        tally.add(sample, subject_engine(*sample.inputs), reference_engine(*sample.inputs))
+        progress("Comparing answers", index + 1, len(samples))
+    return tally.result()
+
+
+class AgreementTally:
+    """`measure_agreement`, for a caller who has the outputs already."""
+
+    def __init__(self, subject: Model, reference: Model, precision: str) -> None:
+        model = reference if task_of(reference) else subject
+        self._answers, self._raw = _answers_of(model, precision), RawOutputs(reference)
+        self._least_db = _LEAST_DB["int8" if has_jumps(reference) else precision]
+        self._same, self._total = 0.0, 0
+        self._errors: list[float] = []
+        self._spreads: list[float] = []
+        self._samples, self._finite = 0, True
+        self._seen: set[int] = set()
+        self._worst: dict[bool, list[tuple[tuple[float, ...], SampleAgreement]]] = {True: [], False: []}
+
+    def add(self, sample: Sample, actual: Sequence[Array], expected: Sequence[Array]) -> None:
+        # A copy of an earlier sample is no new evidence.
+        if (key := fingerprint(sample)) not in self._seen:
+            self._seen.add(key)
+            self._add_new(sample, actual, expected)
+        self._samples += 1
+
+    def result(self) -> Agreement:
+        measure: Measure = "snr_db"
+        if self._answers and self._total:
+            distance, part = Distance.of(self._errors, self._spreads), None
+            measure, value = self._answers.measure, self._same / self._total
+            threshold, are_same = self._answers.judge(self._same, self._total)
+        else:
+            distance, part = self._raw.worst()
+            value, threshold, are_same = (
+                _in_decibels(distance.value if self._finite else math.inf),
+                self._least_db,
+                True,
+            )
+        limit = math.pow(10, -self._least_db / 20)
+        passed = all_hold(self._finite, are_same, distance.is_within(limit))
+        # Images that showed nothing will be as common among further ones.
+        needed = math.ceil(distance.images_needed(limit) * len(self._seen) / max(distance.images, 1))
+        return Agreement(
+            measure=measure,
+            value=value,
+            threshold=threshold,
+            scores_db=_in_decibels(distance.value if self._finite else math.inf),
+            scores_threshold=self._least_db,
+            passed=passed,
+            samples=self._samples,
+            samples_needed=max(needed, 2 * len(self._seen), FEWEST_ASKED) if passed is None else None,
+            part=part,
+            worst=tuple(entry for _, entry in self._worst[measure == "snr_db"]),
+        )
+
+    def is_among_worst(self, index: int) -> bool:
+        """Whether the sample that was added at this place is one of those that agree least so far."""
+        return any(entry.index == index for _, entry in self._worst[not self._total])
+
+    def _add_new(self, sample: Sample, actual: Sequence[Array], expected: Sequence[Array]) -> None:
+        finite = [all(np.isfinite(array).all() for array in side) for side in (actual, expected)]
+        self._finite &= all(finite)
+        snr = _in_decibels(self._raw.add(actual, expected) if all(finite) else math.inf)
+        found = None
+        if self._answers and all(finite):
+            found = self._answers.compare(actual, expected, sample.placement)
+        elif self._answers:
+            ours = decode(self._answers.model, actual, sample.placement) if finite[0] else None
+            theirs = decode(self._answers.model, expected, sample.placement) if finite[1] else None
+            found = Compared((ours, theirs), 0, 1, 0, 0)
+        if found:
+            self._same, self._total = self._same + found.same, self._total + found.total
+            self._errors.append(found.error)
+            self._spreads.append(found.spread)
+            self._remember(sample, (found.same / found.total if found.total else 1.0, snr), found, by_snr=False)
+        self._remember(sample, (snr,), found, by_snr=True)
+
+    def _remember(self, sample: Sample, rank: tuple[float, ...], found: Compared | None, *, by_snr: bool) -> None:
+        """`rank` is the sample's agreement, and then what breaks a tie."""
+        entry = (
+            rank,
+            SampleAgreement(sample.name, sample.path, self._samples, rank[0], found.answers if found else None),
+        )
+        self._worst[by_snr] = heapq.nsmallest(_WORST_KEPT, [*self._worst[by_snr], entry], key=lambda pair: pair[0])
+
+
+def fingerprint(sample: Sample) -> int:
+    """The same for samples with the same inputs."""
+    return hash(tuple(array.tobytes() for array in sample.inputs))
+
+
+def decibels(signal: float, noise: float) -> float:
+    """The ratio of two energies. No noise is infinitely good, and NaN infinitely bad."""
+    if noise == 0:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal > 0 and math.isfinite(signal + noise) else -math.inf
+
+
+def _in_decibels(distance: float) -> float:
+    return 2 * decibels(1, distance)
+
+
+def _answers_of(model: Model, precision: str) -> Answers | None:
+    try:
+        return ANSWERS[type(layout_of(model))](model, precision)
+    except NetkilnError:
+        return None

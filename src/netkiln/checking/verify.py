@@ -1,0 +1,162 @@
+"""Compares a compiled network's outputs with its reference's. `check` does the same for every layer."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from netkiln.checking.agreement import TOLERANCES, Precision
+from netkiln.checking.rounding import RoundingTally, relative_error
+from netkiln.checking.ties import near_ties, outputs_on_same_indices
+from netkiln.engines.base import Engine
+from netkiln.engines.integer import IntegerEngine
+from netkiln.model.graph import Array, dtype_of, name_of
+from netkiln.progress import Progress, no_progress
+from netkiln.tasks.samples import Sample
+
+Runner = Callable[[list[Array]], list[Array]]
+# The outputs that a sample must give, and the error of each tensor that was compared.
+_Compared = tuple[list[Array], dict[str, float]]
+
+# Two sound FP16 engines round in different places, and drift this far apart by the outputs.
+_FP16_DRIFT = 0.1
+
+
+@dataclass(frozen=True)
+class Verification:
+    # The largest difference, over the largest value of the same tensor. Infinite where either side gave NaN.
+    error: float
+    tolerance: float
+    worst_sample: str
+    worst_output: str
+    # For the folder's `make test`: a sample's inputs and then the outputs that it must give, and how closely.
+    test_vector: list[Array] = field(repr=False, metadata={"json": False})
+    test_tolerance: float = field(repr=False, metadata={"json": False})
+    # Where float64 had to decide, the reference's own distance from it. `error` is then a distance from float64 too.
+    reference_error: float | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def tolerance_for(reference: Engine, precision: Precision) -> float:
+    """INT8 is exact, unless some layers were kept in float."""
+    if not isinstance(reference, IntegerEngine):
+        return TOLERANCES[precision]
+    computing = (node for node in reference.integer.graph if node.op_type != "DequantizeLinear")
+    return TOLERANCES["fp32"] * any(dtype_of(node.outputs[0]).kind == "f" for node in computing)
+
+
+def verify(
+    engine: Engine,
+    reference: Engine,
+    samples: Sequence[Sample],
+    precision: Precision,
+    original: Runner | None = None,
+    progress: Progress = no_progress,
+) -> Verification:
+    """`original` runs the file that an FP32 model came from, and then stands in for `reference`."""
+    tolerance, worst = tolerance_for(reference, precision), (0.0, "", "")
+    vector: list[Array] = []
+    beyond: list[Sample] = []
+    for index, sample in enumerate(samples):
+        progress("Checking", index, len(samples))
+        if precision == "fp16":
+            expected, errors = _step_by_step(engine, reference, sample.inputs)
+        else:
+            expected, errors = _at_outputs(engine, reference, sample.inputs, tolerance, original)
+        worst = max(worst, *((error, sample.name, name) for name, error in errors.items()))
+        vector = vector or [*sample.inputs, *expected]
+        beyond += [sample] * (max(errors.values()) > tolerance)
+    if beyond and precision == "fp32" and math.isfinite(worst[0]):
+        decided = _against_float64(engine, reference, beyond, original)
+        if decided and (decided.passed or decided.tolerance > tolerance):
+            return decided
+    return Verification(worst[0], tolerance, worst[1], worst[2], vector, tolerance)
+
+
+def vector_without_running(reference: Engine, sample: Sample, precision: Precision) -> tuple[list[Array], float]:
+    """A test vector and its tolerance, for code that only the device can run."""
+    tolerance = _FP16_DRIFT if precision == "fp16" else tolerance_for(reference, precision)
+    decided = _against_float64(reference, reference, [sample], None) if precision == "fp32" else None
+    if decided and decided.test_tolerance > tolerance:
+        return decided.test_vector, decided.test_tolerance
+    return [*sample.inputs, *reference(*sample.inputs)], tolerance
+
+
+def _against_float64(
+    engine: Engine, reference: Engine, samples: Sequence[Sample], original: Runner | None
+) -> Verification | None:
+    """All three run on the engine's indices. None where one of those is no near-tie, or the graph is not the file's."""
+    tally, names = RoundingTally(reference.model), list(reference.model.output_shapes)
+    worst_samples: dict[str, str] = {}
+    vector: list[Array] = []
+    for sample in samples:
+        given = dict(zip(reference.model.input_shapes, sample.inputs, strict=True))
+        chosen = {name: array for name, array in engine.trace(*sample.inputs) if name in tally.choosers}
+        trace = reference.trace(*sample.inputs, replace=chosen)
+        expected = given | {name: array for name, array in trace if name in tally.watched or name in chosen}
+        actual, before = dict(zip(names, engine(*sample.inputs), strict=True)), dict(tally.subject)
+        exact = expected | chosen | tally.add(sample.inputs, actual, expected | chosen)
+        worst_samples |= {name: sample.name for name, error in tally.subject.items() if error != before.get(name)}
+        for name, indices in chosen.items():
+            node = tally.choosers[name]
+            source = name_of(node.inputs[0])
+            tied = near_ties(node, exact[source], indices, expected[name], tally.limit(source))
+            if ((indices != expected[name]) & ~tied).any():
+                return None
+        pairs = zip(names, original(sample.inputs), reference(*sample.inputs), strict=True) if original else ()
+        if any(relative_error(ours, theirs) > tally.limit(name) for name, theirs, ours in pairs):
+            return None
+        vector = vector or [*sample.inputs, *(exact[name] for name in names)]
+    name = max(names, key=lambda name: tally.subject[name] / tally.limit(name))
+    widest = max(map(tally.limit, names))
+    where = worst_samples.get(name, samples[0].name)
+    return Verification(tally.subject[name], tally.limit(name), where, name, vector, widest, tally.reference[name])
+
+
+def _at_outputs(
+    engine: Engine, reference: Engine, inputs: list[Array], tolerance: float, original: Runner | None
+) -> _Compared:
+    actual = engine(*inputs)
+
+    def compared(expected: list[Array]) -> _Compared:
+        return expected, dict(zip(engine.model.output_shapes, map(relative_error, actual, expected), strict=False))
+
+    found = compared(original(inputs) if original else reference(*inputs))
+    if tolerance == 0 or max(found[1].values()) <= tolerance:
+        return found
+    if isinstance(reference, IntegerEngine):
+        return compared(_outputs_on_same_roundings(engine, reference, inputs))
+    # The loaded graph, layer by layer, settles ties and has an exact sigmoid. It must first be shown to equal the file.
+    if max(map(relative_error, reference(*inputs), found[0])) > tolerance:
+        return found
+    return compared(outputs_on_same_indices(engine, reference, inputs, tolerance))
+
+
+def _outputs_on_same_roundings(engine: Engine, reference: IntegerEngine, inputs: list[Array]) -> list[Array]:
+    """A float layer's last bit can tip a value into the next integer. There, the reference follows suit."""
+    rounded = {name_of(node.outputs[0]) for node in reference.integer.graph if node.op_type == "QuantizeLinear"}
+    settled = {name: array for name, array in engine.trace(*inputs) if name in rounded}
+    found = {}
+    # An engine reads a replacement only after it has yielded its own tensor, so these can be settled in between.
+    for name, array in reference.trace(*inputs, replace=settled):
+        if name in settled:
+            gaps = np.abs(settled[name].astype(np.int16) - array)
+            is_rare = np.count_nonzero(gaps) <= 1 + array.size // 100
+            settled[name] = settled[name] if gaps.max(initial=0) <= 1 and is_rare else array
+        if name in reference.model.output_shapes:
+            found[name] = array
+    return [found[name] for name in reference.model.output_shapes]
+
+
+def _step_by_step(engine: Engine, reference: Engine, inputs: list[Array]) -> _Compared:
+    """Each step starts from the reference's tensors, so that drift hides no fault and looks like none."""
+    expected = dict(reference.trace(*inputs))
+    pairs = ((name, array) for name, array in engine.trace(*inputs, replace=expected) if name in expected)
+    errors = {name: relative_error(array, expected[name]) for name, array in pairs if array.dtype.kind == "f"}
+    outputs = engine(*inputs)
+    named = zip(engine.model.output_shapes, outputs, strict=False)
+    return outputs, errors | {name: math.inf for name, array in named if not np.isfinite(array).all()}

@@ -1,0 +1,215 @@
+"""The health of a network's weights: what would make it useless, and what will hurt at lower precision."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from netkiln.errors import ModelError, warn
+from netkiln.inspection.parameters import filters_of, parameters_of, real_values, stored_form
+from netkiln.inspection.untrained import looks_drawn
+from netkiln.model import Model
+from netkiln.model.graph import MISSING, Array, attribute, dtype_of, name_of, sole_consumer
+from netkiln.passes.seed import SEEDED
+
+Kind = Literal[
+    "missing",
+    "non-finite",
+    "negative-variance",
+    "untrained",
+    "seeded",
+    "zero-variance",
+    "dead-channels",
+    "fp16-range",
+    "int8-range",
+]
+
+FP16_LARGEST = 65504.0
+FP16_SMALLEST_NORMAL = 2.0**-14
+
+# A channel is dead when its weights are this small beside the layer's largest.
+_DEAD = 1e-8
+# A variance this small is all but lost beside any usual epsilon.
+_NO_VARIANCE = 1e-12
+# Beyond this ratio of widest to median channel, one INT8 scale leaves the median channel under 8 of its 127 levels.
+_UNEVEN = 16
+# The share of layers that must look drawn at random for the network to look untrained.
+_MOSTLY = 0.8
+_LAYERS_NAMED = 5
+
+_ADVICE: dict[Kind, str] = {
+    "missing": "Give the weights with --weights, or seed them with --random-weights.",
+    "non-finite": "Training diverged, or the file is damaged. Use an earlier checkpoint.",
+    "negative-variance": "The file is damaged, or its weights belong to another network.",
+    "untrained": "Use the weights that were saved after training.",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    # None for the network as a whole.
+    layer: str | None
+    kind: Kind
+    # An error stops `build` and `quantize`.
+    severity: Literal["error", "warning"]
+    message: str
+
+
+def findings(model: Model) -> list[Finding]:
+    """Errors first, then warnings; each in the order of the layers."""
+    found = []
+    norms, filled, drawn = [], [], []
+    with np.errstate(all="ignore"):
+        for node in model.graph:
+            if lacks := node.metadata_props.get(MISSING):
+                found.append(Finding(name_of(node), "missing", "error", f"its {lacks} are missing"))
+            elif broken := _non_finite(node):
+                found.append(broken)
+            else:
+                filters = filters_of(node)
+                found += _fp16_range(node, filters)
+                if filters is not None:
+                    found += _channels(node, filters)
+                    filled.append(bool(filters.any()))
+                    drawn.append(looks_drawn(filters))
+                elif norm := _batch_norm(node):
+                    norms.append(norm)
+        none_has_variance = not any(norm.variance.any() for norm in norms)
+        for norm in norms:
+            found += _variances(norm, none_has_variance)
+    if not any(finding.kind == "untrained" for finding in found):
+        found[:0] = _whole_network(model, filled, [verdict for verdict in drawn if verdict is not None])
+    return sorted(found, key=lambda finding: finding.severity != "error")
+
+
+def require_healthy(model: Model) -> None:
+    """Raises ModelError if any finding is an error, and otherwise warns at most twice.
+
+    It does not warn of ranges: the FP16 repair and INT8's equalising are their cures.
+    """
+    groups = grouped(findings(model))
+    if errors := [group for group in groups if group[0].severity == "error"]:
+        details = [line for group in errors for line in (summary(group), _ADVICE[group[0].kind])]
+        raise ModelError(f"{model.name} cannot be used: {details[0]}", *details[1:])
+    by_kind = {group[0].kind: summary(group) for group in groups}
+    topics: list[list[Kind]] = [["untrained"], ["zero-variance", "dead-channels"]]
+    for kinds in topics:
+        if lines := [by_kind[kind] for kind in kinds if kind in by_kind]:
+            warn(f"{model.name}: " + "\n  ".join(lines))
+
+
+def grouped(found: Sequence[Finding]) -> list[list[Finding]]:
+    """The findings of each kind and severity together, in order of first appearance."""
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for finding in found:
+        groups.setdefault((finding.kind, finding.severity), []).append(finding)
+    return list(groups.values())
+
+
+def summary(group: Sequence[Finding]) -> str:
+    """Findings of one kind in one line: the first in full, then the other layers' names."""
+    first, *others = group
+    line = first.message if first.layer is None else f"layer {first.layer}: {first.message}"
+    if not others:
+        return line
+    names = ", ".join(str(finding.layer) for finding in others[:_LAYERS_NAMED])
+    rest = len(others) - _LAYERS_NAMED
+    return f"{line} (likewise {names}{f' and {rest} more' if rest > 0 else ''})"
+
+
+@dataclass(frozen=True)
+class _BatchNorm:
+    node: ir.Node
+    variance: Array
+    epsilon: float
+    # What each channel is multiplied by.
+    gain: Array
+
+
+def _batch_norm(node: ir.Node | None) -> _BatchNorm | None:
+    if node is None or node.op_type != "BatchNormalization" or MISSING in node.metadata_props:
+        return None
+    scale, variance = real_values(node.inputs[1]), real_values(node.inputs[4])
+    if scale is None or variance is None:
+        return None
+    epsilon = attribute(node, "epsilon", 1e-5)
+    return _BatchNorm(node, variance, epsilon, scale / np.sqrt(variance + epsilon))
+
+
+def _non_finite(node: ir.Node) -> Finding | None:
+    if stored_form(node.outputs[0]) is not None:
+        return None  # The layer that reads the converted constant reports it.
+    learned = parameters_of(node)
+    count = 0
+    for value in node.inputs:
+        values = real_values(value)
+        if values is None or np.isfinite(values).all():
+            continue
+        # Infinity is a fair bound or padding value, and adding minus infinity is how attention is masked.
+        bad = ~np.isfinite(values) if value in learned else np.isnan(values)
+        count += int(np.count_nonzero(bad & (values != -np.inf) if node.op_type == "Add" else bad))
+    message = f"{count:,} of its weights {'is' if count == 1 else 'are'} NaN or infinite"
+    return Finding(name_of(node), "non-finite", "error", message) if count else None
+
+
+def _variances(norm: _BatchNorm, none_has_variance: bool) -> Iterator[Finding]:
+    name, channels = name_of(norm.node), norm.variance.size
+    source = norm.node.inputs[0].producer() if norm.node.inputs[0] else None
+    filters = None if source is None else filters_of(source)
+    # Weight decay can kill a whole branch of a trained network; its variances are then rightly zero.
+    is_dead = not norm.gain.any() or (filters is not None and np.abs(filters).max() < _DEAD)
+    if not norm.variance.any() and (none_has_variance or (channels > 1 and not is_dead)):
+        yield Finding(name, "untrained", "error", "it is untrained: every batch-norm variance is zero")
+    elif count := np.count_nonzero(norm.variance + norm.epsilon <= 0):
+        message = f"variance plus epsilon is not positive in {count} of {channels} channels, so they give NaN"
+        yield Finding(name, "negative-variance", "error", message)
+    elif count := np.count_nonzero(norm.variance < _NO_VARIANCE):
+        yield Finding(name, "zero-variance", "warning", f"zero variance in {count} of {channels} channels")
+
+
+def _channel_ranges(node: ir.Node, filters: Array) -> Array:
+    """Each output channel's largest weight, as it will be once a following batch norm is folded in."""
+    ranges: Array = np.abs(filters).max(axis=1)
+    norm = _batch_norm(sole_consumer(node.outputs[0]))
+    if (
+        norm
+        and norm.gain.shape == ranges.shape
+        and np.isfinite([norm.gain, norm.variance]).all()
+        and norm.variance.any()
+    ):
+        ranges = ranges * np.abs(norm.gain)
+    return ranges
+
+
+def _channels(node: ir.Node, filters: Array) -> Iterator[Finding]:
+    ranges = _channel_ranges(node, filters)
+    live = ranges[ranges > _DEAD * ranges.max()]
+    if dead := ranges.size - live.size:
+        message = f"dead channels, which ignore their input: {dead} of {ranges.size}"
+        yield Finding(name_of(node), "dead-channels", "warning", message)
+    is_quantized = np.issubdtype(dtype_of(stored_form(node.inputs[1])), np.integer)
+    if live.size and not is_quantized and (ratio := live.max() / np.median(live)) > _UNEVEN:
+        message = f"its widest channel has {ratio:,.0f} times the median's range, which hurts INT8 with a shared scale"
+        yield Finding(name_of(node), "int8-range", "warning", message)
+
+
+def _fp16_range(node: ir.Node, filters: Array | None) -> Iterator[Finding]:
+    arrays = [values for value in parameters_of(node) if (values := real_values(value)) is not None]
+    stored = max((np.abs(values).max(initial=0, where=np.isfinite(values)) for values in arrays), default=0)
+    folded = 0 if filters is None else _channel_ranges(node, filters).max()
+    if max(stored, folded) > FP16_LARGEST:
+        when = "" if stored >= folded else " once batch norm is folded in"
+        message = f"a weight reaches {max(stored, folded):,.6g}{when}, past FP16's largest value of 65,504"
+        yield Finding(name_of(node), "fp16-range", "warning", message)
+
+
+def _whole_network(model: Model, filled: list[bool], drawn: list[bool]) -> Iterator[Finding]:
+    if SEEDED in model.graph.metadata_props:
+        yield Finding(None, "seeded", "warning", "it has seeded weights, so its answers mean nothing")
+    elif filled and not any(filled):
+        yield Finding(None, "untrained", "error", "it is untrained: every weight is zero")
+    elif drawn and sum(drawn) >= _MOSTLY * len(drawn):
+        message = f"it looks untrained: the weights of {sum(drawn)} of {len(drawn)} layers look freshly initialised"
+        yield Finding(None, "untrained", "warning", message)

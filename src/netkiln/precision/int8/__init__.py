@@ -1,7 +1,0 @@
-"""INT8: from a float Model and calibration samples to a QDQ Model."""
-
-from netkiln.precision.int8.max_drop import meet_score
-from netkiln.precision.int8.quantizer import Quantizer
-from netkiln.precision.int8.summary import Summary, summarise
-
-__all__ = ["Quantizer", "Summary", "meet_score", "summarise"]

@@ -1,0 +1,1 @@
+"""Answers for photos, video and cameras."""

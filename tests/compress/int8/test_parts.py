@@ -1,0 +1,111 @@
+"""The quantizer's arithmetic, each part against something independent."""
+
+import numpy as np
+import pytest
+
+import netkiln
+from netkiln.compress.int8.clipping import METHODS
+from netkiln.compress.int8.gradients import pass_back
+from netkiln.compress.int8.max_drop import rank
+from netkiln.compress.int8.patches import Patches, positions_of
+from netkiln.compress.int8.quantizer import Harm
+from netkiln.compress.int8.rounding import round_filters
+from netkiln.engines.reference import ReferenceEngine
+from netkiln.model.graph import constant_of
+from netkiln.passes.evaluate import Evaluator
+from netkiln.passes.integer.filters import to_rows
+
+from support.onnx_text import onnx_model, weights
+
+SHAPE = (1, 4, 7, 6)
+CONSTANTS = {"w": weights(4, 4, 3, 2), "half": weights(4, 2, 3, 3), "m": weights(6, 5), "sizes": [1, 4, 9, 13]}
+PRODUCTS = [
+    "y = Conv<pads=[1,0,2,1], strides=[2,1], dilations=[1,2]>(x, w)",
+    "y = ConvTranspose<pads=[1,0,0,1], strides=[2,3], output_padding=[1,1]>(x, w)",
+    "y = MatMul(x, m)",
+]
+
+
+def layer(body):
+    model = netkiln.load(onnx_model(SHAPE, body, **CONSTANTS))
+    return model.graph[0], ReferenceEngine(model)
+
+
+@pytest.mark.parametrize("body", PRODUCTS)
+def test_filters_times_patches_give_the_layers_output(body):
+    (node, engine), x = layer(body), weights(*SHAPE)
+    made = to_rows(node, constant_of(node.inputs[1])) @ Patches(node, np.arange(positions_of(node)))(x)
+    expected = np.moveaxis(engine(x)[0], -1 if node.op_type == "MatMul" else 1, 0)
+    np.testing.assert_allclose(made, expected.reshape(made.shape), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *PRODUCTS,
+        "y = Conv<group=2, strides=[2,2]>(x, half)",
+        "y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x)",
+        "y = AveragePool<kernel_shape=[2,2]>(x)",
+        "y = GlobalAveragePool(x)",
+        'y = Resize<mode="linear">(x, , , sizes)',
+        "y = Resize(x, , , sizes)",
+        "y = Concat<axis=1>(x, x)",
+        "y = Softmax<axis=1>(x)",
+        "y = Mul(x, x)",
+        "y = Tanh(x)",
+    ],
+)
+def test_gradients_predict_the_change_of_the_output(body):
+    (node, engine), x, nudge = layer(body), weights(*SHAPE), 1e-3 * weights(*SHAPE, seed=1)
+    (y,), (moved,) = engine(x), engine(x + nudge)
+    given, (source, output) = weights(*y.shape, seed=2), (node.inputs[0], node.outputs[0])
+    found = pass_back(node, {source: x, output: y}, {output: given}, Evaluator())
+    assert np.sum(found[source] * nudge) == pytest.approx(np.sum(given * (moved - y)), rel=0.02)
+
+
+def correlated(random, length=200, positions=2000):
+    inputs = random.normal(0, 9, (length, 12)) @ random.normal(size=(12, positions)) + random.normal(
+        0, 3, (length, positions)
+    )
+    return (inputs - inputs.mean(axis=1, keepdims=True)).astype(np.float32)[None]
+
+
+@pytest.mark.parametrize("longest", [4608, 100])
+def test_compensated_rounding_beats_plain_rounding(longest, monkeypatch):
+    monkeypatch.setattr("netkiln.compress.int8.rounding._LONGEST", longest)
+    random = np.random.default_rng(0)
+    both, filters = correlated(random, positions=4000), random.uniform(-6, 6, (1, 5, 200))
+    seen, unseen = both[:, :, :2000], both[:, :, 2000:]
+    rounded, _ = round_filters(filters, np.ones((1, 1, 5)), seen, np.zeros((1, 5, 2000), np.float32), -8, 7)
+    assert -8 <= rounded.min() < rounded.max() <= 7
+    assert np.square((rounded - filters) @ unseen).mean() < np.square((np.rint(filters) - filters) @ unseen).mean() / 10
+
+
+def test_an_error_in_the_input_is_made_up_for():
+    random = np.random.default_rng(1)
+    true, filters = correlated(random), random.uniform(-60, 60, (1, 5, 200))
+    shrunk = 0.8 * true
+    missing = (filters @ (true - shrunk)).astype(np.float32)
+    rounded, _ = round_filters(filters, np.ones((1, 1, 5)), shrunk, missing, -127, 127)
+    assert np.square(rounded @ shrunk - filters @ true).mean() < np.square(missing).mean() / 50
+
+
+def test_only_minmax_follows_a_rare_outlier():
+    values = np.random.default_rng(0).laplace(size=2_000_000)
+    values[0] = 50
+    counts, edges = np.histogram(values, 2048)
+    highs = {name: method(counts / counts.sum(), edges)[1] for name, method in METHODS.items()}
+    assert highs["minmax"] == 50
+    assert highs["percentile"] == pytest.approx(np.quantile(values, 0.9999), abs=0.05)
+    assert 7 < highs["kl"] < 20
+
+    def error(high):
+        step = (high - values.min()) / 255
+        return np.square(np.rint(values.clip(max=high) / step) * step - values).mean()
+
+    assert error(highs["mse"]) < 1.05 * min(map(error, (10, 15, 20, 30, 50)))
+
+
+def test_layers_are_ranked_by_the_error_that_each_added_one_removes():
+    harms = [Harm(("a",), 1), Harm(("b",), 4), Harm(("a", "c", "d"), 6), Harm(("b", "e"), 3)]
+    assert rank(harms) == (("b",), ("b", "e"), ("a", "c", "d"))
