@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from netkiln.inspection import statistics
 from netkiln.errors import DataError, ModelError
+from netkiln.inspection import statistics
 from netkiln.inspection.statistics import measure_statistics
 from netkiln.model.graph import constant_of
 from netkiln.tasks.samples import open_samples
