@@ -1,3 +1,5 @@
+import os
+import shutil
 import signal
 from dataclasses import dataclass
 
@@ -10,6 +12,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    """The tests keep compiled C between runs, in a cache that is not the user's."""
+    cache = config.rootpath / ".pytest_cache" / "netkiln"
+    os.environ["NETKILN_CACHE"] = str(cache)
+    if not hasattr(config, "workerinput"):
+        # These record who wrote each file, and the names of temporary folders come round again.
+        shutil.rmtree(cache / "jobs", ignore_errors=True)
 
 
 @dataclass

@@ -16,8 +16,8 @@ from netkiln.compiler.targets import TARGETS
 from netkiln.errors import OutputError
 from netkiln.formats.options import ReadOptions
 
-from support import toys
-from support.compiling import fixed_addresses, make_test, require, run
+from support import require, toys
+from support.compiling import fixed_addresses, make_test, run
 from support.onnx_text import onnx_model, run_onnx, saved, weights
 from support.small_networks import mobile_model, photos, tiny
 

@@ -11,8 +11,8 @@ from netkiln.compiler.lowering.lookups import fit_line
 from netkiln.compiler.rescaling import Rescaling
 from netkiln.compiler.targets import TARGETS
 
-from support import assert_close, odd_layers, qdq
-from support.compiling import assert_bit_exact, kernels_of, quantized_mixture, require, side_by_side, with_answers
+from support import assert_close, odd_layers, qdq, require
+from support.compiling import assert_bit_exact, kernels_of, quantized_mixture, side_by_side, with_answers
 from support.onnx_text import batch_norm, onnx_model, weights
 
 HERE = [name for name, target in TARGETS.items() if target.runs_here]

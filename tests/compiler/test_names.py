@@ -11,8 +11,8 @@ from netkiln.compiler.names import c_prefix
 from netkiln.errors import UsageError
 from netkiln.model import Card, GraphBuilder, Preprocessing
 
-from support import toys
-from support.compiling import make_test, require, run
+from support import require, toys
+from support.compiling import make_test, run
 
 HOSTILE = [
     *('"; hacked(); "', "*/ hacked /*", "a\n#error hacked", "b\r\nhacked:\n\ttouch hacked", "hacked \\", "hacked ??/"),

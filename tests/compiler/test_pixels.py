@@ -1,7 +1,6 @@
 """The pixel entry agrees with Python, whose own tests hold it to independent values."""
 
 import ctypes
-import shutil
 import subprocess
 
 import numpy as np
@@ -12,6 +11,7 @@ from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import NetkilnWarning
 from netkiln.model import Card, Decoding, Preprocessing
 
+from support import require
 from support.heads import DETECTORS, Detector, as_rows, assert_same_boxes, fixed_model, photo
 from support.pixel_entry import compile_c, write_entry, write_outputs
 
@@ -151,8 +151,7 @@ def test_a_guess_is_never_baked_in():
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_the_library_has_no_warning_no_writable_data_and_needs_only_libm(tmp_path, compiler):
-    if not shutil.which(compiler):
-        pytest.skip(f"{compiler} is not installed")
+    require(compiler)
     write_entry(tmp_path, DETECTORS["tree"].model(), DETECTORS["tree"].outputs)
     compile_c(tmp_path, "-c", "-O1", "-fPIC", "-fno-stack-protector", "net_pixels.c", compiler=compiler)
     compile_c(tmp_path, "-fsyntax-only", "demo.c", "net_labels.c", compiler=compiler)

@@ -1,6 +1,5 @@
 """The pixel entry in folders that `netkiln build` wrote, used as a C or C++ programmer would."""
 
-import shutil
 import subprocess
 
 import numpy as np
@@ -10,7 +9,7 @@ from PIL import Image
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model import Card, GraphBuilder, Preprocessing
 
-from support import shared
+from support import require, shared
 from support.heads import photo
 from support.pixel_entry import SANITIZED
 
@@ -54,8 +53,7 @@ def test_an_argmax_segmenter_serves_the_demo_and_a_cpp_program(cli, tmp_path):
     run(folder, "./demo", "photo.ppm")
     np.testing.assert_array_equal(Image.open(folder / "mask.pgm"), ReferenceEngine(model).predict(rgb).mask)
 
-    if not shutil.which("c++"):
-        pytest.skip("there is no C++ compiler")
+    require("c++")
     (folder / "main.cpp").write_text(PROGRAM)
     run(folder, "c++", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "main.cpp", "libmask.a", "-o", "main")
     assert run(folder, "./main") == "blue green red "

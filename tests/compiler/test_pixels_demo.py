@@ -12,7 +12,8 @@ from PIL import Image
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model import Card, Preprocessing
 
-from support.compiling import fixed_addresses, require
+from support import require
+from support.compiling import fixed_addresses
 from support.heads import DETECTORS, as_rows, fixed_model, photo
 from support.pixel_entry import SANITIZED, compile_c, write_entry
 

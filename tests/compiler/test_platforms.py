@@ -27,7 +27,6 @@ from support.small_networks import mobile_model
     ],
 )
 def test_every_source_compiles_without_a_warning(triple, target, symbol, tmp_path):
-    pytest.importorskip("ziglang")
     cpu, segmenter = TARGETS[target], toys.color_segmenter()
     library = emit_library(make_plan(segmenter, cpu), "net", threads=2, pixels=pixel_entry(segmenter, "net"))
     both = emit_library(make_plan(side_by_side([mobile_model(), mobile_model("int8")]), cpu), "both")

@@ -8,7 +8,8 @@ from netkiln.compiler.emit import emit_library
 from netkiln.compiler.folder import write_files
 from netkiln.compiler.targets import find_target
 
-from support.compiling import fixed_addresses, require, run
+from support import require
+from support.compiling import fixed_addresses, run
 from support.small_networks import tiny
 
 # Each share reads what its neighbour wrote in the round before. The pauses let workers fall asleep.

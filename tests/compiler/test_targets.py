@@ -21,13 +21,12 @@ from netkiln.engines.emulated import EmulatedCode
 from netkiln.engines.native import NativeEngine
 from netkiln.tasks.samples import open_samples
 
-from support import assert_close, odd_layers, shared, toys
+from support import assert_close, odd_layers, require, shared, toys
 from support.compiling import (
     SEED,
     assert_bit_exact,
     make_test,
     quantized_mixture,
-    require,
     run,
     with_answers,
     write_program,
@@ -107,8 +106,8 @@ def test_a_board_boots_and_classifies_a_photo(cli, tmp_path):
 
 @pytest.mark.slow
 def test_the_cc_extra_builds_for_cortex_m(tmp_path, monkeypatch):
-    qemu = shutil.which("qemu-system-arm") or pytest.skip("qemu-system-arm is not installed")
-    (tmp_path / "qemu-system-arm").symlink_to(qemu)
+    require("qemu-system-arm")
+    (tmp_path / "qemu-system-arm").symlink_to(shutil.which("qemu-system-arm"))
     monkeypatch.setenv("PATH", str(tmp_path))
     assert_bit_exact(mobile_model("int8"), photos(1)[1], "cortex-m7")
 

@@ -7,7 +7,7 @@ import pytest
 
 import netkiln
 
-from support.compiling import require
+from support import require
 from support.small_networks import mobile_model, photos
 
 ENGINES = {

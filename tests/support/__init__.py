@@ -1,6 +1,7 @@
 """Helpers that tests share."""
 
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +10,22 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
+def lacking(reason):
+    """Ends a test that needs what this machine lacks. It skips, but fails under CI, which must have everything."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def require(*programs):
+    for program in programs:
+        if not (shutil.which(program) or Path(program).is_file()):
+            lacking(f"{program} is not installed")
+
+
 def shared(*parts):
-    """A path among other people's models and data. Where they are absent the test skips, or under CI fails."""
+    """A path among other people's models and data."""
     path = Path(os.environ.get("NETKILN_TEST_DATA", ROOT.parent / "shared")).joinpath(*parts)
     if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is absent; set NETKILN_TEST_DATA")
+        lacking(f"{path} is absent; set NETKILN_TEST_DATA")
     return path
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import pytest
 
 import netkiln
 from netkiln.compiler import Goal, lower_model, make_plan
@@ -20,16 +19,10 @@ from netkiln.compiler.selection import candidates
 from netkiln.compiler.targets import find_target
 from netkiln.engines.native import NativeEngine
 
-from support import assert_close, odd_layers, qdq
+from support import assert_close, odd_layers, qdq, require
 from support.onnx_text import onnx_model, run_onnx, weights
 
 SEED = int(os.environ.get("NETKILN_TEST_SEED", 0))
-
-
-def require(*programs):
-    for program in programs:
-        if not (shutil.which(program) or Path(program).exists()):
-            pytest.skip(f"{program} is not installed")
 
 
 def side_by_side(models):

@@ -1,6 +1,5 @@
 """What the tests that need TensorFlow share."""
 
-import os
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -10,12 +9,12 @@ import pytest
 import netkiln
 from netkiln.formats.tensorflow import conversion, worker
 
-from . import assert_close
+from . import assert_close, lacking
 
 
 def require_tensorflow():
     if not (find_spec("tensorflow") and find_spec("tf2onnx")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the [tensorflow] extra is not installed")
+        lacking("the [tensorflow] extra is not installed")
 
 
 @pytest.fixture
