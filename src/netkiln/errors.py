@@ -1,6 +1,10 @@
 """The errors and warnings that reach users."""
 
 import warnings
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from netkiln.api.quantize import QuantizeReport
 
 
 class NetkilnError(Exception):
@@ -38,6 +42,18 @@ class ToolchainError(NetkilnError):
 
 class NotRunError(NetkilnError):
     """Code for another CPU cannot be run on this machine."""
+
+
+class QuantizationError(NetkilnError):
+    """The answers of a quantized Model do not hold. The Model is `model`, and the figures are in `report`."""
+
+    def __init__(self, report: "QuantizeReport") -> None:
+        super().__init__(
+            f"{report.model.name} fails in {report.precision.upper()}: {report.finding}",
+            "`netkiln.check` shows the loss by layer. For INT8, `keep_float` or `max_drop` leaves layers in float.",
+            "To use it as it is, take this error's `model`, or pass verify=False.",
+        )
+        self.report, self.model = report, report.model
 
 
 class TrainingError(NetkilnError):

@@ -3,7 +3,7 @@ import onnxruntime
 import pytest
 
 import netkiln
-from netkiln.compiler.selection import direct
+from netkiln.compiler.selection import direct, winograd
 from netkiln.engines.float64 import Float64Engine
 from netkiln.errors import ModelError, UnsupportedError
 
@@ -83,3 +83,18 @@ def test_placeholders_are_never_run(tmp_path):
     (tmp_path / "net.cfg").write_text("[net]\nwidth=8\nheight=8\nchannels=3\n[convolutional]\nfilters=2\nsize=1\n")
     with pytest.raises(ModelError, match="has no weights"):
         netkiln.compile(netkiln.load(tmp_path / "net.cfg"), "reference")
+
+
+def test_kernels_that_round_too_much_give_way_to_direct_ones(tmp_path, monkeypatch):
+    packed, random = winograd._packed, np.random.default_rng(0)
+
+    def coarse(*arguments):
+        exact = packed(*arguments)
+        return exact * np.float32(1 + 1e-6 * random.standard_normal(exact.shape))
+
+    monkeypatch.setattr(winograd, "_packed", coarse)
+    lift, eye, shape = 2000 * weights(32, 32, 3, 3), np.eye(32).reshape(32, 32, 1, 1), (1, 32, 24, 24)
+    constants = {"w": np.concatenate([lift + weights(32, 32, 3, 3, seed=1), lift]), "v": np.hstack([eye, -eye])}
+    model = network("i = Relu(x); a = Conv<pads=[1,1,1,1]>(i, w); y = Conv(a, v)", shape, **constants)
+    report = netkiln.build(model, tmp_path, arrays(4, shape=shape), target="portable")
+    assert report.passed and report.without_winograd

@@ -5,6 +5,7 @@ import netkiln
 from netkiln.checking.agreement import AgreementTally, measure_agreement
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model import Card
+from netkiln.passes.seed import SEEDED
 from netkiln.tasks.samples import Sample, seeded_samples
 
 from support.checking import arrays, network
@@ -151,3 +152,10 @@ def test_a_vector_that_no_longer_depends_on_the_image_fails():
     model = identity((1, 4), None)
     assert agreement(model, [(usual, corners) for corners in wanted], "int8").passed is False
     assert agreement(model, [(corners + 0.2, corners) for corners in wanted], "int8").passed
+
+
+def test_a_seeded_network_is_judged_by_its_scores_alone():
+    model, flipped = identity((1, 3), "classify"), [([[2.001, 2, 1]], [[1.999, 2, 1]])] * 10
+    assert agreement(model, flipped).passed is False
+    model.graph.metadata_props[SEEDED] = "0"
+    assert agreement(model, flipped).passed

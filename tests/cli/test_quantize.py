@@ -5,8 +5,7 @@ import pytest
 
 import netkiln
 from netkiln.api.calibration import hold_out
-from netkiln.api.quantize import QuantizationError
-from netkiln.errors import DataError, ModelError, UnsupportedError, UsageError
+from netkiln.errors import DataError, ModelError, QuantizationError, UnsupportedError, UsageError
 from netkiln.model import Card, GraphBuilder
 from netkiln.tasks.samples import open_samples
 
@@ -126,7 +125,7 @@ def test_few_or_identical_images_warn(cli, folder, seeds, message):
 
 
 def test_photos_are_refused_where_the_preprocessing_is_unknown(folder):
-    with pytest.raises(UsageError, match="how to preprocess"):
+    with pytest.raises(UsageError, match="--preprocess"):
         netkiln.quantize(classifier().with_card(Card()), "int8", "data")
 
 

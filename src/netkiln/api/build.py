@@ -82,6 +82,8 @@ class BuildReport:
     samples: int
     inputs: str
     verification: Verification | None
+    # The fastest kernels rounded too much for this network, so it has direct ones.
+    without_winograd: bool
     # With FP32's answers, on images kept out of calibration, if this build quantized the model.
     agreement: Agreement | None
     test_vectors: int
@@ -163,11 +165,20 @@ def build(
     goal = Goal(optimize, ram, threads, choices)
     options = {"c_arrays": c_arrays or optimize == "size" or cpu.is_bare_metal, "section": weights_section}
     compiled = _within_flash(model, cpu, goal, flash, prefix, pixels, options, progress)
-    plan, engine = compiled.library.plan, compiled.engine
 
     reference = compile(model, "reference")
     run_file = run_original(Path(original), model) if original is not None and precision == "fp32" else None
-    verification = verify(engine, reference, inputs, precision, run_file, progress) if engine else None
+    verification = (
+        verify(compiled.engine, reference, inputs, precision, run_file, progress) if compiled.engine else None
+    )
+    # Winograd's kernels round up to twice as much as direct ones, which matters only where a network amplifies it.
+    without_winograd = bool(verification and not verification.passed and verification.reference_error)
+    if without_winograd:
+        choices, goal = {}, replace(goal, choices={}, weight_growth=0)
+        compiled = _within_flash(model, cpu, goal, flash, prefix, pixels, options, progress)
+        assert compiled.engine
+        verification = verify(compiled.engine, reference, inputs, precision, run_file, progress)
+    plan, engine = compiled.library.plan, compiled.engine
     if verification:
         vector, tolerance = verification.test_vector, verification.test_tolerance
     else:
@@ -202,6 +213,7 @@ def build(
         samples=len(inputs),
         inputs="seeded" if samples is None else "images",
         verification=verification,
+        without_winograd=without_winograd,
         agreement=quantized.agreement if quantized else None,
         test_vectors=len(labelled.samples) if labelled else 0,
         time_ms=time_ms,

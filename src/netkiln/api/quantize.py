@@ -15,7 +15,7 @@ from netkiln.checking.agreement.confidence import all_hold
 from netkiln.compress.fp16 import Repair, is_fp16, repair_fp16, widen
 from netkiln.compress.int8 import Quantizer, Summary, meet_score, summarise
 from netkiln.data.datasets import Dataset, open_dataset
-from netkiln.errors import NetkilnError, NetkilnWarning, UsageError, warn
+from netkiln.errors import NetkilnWarning, QuantizationError, UsageError, warn
 from netkiln.files import StrPath
 from netkiln.inspection.health import require_healthy
 from netkiln.model import Model
@@ -85,18 +85,6 @@ class QuantizeReport:
         where = "kept out of calibration" if self.held_out else "that it was calibrated on"
         found = f"{agreement}, on {agreement.samples:,} image(s) {where}"
         return f"it takes about {self.images_needed} different images to tell; {found}" if self.images_needed else found
-
-
-class QuantizationError(NetkilnError):
-    """The answers of a quantized Model do not hold. The Model is `model`, and the figures are in `report`."""
-
-    def __init__(self, report: QuantizeReport) -> None:
-        super().__init__(
-            f"{report.model.name} fails in {report.precision.upper()}: {report.finding}",
-            "`netkiln.check` shows the loss by layer. For INT8, `keep_float` or `max_drop` leaves layers in float.",
-            "To use it as it is, take this error's `model`, or pass verify=False.",
-        )
-        self.report, self.model = report, report.model
 
 
 def precision_of(model: Model) -> Precision:

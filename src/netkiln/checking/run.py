@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from netkiln.checking.agreement import Agreement, AgreementTally
+from netkiln.checking.agreement import TOLERANCES, Agreement, AgreementTally
 from netkiln.checking.causes import diagnose_inexact
 from netkiln.checking.observers import Comparison, Observer
 from netkiln.checking.pairing import pair_outputs
@@ -103,7 +103,7 @@ def _judged(
 
 def _notes(observer: Observer, agreement: Agreement | None) -> Iterator[str]:
     comparison, rounding = observer.comparison, observer.rounding
-    if rounding.explains_all:
+    if rounding.explains_all or any(rounding.limit(name) > TOLERANCES["fp32"] for name in rounding.watched):
         ours, theirs = (max(errors.values()) for errors in (rounding.subject, rounding.reference))
         yield f"The network amplifies rounding: the subject is {ours:.1e} from float64, and the reference {theirs:.1e}."
     total = len(comparison.subject.stored)

@@ -21,6 +21,8 @@ _Compared = tuple[list[Array], dict[str, float]]
 
 # Two sound FP16 engines round in different places, and drift this far apart by the outputs.
 _FP16_DRIFT = 0.1
+# A reference that is this far from float64 amplifies rounding. Most stay ten times nearer.
+_AMPLIFIED = 2e-5
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def verify(
         beyond += [sample] * (max(errors.values()) > tolerance)
     if beyond and precision == "fp32" and math.isfinite(worst[0]):
         decided = _against_float64(engine, reference, beyond, original)
-        if decided and (decided.passed or decided.tolerance > tolerance):
+        if decided and (decided.passed or (decided.reference_error or 0) > _AMPLIFIED):
             return decided
     return Verification(worst[0], tolerance, worst[1], worst[2], vector, tolerance)
 

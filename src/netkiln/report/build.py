@@ -51,6 +51,8 @@ def _facts(report: BuildReport) -> list[tuple[str, str]]:
     facts = [("model", f"{report.model}{weights}, {how}")]
     if report.quantized:
         facts += [("answers", report.quantized.finding)]
+    if report.without_winograd:
+        facts += [("kernels", "direct only: this network amplifies the rounding of Winograd's, which are faster")]
     if report.quantized and report.quantized.fp16 and (kept := report.quantized.fp16.kept_in_fp32):
         facts += [("FP32", ", ".join(layer.name for layer in kept))]
     if report.time_ms and report.onnxruntime_ms:

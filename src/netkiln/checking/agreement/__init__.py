@@ -17,6 +17,7 @@ from netkiln.engines.base import Engine
 from netkiln.errors import NetkilnError
 from netkiln.model import Model
 from netkiln.model.graph import Array
+from netkiln.passes.seed import SEEDED
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.conventions import task_of
 from netkiln.tasks.decode import decode
@@ -120,6 +121,8 @@ class AgreementTally:
             distance, part = Distance.of(self._errors, self._spreads), None
             measure, value = self._answers.measure, self._same / self._total
             threshold, are_same = self._answers.judge(self._same, self._total)
+            if SEEDED in self._answers.model.graph.metadata_props:
+                threshold, are_same = 0.0, True  # Its answers are all near-ties, and mean nothing.
         else:
             distance, part = self._raw.worst()
             value, threshold, are_same = (

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -120,13 +119,17 @@ class Boxes(Answers):
         cut = max([BOX_SCORE] + [boxes[-1].score + margin for boxes in lists if len(boxes) == MAX_BOXES])
         found, wanted = ([box for box in boxes if box.score >= cut] for boxes in lists)
         same = np.count_nonzero(_scores_at(found, theirs.boxes)) + np.count_nonzero(_scores_at(wanted, ours.boxes))
-        # Scores are read before NMS, where a small change cannot remove a box.
-        unsuppressed = partial(decode, self.model, score=_FAINTEST_BOX, iou=1, max_boxes=_MOST_CANDIDATES)
-        scores, true = (_scores_at(found + wanted, unsuppressed(side, placement).boxes) for side in (actual, expected))
+        scores, true = (self._object_scores(found + wanted, side, placement) for side in (actual, expected))
         shown = [
             replace(side, boxes=tuple(box for box in side.boxes if box.score >= BOX_SCORE)) for side in (ours, theirs)
         ]
         return Compared((shown[0], shown[1]), int(same), len(true), _length(scores - true), _length(true))
+
+    def _object_scores(self, objects: Sequence[Box], outputs: Sequence[Array], placement: Placement | None) -> Array:
+        """They are read before NMS, where a small change cannot remove a box."""
+        boxes = decode(self.model, outputs, placement, score=_FAINTEST_BOX, iou=1, max_boxes=_MOST_CANDIDATES).boxes
+        # What a full list lacks may score as much as its last box.
+        return _scores_at(objects, boxes).clip(boxes[-1].score if len(boxes) == _MOST_CANDIDATES else 0)
 
 
 ANSWERS: dict[type, type[Answers]] = {ClassLayout: Classes, MaskLayout: Masks, BoxLayout: Boxes}
