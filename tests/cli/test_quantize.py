@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.api.calibration import hold_out
 from netkiln.errors import DataError, ModelError, QuantizationError, UnsupportedError, UsageError
 from netkiln.model import Card, GraphBuilder
+from netkiln.quantizing.calibration import hold_out
 from netkiln.tasks.samples import open_samples
 
 from support.onnx_text import batch_norm, onnx_model, weights

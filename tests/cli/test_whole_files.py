@@ -162,7 +162,7 @@ def test_a_run_that_is_cut_short_does_not_look_whole(monkeypatch, line, stop, co
 
 
 def test_nor_does_one_that_is_stopped_while_it_prints(monkeypatch):
-    monkeypatch.setattr("netkiln.report.run._lines", lambda result: terminate())
+    monkeypatch.setattr("netkiln.running.views._lines", lambda result: terminate())
     assert run(RUN) == 130
     assert [path.name for path in Path("out").glob("*.jsonl")] == ["results.unfinished.jsonl"]
 

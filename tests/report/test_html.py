@@ -6,14 +6,14 @@ import pytest
 from PIL import Image
 
 import netkiln
+from netkiln.auditing.page import data_page
+from netkiln.building.page import build_page
+from netkiln.checking.views.page import check_page
+from netkiln.evaluation.confusion import confusion_section
+from netkiln.evaluation.page import eval_page
+from netkiln.inspection.page import inspect_page
 from netkiln.model import Card, GraphBuilder
-from netkiln.report.html.build import build_page
-from netkiln.report.html.check import check_page
-from netkiln.report.html.confusion import confusion_section
-from netkiln.report.html.data import data_page
-from netkiln.report.html.eval import eval_page
-from netkiln.report.html.inspect import inspect_page
-from netkiln.report.html.profile import profile_page
+from netkiln.profiling.views import profile_page
 from netkiln.report.html.render import write_page
 from netkiln.tasks.scores.base import Confusion
 

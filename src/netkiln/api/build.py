@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from netkiln.api.build_vectors import labelled_samples
-from netkiln.api.calibration import calibration_samples
 from netkiln.api.check_subjects import side_of
 from netkiln.api.compile import compile, require_model
 from netkiln.api.quantize import Exam, QuantizeReport, precision_of, quantize_and_judge
+from netkiln.building.labelled import labelled_samples
 from netkiln.checking.agreement import Agreement, Precision
 from netkiln.checking.agreement.confidence import all_hold
 from netkiln.checking.dumps import file_stems
@@ -37,6 +36,7 @@ from netkiln.passes.seed import SEEDED
 from netkiln.profiling.timing import median_ms
 from netkiln.profiling.tune import tune as tune_kernels
 from netkiln.progress import Progress, no_progress
+from netkiln.quantizing.calibration import calibration_samples
 from netkiln.tasks.conventions import task_of
 from netkiln.tasks.samples import Sample, SampleSource, open_samples, seeded_samples
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from netkiln.api.check_subjects import PRECISIONS, at_precision, comparison_of, side_of
 from netkiln.api.compile import compile, require_compilable, require_model
-from netkiln.api.engine_for import model_of
 from netkiln.api.quantize import precision_of
 from netkiln.checking.agreement import FEWEST_ASKED, Precision
 from netkiln.checking.dumps import DumpReader, DumpWriter
@@ -15,12 +14,13 @@ from netkiln.checking.observers import Comparison, DumpObserver, EngineObserver
 from netkiln.checking.repeat import RepeatTally
 from netkiln.checking.results import CheckReport
 from netkiln.checking.run import compare
+from netkiln.data.datasets.splits import spread
 from netkiln.engines.base import Engine
+from netkiln.engines.choose import model_of
 from netkiln.engines.integer import IntegerEngine
 from netkiln.engines.native import NativeEngine
 from netkiln.engines.reference import Accumulation, ReferenceEngine
 from netkiln.errors import NotRunError, UsageError
-from netkiln.evaluation.scoring import spread
 from netkiln.files import StrPath
 from netkiln.model import Model
 from netkiln.progress import Progress, no_progress

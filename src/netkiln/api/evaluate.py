@@ -1,12 +1,12 @@
 """`evaluate`: a model's accuracy on a labelled data set."""
 
-from netkiln.api.engine_for import engine_for, model_of
 from netkiln.api.limits import warn_of_unused_limits
 from netkiln.data.datasets import HELD_OUT, Dataset, open_dataset
-from netkiln.data.datasets.splits import held_out, select
+from netkiln.data.datasets.splits import held_out, select, spread
 from netkiln.engines.base import Engine
+from netkiln.engines.choose import engine_for, model_of
 from netkiln.errors import DataError, UsageError, warn
-from netkiln.evaluation.scoring import AP_BOXES, AP_SCORE, Evaluation, Exam, spread, take_exam
+from netkiln.evaluation.scoring import AP_BOXES, AP_SCORE, Evaluation, Exam, take_exam
 from netkiln.evaluation.search import search_preprocessing
 from netkiln.files import StrPath
 from netkiln.formats.evidence import settle

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import onnx
 
 from netkiln import formats, zoo
-from netkiln.api.describe import describe
-from netkiln.api.origin import origin_of
 from netkiln.errors import ModelError, UsageError
 from netkiln.files import StrPath
 from netkiln.formats.onnx import from_proto
 from netkiln.formats.options import ReadOptions
+from netkiln.loading.describe import describe
+from netkiln.loading.sources import origin_of
 from netkiln.model import Card, Model
 from netkiln.model.card import Task
 from netkiln.model.shapes import ShapeError

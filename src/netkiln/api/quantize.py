@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from netkiln.api.calibration import HELD_OUT_EVERY, calibration_samples, hold_out, warn_if_few
 from netkiln.api.compile import compile, require_compilable, require_model
 from netkiln.api.evaluate import evaluate
 from netkiln.checking.agreement import FEWEST_ASKED, Agreement, Precision, measure_agreement
@@ -22,6 +21,7 @@ from netkiln.model import Model
 from netkiln.model.card import Calibration, Quantization, Rescale, validation_problems
 from netkiln.passes.integer import is_quantized
 from netkiln.progress import Progress, no_progress
+from netkiln.quantizing.calibration import HELD_OUT_EVERY, calibration_samples, hold_out, warn_if_few
 from netkiln.tasks.conventions import task_of
 from netkiln.tasks.samples import Sample, SampleSource
 from netkiln.tasks.scores import HEADLINE

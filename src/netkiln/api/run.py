@@ -8,10 +8,10 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from netkiln.api.engine_for import engine_for, model_of
 from netkiln.api.limits import warn_of_unused_limits
 from netkiln.data.sources import Frame, find_sources
 from netkiln.engines.base import Engine
+from netkiln.engines.choose import engine_for, model_of
 from netkiln.errors import UsageError
 from netkiln.files import StrPath
 from netkiln.model import Model

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from netkiln.data.datasets import Dataset
+from netkiln.data.datasets.splits import spread
 from netkiln.data.images import image_size
 from netkiln.errors import DataError, UsageError
-from netkiln.evaluation.scoring import spread
 from netkiln.formats.darknet.heads import Anchors, RegionHead, trained_heads, with_anchors
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import Array

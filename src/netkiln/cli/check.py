@@ -45,7 +45,7 @@ def check(
     """
     from netkiln.api.check import check as check_model
     from netkiln.api.quantize import precision_of
-    from netkiln.report.check import print_check
+    from netkiln.checking.views.terminal import print_check
     from netkiln.report.terminal import print_json, progress_bar
 
     if against_weights and not against:
@@ -74,7 +74,7 @@ def check(
     report = _with_real_command(report, other if other and precision_of(model) != "fp32" else source, images)
     print_json(report) if json else print_check(report, ncsdk=ncsdk)
     if page.html:
-        from netkiln.report.html.check import check_page
+        from netkiln.checking.views.page import check_page
 
         page.write(lambda: check_page(report, model))
     raise Exit(1 if report.passed is False else 0)

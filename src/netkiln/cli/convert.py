@@ -30,12 +30,11 @@ def convert(
     """
     from netkiln import formats
     from netkiln.api.limits import warn_of_unused_limits
-    from netkiln.api.origin import named_origin
     from netkiln.jobs import require_replaceable
+    from netkiln.loading.sources import named_origin
     from netkiln.passes import simplify
     from netkiln.passes.decoding import append_decoding
-    from netkiln.report.convert import print_written
-    from netkiln.report.terminal import waiting
+    from netkiln.report.terminal import print_json, say, waiting
 
     if not decode and (score, iou, max_boxes) != (None, None, None):
         raise UsageError("--score, --iou and --max-boxes apply only with --decode")
@@ -50,4 +49,8 @@ def convert(
             # No pass may follow decoding, so folding comes first.
             model = append_decoding(simplify(model) if fold else model, score=score, iou=iou, max_boxes=max_boxes)
         files = formats.write(model, output, force, fold=fold and not decode)
-    print_written(files, json=json)
+    if json:
+        print_json({"files": files})
+        return
+    for path in files:
+        say(f"Wrote {path} ({path.stat().st_size:,} bytes)")

@@ -32,8 +32,8 @@ def data(
     Example: netkiln data datasets/camvid
     """
     from netkiln.api.audit import audit
-    from netkiln.report.data import print_audit
-    from netkiln.report.html.data import data_page
+    from netkiln.auditing.page import data_page
+    from netkiln.auditing.views import print_audit
     from netkiln.report.terminal import print_json, progress_bar
 
     if anchors is None and (size, resize) != ("416x416", "stretch"):

@@ -22,7 +22,7 @@ class PageOptions:
         """For a page about this model or data set. One that may not be written is refused before the work."""
         if self.html is None:
             return self
-        from netkiln.api.origin import named_origin
+        from netkiln.loading.sources import named_origin
 
         job = source if isinstance(source, Job) else named_origin(source.model, source.weights)
         require_replaceable([self.html], job, force=self.force)

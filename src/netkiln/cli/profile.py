@@ -37,17 +37,15 @@ def profile(
 
     Example: netkiln profile yolov4-tiny.cfg --images photos/ --html profile.html
     """
-    from netkiln.api.origin import named_origin
     from netkiln.api.profile import profile as profile_model
     from netkiln.api.profile_cuda import profile_cuda
     from netkiln.jobs import require_replaceable
-    from netkiln.report.html.profile import profile_page
-    from netkiln.report.html.profile_cuda import cuda_profile_page
-    from netkiln.report.profile import print_profile
-    from netkiln.report.profile_cuda import print_cuda_profile
-    from netkiln.report.profile_training import print_training_profile
+    from netkiln.loading.sources import named_origin
+    from netkiln.profiling.cuda.views import cuda_profile_page, print_cuda_profile
+    from netkiln.profiling.trace import write_trace
+    from netkiln.profiling.training import print_training_profile
+    from netkiln.profiling.views import print_profile, profile_page
     from netkiln.report.terminal import print_json, progress_bar
-    from netkiln.report.trace import write_trace
 
     # For each option: whether it was given, and the engines that it applies to.
     options = {

@@ -34,10 +34,10 @@ def quantize(
 
     Example: netkiln quantize model.onnx -o small.onnx --images photos/
     """
-    from netkiln.api.origin import named_origin
     from netkiln.api.quantize import Exam, quantize_and_judge
+    from netkiln.loading.sources import named_origin
     from netkiln.model.model import require_savable
-    from netkiln.report.quantize import print_quantized, quantized_as_json
+    from netkiln.quantizing.views import print_quantized, quantized_as_json
     from netkiln.report.terminal import print_json, progress_bar
 
     require_savable(output, named_origin(source.model, source.weights), force=force)

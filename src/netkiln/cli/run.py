@@ -44,8 +44,8 @@ def run(
     """
     from netkiln.api.run import following
     from netkiln.api.run import run as run_model
-    from netkiln.report.run import print_results
     from netkiln.report.terminal import progress_bar, waiting
+    from netkiln.running.views import print_results
 
     model = source.load(images=images)
     # On a terminal the answers show the progress themselves, and a bar would be drawn over them.

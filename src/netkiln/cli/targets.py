@@ -8,7 +8,7 @@ def targets(as_json: Json = False) -> None:
 
     Example: netkiln targets
     """
-    from netkiln.api.targets import targets as list_targets
+    from netkiln.building.targets import targets as list_targets
     from netkiln.report.terminal import print_json, print_table, say
 
     found = list_targets()

@@ -90,8 +90,8 @@ def train(
     """
     from netkiln.api.train import train
     from netkiln.report.terminal import print_json
-    from netkiln.report.train import is_first_process, print_training, training_display
     from netkiln.training.run_names import default_folder
+    from netkiln.training.views.terminal import is_first_process, print_training, training_display
 
     options = source.arguments()
     weights, seed = options.pop("weights"), options.pop("seed")

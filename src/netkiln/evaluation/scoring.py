@@ -4,7 +4,6 @@ import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 from netkiln.data.datasets import Classes, Dataset, Finding, Sample, Truth
 from netkiln.data.pipeline import ahead
@@ -26,8 +25,6 @@ AP_SCORE = 0.005
 AP_BOXES = 100
 
 _WORST = 8
-
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -102,13 +99,6 @@ class Tally:
         if len(self.worst) < _WORST or score < self.worst[-1].score:
             image = PoorImage(sample.name, score, sample, self.scorer.as_scored(answer))
             self.worst = heapq.nsmallest(_WORST, [*self.worst, image], key=lambda poor: poor.score)
-
-
-def spread(samples: Sequence[_Item], count: int | None) -> Sequence[_Item]:
-    """At most `count`, evenly spaced, because data sets are sorted by class or by scene."""
-    if count is None or count >= len(samples):
-        return samples
-    return [samples[place * len(samples) // count] for place in range(count)]
 
 
 def take_exam(exam: Exam, samples: Sequence[Sample], choices: Sequence[Preprocessing], stage: str) -> list[Tally]:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from netkiln.data.datasets import Sample
-from netkiln.evaluation.scoring import Exam, Trial, spread, take_exam
+from netkiln.data.datasets.splits import spread
+from netkiln.evaluation.scoring import Exam, Trial, take_exam
 from netkiln.formats.evidence import settle
 from netkiln.model import Model, Preprocessing
 from netkiln.tasks.conventions import as_flags, preprocessing_of

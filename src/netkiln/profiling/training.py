@@ -11,11 +11,13 @@ import numpy as np
 from netkiln.engines.torch import TorchNetwork
 
 # isort: split
+
 import torch
 
 from netkiln.model import Model
 from netkiln.model.graph import name_of
 from netkiln.progress import Progress, no_progress
+from netkiln.report.terminal import print_table, say
 from netkiln.tasks.samples import seeded_samples
 
 
@@ -98,3 +100,11 @@ def _one_iteration(network: TorchNetwork, inputs: Sequence[torch.Tensor], second
         tensor.backward(gradient, retain_graph=bool(results) and results[-1][0] == layer)
         seconds[layer][1] += time.perf_counter() - start
         copy.grad = None
+
+
+def print_training_profile(result: TrainingProfile) -> None:
+    rows = ([layer.name, layer.op, f"{layer.forward_ms:,.3f}", f"{layer.backward_ms:,.3f}"] for layer in result.layers)
+    print_table(["Layer", "Operator", ">Forward ms", ">Backward ms"], rows)
+    say()
+    passes = f"{result.forward_ms:,.2f} ms forward and {result.backward_ms:,.2f} ms backward"
+    say(f"{result.model}: {passes}, for a batch of {result.batch} on {result.threads} thread(s)", "bold")

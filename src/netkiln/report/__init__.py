@@ -1,1 +1,1 @@
-"""Typed results as terminal text, JSON and HTML. Nothing below this package prints."""
+"""What every verb's views are made of: terminal text, JSON and HTML."""

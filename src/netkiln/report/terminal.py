@@ -19,6 +19,7 @@ from netkiln.progress import Progress
 from netkiln.report.text import printable, shortened
 
 _SHORTEST_NAME = 8
+VERDICT_STYLES = {True: "bold green", False: "bold red", None: "bold yellow"}
 
 
 def make_console(*, stderr: bool = False) -> Console:

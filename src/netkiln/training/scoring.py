@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from netkiln.data.datasets import Dataset, Finding, Sample, Truth
+from netkiln.data.datasets.splits import spread
 from netkiln.data.masks import IGNORE
 from netkiln.data.photo import Photo
 from netkiln.engines.base import Engine
 from netkiln.engines.torch import TorchNetwork
 from netkiln.engines.torch.precision import full_float32
-from netkiln.evaluation.scoring import AP_BOXES, AP_SCORE, Exam, spread, take_exam
+from netkiln.evaluation.scoring import AP_BOXES, AP_SCORE, Exam, take_exam
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute
 from netkiln.progress import Progress

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from netkiln.profiling.cuda import CudaProfile, CudaTimes
-from netkiln.report.profile_cuda import explanation, table
+from netkiln.profiling.cuda.views import explanation, table
 
 from support import toys
 from support.detectors import small_detector

@@ -17,15 +17,15 @@ from netkiln.cli.legacy.command import Command
 from netkiln.cli.legacy.names import free_name
 from netkiln.data.datasets.bonnet import read_pair
 from netkiln.errors import OutputError, UsageError
+from netkiln.evaluation.views import print_evaluation
 from netkiln.files import StrPath
 from netkiln.jobs import Job, replacing
 from netkiln.model import Model
 from netkiln.model.graph import Array, name_of
-from netkiln.report.eval import print_evaluation
-from netkiln.report.run import print_results
 from netkiln.report.terminal import say, waiting
 from netkiln.running.files import save_picture
 from netkiln.running.pipeline import Result
+from netkiln.running.views import print_results
 from netkiln.tasks.conventions import image_size_of, task_of
 from netkiln.tasks.draw import palette
 from netkiln.tasks.layouts import layout_of

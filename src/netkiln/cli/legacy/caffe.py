@@ -77,10 +77,10 @@ def _train(words: list[str]) -> None:
 def _test(words: list[str]) -> None:
     given = parse("caffe test", "", _TEST, words)
     from netkiln.api.evaluate import evaluate
+    from netkiln.evaluation.views import print_evaluation
     from netkiln.formats.caffe.reader import network_file
     from netkiln.formats.caffe.training.data import given_data, listed_data
     from netkiln.formats.caffe.training.phase import accuracies, phase_of
-    from netkiln.report.eval import print_evaluation
     from netkiln.report.terminal import progress_bar, say
 
     phase = phase_of(network_file(given["-model"]), "TEST")

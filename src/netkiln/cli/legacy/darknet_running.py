@@ -14,7 +14,6 @@ from typing import TypeVar
 
 from typer import Exit
 
-from netkiln.api.origin import named_origin
 from netkiln.api.run import following, run
 from netkiln.cli.legacy.darknet_project import MOST_BOXES, Project
 from netkiln.cli.legacy.flags import Arguments, note
@@ -23,6 +22,7 @@ from netkiln.data.photo import Photo
 from netkiln.errors import DataError, OutputError
 from netkiln.formats.darknet import Section
 from netkiln.jobs import Job, objection, replacing, require_replaceable
+from netkiln.loading.sources import named_origin
 from netkiln.model.graph import Array
 from netkiln.report.text import error_text, printable
 from netkiln.running.files import encode_picture

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from netkiln.api.evaluate import evaluate
-from netkiln.api.origin import named_origin
 from netkiln.auditing.anchors import boxes_in, fit_anchors
 from netkiln.cli.legacy.command import Command
 from netkiln.cli.legacy.darknet_project import MOST_BOXES, Project
@@ -19,6 +18,7 @@ from netkiln.engines.base import Engine
 from netkiln.errors import DataError, UnsupportedError, warn
 from netkiln.evaluation.scoring import AP_SCORE
 from netkiln.jobs import Job, replacing, require_replaceable
+from netkiln.loading.sources import named_origin
 from netkiln.model.graph import Array
 from netkiln.passes.size import size_text
 from netkiln.report.terminal import progress_bar

@@ -165,7 +165,7 @@ class _Job:
 
     def test(self, weights: Path | None) -> None:
         from netkiln.api.evaluate import evaluate
-        from netkiln.report.eval import print_evaluation
+        from netkiln.evaluation.views import print_evaluation
         from netkiln.report.terminal import progress_bar, say
 
         if self.test_split != "test":

@@ -13,12 +13,12 @@ from netkiln.api.quantize import precision_of, quantize
 from netkiln.checking.agreement import Precision
 from netkiln.checking.figures import ErrorTally
 from netkiln.checking.results import NCSDK_LIMITS, Errors
+from netkiln.checking.views.terminal import verdict
 from netkiln.cli.legacy.flags import note
 from netkiln.cli.page_options import PageOptions
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import Array
-from netkiln.report.check import verdict
-from netkiln.report.html.profile import profile_page
+from netkiln.profiling.views import profile_page
 from netkiln.report.terminal import progress_bar, say
 from netkiln.report.text import printable
 from netkiln.tasks.samples import Sample, open_samples, seeded_samples

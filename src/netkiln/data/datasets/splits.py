@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
 
 from netkiln.data.datasets.base import UNSPLIT, Dataset, Finding, Sample
 from netkiln.data.images import is_image, listed_image
@@ -16,6 +17,8 @@ UNLISTED = "unlisted"
 # Stands for whichever split `held_out` chooses, before the data set is opened.
 HELD_OUT = "held-out"
 SCORED = ("val", "test")
+
+_Item = TypeVar("_Item")
 
 
 def split_of(path: Path, root: Path) -> str:
@@ -164,3 +167,10 @@ def held_out(dataset: Dataset) -> str:
             f"Choose with --split: {', '.join(dict.fromkeys((*splits, UNSPLIT)))}.",
         )
     return chosen
+
+
+def spread(samples: Sequence[_Item], count: int | None) -> Sequence[_Item]:
+    """At most `count`, evenly spaced, because data sets are sorted by class or by scene."""
+    if count is None or count >= len(samples):
+        return samples
+    return [samples[place * len(samples) // count] for place in range(count)]

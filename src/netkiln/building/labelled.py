@@ -6,10 +6,9 @@ import numpy as np
 
 from netkiln.compiler.programs import Labelled
 from netkiln.data.datasets import Dataset, Truth
-from netkiln.data.datasets.splits import held_out, select
+from netkiln.data.datasets.splits import held_out, select, spread
 from netkiln.data.masks import IGNORE
 from netkiln.errors import DataError, warn
-from netkiln.evaluation.scoring import spread
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.tasks.conventions import preprocessing_of, task_of

@@ -3,9 +3,8 @@
 from rich.filesize import decimal
 
 from netkiln.api.build import BuildReport
-from netkiln.profiling.arena import arena_use
-from netkiln.report.build import ENTRIES, verdict
-from netkiln.report.html.arena import arena_section
+from netkiln.building.views import ENTRIES, verdict
+from netkiln.profiling.arena import arena_section, arena_use
 from netkiln.report.html.blocks import Bar, Bars, Facts, Page, Section, Table, Tone
 from netkiln.report.text import shell_line
 

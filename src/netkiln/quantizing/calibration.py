@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from netkiln.checking.agreement import fingerprint
 from netkiln.checking.agreement.confidence import ENOUGH, FEWEST
 from netkiln.data.datasets import Dataset
-from netkiln.data.datasets.splits import select
+from netkiln.data.datasets.splits import select, spread
 from netkiln.errors import DataError, warn
-from netkiln.evaluation.scoring import spread
 from netkiln.model import Model
 from netkiln.tasks.conventions import preprocessing_of
 from netkiln.tasks.samples import Sample, SampleSource, open_samples, picked, prepare_image

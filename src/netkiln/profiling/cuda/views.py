@@ -1,8 +1,10 @@
-"""A CudaProfile in the terminal, and the words that its page shares."""
+"""A CudaProfile in the terminal and as a page."""
 
 from rich.filesize import decimal
 
 from netkiln.profiling.cuda import CudaProfile, CudaTimes
+from netkiln.report.html.blocks import Page, Section, Table
+from netkiln.report.html.charts import bar_chart
 from netkiln.report.terminal import print_table, say
 
 _STAGES = {
@@ -72,3 +74,19 @@ def _gains(eager: CudaTimes, replay: CudaTimes) -> list[str]:
             f"reaches, most to {max(others, key=others.__getitem__)}."
         )
     return lines
+
+
+def cuda_profile_page(result: CudaProfile) -> Page:
+    names, times = [layer.name for layer in result.layers], [layer.ms for layer in result.layers]
+    by_layer = bar_chart(names, times, "{:.3g} ms".format, "Time by layer")
+    return Page(
+        verb="profile",
+        subject=result.model,
+        verdict=verdict(result),
+        tone="main",
+        details=explanation(result),
+        sections=[
+            Section("Time by stage", [Table(*table(result))]),
+            Section("Time by layer", [by_layer], "Eager, with a wait after each layer, which adds to its time."),
+        ],
+    )

@@ -8,10 +8,10 @@ from typing import TypeVar
 import numpy as np
 
 from netkiln.auditing.audit import Audit
+from netkiln.auditing.views import COUNTED, class_table, description, verdict
 from netkiln.data.datasets import Classes, Dataset, Finding, Truth
-from netkiln.evaluation.scoring import spread
+from netkiln.data.datasets.splits import spread
 from netkiln.model.graph import Array
-from netkiln.report.data import COUNTED, class_table, description, verdict
 from netkiln.report.html.blocks import Bar, Bars, Block, Figure, Gallery, Page, Picture, Section, Table, Tone
 from netkiln.report.html.pictures import picture
 from netkiln.tasks.draw import palette, short_label

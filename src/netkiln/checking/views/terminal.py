@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import compress
 
 from netkiln.checking.results import CheckReport, LayerCheck
-from netkiln.report.terminal import print_table, say
+from netkiln.report.terminal import VERDICT_STYLES, print_table, say
 
-VERDICT_STYLES = {True: "bold green", False: "bold red", None: "bold yellow"}
 # A longer table scrolls the verdict out of sight.
 _ROWS_IN_SIGHT = 25
 _NOISIEST_SHOWN = 3

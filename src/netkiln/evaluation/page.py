@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from netkiln.auditing.page import at_both_ends, findings_section, truth_picture
+from netkiln.auditing.views import COUNTED
+from netkiln.evaluation.confusion import confusion_section
 from netkiln.evaluation.scoring import Evaluation
-from netkiln.report.data import COUNTED
-from netkiln.report.eval import NAMES, class_table, description, fraction, trial_table
+from netkiln.evaluation.views import NAMES, class_table, description, fraction, trial_table
 from netkiln.report.html.blocks import Bar, Bars, Figure, Gallery, Page, Section, Table
-from netkiln.report.html.confusion import confusion_section
-from netkiln.report.html.data import at_both_ends, findings_section, truth_picture
 from netkiln.report.html.pictures import best_classes, picture
 from netkiln.tasks.draw import palette, short_label
 from netkiln.tasks.scores import HEADLINE

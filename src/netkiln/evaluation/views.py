@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from netkiln.auditing.views import COUNTED
 from netkiln.evaluation.scoring import Evaluation
 from netkiln.model.card import Task
-from netkiln.report.data import COUNTED
 from netkiln.report.terminal import print_table, say
 from netkiln.tasks.draw import short_label
 from netkiln.tasks.scores import HEADLINE

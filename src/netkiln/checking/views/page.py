@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from netkiln.checking.agreement import Agreement
-from netkiln.checking.results import CheckReport, LayerCheck, Status
+from netkiln.checking.results import CheckReport, Clipping, LayerCheck, Status
+from netkiln.checking.views.terminal import verdict
 from netkiln.data.images import read_image
 from netkiln.inspection.health import FP16_LARGEST, FP16_SMALLEST_NORMAL
 from netkiln.model import Model
-from netkiln.report.check import verdict
 from netkiln.report.html.blocks import Chart, Figure, Gallery, Multiples, Notes, Page, Section, Shape, Table, Tone
-from netkiln.report.html.charts import Columns, log_scale
-from netkiln.report.html.clipping import clipping_chart
+from netkiln.report.html.charts import Columns, grid, line, log_scale, rectangle, text
 from netkiln.report.html.pictures import picture
+from netkiln.report.text import shortened
 from netkiln.tasks.draw import palette
 from netkiln.tasks.layouts import layout_of
 from netkiln.tasks.results import Prediction
@@ -150,7 +150,7 @@ def _mark_failure(report: CheckReport, columns: Columns) -> list[Shape]:
 def _clipping_section(report: CheckReport) -> Section:
     tensors = [(layer, layer.clipping) for layer in report.layers if layer.clipping]
     shown = sorted(tensors, key=lambda pair: (pair[0].status != "failed", -pair[1].clipped))[:_MOST_HISTOGRAMS]
-    charts = [clipping_chart(layer.name, clipping) for layer, clipping in shown]
+    charts = [_clipping_chart(layer.name, clipping) for layer, clipping in shown]
     note = "The reference's values, counted on a log scale, and between dashed lines the range that INT8 holds. "
     note += "The most clipped come first" + (f": {len(shown)} of {len(tensors):,}." if tensors[len(shown) :] else ".")
     return Section("Clipping", [Multiples(charts)] if charts else [], note)
@@ -202,3 +202,31 @@ def _cells(number: int, layer: LayerCheck) -> list[str]:
         *(f"{figure:.2g}" for figure in ncsdk),
         "pass" if errors.ncsdk_passed else "fail",
     ]
+
+
+def _clipping_chart(name: str, clipping: Clipping) -> Chart:
+    """Counts are on a log scale, because the rare large values are what decides the clipping."""
+    histogram = clipping.histogram
+    low, high = min(histogram.low, clipping.low), max(histogram.high, clipping.high)
+    scale = log_scale([1, *histogram.counts], most_ticks=4)
+
+    def across(value: float) -> float:
+        return 100 * (value - low) / (high - low) if 0 < high - low < math.inf else 50
+
+    shapes = list(grid(scale))
+    step = (histogram.high - histogram.low) / len(histogram.counts)
+    for number, count in enumerate(histogram.counts):
+        start = histogram.low + number * step
+        if count:
+            tone = "bad" if start >= clipping.high or start + step <= clipping.low else "main"
+            width = max(across(start + step) - across(start), 0.3)
+            shapes.append(rectangle(across(start), width, scale.place(count), 100, f"bin {tone}"))
+    for bound, anchor in ((clipping.low, "start"), (clipping.high, "end")):
+        shapes.append(line((across(bound), 0), (across(bound), 100), "limit second"))
+        # Each number lies inside the range, unless the range is too narrow to hold both.
+        narrow = across(clipping.high) - across(clipping.low) < 35
+        side = {"start": "end", "end": "start"}[anchor] if narrow else anchor
+        shapes.append(text(across(bound), 0, f"{bound:.3g}", "label second", side, 4))
+    shapes += [text(0, 100, f"{low:.3g}", "below"), text(100, 100, f"{high:.3g}", "below")]
+    share = f"{100 * clipping.clipped:.2g}% clipped" if clipping.clipped else "nothing clipped"
+    return Chart(f"The values of {name}", shapes, caption=f"{shortened(name)}: {share}")

@@ -14,8 +14,8 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from netkiln.errors import OutputError, warn
+from netkiln.evaluation.views import NAMES, fraction, print_class_scores, print_metrics
 from netkiln.passes.size import size_text
-from netkiln.report.eval import NAMES, fraction, print_class_scores, print_metrics
 from netkiln.report.terminal import make_console, print_table, say
 from netkiln.report.text import printable
 from netkiln.training.results import PAGE, SKIPPED, Plan, Status, Training
@@ -90,7 +90,7 @@ class Display:
 
     def _show_result(self, result: Training) -> None:
         from netkiln.report.html.render import write_page
-        from netkiln.report.html.train import train_page
+        from netkiln.training.views.page import train_page
 
         assert result.plan.folder is not None
         if result.state == "interrupted":

@@ -4,9 +4,9 @@ from rich.filesize import decimal
 
 from netkiln.api.inspect import Inspection
 from netkiln.inspection.health import FP16_LARGEST, grouped, summary
+from netkiln.inspection.views import HEADINGS, HEALTHY, layer_cells, spell_shape
 from netkiln.report.html.blocks import Facts, Notes, Page, Section, Table, Tone
 from netkiln.report.html.charts import Columns, bar_chart, log_scale, spell_bytes
-from netkiln.report.inspect import HEADINGS, HEALTHY, layer_cells, spell_shape
 
 _TONES: dict[str, Tone] = {"error": "bad", "warning": "warn"}
 

@@ -1,13 +1,13 @@
 """The result of `quantize` in the terminal."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from netkiln.api.quantize import Accuracy, QuantizeReport
+from netkiln.compress.fp16 import Repair
 from netkiln.compress.int8 import Summary
-from netkiln.report.check import VERDICT_STYLES
-from netkiln.report.fp16 import print_repair
-from netkiln.report.terminal import plain, say
+from netkiln.report.terminal import VERDICT_STYLES, plain, print_table, say
 from netkiln.report.text import shell_line
 
 
@@ -33,7 +33,7 @@ def print_quantized(report: QuantizeReport, output: Path) -> None:
     if report.int8:
         _print_summary(report.int8)
     if report.fp16:
-        print_repair(report.fp16)
+        _print_repair(report.fp16)
     say(f"  file      {output}, {output.stat().st_size:,} bytes")
 
 
@@ -50,3 +50,24 @@ def _print_summary(summary: Summary) -> None:
     say(f"  in float  {len(summary.float_layers) or 'no'} layer(s)")
     for layer in summary.float_layers:
         say(f"    {layer.name} ({layer.operator}){': kept' * layer.kept}")
+
+
+def _print_repair(repair: Repair) -> None:
+    seen = f"on {repair.samples:,} image(s)"
+    if repair.overflowing:
+        say(f"  overflow  {len(repair.overflowing)} layer(s) passed 65,504 {seen}, first {repair.overflowing[0]}")
+    else:
+        say(f"  overflow  none {seen}")
+    say(f"  scaled    {len(repair.scaled)} tensor(s), by powers of two")
+    if repair.headroom is not None:
+        say(f"  headroom  other images may give values {repair.headroom:,.0f} times as large")
+    say(f"  in FP32   {len(repair.kept_in_fp32)} layer(s)")
+    for kept in repair.kept_in_fp32:
+        say(f"    {kept.name}: {kept.reason}")
+    if repair.scaled:
+        say()
+        rows = (
+            (layer.name, f"{layer.peak:,.6g}", f"2^{math.log2(layer.scale):.0f}", f"{layer.peak * layer.scale:,.4g}")
+            for layer in repair.scaled
+        )
+        print_table(("layer", ">true peak", ">scale", ">stored peak"), rows)

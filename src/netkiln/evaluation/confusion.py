@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from netkiln.report.eval import commonest_mistakes
+from netkiln.evaluation.views import commonest_mistakes
 from netkiln.report.html.blocks import Cell, Matrix, Section, Table
 from netkiln.tasks.draw import short_label
 from netkiln.tasks.scores.base import Confusion

@@ -3,8 +3,7 @@
 import math
 
 from netkiln.api.build import BuildReport
-from netkiln.report.check import VERDICT_STYLES
-from netkiln.report.terminal import say
+from netkiln.report.terminal import VERDICT_STYLES, say
 from netkiln.report.text import shell_line
 
 ENTRIES = {"tensors": "tensors in and out", "integers": "bytes in and out", "pixels": "pixels in, answers out"}

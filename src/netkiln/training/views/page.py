@@ -5,16 +5,16 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
-from netkiln.report.data import COUNTED
-from netkiln.report.eval import NAMES, class_table, fraction
+from netkiln.auditing.page import findings_section
+from netkiln.auditing.views import COUNTED
+from netkiln.evaluation.confusion import confusion_section
+from netkiln.evaluation.page import by_class_section
+from netkiln.evaluation.views import NAMES, class_table, fraction
 from netkiln.report.html.blocks import Chart, Facts, Figure, Gallery, Notes, Page, Section, Shape, Table, Tone
 from netkiln.report.html.charts import grid, line, linear_scale, percent, text
-from netkiln.report.html.confusion import confusion_section
-from netkiln.report.html.data import findings_section
-from netkiln.report.html.eval import by_class_section
 from netkiln.report.html.pictures import best_classes, picture
-from netkiln.report.train import cautions, duration, effort, plan_facts
 from netkiln.training.results import Point, Training
+from netkiln.training.views.terminal import cautions, duration, effort, plan_facts
 
 _MOST_POINTS = 200
 _STATES: dict[str, tuple[str, Tone]] = {

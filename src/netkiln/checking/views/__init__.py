@@ -1,0 +1,1 @@
+"""The result of `check`, in the terminal and as a page."""

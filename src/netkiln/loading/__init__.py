@@ -1,0 +1,1 @@
+"""The steps of `load`: reading any source, and settling its Card."""

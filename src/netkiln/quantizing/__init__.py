@@ -1,0 +1,1 @@
+"""Makes a Model FP16 or INT8, and judges whether its answers hold."""

@@ -1,0 +1,1 @@
+"""A training run, in the terminal and as a page."""
