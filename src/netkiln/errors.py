@@ -32,6 +32,14 @@ class UsageError(NetkilnError):
     """Arguments are missing, malformed or contradict each other."""
 
 
+class UnknownNameError(UsageError):
+    """A model has no layer or tensor of the name that was asked for."""
+
+
+class FreeSizeError(UsageError):
+    """A model leaves its input's size free, and none was given."""
+
+
 class OutputError(NetkilnError):
     """A result cannot be written where it was asked for."""
 
@@ -64,9 +72,13 @@ class NetkilnWarning(UserWarning):
     """Work goes on, but the user should know."""
 
 
+class SeededWeightsWarning(NetkilnWarning):
+    """A network has no trained weights, and gets seeded ones."""
+
+
 def install_hint(extra: str) -> str:
     return f'Install the [{extra}] extra: run pip install ".[{extra}]" in netkiln\'s folder.'
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, NetkilnWarning, stacklevel=2)
+def warn(message: str, kind: type[NetkilnWarning] = NetkilnWarning) -> None:
+    warnings.warn(message, kind, stacklevel=2)

@@ -97,5 +97,5 @@ def test_imagenet_is_read_as_class_folders(tmp_path, monkeypatch):
     ],
 )
 def test_a_database_that_cannot_be_read_points_to_the_data_option(tmp_path, keys, message):
-    with pytest.raises(DataError, match=f"(?s){message}.*--data"):
+    with pytest.raises(DataError, match=f"(?s){message}.*`data`"):
         open_dataset(write_ini(tmp_path, sections(database=keys)))

@@ -111,7 +111,7 @@ def test_a_class_named_test_is_no_split(tmp_path):
 
 def test_training_images_are_not_mixed_into_a_score(tmp_path):
     write(tmp_path, "images/a.jpg", "images/b.jpg", train_txt="images/a.jpg")
-    with pytest.raises(DataError, match="--split: train, unlisted, all"):
+    with pytest.raises(DataError, match="`split`: train, unlisted, all"):
         scored(tmp_path, tmp_path)
 
 

@@ -90,7 +90,7 @@ def test_a_full_disk_stops_the_run_and_harms_nothing(masks, run, tmp_path, monke
     limits, events = resource.getrlimit(resource.RLIMIT_FSIZE), []
     fill = at_step(3, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, ((run / victim).stat().st_size - 1, limits[1])))
     try:
-        with pytest.raises(OutputError, match=rf"(?s){victim} cannot be written.*state of step 2\. --resume"):
+        with pytest.raises(OutputError, match=rf"(?s){victim} cannot be written.*state of step 2\. `resume=True`"):
             netkiln.train(segmenter(), masks, run, watch=lambda e: events.append(e) or fill(e), **TWO_SCORINGS)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

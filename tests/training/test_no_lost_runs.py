@@ -90,7 +90,7 @@ def test_a_gradient_that_is_not_finite_is_traced(masks, run):
 @pytest.mark.filterwarnings("ignore:step")
 @pytest.mark.parametrize("steps", [1, 50])
 def test_a_run_that_diverges_can_be_resumed_at_a_lower_rate(masks, run, steps):
-    with pytest.raises(TrainingError, match="--rate"):
+    with pytest.raises(TrainingError, match=r"`optimizer=\{'rate': "):
         netkiln.train(segmenter(), masks, run, recipe=ONE_BY_ONE, steps=steps, optimizer={"rate": 1e36})
     assert not (run / "best.onnx").exists()
     result = netkiln.train(segmenter(), masks, run, resume=True, optimizer={"rate": 0.01})
@@ -180,7 +180,7 @@ def test_a_folder_is_never_wiped_or_shared(masks, run, tmp_path):
 
     first = netkiln.train(segmenter(), masks, run, steps=1, watch=at_step(1, second_run))
     best = first.best.read_bytes()
-    with pytest.raises(OutputError, match="--resume"):
+    with pytest.raises(OutputError, match="`resume=True`"):
         netkiln.train(segmenter(), masks, run, steps=1)
     with pytest.raises(UsageError, match="another network"):
         netkiln.train(segmenter(batch_norm=False), masks, run, resume=True)

@@ -83,7 +83,7 @@ def test_a_foreign_file_is_named(tmp_path, content, cause):
 
 
 def test_without_a_network_the_error_says_what_to_do(offline):
-    with pytest.raises(zoo.OfflineError, match=r"(?s)timm/resnet18.*--weights"):
+    with pytest.raises(zoo.OfflineError, match=r"(?s)timm/resnet18.*`weights`"):
         zoo.create("resnet18")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from netkiln import formats, zoo
 from netkiln.api.load import checked_size, load
 from netkiln.data.datasets import Dataset, open_dataset
-from netkiln.errors import DataError, NetkilnWarning, UnsupportedError, UsageError, install_hint
+from netkiln.errors import DataError, NetkilnWarning, SeededWeightsWarning, UnsupportedError, UsageError, install_hint
 from netkiln.files import StrPath
 from netkiln.formats.options import ReadOptions
 from netkiln.formats.training import TrainingRequest, TrainingSetup
@@ -102,8 +102,7 @@ def train(
     if foreign and setup.recipe is None and not setup.notices:
         # No format knows it, so it is a recipe with mistakes, and reading it as one names them.
         Recipe.read(foreign)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* has no trained weights, so it gets seeded ones", NetkilnWarning)
+    with warnings.catch_warnings(action="ignore", category=SeededWeightsWarning):
         given: dict[str, Any] = options | {"weights": None} if setup.model else options
         subject = load(setup.model or model, **given)
     best = None

@@ -10,9 +10,8 @@ import typer
 from netkiln import __version__
 from netkiln.cli.groups import expand_groups
 from netkiln.cli.legacy import add_tools
-from netkiln.cli.spelling import as_flag
+from netkiln.cli.spelling import spelled_for
 from netkiln.errors import NetkilnError, NetkilnWarning
-from netkiln.keywords import spelled_by
 from netkiln.report.text import error_text, printable
 
 # Each is a module of this package with a function of the same name.
@@ -56,7 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         # No Windows shell expands *.jpg. Typer does, but only where it reads sys.argv itself.
         sys.argv[1:] = words
-    with warnings.catch_warnings(), spelled_by(as_flag):
+    with warnings.catch_warnings(), spelled_for(words[0] if words else ""):
         warnings.simplefilter("default", NetkilnWarning)
         warnings.showwarning = _show_warning
         try:

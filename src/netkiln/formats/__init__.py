@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from netkiln.errors import ModelError, UsageError
 from netkiln.formats.identify import refuse_foreign, starts_like_onnx, tensorflow_kind
 from netkiln.formats.options import ReadOptions
+from netkiln.keywords import Keyword
 from netkiln.limits import NetworkLimitError
 from netkiln.model import Model
 from netkiln.model.card import validation_problems
@@ -56,7 +57,8 @@ def read(path: Path, options: ReadOptions) -> Model:
             network = path.with_suffix(other.suffixes[0])
             raise UsageError(
                 f"{path} holds weights, and MODEL is the {other.suffixes[0]} file that describes the network",
-                f"Write: {network if network.exists() else 'NETWORK' + network.suffix} --weights {path}",
+                f"Load {network if network.exists() else 'NETWORK' + network.suffix} "
+                f"with {Keyword('weights', str(path))}",
             )
     if tensorflow_kind(path) or path.suffix.lower() == ".index" or ".data-0" in path.suffix:
         row = next(other for other in FORMATS if other.name == "tensorflow")

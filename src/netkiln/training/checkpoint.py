@@ -15,6 +15,7 @@ from safetensors.torch import save
 from netkiln.data.datasets import Finding
 from netkiln.errors import ModelError
 from netkiln.files import writing
+from netkiln.keywords import Keyword
 from netkiln.model.recipe import Recipe
 from netkiln.tasks.scores.base import ClassResult, Confusion, Scores
 from netkiln.training.results import Point
@@ -127,9 +128,10 @@ def read_checkpoint(path: Path, *, with_tensors: bool = True) -> Checkpoint:
         recipe = Recipe().changed(header["recipe"], str(path))
         return Checkpoint(recipe, header["fingerprint"], tuple(header["labels"]), state, tensors, inputs)
     except (SafetensorError, OSError, KeyError, ValueError, TypeError) as cause:
+        last = path.with_name("last.onnx")
         raise ModelError(
             f"{path} is damaged, or is not a netkiln checkpoint ({type(cause).__name__}: {cause})",
-            f"To go on from the last scored weights, start a new run with --weights {path.with_name('last.onnx')}",
+            f"To go on from the last scored weights, start a new run with {Keyword('weights', str(last))}",
         ) from cause
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from netkiln.auditing.audit import Audit
 from netkiln.errors import UsageError
+from netkiln.keywords import Keyword
 from netkiln.model.graph import Array
 from netkiln.model.recipe import Loss
 
@@ -31,7 +32,8 @@ def class_weights(loss: Loss, audit: Audit) -> Array:
             if len(given) != len(classes):
                 raise UsageError(
                     f"the recipe has {len(given)} class weights, and {audit.data} has {len(classes)} classes",
-                    "Give one for each class, or let netkiln work them out with --class-weights median-frequency.",
+                    f"Give one for each class, or let netkiln work them out with "
+                    f"{Keyword('loss.class_weights', 'median-frequency')}.",
                 )
             weights = np.array(given, float)
     weights[ignored] = 0

@@ -16,6 +16,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from netkiln.data.datasets import Finding
 from netkiln.errors import OutputError, warn
 from netkiln.files import writing
+from netkiln.keywords import Keyword
 from netkiln.text import storable
 from netkiln.training.results import BEST, CHECKPOINT, LAST, LOG, PAGE, RECIPE, SKIPPED, TENSORBOARD, Point
 
@@ -34,7 +35,8 @@ class RunFolder:
         taken = next((name for name in names if (self.path / name).exists()), None)
         if taken == CHECKPOINT and not resume:
             raise OutputError(
-                f"{self.path} holds a run already", "Add --resume to go on with it, or choose another folder."
+                f"{self.path} holds a run already",
+                f"Add {Keyword('resume', True)} to go on with it, or choose another folder.",
             )
         if taken not in (None, CHECKPOINT):
             raise OutputError(
@@ -55,7 +57,7 @@ class RunFolder:
         if self.stamp != stamp:
             raise OutputError(
                 f"another run wrote to {self.path} while this one was starting",
-                "Start again with --resume to go on from there, or choose another folder.",
+                f"Start again with {Keyword('resume', True)} to go on from there, or choose another folder.",
             )
 
     @contextmanager

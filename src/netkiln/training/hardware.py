@@ -15,6 +15,7 @@ from accelerate.state import AcceleratorState
 
 from netkiln.errors import UsageError
 from netkiln.inspection.cost import flops
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import shape_of
 from netkiln.passes.integer import is_quantized
@@ -34,7 +35,7 @@ def on_gpu() -> bool:
 def choose_precision(asked: str, model: Model) -> str:
     """`auto` is bf16 only where the hardware computes in it. Elsewhere torch emulates it, slowly."""
     if asked == "fp16" and not on_gpu():
-        raise UsageError("training in fp16 needs a GPU", "Use --mixed-precision bf16 or fp32.")
+        raise UsageError("training in fp16 needs a GPU", f"Use {Keyword('precision', 'bf16')} or fp32.")
     if asked != "auto":
         return asked
     # Eight bits of mantissa cannot tell an INT8 Model's steps apart.

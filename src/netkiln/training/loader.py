@@ -18,6 +18,7 @@ import numpy as np
 from netkiln.data.datasets import Finding, Sample, Truth
 from netkiln.data.photo import Photo
 from netkiln.errors import DataError, NetkilnError
+from netkiln.keywords import Keyword
 from netkiln.model.graph import Array
 from netkiln.tasks.levels import pixels_for
 from netkiln.training.objective import Draw, Objective, Size
@@ -63,7 +64,9 @@ class Photos:
             assert fault is not None
             self.faults[place] = fault
             if not self.skip_bad:
-                raise DataError(f"{fault}, though it was sound when the run began", "Mend it, or add --skip-bad.")
+                raise DataError(
+                    f"{fault}, though it was sound when the run began", f"Mend it, or add {Keyword('skip_bad', True)}."
+                )
         raise DataError(f"none of the training images can be read any more; the first is {self.faults[0]}")
 
     def _keep(self, place: int, stamp: object, photo: Photo, truth: Truth) -> None:

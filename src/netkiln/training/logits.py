@@ -6,6 +6,7 @@ import onnx_ir as ir
 import torch
 
 from netkiln.errors import UnsupportedError
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import attribute, name_of, shape_of
 from netkiln.tasks.layouts import MaskLayout, layout_of
@@ -52,7 +53,7 @@ def find_logits(model: Model) -> Logits:
                 return Logits(name_of(start), count, place, probabilities)
     raise UnsupportedError(
         f"{model.name} does not end in a map of scores for each class, which training needs",
-        "End the graph at its last convolution with --outputs.",
+        f"End the graph at its last convolution with {Keyword('outputs')}.",
     )
 
 
@@ -84,6 +85,6 @@ def _are_probabilities(model: Model, value: ir.Value) -> bool:
     if comes_from(value, "ArgMax", "Greater", "GreaterOrEqual"):
         raise UnsupportedError(
             f"{model.name} decides on a class before its last layers, and a decision has no gradient",
-            "End the graph at its scores with --outputs.",
+            f"End the graph at its scores with {Keyword('outputs')}.",
         )
     return holds_probabilities(value) or (value.is_graph_output() and model.card.scores == "probabilities")

@@ -13,6 +13,7 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list, gather_object
 
 from netkiln.errors import DataError, OutputError, TrainingError, warn
+from netkiln.keywords import Keyword
 from netkiln.progress import Progress
 from netkiln.training.checkpoint import State
 from netkiln.training.clock import Clock
@@ -66,10 +67,14 @@ class Loop:
         except DataError as error:
             self._save()
             self._report("failed")
-            raise DataError(error.message, *error.details, f"{self._kept} --resume goes on from there.") from error
+            raise DataError(
+                error.message, *error.details, f"{self._kept} {Keyword('resume', True)} goes on from there."
+            ) from error
         except OutputError as error:
             self._report("failed")
-            raise OutputError(error.message, *error.details, f"{self._kept} --resume goes on from there.") from error
+            raise OutputError(
+                error.message, *error.details, f"{self._kept} {Keyword('resume', True)} goes on from there."
+            ) from error
         except TrainingError:
             if self.record:
                 self.record.write_lists()
@@ -128,7 +133,8 @@ class Loop:
                 if self._passes >= len(batch.images) or self.plan.processes > 1:
                     raise TrainingError(
                         f"step {self.state.step + 1:,} ran out of memory",
-                        f"{self._kept} Use more --passes, or a smaller --crop, with --resume.",
+                        f"{self._kept} Use more {Keyword('passes')}, or a smaller {Keyword('augment.crop')}, "
+                        f"with {Keyword('resume', True)}.",
                     ) from error
             self._passes = min(2 * self._passes, len(batch.images))
             seen = math.ceil(len(batch.images) / self._passes)
@@ -153,7 +159,7 @@ class Loop:
             f"{reason}, so the run has stopped",
             next(filter(None, faults), "Each pass is finite by itself, but the sum of their gradients is not."),
             _named([name for part in names for name in part]),
-            f"{self._kept} The usual cause is too high a rate: try a tenth of it with --rate.",
+            f"{self._kept} The usual cause is too high a rate: try a tenth of it with {Keyword('optimizer.rate')}.",
         )
 
     def _keep_record(self, record: Record) -> None:
@@ -193,7 +199,7 @@ class Loop:
         except Diverged as cause:
             raise TrainingError(
                 f"after step {self.state.step:,}, the weights give NaN when they are scored, so the run has stopped",
-                f"{self._kept} The usual cause is too high a rate: try a tenth of it with --rate.",
+                f"{self._kept} The usual cause is too high a rate: try a tenth of it with {Keyword('optimizer.rate')}.",
             ) from cause
         # The end of a timed run depends on this, and must not move once it is reached.
         if not is_last:

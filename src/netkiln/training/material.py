@@ -9,6 +9,7 @@ from netkiln.auditing.audit import Audit, audit_dataset
 from netkiln.data.datasets import Dataset, Finding, Sample
 from netkiln.data.datasets.splits import narrowed, select
 from netkiln.errors import DataError
+from netkiln.keywords import Keyword
 from netkiln.progress import Progress
 from netkiln.text import storable
 
@@ -61,7 +62,7 @@ def gather(
             str(faults[0]),
             *map(str, faults[1:_FAULTS_SHOWN]),
             *more,
-            "Nothing was trained. Mend the files, or add --skip-bad to train without them.",
+            f"Nothing was trained. Mend the files, or add {Keyword('skip_bad', True)} to train without them.",
         )
     if mild := [finding for finding in audit.findings if not finding.fatal]:
         others = f" (`netkiln data` lists this and {len(mild) - 1:,} more)" if len(mild) > 1 else ""

@@ -10,6 +10,7 @@ import torch
 
 from netkiln.engines.torch import TorchNetwork, Weight
 from netkiln.errors import UsageError
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import layer_names, name_of
 from netkiln.model.recipe import LayerRule, Optimizer, Recipe, Role
@@ -23,7 +24,7 @@ def frozen_layers(model: Model, patterns: Sequence[str]) -> Iterator[str]:
     for pattern in patterns:
         if not (nodes := matching(model, pattern)):
             raise UsageError(
-                f"--freeze {pattern} matches no layer of {model.name}",
+                f"{Keyword('freeze', [pattern])} matches no layer of {model.name}",
                 "Give names, or patterns such as 'layer1.*'. `netkiln inspect` lists the layers.",
             )
         yield from map(name_of, nodes)

@@ -14,6 +14,7 @@ from netkiln.data.datasets import Truth
 from netkiln.engines.torch import TorchNetwork, Weight
 from netkiln.errors import TrainingError, UsageError
 from netkiln.inspection.parameters import LINEAR
+from netkiln.keywords import Keyword
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import name_of
 from netkiln.model.recipe import LENGTHS, Recipe
@@ -128,7 +129,9 @@ def make_plan(
     model, material, recipe, accelerator = objective.model, objective.material, objective.recipe, setting.accelerator
     processes, notices = accelerator.num_processes, [*material.notices, *notices, *objective.notices]
     if recipe.batch < processes:
-        raise UsageError(f"a batch of {recipe.batch} cannot be shared among {processes} processes", "Raise --batch.")
+        raise UsageError(
+            f"a batch of {recipe.batch} cannot be shared among {processes} processes", f"Raise {Keyword('batch')}."
+        )
     counts = [sum(network.tensor(weight).numel() for weight in weights) for weights in (network.weights, trained)]
     need = memory.estimate(set_size(model, objective.largest_size), recipe, *counts)
     # Processes on CPUs share one machine's memory.
@@ -138,7 +141,7 @@ def make_plan(
     if not largest and not setting.dry_run:
         raise TrainingError(
             f"training {model.name} needs about {decimal(need.at(1))} for one image, and {decimal(available)} are free",
-            "Use a smaller --crop or --size, or free some memory.",
+            f"Use a smaller {Keyword('augment.crop')} or {Keyword('size')}, or free some memory.",
         )
     passes = min(max(recipe.passes, math.ceil(share / max(largest, 1))), share)
     per_pass, asked = math.ceil(share / passes), math.ceil(share / recipe.passes)
@@ -149,7 +152,7 @@ def make_plan(
             f"accumulated, so batch norm sees only {per_pass} at a time."
         )
     if frozen := list(dict.fromkeys(frozen_layers(model, recipe.freeze))):
-        notices.append(f"Frozen: {some(frozen, 3)}. `--freeze none` trains them too.")
+        notices.append(f"Frozen: {some(frozen, 3)}. {Keyword('freeze', [])} trains them too.")
     batches = sorted({*(1 << power for power in range(8)), per_pass})
     return Plan(
         model=model.name,

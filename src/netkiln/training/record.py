@@ -10,6 +10,7 @@ from netkiln.errors import DataError, ModelError, OutputError, UsageError, warn
 from netkiln.formats.onnx import read as read_onnx
 from netkiln.formats.options import ReadOptions
 from netkiln.formats.training import Snapshot, SnapshotKind, SnapshotWriter
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.draw import palette
@@ -114,7 +115,9 @@ class Record:
         except ModelError as cause:
             raise Diverged from cause
         if faults and not self._photos.skip_bad:
-            raise DataError(f"{faults[0]}, though it was sound when the run began", "Mend it, or add --skip-bad.")
+            raise DataError(
+                f"{faults[0]}, though it was sound when the run began", f"Mend it, or add {Keyword('skip_bad', True)}."
+            )
         self.note_faults(faults)
         self.log(rate, scores.metrics)
         self.write(model, "last")

@@ -2,7 +2,7 @@
 
 import re
 
-from netkiln.errors import UsageError, warn
+from netkiln.errors import SeededWeightsWarning, UsageError, warn
 from netkiln.formats.options import ReadOptions
 from netkiln.model import Model
 from netkiln.passes.seed import seed_missing
@@ -62,7 +62,8 @@ def create(name: str, options: ReadOptions | None = None, *, pretrained: bool = 
     if options.size and options.size != model.size:
         model = set_size(model, options.size)
     if pretrained and not path:
-        warn(f"{name} has no trained weights, so it gets seeded ones: its speed is real, and its answers mean nothing")
+        caution = "its speed is real, and its answers mean nothing"
+        warn(f"{name} has no trained weights, so it gets seeded ones: {caution}", SeededWeightsWarning)
     return model
 
 

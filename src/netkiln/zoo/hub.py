@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from netkiln.errors import NetkilnError, warn
+from netkiln.keywords import Keyword
 
 _PROBE_SECONDS = 5
 # timm's repositories have no class names; this one lists the same 1,000 classes in the same order.
@@ -28,8 +29,8 @@ def fetch(repository: str, filename: str) -> Path:
         raise OfflineError(
             f"{filename} of {repository} cannot be downloaded from the Hugging Face hub",
             str(cause).strip().partition("\n")[0] or type(cause).__name__,
-            "Connect to the network, or download the file elsewhere and give it with --weights.",
-            "To measure only its speed, add --random-weights.",
+            f"Connect to the network, or download the file elsewhere and give it with {Keyword('weights')}.",
+            f"To measure only its speed, add {Keyword('random_weights', True)}.",
         ) from cause
 
 
@@ -39,5 +40,8 @@ def imagenet_labels() -> tuple[str, ...]:
         names = json.loads(fetch(_LABELS_REPOSITORY, "config.json").read_bytes())["id2label"]
         return tuple(names[str(index)].partition(",")[0] for index in range(1000))
     except (OfflineError, OSError, ValueError, KeyError):
-        warn(f"the class names cannot be fetched from {_LABELS_REPOSITORY}, so classes are numbered; see --labels")
+        warn(
+            f"the class names cannot be fetched from {_LABELS_REPOSITORY}, so classes are numbered; "
+            f"see {Keyword('labels')}"
+        )
         return ()

@@ -116,3 +116,11 @@ def test_bonnets_own_log_folder_is_named_for_what_it_is(tmp_path, cli):
     (tmp_path / "iou/model-best-iou.index").touch()
     outcome = cli("bonnet", "use", "-p", tmp_path, "-i", "photo.png")
     assert outcome.code == 2 and "Bonnet's own TensorFlow files" in outcome.err
+
+
+def test_the_advice_on_a_faulty_file_is_a_flag_that_it_takes(folder, cli):
+    (folder / "dataset/train/img/0.png").write_bytes(b"not a picture")
+    command = REPORTED.replace("./log", "other").split()
+    refused = cli(*command)
+    assert refused.code == 2 and "add --skip-bad to train" in refused.err
+    assert cli(*command, "--skip-bad").code == 0

@@ -191,3 +191,9 @@ def test_nan_in_the_starting_weights_is_named_before_step_one(train, cli):
     for outcome in (train("max_batches=3", "small.weights"), cli("train", "small.cfg", "--data", "small.data")):
         assert outcome.code == 2 and re.search(r"small\.weights has NaN in layer conv_1\b", outcome.err), outcome.err
         assert not outcome.out
+
+
+def test_a_run_that_diverges_is_told_of_the_cfgs_own_rate(train):
+    diverged = train("max_batches=9 learning_rate=1e36")
+    assert diverged.code == 2 and "a tenth of it with learning_rate= in the cfg" in diverged.err
+    assert "--rate" not in diverged.err

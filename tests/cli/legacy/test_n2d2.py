@@ -143,3 +143,12 @@ def test_mnist_trains_to_97_percent_and_keeps_it_as_int8_c(folder, monkeypatch, 
     rate = float(re.search(r"Final recognition rate: ([\d.]+)%", outcome.out)[1])
     right = int(re.search(r"(\d+) of 2000 right", make_test(folder / "export_C_int8"))[1])
     assert rate >= 97 and right / 20 >= rate - 0.5
+
+
+def test_the_advice_on_preprocessing_is_flags_that_it_takes(folder, cli):
+    write_color_classes(folder / "photos", count=4)
+    step = sections(**{"sp.Transformation-2": "Type=EqualizeTransformation"})
+    ini = write_ini(folder, DATABASE, SMALL_NETWORK, step).name
+    assert "give --channels, --mean, --std and --resize." in cli("n2d2", ini).err
+    learned = cli(*f"n2d2 {ini} -learn 8 --channels gray --mean 0 --std 255 --resize stretch".split())
+    assert learned.code == 0 and "Final recognition rate" in learned.out, learned.err

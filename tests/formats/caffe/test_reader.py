@@ -122,7 +122,7 @@ def test_the_size_comes_from_the_lists_first_image_or_is_asked_for(tmp_path):
     (tmp_path / "Models").mkdir()
     settings = 'include { phase: TRAIN } dense_image_data_param { source: "/SegNet/CamVid/train.txt" }'
     path = save(tmp_path / "Models", source("DenseImageData", settings) + BODY)
-    with pytest.raises(UsageError, match=r"(?s)line 1.*/SegNet/CamVid/train.txt.*--size"):
+    with pytest.raises(UsageError, match=r"(?s)line 1.*/SegNet/CamVid/train.txt.*`size"):
         read(path)
     assert read(path, size=(5, 4)).size == (5, 4)
     (tmp_path / "CamVid").mkdir()
@@ -135,7 +135,7 @@ def test_the_size_comes_from_the_lists_first_image_or_is_asked_for(tmp_path):
 def test_a_database_takes_its_channels_from_the_weights(tmp_path):
     text = source("Data", "transform_param { scale: 0.00390625 }") + conv("conv", "data")
     path = save(tmp_path, text, {"conv": [noise(4, 1, 3, 3), noise(4)]})
-    with pytest.raises(UsageError, match="--size"):
+    with pytest.raises(UsageError, match="`size"):
         read(path)
     assert read(path, size=(8, 8)).card.preprocessing == Preprocessing(channels="gray", std=(256,))
 
@@ -208,7 +208,7 @@ def test_layers_keep_their_names_and_outputs_take_their_blobs(tmp_path):
 
 def test_outputs_leave_an_unsupported_layer_out(tmp_path):
     path = save(tmp_path, NET + layer("DetectionOutput", "boxes", "score"), WEIGHTS)
-    with pytest.raises(UnsupportedError, match=r"(?s)boxes \(DetectionOutput, .* line 5.*--outputs"):
+    with pytest.raises(UnsupportedError, match=r"(?s)boxes \(DetectionOutput, .* line 5.*`outputs"):
         read(path)
     assert load(path, outputs=["score"]).output_shapes == {"score": (1, 2, 6, 8)}
 
@@ -278,7 +278,7 @@ def test_weights_and_labels_are_found_only_where_obvious(tmp_path):
     assert read(path).card.labels == ("road", "sky")
     assert not read(path, outputs=("conv",)).card.labels
     (tmp_path / "iter_2.caffemodel").write_bytes(caffemodel(WEIGHTS))
-    with pytest.warns(match="--weights"):
+    with pytest.warns(match="`weights"):
         assert read(path).missing
 
 

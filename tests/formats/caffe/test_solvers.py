@@ -196,7 +196,7 @@ def test_fine_tuning_loads_by_name_and_says_what_it_skipped(folder):
         (
             NET.replace("set/train", "gone/list"),
             SOLVER,
-            r"(?s)net\.prototxt line 1.*list\.txt, which was not found.*--data",
+            r"(?s)net\.prototxt line 1.*list\.txt, which was not found.*`data`",
         ),
         (NET.replace("SoftmaxWithLoss", "EuclideanLoss"), SOLVER, "layer loss is a EuclideanLoss"),
     ],

@@ -97,7 +97,7 @@ def test_a_training_snapshot_becomes_inference_files(tmp_path, fold):
     x = 60 * noise(1, 3, 7, 9)
     (tmp_path / "labels.txt").write_text("a\nb\nc\nd\n")
     snapshot = read(trained(tmp_path, SEGNET, x), size=(9, 7))
-    with pytest.raises(UsageError, match="--images"):
+    with pytest.raises(UsageError, match="`images`"):
         caffe.write(snapshot, tmp_path / "out" / "net.prototxt", fold=True)
     model = measure_statistics(snapshot, open_samples([x, 2 * x], snapshot))
     written, _ = caffe.write(model, tmp_path / "out" / "net.prototxt", fold=fold)

@@ -70,7 +70,7 @@ def test_a_classifier_is_told_its_class_count_or_its_size(tmp_path):
     cfg = write_cfg(tmp_path, "[connected] output=5 [softmax]")
     with pytest.raises(ModelError, match="fits classes=3, not classes=5"):
         read(cfg, weights=write_weights(tmp_path / "three.weights", 3 * 289))
-    with pytest.raises(ModelError, match="leave out --size"):
+    with pytest.raises(ModelError, match="leave out `size`"):
         read(cfg, weights=write_weights(tmp_path / "five.weights", 5 * 289), size=(16, 16))
 
 
@@ -107,7 +107,7 @@ def test_the_one_obvious_weights_file_is_found(beside, found, tmp_path):
 def test_several_snapshots_are_listed_and_none_is_guessed(tmp_path):
     for name in ("net_best.weights", "net_1000.weights"):
         write_weights(tmp_path / name, 374)
-    with pytest.warns(NetkilnWarning, match="net_1000.weights, net_best.weights.*--weights"):
+    with pytest.warns(NetkilnWarning, match="net_1000.weights, net_best.weights.*`weights`"):
         assert read(write_cfg(tmp_path, DETECTOR)).missing
 
 
@@ -138,7 +138,7 @@ def test_each_fork_has_its_own_batch_norm(dialect, divisors, tiny_variances, tmp
 
 
 def test_tiny_variances_warn_unless_a_fork_is_chosen(tiny_variances):
-    with pytest.warns(NetkilnWarning, match="3 batch-norm channel.*conv_0.*--dialect"):
+    with pytest.warns(NetkilnWarning, match="3 batch-norm channel.*conv_0.*`dialect`"):
         model = read(tiny_variances)
     assert np.array_equal(outputs(model)[0], outputs(read(tiny_variances, dialect="alexeyab"))[0])
     with pytest.raises(UsageError, match="alexeyab, redmon, opencv"):

@@ -104,7 +104,7 @@ def test_mnist_digits_are_cut_without_scaling(tmp_path):
     ],
 )
 def test_what_a_card_cannot_say_is_not_guessed(tmp_path, step):
-    with pytest.warns(NetkilnWarning, match=r"(?s)\[sp.Transformation-2\].*give --channels"):
+    with pytest.warns(NetkilnWarning, match=r"(?s)\[sp.Transformation-2\].*give `channels"):
         model = netkiln.load(write_ini(tmp_path, SMALL_NETWORK, sections(**{"sp.Transformation-2": step})))
     assert model.card.preprocessing is None
 

@@ -42,7 +42,7 @@ def test_a_fixed_file_is_resized_before_its_shapes_are_folded():
 
 def test_a_free_size_is_asked_for_unless_the_metadata_has_it():
     proto = onnx_model("float[N, C, H, W] x", "y = Conv(x, w)", w=KERNEL)
-    with pytest.raises(UsageError, match="--size"):
+    with pytest.raises(UsageError, match="`size"):
         netkiln.load(proto)
     onnx.helper.set_model_props(proto, {"imgsz": "[6, 10]"})
     assert loaded(proto).input_shapes == {"x": (1, 3, 6, 10)}

@@ -86,7 +86,7 @@ def test_a_dense_layer_takes_the_flattened_map_as_it_is_stored(tf, frozen):
 
 def test_same_padding_follows_a_new_size(tf, frozen):
     path, run = frozen(lambda image: tf.nn.max_pool2d(conv(tf, image, 4, stride=2), 3, 2, "SAME"), (1, None, None, 3))
-    with pytest.raises(UsageError, match="--size"):
+    with pytest.raises(UsageError, match="`size="):
         netkiln.load(path)
     x = pixels(1, 13, 9, 3)
     assert_computes(netkiln.load(netkiln.load(path, size=(16, 12)), size=(9, 13)), x, run(x))
@@ -117,7 +117,7 @@ def test_an_operator_that_touches_files_is_refused_and_never_run(tf, frozen, tmp
             return features * tf.strings.to_number(tf.io.read_file(str(tmp_path / "written")))
 
     path, _ = frozen(network)
-    with pytest.raises(UnsupportedError, match=r"(?s)ReadFile.*--outputs features"):
+    with pytest.raises(UnsupportedError, match=r"(?s)ReadFile.*`outputs=\['features'\]`"):
         netkiln.load(path)
     assert layers(netkiln.load(path, outputs=["features"]), "Conv") == ["features"]
     assert not (tmp_path / "written").exists()
@@ -128,7 +128,7 @@ def test_an_input_pipeline_is_left_out_by_the_flag_that_the_error_gives(tf, tmp_
         photo = tf.io.decode_jpeg(tf.compat.v1.placeholder(tf.string, []), 3)
         conv(tf, tf.multiply(tf.cast(photo, tf.float32)[None], 0.5, "scaled"), 4, "out")
     (path := tmp_path / "net.pb").write_bytes(graph.as_graph_def().SerializeToString())
-    with pytest.raises(UnsupportedError, match="--inputs scaled"):
+    with pytest.raises(UnsupportedError, match=r"`inputs=\['scaled'\]`"):
         netkiln.load(path)
     assert netkiln.load(path, inputs=["scaled"], size=8).input_shapes == {"scaled": (1, 3, 8, 8)}
 

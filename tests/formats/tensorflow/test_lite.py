@@ -120,7 +120,7 @@ def test_an_unknown_operator_is_named_with_the_cut_that_avoids_it(tf, tmp_path):
     path = edited(save(tf, tmp_path / "net.tflite", small(tf, "softmax")), make_custom)
     with pytest.raises(UnsupportedError, match="edgetpu-custom-op") as error:
         netkiln.load(path)
-    name = error.value.details[-1].rpartition("--outputs ")[2]
+    name = error.value.details[-1].split("'")[1]
     assert netkiln.load(path, outputs=[name]).output_shapes == {name: (1, 14, 10, 4)}
     path.write_bytes(path.read_bytes()[:300])
     with pytest.raises(ModelError, match="cut short or damaged"):

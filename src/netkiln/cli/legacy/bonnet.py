@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from netkiln.cli.legacy.command import Command
-from netkiln.cli.legacy.flags import FORCE, Arguments, Flag, choose_verb, note, one_of, parse
+from netkiln.cli.legacy.flags import FORCE, SKIP_BAD, Arguments, Flag, choose_verb, note, one_of, parse
 from netkiln.errors import UsageError
 
 _SETTINGS = {"data": "-d", "net": "-n", "train": "-t"}
@@ -28,6 +28,7 @@ _TRAIN = (
     Flag("-p --path", "An earlier log folder, whose weights are the start.", kind=Path),
     _MODEL,
     Flag("--resume", "netkiln's own: go on with the run in -l.", values=0),
+    SKIP_BAD,
 )
 _USE = (
     Flag("-i --image", "The images.", values="+", kind=Path, required=True),
@@ -93,7 +94,7 @@ def _train(words: list[str]) -> None:
                     publish(folder / LAST, _best(folder, name))
 
     options = {"data": files["data"], "recipe": files["train"], "weights": weights, "resume": "--resume" in given}
-    train_watched(files["net"], folder, watch, **options)
+    train_watched(files["net"], folder, watch, skip_bad="--skip-bad" in given, **options)
 
 
 def _copy_settings(files: dict[str, Path], folder: Path, *, edited: bool = False) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from netkiln.cli.legacy.command import Command
-from netkiln.cli.legacy.flags import FORCE, Flag, choose_verb, note, parse, positive
+from netkiln.cli.legacy.flags import FORCE, SKIP_BAD, Flag, choose_verb, note, parse, positive
 from netkiln.errors import UsageError
 from netkiln.report.text import printable
 
@@ -27,6 +27,7 @@ _TRAIN = (
     Flag("-weights", "A caffemodel to fine-tune from."),
     Flag("-snapshot", "A solverstate of netkiln's, to go on from.", kind=Path),
     _DATA,
+    SKIP_BAD,
     FORCE,
     Flag("-gpu", ignored="training uses a GPU where there is one, and CUDA_VISIBLE_DEVICES chooses which."),
     Flag("-sigint_effect -sighup_effect", ignored="Ctrl-C always saves the state and stops."),
@@ -71,7 +72,8 @@ def _train(words: list[str]) -> None:
     weights = _one_file(given.get("-weights"))
     from netkiln.cli.legacy.caffe_training import train
 
-    train(given["-solver"], weights, given.get("-snapshot"), given.get("--data"), force="--force" in given)
+    options = {"data": given.get("--data"), "skip_bad": "--skip-bad" in given}
+    train(given["-solver"], weights, given.get("-snapshot"), force="--force" in given, **options)
 
 
 def _test(words: list[str]) -> None:

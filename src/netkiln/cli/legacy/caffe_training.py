@@ -33,7 +33,7 @@ _STATE = ".solverstate"
 _CHECKPOINT_MARK, _MARK_WITHIN = b"netkiln.checkpoint", 64
 
 
-def train(path: Path, weights: Path | None, snapshot: Path | None, data: Path | None, *, force: bool) -> None:
+def train(path: Path, weights: Path | None, snapshot: Path | None, *, force: bool, **passed_on: Any) -> None:
     if (solver := read_solver(path)) is None:
         raise UsageError(f"{path} is not a solver", "A solver has lines such as net: and base_lr:.")
     state, prefix = _read_state(snapshot) if snapshot else None, _prefix_of(solver)
@@ -57,7 +57,7 @@ def train(path: Path, weights: Path | None, snapshot: Path | None, data: Path | 
             options = {"resume": True}
         else:
             options = {"weights": snapshot.with_suffix(".caffemodel"), "hidden": {"first_step": state.iter}}
-    train_watched(path, folder, _Follower(solver, folder, prefix, force=force).watch, data=data, **options)
+    train_watched(path, folder, _Follower(solver, folder, prefix, force=force).watch, **passed_on, **options)
     _log("Optimization Done.")
 
 

@@ -10,6 +10,7 @@ from typer.main import get_command
 
 from netkiln.cli import app
 from netkiln.cli.model_options import ModelOptions
+from netkiln.cli.spelling import AT_HAND
 from netkiln.errors import UsageError
 from netkiln.files import StrPath
 from netkiln.report.text import printable, shell_line
@@ -32,6 +33,7 @@ class Command:
 
     def announce(self) -> None:
         """Prints it where progress goes, apart from the output that scripts parse."""
+        AT_HAND.verb = self.words[0]
         print(f"+ {printable(str(self))}", file=sys.stderr, flush=True)
 
     def run(self) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from netkiln.cli.legacy.flags import FORCE, Flag, choose_verb, natural, one_of, parse, positive
+from netkiln.cli.legacy.flags import FORCE, SKIP_BAD, Flag, choose_verb, natural, one_of, parse, positive
 
 _NO_WINDOW = "netkiln opens no window."
 _NO_SERVER = "netkiln serves no port. `netkiln run --json` prints a line for each frame, for a pipe to carry."
@@ -32,7 +32,6 @@ _DETECTING = (
     Flag("-letter_box", "Fit each image to the input, keeping its shape.", values=0),
     Flag("-hier", kind=one_of("0.5", ".5"), ignored=_TREE),
 )
-_SKIP_BAD = Flag("--skip-bad", "netkiln's own: leave out faulty files, and list them.", values=0)
 _THRESH = Flag("-thresh", "The score that a box must exceed.", kind=_fraction)
 _ALL_BOXES = (*_DETECTING, Flag("-thresh", kind=_fraction, ignored="as in Darknet, every box above 0.001 counts."))
 _SHOWING = (
@@ -63,7 +62,7 @@ _MAP = (
     _THRESH,
     Flag("-iou_thresh", "The overlap that makes a hit. Default: 0.5.", kind=_fraction),
     Flag("-points", "The recalls that AP is the mean over: 11 or 101. Default: 0, the whole curve.", kind=natural),
-    _SKIP_BAD,
+    SKIP_BAD,
 )
 _VALID = (*_ALL_BOXES, Flag("-out", "The start of the result files' names."), FORCE)
 _ANCHORS = (
@@ -81,7 +80,7 @@ _TRAIN = (
     Flag("-nogpu", values=0, ignored=_ANY_DEVICE),
     Flag("-mjpeg_port -json_port -chart", ignored="the charts are in the run's report.html."),
     Flag("-show_imgs", values=0, ignored=_NO_WINDOW),
-    _SKIP_BAD,
+    SKIP_BAD,
     FORCE,
 )
 _PREDICT = (*_RUNNING, Flag("-t", "How many classes to print. Default: top= of the .data file.", kind=natural))
@@ -94,14 +93,14 @@ _DETECTOR: dict[str, _Verb] = {
     "demo": (f"{_MODEL} [VIDEO]", _DEMO, "darknet_running.demo"),
     "train": (_MODEL, _TRAIN, "darknet_training.train"),
     "map": (_MODEL, _MAP, "darknet_scoring.mean_ap"),
-    "recall": (_MODEL, (*_ALL_BOXES, _SKIP_BAD), "darknet_scoring.recall"),
+    "recall": (_MODEL, (*_ALL_BOXES, SKIP_BAD), "darknet_scoring.recall"),
     "valid": (_MODEL, _VALID, "darknet_scoring.valid"),
     "calc_anchors": ("DATA", _ANCHORS, "darknet_scoring.calc_anchors"),
 }
 _CLASSIFIER: dict[str, _Verb] = {
     "predict": (f"{_MODEL} [IMAGE]", _PREDICT, "darknet_running.predict"),
     "train": (_MODEL, _TRAIN, "darknet_training.train"),
-    "valid": (_MODEL, (*_RUNNING, _SKIP_BAD), "darknet_scoring.accuracy"),
+    "valid": (_MODEL, (*_RUNNING, SKIP_BAD), "darknet_scoring.accuracy"),
 }
 
 

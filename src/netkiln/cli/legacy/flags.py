@@ -10,7 +10,9 @@ from typing import Any, Literal, NoReturn
 
 from typer import Exit
 
+from netkiln.cli.legacy.equivalents import equivalents_in
 from netkiln.cli.legacy.examples import example_of
+from netkiln.cli.spelling import AT_HAND
 from netkiln.errors import UsageError
 from netkiln.report.text import printable
 
@@ -41,6 +43,7 @@ class Flag:
 
 
 FORCE = Flag("--force", "netkiln's own: replace files that are in the way, whoever wrote them.", values=0)
+SKIP_BAD = Flag("--skip-bad", "netkiln's own: leave out faulty files, and list them.", values=0)
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,8 @@ def parse(command: str, positional: str, flags: Sequence[Flag], words: Sequence[
     usage = " ".join(f"netkiln {command} {positional} [FLAGS]".split())
     if not _HELP.isdisjoint(words):
         _print_help(command, usage, flags)
+    followed = {name for flag in flags if not (flag.ignored or flag.refused) for name in flag.names.split()}
+    AT_HAND.equivalents = equivalents_in(command, followed)
     by_name = {name.lstrip("-"): flag for flag in flags for name in flag.names.split()}
     found, notes, waiting = Arguments([], {}), [], list(words)
     while waiting:

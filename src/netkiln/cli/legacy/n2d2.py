@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from netkiln.cli.legacy.command import Command
 from netkiln.cli.legacy.flags import Arguments, note, parse
-from netkiln.cli.legacy.n2d2_flags import CALIBRATIONS, EXPORTS, FLAGS, RESCALES, export_refusal
+from netkiln.cli.legacy.n2d2_flags import CALIBRATIONS, EXPORTS, FLAGS, PIXELS, RESCALES, export_refusal
 from netkiln.errors import DataError, NetkilnWarning, OutputError, UsageError
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def main(words: list[str]) -> None:
     if "-export" not in given and (unused := [flag for flag in _EXPORT_FLAGS if flag in given]):
         note(f"{', '.join(unused)} is passed over: it shapes only what -export writes, and -test scores in FP32")
     if not (learns or "-test" in given or "-export" in given):
-        Command("inspect", job.ini, weights=given.get("-w"), dialect=given.get("--dialect")).run()
+        job.command("inspect", given.get("-w")).run()
         return
     weights = given.get("-w") if learns else job.default_weights()
     # Every fault is said at once, before any long work.
@@ -83,7 +83,8 @@ class _Job:
         return next((split for split in ("test", "val") if split in self.data.splits), "all")
 
     def command(self, verb: str, weights: Path | None, **options: object) -> Command:
-        return Command(verb, self.ini, weights=weights, dialect=self.given.get("--dialect"), **options)
+        loading = {flag[2:]: self.given.get(flag) for flag in ("--dialect", *PIXELS)}
+        return Command(verb, self.ini, weights=weights, **loading, **options)
 
     def default_weights(self) -> Path | None:
         """-w, else N2D2's folders in the working directory. None leaves the choice to `load`."""
@@ -141,7 +142,7 @@ class _Job:
         length = {"epochs": given["-learn-epoch"]} if given.get("-learn-epoch") else {"steps": self._steps()}
         options = {"data": given.get("--data"), "seed": given.get("-seed") or None, "resume": "--resume" in given}
         try:
-            self.command("train", start, **length, **options, output=run).run()
+            self.command("train", start, **length, **options, skip_bad="--skip-bad" in given, output=run).run()
         finally:
             # After Ctrl-C too, as in N2D2.
             for folder, name in folders.items():

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from netkiln.cli.legacy.flags import Arguments, Flag, natural, one_of
+from netkiln.cli.legacy.flags import SKIP_BAD, Arguments, Flag, natural, one_of
 
 # Each export, and the CPU that its C is written for.
 EXPORTS = {"C": "portable", "CPP": "host", "CPP_STM32": "portable", "ONNX": None}
@@ -12,6 +12,8 @@ RESCALES = {
     "Single-shift": "shift",
     "Double-shift": "double-shift",
 }
+# netkiln's own, for files whose preprocessing it cannot follow.
+PIXELS = ("--preprocess", "--mean", "--std", "--channels", "--resize")
 _BITS = (4, 5, 6, 7, 8, -16, -32)
 _NO_SPIKES = "Spiking networks are not supported."
 _NO_LOGS = "the run's report.html, `netkiln data` and `netkiln check` show such things."
@@ -31,6 +33,8 @@ FLAGS = (
     Flag("--data", "netkiln's own: a labelled data set in place of the [database].", kind=Path),
     Flag("--target", "netkiln's own: the CPU to write C for."),
     Flag("--dialect", "netkiln's own: tanh, for files from before May 2021."),
+    *(Flag(name, "netkiln's own: how photos become inputs, as in `netkiln run`.") for name in PIXELS),
+    SKIP_BAD,
     Flag("--resume", "netkiln's own: go on with the latest run of this network.", values=0),
     Flag("--force", "netkiln's own: replace weights and exports that netkiln did not write.", values=0),
     Flag("-fuse", values=0, ignored="batch norm is always folded."),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from netkiln.cli.legacy.command import Command
 from netkiln.cli.legacy.flags import FORCE, Arguments, Flag, natural, note, one_of, parse, positive
-from netkiln.errors import UsageError
+from netkiln.errors import FreeSizeError, UsageError
 from netkiln.files import read_bytes
 from netkiln.report.text import printable
 
@@ -123,10 +123,8 @@ def _load(given: Arguments, *, need_weights: bool) -> tuple[dict[str, Any], "Mod
     options |= {"inputs": first, "outputs": last}
     try:
         return options, load()
-    except UsageError as error:
-        if "leaves the size" not in error.message:
-            raise
-    note(f"the network has no size of its own, so it gets NCSDK's {_DEFAULT_SIZE}; -is W H sets another")
+    except FreeSizeError:
+        note(f"the network has no size of its own, so it gets NCSDK's {_DEFAULT_SIZE}; -is W H sets another")
     options["size"] = _DEFAULT_SIZE
     return options, load()
 

@@ -15,6 +15,7 @@ from netkiln.data.ini import Ini, Section, read_ini
 from netkiln.data.paths import children, numbered_lines, subfolders
 from netkiln.data.split_names import split_in
 from netkiln.errors import DataError
+from netkiln.keywords import Keyword
 
 MNIST = ("MNIST_IDX_Database", "Fashion_MNIST_IDX_Database")
 _FOLDERS, _IMAGENET = "DIR_Database", "ILSVRC2012_Database"
@@ -24,7 +25,10 @@ _SPLITS = ("train", "val", "test")
 _FOLDER_KEYS = """Type DataPath Depth LabelName LabelDepth Learn Validation Test PerLabelPartitioning LoadMore
     EquivLabelPartitioning RandomPartitioning ValidExtensions IgnoreMasks LoadInMemory ROIFile ROIDir ROIExtension
     ROIsMargin DefaultLabel DataFileLabel CompositeLabel ForceCompositeLabel"""
-_REPLACE = "Or give another data set with --data."
+
+
+def _or_replace() -> str:
+    return f"Or give another data set with {Keyword('data')}."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,11 +71,11 @@ def labels_of(ini: Ini) -> tuple[str, ...]:
 
 def _database(ini: Ini) -> Section:
     if (database := ini.sections.get("database")) is None:
-        raise DataError(f"{ini.path} has no [database]", "Give a data set with --data.")
+        raise DataError(f"{ini.path} has no [database]", f"Give a data set with {Keyword('data')}.")
     if (kind := database.text("Type")) not in (*MNIST, _FOLDERS, _IMAGENET):
         raise database.error(
             f"is a {kind}, which netkiln does not read",
-            f"It reads {_FOLDERS}, {MNIST[0]} and {_IMAGENET}. {_REPLACE}",
+            f"It reads {_FOLDERS}, {MNIST[0]} and {_IMAGENET}. {_or_replace()}",
             key="Type",
             kind=DataError,
         )
@@ -82,13 +86,13 @@ def _root(section: Section) -> Path:
     usual = _USUAL_PATHS.get(section.text("Type", ""))
     if (root := section.find("DataPath", usual)) is None or not root.is_dir():
         problem = f"has its data in {os.path.expandvars(section.text('DataPath', usual))}, which is not found"
-        raise section.error(problem, f"Set DataPath or N2D2_DATA. {_REPLACE}", key="DataPath", kind=DataError)
+        raise section.error(problem, f"Set DataPath or N2D2_DATA. {_or_replace()}", key="DataPath", kind=DataError)
     return root
 
 
 def _mnist(database: Section) -> Dataset:
     if (dataset := idx.read(root := _root(database))) is None:
-        raise database.error(f"names {root}, which holds no IDX files", _REPLACE, key="DataPath", kind=DataError)
+        raise database.error(f"names {root}, which holds no IDX files", _or_replace(), key="DataPath", kind=DataError)
     learning = _in_order(database, [sample for sample in dataset.samples if sample.split == "train"])
     kept = len(learning) - round(len(learning) * database.number("Validation", 0, least=0, most=1))
     held_out = {sample.row for sample in learning[kept:]}
@@ -120,11 +124,11 @@ def _folders(database: Section) -> list[_Folder]:
 
 def _labelled_folders(section: Section) -> Iterator[_Folder]:
     for key in section.other_keys(_FOLDER_KEYS.split()):
-        advice = f"Delete it if it changes no image and no label. {_REPLACE}"
+        advice = f"Delete it if it changes no image and no label. {_or_replace()}"
         raise section.error(f"has {key}, which netkiln does not read", advice, key=key, kind=DataError)
     for key in ("ROIFile", "ROIDir"):
         if section.text(key, ""):
-            raise section.error(f"has {key}, and netkiln does not read N2D2's regions", _REPLACE, kind=DataError)
+            raise section.error(f"has {key}, and netkiln does not read N2D2's regions", _or_replace(), kind=DataError)
     root, prefix = _root(section), section.text("LabelName", "").strip("/")
     depth, label_depth = section.integer("Depth", 1, least=-1), section.integer("LabelDepth", 1, least=-1)
     pending, seen = [root], set()

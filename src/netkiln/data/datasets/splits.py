@@ -12,6 +12,7 @@ from netkiln.data.images import is_image, listed_image
 from netkiln.data.paths import HOLDERS, children, numbered_lines, subfolders
 from netkiln.data.split_names import is_split, split_in
 from netkiln.errors import DataError
+from netkiln.keywords import Keyword
 
 UNLISTED = "unlisted"
 # Stands for whichever split `held_out` chooses, before the data set is opened.
@@ -130,7 +131,9 @@ def select(dataset: Dataset, split: str) -> Dataset:
     wanted = {split} if split in dataset.splits else splits_meant(split)
     if absent := sorted(wanted & dataset.absent.keys()):
         others = [name for name in dataset.splits if name not in dataset.absent]
-        advice = f"Restore it, or choose another with --split: {', '.join(others)}." if others else "Restore it."
+        advice = (
+            f"Restore it, or choose another with {Keyword('split')}: {', '.join(others)}." if others else "Restore it."
+        )
         raise DataError(f"{dataset.path} lacks its {absent[0]} split: {dataset.absent[absent[0]]}", advice)
     samples = [sample for sample in dataset.samples if sample.split in wanted]
     if not samples:
@@ -164,7 +167,7 @@ def held_out(dataset: Dataset) -> str:
     if chosen == UNSPLIT and len(splits) > 1 and {"train", "trainval"} & set(splits):
         raise DataError(
             f"{dataset.path} has no val or test split, and scoring everything would count its training images",
-            f"Choose with --split: {', '.join(dict.fromkeys((*splits, UNSPLIT)))}.",
+            f"Choose with {Keyword('split')}: {', '.join(dict.fromkeys((*splits, UNSPLIT)))}.",
         )
     return chosen
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from netkiln.engines.torch.precision import full_float32
 from netkiln.errors import UnsupportedError, UsageError
+from netkiln.keywords import Keyword
 from netkiln.model.graph import Array
 
 # From tensors on the device to tensors on the device.
@@ -29,7 +30,7 @@ class Gpu:
             reason = "finds no NVIDIA GPU with a working driver" if torch.version.cuda else "is built without CUDA"
             raise UnsupportedError(
                 f"the cuda engine cannot run: PyTorch {torch.__version__} {reason}",
-                "It needs an NVIDIA GPU and a CUDA build of PyTorch. On a CPU, use --engine native.",
+                f"It needs an NVIDIA GPU and a CUDA build of PyTorch. On a CPU, use {Keyword('engine', 'native')}.",
             )
         count = torch.cuda.device_count()
         if index is not None and not 0 <= index < count:

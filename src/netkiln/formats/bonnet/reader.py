@@ -9,6 +9,7 @@ from netkiln.formats.bonnet.blocks import WidthError
 from netkiln.formats.bonnet.networks import build
 from netkiln.formats.bonnet.settings import DataSettings, ImageSettings, NetSettings, beside, kind_of, read_settings
 from netkiln.formats.options import ReadOptions
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 
 # Those of Bonnet's Cityscapes files.
@@ -31,10 +32,10 @@ def read_network(path: Path, data: Path | None, options: ReadOptions, classes: C
         raise UsageError(
             f"{options.weights} cannot be loaded into {path}",
             "To run a trained network, give its run's best.onnx or Bonnet's frozen_nhwc.pb as MODEL.",
-            "To fine-tune, give `train` that best.onnx as --weights.",
+            f"To fine-tune, give `train` that best.onnx as {Keyword('weights')}.",
         )
     if options.dialect:
-        raise UsageError(f"--dialect {options.dialect} does not apply to {path}")
+        raise UsageError(f"{Keyword('dialect', options.dialect)} does not apply to {path}")
     if (kind := kind_of(path)) != "net":
         what = f"Bonnet's {kind}.yaml" if kind else "not a Bonnet net.yaml, the one YAML that netkiln reads as a model"
         raise ModelError(f"{path} is {what}", "A network's file is the one that has n_k_lyr.")

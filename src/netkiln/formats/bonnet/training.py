@@ -9,6 +9,7 @@ from netkiln.errors import UsageError
 from netkiln.formats.bonnet.reader import read_network
 from netkiln.formats.bonnet.settings import DataSettings, TrainSettings, beside, kind_of, read_settings
 from netkiln.formats.training import TrainingRequest, TrainingSetup
+from netkiln.keywords import Keyword
 from netkiln.model.graph import MISSING
 from netkiln.model.recipe import Augmentation, LayerRule, Loss, Optimizer, Recipe, Schedule
 
@@ -32,7 +33,9 @@ def read_training(request: TrainingRequest) -> TrainingSetup:
     if given is not None and not is_yaml and not (data_file and layout.has_layout(given)):
         data, void, is_own = open_dataset(given, task="segment"), None, False
     elif data_file is None:
-        raise UsageError(f"{request.model} has no data.yaml beside it", "Add --data with one, or with a data set.")
+        raise UsageError(
+            f"{request.model} has no data.yaml beside it", f"Add {Keyword('data')} with one, or with a data set."
+        )
     else:
         data = layout.read_dataset(data_file, None if is_yaml else given, keep_void=train_file is not None)
         void, is_own = layout.void_class(data_file), True
@@ -51,8 +54,9 @@ def read_training(request: TrainingRequest) -> TrainingSetup:
     if not request.timed:
         return TrainingSetup(model, recipe, data)
     notice = (
-        f"The rate and batch of {train_file.name} are made for days on GPUs. With --minutes, they give way to a rate "
-        f"of {_TIMED_RATE} that falls to 0, in batches of {_TIMED_BATCH}. --rate and --batch change those."
+        f"The rate and batch of {train_file.name} are made for days on GPUs. With {Keyword('minutes')}, they give way "
+        f"to a rate of {_TIMED_RATE} that falls to 0, in batches of {_TIMED_BATCH}. "
+        f"{Keyword('optimizer.rate')} and {Keyword('batch')} change those."
     )
     return TrainingSetup(model, _hurried(recipe), data, notices=(notice,))
 

@@ -8,6 +8,7 @@ from netkiln.errors import UnsupportedError
 from netkiln.formats.caffe.layer import Layer, Shape, Weights
 from netkiln.formats.caffe.layers import LAYERS
 from netkiln.formats.caffe.network import Network, Spec, Top
+from netkiln.keywords import Keyword
 from netkiln.model import GraphBuilder, Model
 from netkiln.model.graph import dtype_of, set_multipliers
 from netkiln.model.shapes import ShapeError
@@ -32,7 +33,7 @@ def build(name: str, network: Network, shapes: Sequence[Shape], weights: Weights
             results = LAYERS[spec.type](layer)
         except ShapeError as cause:
             raise spec.error(
-                "does not fit its input", f"The {cause}", "Check the layer's settings and --size."
+                "does not fit its input", f"The {cause}", f"Check the layer's settings and {Keyword('size')}."
             ) from cause
         last = layer.partner.spec if layer.partner else spec
         values.update(zip(last.tops, [results] if isinstance(results, ir.Value) else results, strict=False))
@@ -79,7 +80,7 @@ def _name_after_blobs(graph: ir.Graph, values: dict[Top, ir.Value], kept: Sequen
 
 
 def _refusal(spec: Spec) -> Exception:
-    advice = "To run the network up to an earlier layer, name that layer with --outputs."
+    advice = f"To run the network up to an earlier layer, name that layer with {Keyword('outputs')}."
     if spec.type in ("PriorBox", "DetectionOutput"):
-        advice = "For an SSD's raw heads, name them as in --outputs mbox_loc,mbox_conf_flatten."
+        advice = f"For an SSD's raw heads, name them as in {Keyword('outputs', ['mbox_loc', 'mbox_conf_flatten'])}."
     return spec.error("is of a type that is not supported", advice, kind=UnsupportedError)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from netkiln.data.paths import children
 from netkiln.errors import warn
+from netkiln.keywords import Keyword
 
 PROTOTXT, CAFFEMODEL = ".prototxt", ".caffemodel"
 
@@ -16,5 +17,7 @@ def weights_beside(prototxt: Path) -> Path | None:
     found = [path for path in found if path.stem == prototxt.stem] or [path for path in found if path.stem not in taken]
     if len(found) > 1:
         names = ", ".join(path.name for path in found[:3])
-        warn(f"{prototxt} has {len(found)} caffemodels beside it, such as {names}; choose one with --weights")
+        warn(
+            f"{prototxt} has {len(found)} caffemodels beside it, such as {names}; choose one with {Keyword('weights')}"
+        )
     return found[0] if len(found) == 1 else None

@@ -14,6 +14,7 @@ from netkiln.formats.caffe.caffemodel import read_binaryproto
 from netkiln.formats.caffe.mean_image import variation
 from netkiln.formats.caffe.network import Network, Spec, Top
 from netkiln.formats.caffe.schema import Message, new
+from netkiln.keywords import Keyword
 from netkiln.model import Preprocessing
 from netkiln.model.graph import Array
 
@@ -39,7 +40,7 @@ def read_input(
     if not shape and top.position and spec.type != "Input":
         raise spec.error(
             f"gives {top.blob}, which the network needs besides the image",
-            "Use the deploy prototxt, or name the layers to end at with --outputs.",
+            f"Use the deploy prototxt, or name the layers to end at with {Keyword('outputs')}.",
             kind=UnsupportedError,
         )
     if shape and len(shape) != 4:
@@ -57,7 +58,9 @@ def read_input(
         stored = stored_size(spec, mean_image)
     size = size or crop_of(spec, transform) or stored or _listed_size(spec, path)
     if not size or min(channels, *size) < 1:
-        raise spec.error("does not say how large the input is", "Give it as in --size 480x360.", kind=UsageError)
+        raise spec.error(
+            "does not say how large the input is", f"Give it as in {Keyword('size', (480, 360))}.", kind=UsageError
+        )
     known = spec.type in _IMAGE_READERS or spec.message.HasField("transform_param")
     preprocessing = _preprocessing(spec, transform, channels, mean_image, stored) if known else None
     varying = None if mean_image is None else variation(mean_image, transform.crop_size, size)
@@ -155,7 +158,7 @@ def _listed_size(spec: Spec, path: Path) -> tuple[int, int] | None:
         raise spec.error(
             "takes the input's size from the first image of its list",
             cause.message,
-            "Give the size as in --size 480x360.",
+            f"Give the size as in {Keyword('size', (480, 360))}.",
             kind=UsageError,
         ) from cause
 

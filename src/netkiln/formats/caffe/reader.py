@@ -23,6 +23,7 @@ from netkiln.formats.caffe.prototxt import Prototxt, SolverFile, parse
 from netkiln.formats.caffe.snapshot_check import check_for_snapshot
 from netkiln.formats.labels import with_labels_beside
 from netkiln.formats.options import ReadOptions
+from netkiln.keywords import Keyword
 from netkiln.model import Card, Model, Source
 from netkiln.model.graph import Array
 from netkiln.text import read_text
@@ -53,7 +54,9 @@ def read_network(
     """The Model with the weights of `source`, and what became of each layer. `misfits` is as in `Weights`."""
     path, text, prototxt = file.path, file.text, file.prototxt
     if options.dialect:
-        raise UsageError(f"--dialect {options.dialect} does not apply to {path}", "Every Caffe fork is read alike.")
+        raise UsageError(
+            f"{Keyword('dialect', options.dialect)} does not apply to {path}", "Every Caffe fork is read alike."
+        )
     network = inference_network(prototxt, options.outputs)
     _refuse_unknown_settings(prototxt, network)
     for place in prototxt.unknown_fields():
@@ -67,7 +70,7 @@ def read_network(
         for index, top in enumerate(network.inputs)
     ]
     if options.size and len(inputs[0].shape) != 4:
-        raise UsageError(f"{path} has no image input, so --size does not apply")
+        raise UsageError(f"{path} has no image input, so {Keyword('size')} does not apply")
     shapes = [item.shape for item in inputs]
     for top, item in zip(network.inputs, inputs, strict=True):
         if item.bias is not None:

@@ -13,6 +13,7 @@ import numpy as np
 from netkiln.errors import ModelError, warn
 from netkiln.formats.caffe.layer import Layer
 from netkiln.formats.caffe.schema import choice
+from netkiln.keywords import Keyword
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import Array, constant_of
 from netkiln.passes.evaluate import evaluate
@@ -22,7 +23,10 @@ from netkiln.tasks.samples import seeded_samples
 _LIMIT = 6.0
 # A warning is not worth running layers that are larger than SegNet's first at 2048x1024.
 _MOST_VALUES = 2**27
-_ADVICE = "Give the train prototxt instead, with --images to measure the statistics on."
+
+
+def _advice() -> str:
+    return f"Give the train prototxt instead, with {Keyword('images')} to measure the statistics on."
 
 
 def check_for_snapshot(model: Model, layers: Iterable[Layer]) -> None:
@@ -32,7 +36,7 @@ def check_for_snapshot(model: Model, layers: Iterable[Layer]) -> None:
     if is_snapshot := first.weights.snapshots.get(first.message.name):
         raise ModelError(
             f"{first.weights.path} is a training snapshot, with no statistics for {first.spec.place} in INFERENCE mode",
-            _ADVICE,
+            _advice(),
         )
     if is_snapshot is not None or model.missing:
         return
@@ -49,7 +53,7 @@ def check_for_snapshot(model: Model, layers: Iterable[Layer]) -> None:
         warn(
             f"{first.weights.path} looks like a training snapshot, which gives nonsense under an INFERENCE prototxt: "
             f"{first.spec.place} gives values of about {size:.0f}, and not about 1. "
-            f"{_ADVICE}{unless}"
+            f"{_advice()}{unless}"
         )
 
 

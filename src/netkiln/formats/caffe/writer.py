@@ -18,6 +18,7 @@ from netkiln.formats.caffe.prototxt import Prototxt, parse
 from netkiln.formats.caffe.reader import CARD_COMMENT, FORMAT
 from netkiln.formats.caffe.schema import Message, choice, new
 from netkiln.jobs import blank_stamp, write_outputs
+from netkiln.keywords import Keyword
 from netkiln.model import Card, Model
 from netkiln.model.graph import MISSING, Array, attribute, constant_of, name_of, shape_of
 
@@ -74,12 +75,13 @@ def _require_real_numbers(model: Model, path: Path, fold: bool) -> None:
     for name, lacks in model.missing.items():
         if lacks == "weights":
             raise UsageError(
-                f"{path} is not written: layer {name} has no weights", "Give --weights or --random-weights."
+                f"{path} is not written: layer {name} has no weights",
+                f"Give {Keyword('weights')} or {Keyword('random_weights', True)}.",
             )
         if fold:
             raise UsageError(
                 f"{path} is not written: layer {name} has no statistics to fold",
-                "Give --images with training images to measure them on.",
+                f"Give {Keyword('images')} with training images to measure them on.",
             )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from netkiln.data.paths import locate
 from netkiln.errors import ModelError, NetkilnError, warn
 from netkiln.formats.darknet.cfg import read_data
+from netkiln.keywords import Keyword
 from netkiln.model.names import read_labels
 from netkiln.text import read_text
 
@@ -21,7 +22,7 @@ def find_weights(cfg: Path) -> Path | None:
         or (beside if len(_files(cfg.parent, ".cfg")) <= 1 else [])
     )
     if len(candidates) > 1:
-        warn(f"{cfg} has several weights beside it ({_listed(candidates)}); choose one with --weights")
+        warn(f"{cfg} has several weights beside it ({_listed(candidates)}); choose one with {Keyword('weights')}")
     return candidates[0] if len(candidates) == 1 else None
 
 
@@ -37,7 +38,10 @@ def find_labels(cfg: Path, weights: Path | None, classes: int) -> tuple[str, ...
     if len(set(fitting.values())) == 1:
         return next(iter(fitting.values()))
     if fitting:
-        warn(f"{cfg} has several lists of {classes} names beside it ({_listed(list(fitting))}); choose with --labels")
+        warn(
+            f"{cfg} has several lists of {classes} names beside it ({_listed(list(fitting))}); "
+            f"choose with {Keyword('labels')}"
+        )
     elif len(own or lists) == 1 or own:
         path, names = next(iter((own or lists).items()))
         warn(f"{path} gives {len(names)} names and {cfg} has {classes} classes, so they are not used")

@@ -4,6 +4,7 @@ import numpy as np
 
 from netkiln.errors import UsageError, warn
 from netkiln.formats.darknet.network import Network
+from netkiln.keywords import Keyword
 from netkiln.model.graph import Array, constant_of
 
 # Redmon divides by sqrt(variance) + 1e-6. Under one root that is 1e-12 as epsilon, and a cross term that joins the
@@ -50,5 +51,5 @@ def warn_of_tiny_variances(network: Network, origin: str) -> None:
         warn(
             f"{origin}: {total:,} batch-norm channel(s), most in {max(counts, key=lambda name: counts[name])}, have a "
             f"variance below {_TINY_VARIANCE:g}, where Darknet's forks give different answers. Using AlexeyAB's "
-            "epsilon; choose with --dialect alexeyab, redmon or opencv."
+            f"epsilon; {Keyword('dialect')} chooses among alexeyab, redmon and opencv."
         )

@@ -82,7 +82,7 @@ def head_sections(model: Model) -> list[Section]:
     if decoding is None or decoding.layout != "darknet" or len(sections) != len(model.graph.outputs):
         raise UnsupportedError(
             f"{model.name} is not a whole Darknet detector, and netkiln has losses for those alone",
-            "Train from a .cfg, or from an ONNX file that netkiln made of one without --decode or --outputs.",
+            "Train from a .cfg, or from an ONNX file that netkiln made of one, neither cut nor with decoding added.",
         )
     return sections
 

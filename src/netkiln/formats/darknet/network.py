@@ -10,6 +10,7 @@ from netkiln.formats.darknet.cfg import Section
 from netkiln.formats.darknet.keys import refuse_unsupported
 from netkiln.formats.darknet.layer import HEADS, Layer
 from netkiln.formats.darknet.sections import SECTIONS
+from netkiln.keywords import Keyword
 from netkiln.model import GraphBuilder
 from netkiln.model.shapes import ShapeError
 
@@ -46,7 +47,9 @@ def build_network(sections: list[Section], name: str, size: tuple[int, int] | No
         try:
             layer.output = SECTIONS[section.kind](layer)
         except ShapeError as cause:
-            raise ModelError(f"{section} does not fit its input", str(cause), "Try a larger --size.") from cause
+            raise ModelError(
+                f"{section} does not fit its input", str(cause), f"Try a larger {Keyword('size')}."
+            ) from cause
         layers.append(layer)
     return Network(net, builder, tuple(layers))
 

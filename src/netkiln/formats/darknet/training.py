@@ -10,6 +10,7 @@ from netkiln.formats.darknet.source import already_reported
 from netkiln.formats.darknet.weights import SEEN
 from netkiln.formats.darknet.writer import write
 from netkiln.formats.training import Snapshot, TrainingRequest, TrainingSetup
+from netkiln.keywords import Keyword
 from netkiln.model.recipe import Recipe
 
 Fields = dict[str, Any]
@@ -29,7 +30,7 @@ def read_training(request: TrainingRequest) -> TrainingSetup:
         weights = request.options.weights or find_weights(request.model)
     if request.timed:
         notice = (
-            f"The schedule of {request.model.name} is made for days on a GPU. With --minutes, netkiln's own "
+            f"The schedule of {request.model.name} is made for days on a GPU. With {Keyword('minutes')}, netkiln's own "
             "fine-tuning recipe takes its place."
         )
         return TrainingSetup(snapshots=write_snapshot, notices=(notice,), weights=weights)

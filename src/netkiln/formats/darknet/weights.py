@@ -16,6 +16,7 @@ from netkiln.formats.darknet.dialects import variance_for_graph
 from netkiln.formats.darknet.layer import Layer
 from netkiln.formats.darknet.network import Network
 from netkiln.formats.darknet.sections import STATISTICS
+from netkiln.keywords import Keyword
 from netkiln.model.graph import MISSING, Array, shape_of
 
 # Graph metadata: how many images the weights were trained on. Darknet resumes its schedule from it.
@@ -128,7 +129,7 @@ def _reason(file: WeightsFile, network: Network, needed: int) -> str:
     size = shape_of(network.layers[0].network_input)[:1:-1]
     own_size = network.net.used.get("width"), network.net.used.get("height")
     if size and size != own_size and any(layer.section.kind == "connected" for layer in network.layers):
-        return "A [connected] layer may tie these weights to the cfg's own size; leave out --size."
+        return f"A [connected] layer may tie these weights to the cfg's own size; leave out {Keyword('size')}."
     if file.unversioned:
         return "Its header has no Darknet version, so it may be a file of another kind."
     if surplus > 0:

@@ -18,6 +18,7 @@ from netkiln.formats.n2d2.cell import Cell, image_shape, refuse_quantizers, refu
 from netkiln.formats.n2d2.onnx_cell import splice
 from netkiln.formats.n2d2.stimuli import IMAGE_NAMES, Stimuli
 from netkiln.formats.options import ReadOptions
+from netkiln.keywords import Keyword
 from netkiln.model import GraphBuilder
 from netkiln.model.graph import name_of
 from netkiln.model.shapes import ShapeError
@@ -110,7 +111,9 @@ def build(ini: Ini, stimuli: Stimuli, options: ReadOptions) -> Network:
                 values[section.name] = _built(cell, options.dialect)
                 _compute_outputs(section, values[section.name])
         except ShapeError as cause:
-            raise section.error("does not fit its input", f"The {cause}", "Check its settings and --size.") from cause
+            raise section.error(
+                "does not fit its input", f"The {cause}", f"Check its settings and {Keyword('size')}."
+            ) from cause
         refuse_unread(cell.settings, f"a cell of type {cell.type}")
         nodes[section.name] = cell.main if cell.type == "Pool" else None
         if cell.type in WEIGHTED:
@@ -215,11 +218,10 @@ def _refuse_unsupported(ini: Ini, order: Sequence[Section]) -> None:
             )
     if unknown := [section for section in order if section.text("Type") not in (*CELLS, "ONNX")]:
         first, *others = unknown
-        parents = ",".join(first.names("Input"))
         raise first.error(
             f"is a cell of type {first.text('Type')}, which is not supported",
             *(f"Neither is [{other.name}], of type {other.text('Type')}." for other in others[:8]),
-            f"To keep the network before it, add: --outputs {parents}",
+            f"To keep the network before it, add: {Keyword('outputs', list(first.names('Input')))}",
             key="Type",
             kind=UnsupportedError,
         )
@@ -248,7 +250,7 @@ def _inputs(
 
 def _no_such_end(ini: Ini, name: str, cells: Iterable[str], asked: Sequence[str]) -> Exception:
     if asked:
-        return UsageError(f"--outputs {name}: {ini.path} has no cell of that name", *_similar(name, cells))
+        return UsageError(f"{Keyword('outputs', name)}: {ini.path} has no cell of that name", *_similar(name, cells))
     target = next(section for section, cell in targets_of(ini).items() if cell == name)
     return target.error(f"is a target on {name}, and there is no such cell or ONNX tensor", *_similar(name, cells))
 

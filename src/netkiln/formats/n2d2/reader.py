@@ -16,6 +16,7 @@ from netkiln.formats.n2d2.statistics import complete
 from netkiln.formats.n2d2.stimuli import Stimuli, kind_of, read_stimuli
 from netkiln.formats.n2d2.weights import SUFFIX, load_weights
 from netkiln.formats.options import ReadOptions
+from netkiln.keywords import Keyword
 from netkiln.model import Card, Model, Preprocessing, Source
 from netkiln.passes.dead import remove_dead
 from netkiln.text import read_text
@@ -45,7 +46,7 @@ def read_all(path: Path, options: ReadOptions, classes: int = 0, data: Dataset |
     """`classes` replaces the file's number of outputs, where no weights are loaded, and `data` its database."""
     if options.dialect not in (None, OLD_DIALECT):
         raise UsageError(
-            f"--dialect {options.dialect} does not apply to {path}",
+            f"{Keyword('dialect', options.dialect)} does not apply to {path}",
             f"N2D2 has one: {OLD_DIALECT}, for files from before May 2021, whose cells have Tanh by default.",
         )
     ini = read_ini(path)
@@ -73,7 +74,7 @@ def read_all(path: Path, options: ReadOptions, classes: int = 0, data: Dataset |
         # Every INI file in a folder shares N2D2's two names.
         without = read_all(path, dataclasses.replace(options, weights=NO_WEIGHTS), classes, data)
         if not without.model.missing:
-            advice = f"For the weights of the ONNX cell as they are, add --weights {NO_WEIGHTS}."
+            advice = f"For the weights of the ONNX cell as they are, add {Keyword('weights', str(NO_WEIGHTS))}."
             raise ModelError(cause.message, *cause.details, advice) from cause
         warn(f"{cause.message}, so the folder is passed over")
         return without
@@ -84,7 +85,7 @@ def read_all(path: Path, options: ReadOptions, classes: int = 0, data: Dataset |
     if folder and not options.dialect and not (folder / CARD_FILE).exists():
         plain = [cell for cell in network.weighted.values() if "Input" in cell and "ActivationFunction" not in cell]
         if plain:
-            advice = f"If N2D2 trained it before May 2021, it had Tanh: add --dialect {OLD_DIALECT}"
+            advice = f"If N2D2 trained it before May 2021, it had Tanh: add {Keyword('dialect', OLD_DIALECT)}"
             warn(plain[0].describe(f"has no ActivationFunction, and is read as Linear. {advice}"))
     return Reading(model, ini, stimuli, network)
 
@@ -132,10 +133,10 @@ def _preprocessing(stimuli: Stimuli, stored: Preprocessing | None, data: Dataset
             if stored:
                 raise ModelError(stimuli.problem.message, cause.message, "Set DataPath or N2D2_DATA.") from cause
     if stimuli.problem and stored is None:
-        flags = "--channels, --mean, --std and --resize"
+        flags = f"{Keyword('channels')}, {Keyword('mean')}, {Keyword('std')} and {Keyword('resize')}"
         if known := stimuli.values:
-            mean, std = (",".join(f"{value:.7g}" for value in values) for values in (known.mean, known.std))
-            flags = f"--channels {known.channels} --mean {mean} --std {std}, with the --resize that suits them"
+            mean, std = Keyword("mean", known.mean), Keyword("std", known.std)
+            flags = f"{Keyword('channels', known.channels)} {mean} {std}, with the {Keyword('resize')} that suits them"
         warn("\n  ".join((stimuli.problem.message, *causes, f"The model takes tensors; for photos, give {flags}.")))
     return stored or stimuli.preprocessing
 

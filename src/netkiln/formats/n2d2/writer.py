@@ -14,6 +14,7 @@ from netkiln.formats.n2d2.stimuli import read_stimuli
 from netkiln.formats.n2d2.weights import SUFFIX, Stored, stored_cells
 from netkiln.formats.options import ReadOptions
 from netkiln.jobs import Job, blank_stamp, objection, stamped, write_outputs
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import ABSORBED, connection_mask, constant_of, name_of
 
@@ -25,7 +26,7 @@ _AS_ONNX = "Write a .onnx file instead."
 def write(model: Model, path: Path, *, fold: bool = False, force: bool = False) -> list[Path]:
     """Writes the INI file, with its templates filled in, and the weights in the folder NAME_weights beside it."""
     if fold:
-        raise UsageError(f"{path}: --fold does not apply, as N2D2 folds batch norm itself when it exports", _AS_ONNX)
+        raise UsageError(f"{path}: folding does not apply, as N2D2 folds batch norm itself when it exports", _AS_ONNX)
     text = f"; {blank_stamp()}\n{_text_of(model, path)}".encode(errors="surrogateescape")
     return write_weights(model, own_folder(path), force=force, beside={path: stamped([text], model.job)})
 
@@ -62,7 +63,7 @@ def check_folder(folder: Path, job: Job | None = None, *, force: bool = False) -
         raise OutputError(f"{folder} is a file, and the weights need a folder of that name")
     for path in () if force else sorted(folder.glob(f"*{SUFFIX}")):
         if reason := objection(path, job or Job.of("training"), folder / CHECKSUMS):
-            raise OutputError(f"{path} {reason}", f"Move {folder} away, or add --force.")
+            raise OutputError(f"{path} {reason}", f"Move {folder} away, or add {Keyword('force', True)}.")
 
 
 def _file_text(cell: Stored, role: str, folder: Path) -> bytes:

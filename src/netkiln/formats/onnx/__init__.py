@@ -7,6 +7,7 @@ from netkiln.formats.labels import with_labels_beside
 from netkiln.formats.onnx.importer import from_proto
 from netkiln.formats.onnx.parse import parse
 from netkiln.formats.options import ReadOptions
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.passes import simplify
 
@@ -15,7 +16,7 @@ __all__ = ["from_proto", "read", "write"]
 
 def read(path: Path, options: ReadOptions) -> Model:
     if options.weights is not None:
-        raise UsageError(f"{path} is an ONNX file, which has its own weights", "Leave out --weights.")
+        raise UsageError(f"{path} is an ONNX file, which has its own weights", f"Leave out {Keyword('weights')}.")
     return with_labels_beside(from_proto(parse(path), options, str(path), path.stem), path)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.errors import UnsupportedError, UsageError
+from netkiln.errors import FreeSizeError, UnsupportedError, UsageError
+from netkiln.keywords import Keyword
 from netkiln.model.graph import attribute, constant_of, dtype_of, name_of, shape_of
 from netkiln.model.shapes import infer_shapes
 from netkiln.passes.editor import Editor
@@ -68,7 +69,7 @@ def fix_inputs(graph: ir.Graph, size: Size | None, origin: str) -> None:
     """Sets a free batch to 1, and `size` on each image whose size is free or the same as the first one's."""
     images = [value for value in graph.inputs if len(extents(value)) == 4]
     if size and not images:
-        raise UsageError(f"{origin} has no image input, so --size does not apply")
+        raise UsageError(f"{origin} has no image input, so {Keyword('size')} does not apply")
     first = extents(images[0])[_spatial_axes(images[0])] if images else None
     for value in graph.inputs:
         if not isinstance(value.type, ir.TensorType) or value.shape is None:
@@ -84,9 +85,9 @@ def fix_inputs(graph: ir.Graph, size: Size | None, origin: str) -> None:
             if size and (shape[axes] == first or None in shape[axes]):
                 shape[axes] = size[::-1]
             if None in shape[axes]:
-                raise UsageError(
+                raise FreeSizeError(
                     f"{origin} leaves the size of input {value.name} free ({value.shape})",
-                    "Say which size to use, as in --size 640x480.",
+                    f"Say which size to use, as in {Keyword('size', (640, 480))}.",
                 )
             shape[1] = _channels_read(value) if shape[1] is None else shape[1]
         if None in shape:

@@ -17,6 +17,7 @@ from netkiln.cache import read_entry, write_entry
 from netkiln.errors import ModelError, UnsupportedError, install_hint
 from netkiln.formats.tensorflow.exchange import FAILURE, REQUEST, RESULT, Conversion, Request
 from netkiln.formats.tensorflow.locate import files_read
+from netkiln.keywords import spelled
 
 _PACKAGES = ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tf-nightly", "tf2onnx", "keras", "onnx", "numpy")
 # Windows has no signals for crashes, and gives exit codes from here on instead.
@@ -43,7 +44,7 @@ def convert(request: Request) -> Conversion:
         last_words = run_worker(folder)
         if (folder / FAILURE).exists():
             kind, *lines = json.loads((folder / FAILURE).read_text())
-            raise getattr(errors, kind)(*lines)
+            raise getattr(errors, kind)(*map(spelled, lines))
         if last_words is not None:
             raise ModelError(f"TensorFlow stopped while reading {request.path}", last_words)
         result = (folder / RESULT).read_bytes()

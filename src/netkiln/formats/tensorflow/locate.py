@@ -9,6 +9,7 @@ from netkiln.files import read_bytes
 from netkiln.formats.identify import TensorFlowKind, refuse_foreign, tensorflow_kind
 from netkiln.formats.options import ReadOptions
 from netkiln.formats.tensorflow.exchange import Request
+from netkiln.keywords import Keyword
 
 _CHECKPOINT_PART = re.compile(r"\.(index|meta|data-\d+-of-\d+)$", re.IGNORECASE)
 _BY_SUFFIX: dict[str, TensorFlowKind] = {".pb": "graph", ".meta": "meta"}
@@ -32,7 +33,7 @@ def request_for(path: Path, options: ReadOptions) -> Request:
         weights = weights or _keras_weights(path)
         read_bytes(weights, ModelError, 1)
     elif weights:
-        raise UsageError(f"{path} has its own weights", "Leave out --weights.")
+        raise UsageError(f"{path} has its own weights", f"Leave out {Keyword('weights')}.")
     elif kind == "saved_model" and (path.parent / "variables" / "variables.index").is_file():
         weights = path.parent / "variables" / "variables"
     return Request(kind, str(path), str(weights) if weights else None, options.size, options.inputs, options.outputs)
@@ -64,7 +65,7 @@ def _checkpoint(graph: Path, given: Path | None) -> Path | None:
     found = [path for path in sorted(folder.glob("[!.]*.index")) if given or not path.with_suffix(".meta").exists()]
     if len(found) > 1 or (given and not found):
         names = ", ".join(path.stem for path in found) or "none"
-        raise UsageError(f"{folder} does not hold one checkpoint but {names}", "Choose with --weights.")
+        raise UsageError(f"{folder} does not hold one checkpoint but {names}", f"Choose with {Keyword('weights')}.")
     return _checkpoint(graph, found[0]) if found else None
 
 
@@ -72,4 +73,6 @@ def _keras_weights(description: Path) -> Path:
     for suffix in (".h5", ".hdf5", ".weights.h5"):
         if (path := description.with_suffix(suffix)).is_file():
             return path
-    raise UsageError(f"{description} describes a Keras model, and has no weights", "Give its .h5 file with --weights.")
+    raise UsageError(
+        f"{description} describes a Keras model, and has no weights", f"Give its .h5 file with {Keyword('weights')}."
+    )

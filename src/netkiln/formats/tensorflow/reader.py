@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from netkiln.errors import ModelError, UsageError, warn
+from netkiln.errors import ModelError, UnknownNameError, warn
 from netkiln.formats.evidence.ultralytics import card_from_metadata, tensorflow_metadata
 from netkiln.formats.labels import with_labels_beside
 from netkiln.formats.onnx import from_proto
@@ -19,6 +19,7 @@ from netkiln.formats.tensorflow.exchange import UNNAMED, Conversion, is_channels
 from netkiln.formats.tensorflow.layout import make_channels_first
 from netkiln.formats.tensorflow.locate import request_for
 from netkiln.formats.tensorflow.names import move_names_off_transposes, restore_names
+from netkiln.keywords import Keyword, spelled
 from netkiln.model import Card, Model
 from netkiln.model.graph import Array, dtype_of, name_of, shape_of
 from netkiln.passes.cut import card_of_part, cut
@@ -41,10 +42,9 @@ _SHARE_OF_CHOICES, _FEW_CHOICES = 0.25, 10
 def read(path: Path, options: ReadOptions) -> Model:
     try:
         return _read(path, options)
-    except UsageError as error:
+    except UnknownNameError:
         # The source does not know the names that loading makes, so those are cut at afterwards.
-        made = [name for name in (*options.inputs, *options.outputs) if re.search(r"\.[a-z_]+(_\d+)?$", name)]
-        if not any(f"puts {name}: " in error.message for name in made):
+        if not any(re.search(r"\.[a-z_]+(_\d+)?$", name) for name in (*options.inputs, *options.outputs)):
             raise
     return cut(_read(path, dataclasses.replace(options, inputs=(), outputs=())), options.inputs, options.outputs)
 
@@ -53,7 +53,7 @@ def _read(path: Path, options: ReadOptions) -> Model:
     request = request_for(path, options)
     conversion, origin = convert(request), str(path)
     for line in conversion.warnings:
-        warn(f"{origin}: {line}")
+        warn(f"{origin}: {spelled(line)}")
     folder = Path(request.path).absolute().parent
     name = folder.name if Path(request.path).name == "saved_model.pb" else path.stem.removesuffix(".ckpt")
     model = from_proto(_with_nchw_inputs(conversion), ReadOptions(), origin, name)
@@ -138,5 +138,5 @@ def _after(model: Model, *operators: str) -> set[ir.Value]:
 def _misconverted(origin: str, problem: str) -> ModelError:
     return ModelError(
         f"{origin} did not convert correctly: {problem}",
-        "End the network at an earlier layer with --outputs, to find the one at fault and leave it out.",
+        f"End the network at an earlier layer with {Keyword('outputs')}, to find the one at fault and leave it out.",
     )

@@ -10,6 +10,7 @@ from netkiln.errors import DataError, warn
 from netkiln.formats.darknet.heads import trained_heads
 from netkiln.formats.darknet.source import already_reported, sections_of
 from netkiln.formats.darknet.training import frozen
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.model.recipe import Augmentation, Optimizer, Recipe, Schedule
@@ -118,11 +119,12 @@ def _cautions(model: Model, recipe: Recipe, boxes: Boxes) -> Iterator[str]:
             "Raise max= in the cfg's last head."
         )
     if untrained := [name for name in recipe.freeze if name in model.missing]:
-        yield f"{len(untrained):,} frozen layers, from {untrained[0]} on, have no trained weights. Add --weights."
+        frozen = f"{len(untrained):,} frozen layers, from {untrained[0]} on,"
+        yield f"{frozen} have no trained weights. Add {Keyword('weights')}."
     if recipe.batch == recipe.passes:
-        yield "Batch norm sees one image at a time, as in a cfg that is set for testing. Raise --batch."
+        yield f"Batch norm sees one image at a time, as in a cfg that is set for testing. Raise {Keyword('batch')}."
     if (images := (recipe.steps or 0) * recipe.batch) > _LONG_RUN_IMAGES:
         yield (
-            f"This schedule is {images:,} images long. --steps or --epochs fits it to a shorter run, and --minutes "
-            "puts netkiln's own in its place."
+            f"This schedule is {images:,} images long. {Keyword('steps')} or {Keyword('epochs')} fits it to a shorter "
+            f"run, and {Keyword('minutes')} puts netkiln's own in its place."
         )

@@ -11,6 +11,7 @@ from netkiln.errors import UnsupportedError
 from netkiln.formats.caffe.layer import Layer, spelled
 from netkiln.formats.caffe.layers.linear import pair
 from netkiln.formats.caffe.schema import Message, choice
+from netkiln.keywords import Keyword
 from netkiln.model.graph import integers, shape_of
 from netkiln.model.windows import window_of
 
@@ -115,12 +116,12 @@ def _axes(layer: Layer, settings: Message) -> list[_Axis]:
         layer.require(
             axis.size + 2 * axis.pad + axis.reach >= axis.kernel,
             f"has a kernel of {spelled(kernel)} for an input of only {spelled(sizes)}",
-            "Use a larger --size.",
+            f"Use a larger {Keyword('size')}.",
         )
         layer.require(
             any(pads) or not rounds_up or axis.overhang >= 0,
             f"has a last window wholly outside its {spelled(sizes)} input, where Caffe gives no usable number",
-            "Add round_mode: FLOOR, or use another --size.",
+            f"Add round_mode: FLOOR, or use another {Keyword('size')}.",
         )
     return axes
 

@@ -17,6 +17,7 @@ from netkiln.formats.caffe.training.solver import Solver, read_solver, recipe_of
 from netkiln.formats.caffe.training.start import start_layers
 from netkiln.formats.caffe.writer import write, write_snapshot
 from netkiln.formats.training import Snapshot, TrainingRequest, TrainingSetup
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.tasks.scores.matching import some
 
@@ -64,7 +65,9 @@ def _named_weights(solver: Solver) -> Path | None:
         return None
     written = ",".join(solver.message.weights)
     if "," in written or (found := locate(written, solver.path)) is None:
-        raise ModelError(f"{solver.path} starts from {written}, which is not one file here", "Give it with --weights.")
+        raise ModelError(
+            f"{solver.path} starts from {written}, which is not one file here", f"Give it with {Keyword('weights')}."
+        )
     return found
 
 

@@ -17,16 +17,16 @@ from netkiln.data.paths import locate
 from netkiln.errors import DataError, UsageError
 from netkiln.formats.caffe.inputs import LISTS
 from netkiln.formats.caffe.training.phase import Phase
-
-_GIVE_DATA = "Give the images and their labels with --data."
+from netkiln.keywords import Keyword
 
 
 def listed_data(train: Phase, test: Phase) -> Dataset:
     """Scores come from the TEST phase's list if it has its own, else from a val.txt or test.txt beside the other."""
+    advice = f"Give the images and their labels with {Keyword('data')}."
     if train.data.type not in LISTS:
-        raise train.data.error("names no list of images", _GIVE_DATA, kind=UsageError)
+        raise train.data.error("names no list of images", advice, kind=UsageError)
     if (source := locate(train.settings.source, train.path)) is None:
-        raise train.data.error(f"reads {train.settings.source}, which was not found", _GIVE_DATA, kind=DataError)
+        raise train.data.error(f"reads {train.settings.source}, which was not found", advice, kind=DataError)
     folder = train.settings.root_folder
     files = {split: (file, folder) for split, file in split_lists(source.parent).items() if split in ("val", "test")}
     if test.data.type == train.data.type and (named := locate(test.settings.source, test.path)):

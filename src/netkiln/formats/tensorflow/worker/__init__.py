@@ -6,6 +6,7 @@ from pathlib import Path
 
 from netkiln.errors import ModelError, NetkilnError
 from netkiln.formats.tensorflow.exchange import FAILURE, REQUEST, RESULT, Request
+from netkiln.keywords import spelled_by, unspelled
 
 _READERS = {"tflite": "lite", "keras": "keras_files", "hdf5": "keras_files"}
 
@@ -15,7 +16,8 @@ def serve(folder: Path) -> None:
     request = Request.from_json((folder / REQUEST).read_text())
     reader = import_module(f"{__name__}.{_READERS.get(request.kind, 'graph_files')}")
     try:
-        reader.convert(request, folder).save(folder / RESULT)
+        with spelled_by(unspelled):
+            reader.convert(request, folder).save(folder / RESULT)
     except Exception as error:  # A damaged file can make TensorFlow raise anything.
         if not isinstance(error, NetkilnError):
             reason = " ".join(f"{type(error).__name__}: {error}".split())

@@ -2,12 +2,11 @@
 
 import difflib
 import re
-import shlex
 from collections.abc import Collection, Iterable
 
 from tensorflow.python.framework import op_def_registry
 
-from netkiln.errors import UsageError
+from netkiln.errors import UnknownNameError, UsageError
 from netkiln.formats.tensorflow.worker.nodes import (
     BATCH_NORMS,
     LAYERS,
@@ -19,6 +18,7 @@ from netkiln.formats.tensorflow.worker.nodes import (
     readers_of,
     reference_to,
 )
+from netkiln.keywords import Keyword
 
 _BACKWARD = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
 _SCORES = {"Softmax", "Sigmoid", "Tanh", "LogSoftmax"}
@@ -35,19 +35,19 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else "")
 
 
-def require_known(name: str, known: Collection[str], flag: str, origin: str) -> None:
+def require_known(name: str, known: Collection[str], option: str, origin: str) -> None:
     if name not in known:
         close = difflib.get_close_matches(name, known, n=5)
         advice = f"Similar names: {', '.join(close)}" if close else f"Its last ones are {listed(list(known)[-5:])}."
-        raise UsageError(f"{flag} {name}: {origin} has no layer or tensor of that name", advice)
+        raise UnknownNameError(f"{Keyword(option, name)}: {origin} has no layer or tensor of that name", advice)
 
 
-def find_port(nodes: Nodes, name: str, flag: str, origin: str) -> Port:
+def find_port(nodes: Nodes, name: str, option: str, origin: str) -> Port:
     match = re.fullmatch(r"(.*):(\d+)", name)
     port = (match[1], int(match[2])) if match else (name, 0)
     if port[0] not in nodes:
         computed = [key for key, node in nodes.items() if node.op != "Const" and not _BACKWARD.search(key)]
-        require_known(port[0], computed, flag, origin)
+        require_known(port[0], computed, option, origin)
     return port
 
 
@@ -56,7 +56,7 @@ def data_operand(layer: NodeDef) -> Port:
 
 
 def find_outputs(nodes: Nodes, starts: Collection[str], origin: str) -> tuple[list[str], bool]:
-    """The outputs, and whether they were picked from a training graph. `starts` are the nodes of --inputs."""
+    """The outputs, and whether they were picked from a training graph. `starts` are the nodes asked for as inputs."""
     forward = {name: node for name, node in nodes.items() if not _BACKWARD.search(name)}
     readers = readers_of(forward, _carries_data)
     layers = [name for name, node in forward.items() if node.op in LAYERS]
@@ -83,10 +83,10 @@ def find_outputs(nodes: Nodes, starts: Collection[str], origin: str) -> tuple[li
     if len(candidates) == 1:
         return candidates, True
     if not candidates:
-        raise UsageError(f"{origin} has no clear output", "Name one with --outputs.")
+        raise UsageError(f"{origin} has no clear output", f"Name one with {Keyword('outputs')}.")
     raise UsageError(
         f"{origin} is a training graph, and its output could be any of {listed(candidates)}",
-        f"Choose one or more, as in --outputs {shlex.quote(candidates[0])}",
+        f"Choose one or more, as in {Keyword('outputs', candidates[0])}",
     )
 
 

@@ -14,6 +14,7 @@ from netkiln.formats.tensorflow.worker.functions import flatten
 from netkiln.formats.tensorflow.worker.graphs import Signature, convert_graph
 from netkiln.formats.tensorflow.worker.nodes import port_of
 from netkiln.formats.tensorflow.worker.variables import variable_reader
+from netkiln.keywords import Keyword
 
 _MESSAGES = {"graph": tf.compat.v1.GraphDef, "meta": tf.compat.v1.MetaGraphDef, "saved_model": SavedModel}
 
@@ -55,7 +56,9 @@ def _signature(meta: Any, request: Request) -> Signature:
             choices = [
                 f"{key}: {listed(info.name for info in item.outputs.values())}" for key, item in signatures.items()
             ]
-            raise UsageError(f"{request.path} has several signatures; choose with --outputs", *sorted(choices))
+            raise UsageError(
+                f"{request.path} has several signatures; choose with {Keyword('outputs')}", *sorted(choices)
+            )
         return Signature({}, {})
     sides = (chosen.inputs, chosen.outputs)
     return Signature(*({key: port_of(side[key].name) for key in sorted(side)} for side in sides))

@@ -22,6 +22,7 @@ from netkiln.formats.tensorflow.worker.nodes import (
 from netkiln.formats.tensorflow.worker.specialize import Gone, MisfitError, Specialized, needed
 from netkiln.formats.tensorflow.worker.to_onnx import fixed_shape, refuse, sample, spatial_axes, to_onnx
 from netkiln.formats.tensorflow.worker.training import set_to_inference
+from netkiln.keywords import Keyword
 
 # An input's type and declared shape.
 _Declared = tuple[Any, list[int | None]]
@@ -41,15 +42,17 @@ def convert_graph(
     set_to_inference(nodes)
     origin, warnings = request.path, []
 
-    def ports(names: tuple[str, ...], flag: str) -> dict[str, Port]:
+    def ports(names: tuple[str, ...], option: str) -> dict[str, Port]:
         named = signature.inputs | signature.outputs
-        return {name.removesuffix(":0"): named.get(name) or find_port(nodes, name, flag, origin) for name in names}
+        return {name.removesuffix(":0"): named.get(name) or find_port(nodes, name, option, origin) for name in names}
 
-    starts, ends = ports(request.inputs, "--inputs"), ports(request.outputs, "--outputs") or signature.outputs
+    starts, ends = ports(request.inputs, "inputs"), ports(request.outputs, "outputs") or signature.outputs
     if not ends:
         names, picked = find_outputs(nodes, [name for name, _ in starts.values()], origin)
         ends = {name: (name, 0) for name in names}
-        warnings += [f"it is a training graph, and {names[0]} is taken as its output; --outputs names another"] * picked
+        warnings += [
+            f"it is a training graph, and {names[0]} is taken as its output; {Keyword('outputs')} names another"
+        ] * picked
 
     converter = _Converter(nodes, read_variable, request)
     built = converter.build(list(starts.values()), list(ends.values()))
@@ -59,14 +62,14 @@ def convert_graph(
     for name, value in results.items():
         if not tf.is_tensor(value) or value.op.type == "Placeholder":
             why = "is computed only in training" if value is Gone.DEAD else "is an input or a constant, not a layer"
-            raise UsageError(f"{origin}: {name} {why}", "Name another with --outputs.")
+            raise UsageError(f"{origin}: {name} {why}", f"Name another with {Keyword('outputs')}.")
 
     used = reach([value.op.name for value in results.values()], lambda name: _sources(built.graph, name))
     names_of = {port: name for name, port in (signature.inputs | starts).items()}
     fed = {names_of.get(port, reference_to(port)): value for port, value in built.fed.items() if value.op.name in used}
     if starts and (differing := set(fed) ^ set(starts)):
         raise UsageError(
-            f"{origin}: --inputs and the inputs that the outputs need differ in {listed(sorted(differing))}",
+            f"{origin}: {Keyword('inputs')} and the inputs that the outputs need differ in {listed(sorted(differing))}",
             "Name one tensor on every path from the inputs to the outputs.",
         )
     with built.graph.as_default():
@@ -151,7 +154,7 @@ def _refuse(built: Specialized, ends: list[Port]) -> NoReturn:
     last = [reference_to(port) for port in crossing if port[0] in after_layers and tf.is_tensor(built.value(port))]
     first = first_layer_inputs(nodes, layers) if not last and set(layers) <= set(lost) else []
     found = [(name, nodes[name].op, reason) for name, reason in built.unsupported.items()]
-    refuse(built.origin, found, {"--inputs": first, "--outputs": list(dict.fromkeys(last))})
+    refuse(built.origin, found, {"inputs": first, "outputs": list(dict.fromkeys(last))})
 
 
 def _norm_warnings(norms: dict[str, bool]) -> list[str]:

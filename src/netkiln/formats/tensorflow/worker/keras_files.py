@@ -19,6 +19,7 @@ from netkiln.formats.tensorflow.worker.graphs import Signature, convert_graph
 from netkiln.formats.tensorflow.worker.keras_config import modernize, refuse_code
 from netkiln.formats.tensorflow.worker.nodes import make_node, port_of
 from netkiln.formats.tensorflow.worker.to_onnx import spatial_axes
+from netkiln.keywords import Keyword
 
 _ARCHIVED_WEIGHTS = "model.weights.h5"
 
@@ -127,7 +128,7 @@ def _load_hdf5(request: Request, folder: Path) -> tuple[Any, dict[str, str]]:
         if text is None:
             raise ModelError(
                 f"{source} holds weights but no network",
-                f"Save the whole model with model.save, or give its JSON: MODEL.json --weights {source}",
+                f"Save the whole model with model.save, or load its JSON with {Keyword('weights', str(source))}",
             )
         config = json.loads(text)
         config.pop("compile_config", None)

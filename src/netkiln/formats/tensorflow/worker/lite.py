@@ -22,6 +22,7 @@ from netkiln.formats.tensorflow.worker.lite_rewrites import (
     spell_out,
 )
 from netkiln.formats.tensorflow.worker.to_onnx import convertible, fixed_shape, refuse, sample, spatial_axes, to_onnx
+from netkiln.keywords import Keyword
 
 _FOLDED = {"DENSIFY", "BROADCAST_ARGS"}
 _NMS = ("TFLite_Detection_PostProcess", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
@@ -57,17 +58,19 @@ def convert(request: Request, folder: Path) -> Conversion:
 
 
 def _cut(graph: LiteGraph, request: Request) -> None:
-    def find(name: str, flag: str) -> int:
+    def find(name: str, option: str) -> int:
         if name not in graph.full_names:
             computed = [key for key, index in graph.names.items() if not graph.is_constant(index)]
-            require_known(name, computed, flag, request.path)
+            require_known(name, computed, option, request.path)
         return graph.names[name] if name in graph.names else graph.full_names[name]
 
-    graph.inputs = [find(name, "--inputs") for name in request.inputs] or graph.inputs
-    graph.outputs = [find(name, "--outputs") for name in request.outputs] or graph.outputs
+    graph.inputs = [find(name, "inputs") for name in request.inputs] or graph.inputs
+    graph.outputs = [find(name, "outputs") for name in request.outputs] or graph.outputs
     needed = graph.prune()
     if uncut := [graph.name(index) for index in needed if index not in graph.inputs]:
-        raise UsageError(f"the outputs of {request.path} also depend on {listed(uncut)}, which --inputs leaves out")
+        raise UsageError(
+            f"the outputs of {request.path} also depend on {listed(uncut)}, which {Keyword('inputs')} leaves out"
+        )
     graph.inputs = [index for index in graph.inputs if index in needed]
     if both := [graph.name(index) for index in graph.outputs if index in graph.inputs]:
         raise UsageError(f"{both[0]} is an input of {request.path}, not a layer")
@@ -91,7 +94,7 @@ def _refuse_unsupported(graph: LiteGraph, origin: str) -> None:
         crossing += operator.inputs
     if found:
         varying = _varying(graph).difference(lost, graph.inputs)
-        refuse(origin, found, {"--outputs": [graph.name(i) for i in dict.fromkeys(crossing) if i in varying]})
+        refuse(origin, found, {"outputs": [graph.name(i) for i in dict.fromkeys(crossing) if i in varying]})
 
 
 def _varying(graph: LiteGraph) -> set[int]:

@@ -1,7 +1,6 @@
 """Hands a prepared graph to tf2onnx, whose optimisers stay off: they fold batch norm and lose names."""
 
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
@@ -12,10 +11,11 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 from tf2onnx import handler, tfonnx
 
-from netkiln.errors import UnsupportedError, UsageError
+from netkiln.errors import FreeSizeError, UnsupportedError
 from netkiln.formats.tensorflow.exchange import UNNAMED, is_channels_last
 from netkiln.formats.tensorflow.worker.ends import listed
 from netkiln.formats.tensorflow.worker.nodes import NodeDef
+from netkiln.keywords import Keyword
 
 _OPSET = 17
 # What tf2onnx adds to the name of a quantized layer, and of a product that it joins with its bias.
@@ -48,13 +48,13 @@ def why_unsupported(node: NodeDef, *, inputs_are_constant: bool) -> str | None:
 
 
 def refuse(origin: str, layers: Iterable[tuple[str, str, str]], cuts: Mapping[str, Sequence[str]]) -> NoReturn:
-    """`layers` holds each one's name, operator and reason, and `cuts` the names for --inputs and --outputs."""
+    """`layers` holds each one's name, operator and reason, and `cuts` the names to give as inputs and outputs."""
     groups = defaultdict(list)
     for name, operator, reason in layers:
         groups[operator, reason].append(name)
     lines = [f"{operator} ({listed(names)}): {reason}" for (operator, reason), names in groups.items()]
-    if flags := " ".join(f"{flag} {shlex.quote(','.join(names))}" for flag, names in cuts.items() if names):
-        lines.append(f"To leave them out, add: {flags}")
+    if options := " ".join(str(Keyword(option, list(names))) for option, names in cuts.items() if names):
+        lines.append(f"To leave them out, add: {options}")
     count = sum(map(len, groups.values()))
     raise UnsupportedError(f"{origin} has {count} layer{'s' * (count > 1)} that netkiln does not support", *lines)
 
@@ -68,7 +68,9 @@ def fixed_shape(
     if axes and size:
         shape[axes[0]], shape[axes[1]] = size[::-1]
     if any(shape[axis] is None for axis in axes):
-        raise UsageError(f"{origin} leaves the size of input {name} free", "Say which to use, as in --size 640x480.")
+        raise FreeSizeError(
+            f"{origin} leaves the size of input {name} free", f"Say which to use, as in {Keyword('size', (640, 480))}."
+        )
     if shape[1:].count(None) > bool(axes):
         raise UnsupportedError(f"{origin}: input {name} has a free axis that is not a batch, height or width")
     return [extent or (channels if axis else 1) for axis, extent in enumerate(shape)]

@@ -8,6 +8,7 @@ import tensorflow as tf
 from netkiln.errors import ModelError
 from netkiln.formats.tensorflow.exchange import Request
 from netkiln.formats.tensorflow.worker.nodes import NodeDef, Nodes, operands, source_of
+from netkiln.keywords import Keyword
 
 
 def variable_reader(nodes: Nodes, request: Request, restore_op: str = "") -> Callable[[NodeDef], Any]:
@@ -22,7 +23,7 @@ def variable_reader(nodes: Nodes, request: Request, restore_op: str = "") -> Cal
         key = keys.get(node.name, node.name)
         if not checkpoint:
             folder = "Keep the `variables` folder beside saved_model.pb."
-            files = "Put the checkpoint's .index and .data files beside it, or name them with --weights."
+            files = f"Put the checkpoint's .index and .data files beside it, or name them with {Keyword('weights')}."
             advice = folder if request.kind == "saved_model" else files
             raise ModelError(f"{request.path} has no weights for its variables, such as {node.name}", advice)
         if not checkpoint.has_tensor(key):
