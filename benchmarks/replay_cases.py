@@ -13,8 +13,8 @@ from benchmarks.replay import Folders
 from netkiln import zoo
 from netkiln.compiler import Goal, make_plan
 from netkiln.compiler.emit import emit_library
+from netkiln.compiler.emit.programs import emit_folder
 from netkiln.compiler.pixels import pixel_entry
-from netkiln.compiler.programs import emit_folder
 from netkiln.compiler.targets import TARGETS
 from netkiln.model import Card, Preprocessing
 from netkiln.model.card import Decoding

@@ -3,7 +3,7 @@ import onnxruntime
 import pytest
 
 import netkiln
-from netkiln.compiler.selection import direct, winograd
+from netkiln.compiler.select import direct, winograd
 from netkiln.engines.float64 import Float64Engine
 from netkiln.errors import ModelError, UnsupportedError
 

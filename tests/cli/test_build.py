@@ -6,7 +6,7 @@ import pytest
 import netkiln
 from netkiln import zoo
 from netkiln.cli.build import parse_bytes
-from netkiln.compiler.selection import direct
+from netkiln.compiler.select import direct
 
 from support import toys
 from support.compiling import make_test

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.compiler import Goal, chains, choose_kernels, lower_model, make_plan, place
+from netkiln.compiler import Goal, choose_kernels, lower_model, make_plan, place
 from netkiln.compiler.emit import emit_library
-from netkiln.compiler.memory import lifetimes
+from netkiln.compiler.schedule import chains
+from netkiln.compiler.schedule.memory import lifetimes
 from netkiln.compiler.targets import find_target
 from netkiln.engines.native import NativeEngine
 from netkiln.errors import UsageError

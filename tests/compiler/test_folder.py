@@ -11,7 +11,7 @@ import netkiln
 from netkiln import zoo
 from netkiln.compiler import make_plan
 from netkiln.compiler.emit import emit_library
-from netkiln.compiler.programs import emit_folder
+from netkiln.compiler.emit.programs import emit_folder
 from netkiln.compiler.targets import TARGETS
 from netkiln.errors import OutputError
 from netkiln.formats.options import ReadOptions

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings, strategies
 
 import netkiln
-from netkiln.compiler.lowering.lookups import fit_line
-from netkiln.compiler.rescaling import Rescaling
+from netkiln.compiler.convolution import Rescaling
+from netkiln.compiler.lower.integers import fit_line
 from netkiln.compiler.targets import TARGETS
 
 from support import assert_close, odd_layers, qdq, require

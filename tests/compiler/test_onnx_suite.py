@@ -8,7 +8,7 @@ import pytest
 
 import netkiln
 from netkiln.compiler import make_plan
-from netkiln.compiler.lowering import OPERATORS
+from netkiln.compiler.lower import OPERATORS
 from netkiln.compiler.targets import find_target
 
 from support import ROOT, assert_close

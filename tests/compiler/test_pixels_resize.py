@@ -40,7 +40,7 @@ def preprocessing(channels="rgb", **fields):
 def resize(tmp_path_factory):
     folder = tmp_path_factory.mktemp("resize")
     (folder / "resize.c").write_text(HARNESS)
-    includes = [f"-I{files('netkiln.compiler') / part}" for part in ("runtime", "kernels")]
+    includes = [f"-I{files('netkiln.compiler.c') / part}" for part in ("runtime", "kernels")]
     compile_c(folder, "-shared", "-fPIC", *includes, "resize.c", "-o", "resize.so", "-lm")
     library = ctypes.CDLL(str(folder / "resize.so"))
 

@@ -7,9 +7,9 @@ import pytest
 
 from netkiln.compiler import make_plan
 from netkiln.compiler.emit import emit_library
+from netkiln.compiler.emit.programs import emit_folder
 from netkiln.compiler.folder import write_files
 from netkiln.compiler.pixels import pixel_entry
-from netkiln.compiler.programs import emit_folder
 from netkiln.compiler.targets import TARGETS
 
 from support import toys

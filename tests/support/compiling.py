@@ -13,9 +13,9 @@ import netkiln
 from netkiln.compiler import Goal, lower_model, make_plan
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.emit import emit_library
+from netkiln.compiler.emit.programs import emit_folder
 from netkiln.compiler.folder import write_files
-from netkiln.compiler.programs import emit_folder
-from netkiln.compiler.selection import candidates
+from netkiln.compiler.select import candidates
 from netkiln.compiler.targets import find_target
 from netkiln.engines.native import NativeEngine
 

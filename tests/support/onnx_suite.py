@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 
-from netkiln.compiler.lowering import OPERATORS
+from netkiln.compiler.lower import OPERATORS
 
 
 def as_array(item):

@@ -16,11 +16,11 @@ from netkiln.checking.dumps import file_stems
 from netkiln.checking.verify import Verification, vector_without_running, verify
 from netkiln.compiler import Goal, Optimize, make_plan
 from netkiln.compiler.emit import Library, emit_library
+from netkiln.compiler.emit.programs import emit_folder
 from netkiln.compiler.folder import earlier_files, require_writable, write_folder
 from netkiln.compiler.names import c_prefix
 from netkiln.compiler.pixels import PixelEntry, pixel_entry
 from netkiln.compiler.plan import Plan
-from netkiln.compiler.programs import emit_folder
 from netkiln.compiler.targets import Target, find_target
 from netkiln.compiler.toolchain import measure_code
 from netkiln.compiler.tuning import TUNING_FILE, read_tuning, tuning_bytes

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from netkiln.compiler.programs import Labelled
+from netkiln.compiler.emit.programs import Labelled
 from netkiln.data.datasets import Dataset, Truth
 from netkiln.data.datasets.splits import held_out, select, spread
 from netkiln.data.masks import IGNORE

@@ -4,15 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from netkiln.compiler import grouping
+from netkiln.compiler import schedule
 from netkiln.compiler.convolution import Convolution
-from netkiln.compiler.lowering import lower
-from netkiln.compiler.lowering.context import Context
-from netkiln.compiler.lowering.patterns import join_activations
-from netkiln.compiler.memory import ALIGNMENT, aligned, place_activations, place_weights
+from netkiln.compiler.lower import lower_graph
+from netkiln.compiler.lower.context import Context
+from netkiln.compiler.lower.patterns import join_activations
 from netkiln.compiler.plan import Plan, Port, Step
-from netkiln.compiler.selection import select
+from netkiln.compiler.schedule.memory import place_activations, place_weights
+from netkiln.compiler.select import select_kernels
 from netkiln.compiler.targets import Target
+from netkiln.compiler.tensor import ALIGNMENT, aligned
 from netkiln.errors import UnsupportedError, UsageError
 from netkiln.model import Model
 from netkiln.passes import simplify
@@ -52,20 +53,20 @@ def _within_goal(model: Model, target: Target, goal: Goal, *, fuse: bool) -> Pla
     if goal.optimize == "speed":
         steps = choose_kernels(context, target, goal)
         if fuse and not target.is_bare_metal:
-            steps = grouping.for_speed(steps, target)
+            steps = schedule.for_speed(steps, target)
         plan = place(context, target, steps)
         if goal.ram is None or plan.arena_bytes(goal.threads) <= goal.ram:
             return plan
 
     plans = []
-    for steps in grouping.by_memory(choose_kernels(context, target, goal, lean=True), goal.threads):
+    for steps in schedule.by_memory(choose_kernels(context, target, goal, lean=True), goal.threads):
         plans.append(place(context, target, steps))
         if goal.ram is not None and plans[-1].arena_bytes(goal.threads) <= goal.ram:
             return plans[-1]
     smallest = min(plans, key=lambda plan: plan.arena_bytes(goal.threads))
     if goal.ram is None:
         return smallest
-    peak = grouping.peak_layers(smallest.steps)
+    peak = schedule.peak_layers(smallest.steps)
     raise UsageError(
         f"{model.name} does not fit an arena of {goal.ram:,} bytes",
         f"The peak is at {', '.join(peak[:6])}{f' and {len(peak) - 6} more' if len(peak) > 6 else ''}.",
@@ -89,12 +90,12 @@ def lower_model(model: Model, *, fuse: bool = True) -> Context:
         graph = model.copy().graph
         fold_constants(graph)
     remove_dead(graph)
-    return lower(graph, model.card.preprocessing, fuse=fuse)
+    return lower_graph(graph, model.card.preprocessing, fuse=fuse)
 
 
 def choose_kernels(context: Context, target: Target, goal: Goal, *, lean: bool = False) -> list[Step]:
     convolutions = [work.task for work in context.work if isinstance(work.task, Convolution)]
-    selected, steps = select(convolutions, target, goal.choices, goal.weight_growth, lean=lean), []
+    selected, steps = select_kernels(convolutions, target, goal.choices, goal.weight_growth, lean=lean), []
     for work in context.work:
         *before, last = selected[work.task] if isinstance(work.task, Convolution) else [work.task]
         steps += [*(Step(call, tuple(work.layers)) for call in before), Step(last, tuple(work.layers), work.taps)]

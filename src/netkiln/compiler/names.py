@@ -1,19 +1,8 @@
-"""Names from a model, made safe to stand in C."""
+"""The prefix of a model's symbols and files, which must hide nothing else."""
 
 import re
 
 from netkiln.errors import UsageError
-
-
-def c_string(text: str) -> str:
-    """A string literal of the text's UTF-8 bytes. Question marks are escaped because they can form trigraphs."""
-    data = text.encode(errors="replace")
-    return '"' + "".join(chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in data) + '"'
-
-
-def c_comment(text: str) -> str:
-    """Text that cannot end a comment, open another or continue a line."""
-    return re.sub(r"[^ -~]|[*\\?]", "_", text)
 
 
 def c_prefix(model_name: str, chosen: str | None = None) -> str:

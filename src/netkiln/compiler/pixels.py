@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netkiln.compiler.memory import aligned
-from netkiln.compiler.rendering import render, source_text
+from netkiln.compiler.c import render, source_text
+from netkiln.compiler.tensor import aligned
 from netkiln.errors import UnsupportedError, UsageError, warn
 from netkiln.model import Model
 from netkiln.model.graph import dtype_of, shape_of

@@ -9,6 +9,9 @@ import numpy as np
 
 from netkiln.model.graph import Array
 
+# Of the arena, and of every buffer in it.
+ALIGNMENT = 64
+
 # Axes from the slowest in memory to the fastest.
 Order = tuple[int, ...]
 
@@ -106,6 +109,18 @@ class Tensor:
         view = self.reshaped(shape)
         assert view is not None, f"{self} has no view of shape {shape}"
         return view
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
+
+
+def aligned(count: int) -> int:
+    return round_up(count, ALIGNMENT)
 
 
 def with_item(items: tuple[int, ...], index: int, item: int) -> tuple[int, ...]:

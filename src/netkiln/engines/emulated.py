@@ -14,7 +14,7 @@ from typing import IO
 import numpy as np
 
 from netkiln.compiler.emit import Library
-from netkiln.compiler.programs import remote_files
+from netkiln.compiler.emit.programs import remote_files
 from netkiln.compiler.targets import Target
 from netkiln.compiler.toolchain import code_bytes, compile_library, compiler_for, link, temporary_folder
 from netkiln.errors import NetkilnError, NotRunError, ToolchainError

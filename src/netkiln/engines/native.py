@@ -8,9 +8,8 @@ import numpy as np
 
 from netkiln.compiler import Goal, make_plan
 from netkiln.compiler.emit import MAX_THREADS, Library, emit_library
-from netkiln.compiler.memory import ALIGNMENT
 from netkiln.compiler.targets import find_target
-from netkiln.compiler.tensor import Tensor
+from netkiln.compiler.tensor import ALIGNMENT, Tensor
 from netkiln.engines.base import Engine
 from netkiln.engines.emulated import EmulatedCode
 from netkiln.engines.loaded import LoadedCode

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
-from netkiln.compiler.memory import aligned, lifetimes
 from netkiln.compiler.plan import Plan
+from netkiln.compiler.schedule.memory import lifetimes
+from netkiln.compiler.tensor import aligned
 from netkiln.report.html.blocks import Section, Tone
 from netkiln.report.html.charts import Columns, linear_scale, rectangle, spell_bytes
 

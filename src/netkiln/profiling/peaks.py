@@ -14,8 +14,8 @@ import numpy as np
 
 from netkiln import compiler
 from netkiln.compiler.cc import find_compiler
-from netkiln.compiler.memory import ALIGNMENT
 from netkiln.compiler.targets import Target
+from netkiln.compiler.tensor import ALIGNMENT
 from netkiln.errors import ToolchainError
 from netkiln.model.graph import Array
 
@@ -76,7 +76,7 @@ def _best_rate(loop: _Loop, arrays: Sequence[Array], passes: int, bursts: int) -
 
 @cache
 def _load(target: Target) -> ctypes.CDLL:
-    source, kernels = Path(__file__).with_suffix(".c"), Path(compiler.__file__).with_name("kernels")
+    source, kernels = Path(__file__).with_suffix(".c"), Path(compiler.__file__).with_name("c") / "kernels"
     # The chains must fit the registers beside two operands, and NK_UNROLL stops at 16.
     defines = f'-DNK_VECTOR_HEADER="vector_{target.vectors}.h"', f"-DNK_CHAINS={12 if target.registers < 32 else 16}"
     with tempfile.TemporaryDirectory(prefix="netkiln-", ignore_cleanup_errors=True) as folder:

@@ -8,8 +8,8 @@ import numpy as np
 from netkiln.compiler import Goal, choose_kernels, lower_model, place
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.emit import emit_library
-from netkiln.compiler.selection import candidates as candidates_of
-from netkiln.compiler.selection import within_budget
+from netkiln.compiler.select import candidates as candidates_of
+from netkiln.compiler.select import within_budget
 from netkiln.compiler.targets import Target
 from netkiln.engines.native import NativeEngine
 from netkiln.errors import UsageError

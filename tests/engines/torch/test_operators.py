@@ -6,7 +6,7 @@ import torch
 
 import netkiln
 from netkiln.compiler import make_plan
-from netkiln.compiler.lowering import OPERATORS as COMPILED
+from netkiln.compiler.lower import OPERATORS as COMPILED
 from netkiln.compiler.targets import find_target
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.engines.torch import TorchNetwork

@@ -1,0 +1,162 @@
+"""From a Plan to the files of the generated folder."""
+
+import re
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from netkiln import __version__
+from netkiln.compiler.c import render, source_text
+from netkiln.compiler.calls import TYPES
+from netkiln.compiler.emit.steps import StepTables
+from netkiln.compiler.pixels import PixelEntry
+from netkiln.compiler.plan import Plan, Port
+from netkiln.compiler.tensor import ALIGNMENT
+
+MAX_THREADS = 64
+POOL_WORDS = 600
+_MOST_NUMBERS, _ROW = 2**20, 32
+_C_TYPES = {"float32": "float", "float16": "uint16_t", "bool": "uint8_t"}
+
+# By path within the folder.
+Files = dict[str, bytes | bytearray]
+
+
+@dataclass(frozen=True)
+class Library:
+    """A model's C: everything that a program links, and nothing that has a `main`."""
+
+    name: str
+    plan: Plan
+    files: Files
+    sources: tuple[str, ...]
+    # For every source; the kernels take the target's too.
+    flags: tuple[str, ...]
+    # What the templates of the programs need, and the pixel entry's demo.
+    fields: dict[str, Any]
+    demo_files: dict[str, str]
+
+
+def emit_library(
+    plan: Plan,
+    name: str,
+    *,
+    threads: int = 1,
+    pixels: PixelEntry | None = None,
+    c_arrays: bool = False,
+    section: str | None = None,
+) -> Library:
+    """`threads` sizes the header's default arena. With `c_arrays` the weights are C text, not a binary file.
+
+    `section` is the linker section for the weights.
+    """
+    entries = [_describe_entry(name, "run", "nk_steps", plan.inputs, plan.outputs)]
+    if plan.integer_outputs:
+        entries += [_describe_entry(name, "run_integer", "nk_integer_steps", plan.integer_inputs, plan.integer_outputs)]
+    tables, target = StepTables(plan), plan.target
+    layers = [f"vector_{target.vectors}"]
+    if any(kernel.startswith(("integer_", "lookup", "quantize")) for kernel in tables.kernels):
+        layers += [f"integer_{target.vectors}", f"dot_{target.dot.name}"]
+    weights = _weight_bytes(plan)
+    extra = pixels.files if pixels else {}
+    sources = (f"{name}.c", f"{name}_weights.c", *(path for path in extra if path.endswith(".c")))
+    # Contraction would let each compiler round differently; the kernels fuse multiply-adds where they mean to.
+    flags: tuple[str, ...] = ("-std=c11", "-ffp-contract=off", "-fno-math-errno")
+    # So that the linker can drop what a program does not call, such as the entry of the other type.
+    flags += ("-ffunction-sections", "-fdata-sections") if target.is_bare_metal else ()
+    fields = {
+        "name": name,
+        "NAME": name.upper(),
+        "version": __version__,
+        "plan": plan,
+        "target": plan.target,
+        "inputs": entries[0]["inputs"],
+        "outputs": entries[0]["outputs"],
+        "entries": entries,
+        "threads": threads,
+        "max_threads": MAX_THREADS,
+        "pool_words": POOL_WORDS,
+        "alignment": ALIGNMENT,
+        "sources": sources,
+        "flags": flags,
+        "declarations": pixels.declarations if pixels else "",
+        "array": _array_text(weights) if c_arrays else None,
+        "checksum": f"{zlib.crc32(weights):08x}",
+        "tables": tables,
+        "layers": layers,
+        "section": section,
+    }
+    templates = {".h": "model.h", ".c": "model.c", "_weights.c": "weights.c"}
+    templates |= {} if target.is_bare_metal else {"_pool.h": "pool.h", "_pool.c": "pool.c"}
+    result: Files = {name + ending: render(template, fields).encode() for ending, template in templates.items()}
+    result |= _kernel_files([*layers, "cpu", "steps", *tables.kernels])
+    result |= {path: text.encode() for path, text in extra.items()}
+    if not c_arrays:
+        result[f"{name}_weights.bin"] = weights
+    return Library(name, plan, result, sources, flags, fields, pixels.demo_files if pixels else {})
+
+
+def _describe_entry(
+    name: str, function: str, table: str, inputs: Sequence[Port], outputs: Sequence[Port]
+) -> dict[str, Any]:
+    given = [_describe_port(port, f"input{index}") for index, port in enumerate(inputs)]
+    taken = [_describe_port(port, f"output{index}") for index, port in enumerate(outputs)]
+    parameters = ["void *arena", f"const {name}_threads *threads"]
+    parameters += [f"const {port['c_type']} *{port['variable']}" for port in given]
+    parameters += [f"{port['c_type']} *{port['variable']}" for port in taken]
+    return {
+        "function": function,
+        "table": table,
+        "inputs": given,
+        "outputs": taken,
+        "parameters": ", ".join(parameters),
+    }
+
+
+def _describe_port(port: Port, variable: str) -> dict[str, Any]:
+    dtype = port.tensor.dtype
+    return {
+        "name": port.name,
+        "variable": variable,
+        "shape": port.tensor.shape,
+        "count": port.tensor.size,
+        "type": TYPES[dtype],
+        "c_type": _C_TYPES.get(dtype.name, f"{dtype.name}_t"),
+        "scales": port.scales,
+        "zeros": port.zeros,
+        "axis": port.axis,
+    }
+
+
+def _weight_bytes(plan: Plan) -> bytearray:
+    weights = bytearray(plan.weight_bytes)
+    view = np.frombuffer(weights, np.uint8)
+    for buffer, offset in plan.offsets.items():
+        if buffer.data is not None:
+            view[offset : offset + buffer.nbytes] = buffer.data.reshape(-1).view(np.uint8)
+    return weights
+
+
+def _array_text(data: bytearray) -> str:
+    """Numbers, which every compiler takes; or where those would take minutes, strings."""
+    if len(data) <= _MOST_NUMBERS:
+        rows = (",".join(map(str, data[start : start + _ROW])) for start in range(0, len(data), _ROW))
+        return "{\n" + ",\n".join(rows) + "\n}"
+    escapes = np.array([f"\\{byte:03o}" for byte in range(256)], "S4")[np.frombuffer(data, np.uint8)].tobytes().decode()
+    return "".join(f'\n"{escapes[start : start + 4 * _ROW]}"' for start in range(0, len(escapes), 4 * _ROW))
+
+
+def _kernel_files(names: Iterable[str]) -> Files:
+    """These headers of kernels/, and those that they include."""
+    found: Files = {}
+    pending = [f"{name}.h" for name in names]
+    while pending:
+        header = pending.pop()
+        if f"kernels/{header}" not in found:
+            text = source_text("kernels", header)
+            found[f"kernels/{header}"] = text.encode()
+            pending += re.findall(r'^#include "(.+)"', text, re.MULTILINE)
+    return found

@@ -1,0 +1,101 @@
+"""What stands beside the library in the generated folder: programs, build files and test vectors."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from netkiln.compiler.c import render, source_text
+from netkiln.compiler.emit import Files, Library
+from netkiln.compiler.plan import Plan
+from netkiln.model.card import Task
+from netkiln.model.graph import Array
+
+# As MAX_RANK in layers.c.
+_MAX_RANK = 8
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """Photos with their truth, for `make test` to score. accuracy.h.jinja has the types."""
+
+    task: Task
+    # The data's class for each of the model's, and how many the data has.
+    to_data: Sequence[int]
+    classes: int
+    # RGB images, each with a class, a mask, or rows of class and corners.
+    samples: Sequence[tuple[Array, Array]]
+
+
+def emit_folder(
+    library: Library,
+    vectors: Sequence[Sequence[Array]],
+    tolerance: float,
+    *,
+    labelled: Labelled | None = None,
+    dump_names: Mapping[str, str] | None = None,
+) -> Files:
+    """Each test vector is the inputs and then the expected outputs. `dump_names` maps tensors to their files."""
+    plan = library.plan
+    # A vendor's IDE compiles every file in a folder, so there the library has one of its own.
+    home = "library/" if plan.target.is_bare_metal else ""
+    fields = {**library.fields, "samples": len(vectors), "tolerance": tolerance, "home": home}
+    fields |= {"labelled": labelled and _describe(labelled), "taps": _taps(plan, dump_names or {})}
+    result = {home + path: data for path, data in library.files.items()}
+    result |= {path: render(path, fields).encode() for path in ("Makefile", "CMakeLists.txt", "README.md")}
+    programs = {name: name for name in ("selftest.c", "layers.c", "harness.h", *["accuracy.h"] * bool(labelled))}
+    result |= {
+        f"programs/{path}": render(name, fields).encode()
+        for path, name in {**programs, "demo.c": "tensor_demo.c"}.items()
+    }
+    result["programs/nk_print.h"] = source_text("runtime", "nk_print.h").encode()
+    result |= {f"programs/{path}": text.encode() for path, text in library.demo_files.items()}
+    result |= {f"programs/{path}": data for path, data in _board_files(library).items()}
+
+    pairs = (pair for vector in vectors for pair in zip(vector, (*plan.inputs, *plan.outputs), strict=True))
+    blocks = [np.asarray(array, port.tensor.dtype).tobytes() for array, port in pairs]
+    for image, truth in labelled.samples if labelled else ():
+        blocks += [struct.pack("<3I", image.shape[1], image.shape[0], truth.nbytes), image.tobytes(), truth.tobytes()]
+    result["test_vectors.bin"] = b"".join(blocks)
+    return result
+
+
+def remote_files(library: Library) -> Files:
+    """A program through which another process runs the library."""
+    return {"nk_remote.c": render("remote.c", library.fields).encode(), **_board_files(library)}
+
+
+def _board_files(library: Library) -> Files:
+    if not library.plan.target.is_bare_metal:
+        return {}
+    startup = source_text("runtime", "startup.c").encode()
+    return {"startup.c": startup, "board.ld": render("board.ld", library.fields).encode()}
+
+
+def _describe(labelled: Labelled) -> dict[str, Any]:
+    return {
+        "task": labelled.task,
+        "to_data": labelled.to_data,
+        "classes": labelled.classes,
+        "count": len(labelled.samples),
+        "most_pixels": max(image.size // 3 for image, _ in labelled.samples),
+        "most_truth_bytes": max(truth.nbytes for _, truth in labelled.samples),
+    }
+
+
+def _taps(plan: Plan, names: Mapping[str, str]) -> list[dict[str, Any]]:
+    found = [(-1, port.name, port.tensor) for port in plan.inputs]
+    found += [(index, name, tensor) for index, step in enumerate(plan.steps) for name, tensor in step.taps.items()]
+    return [
+        {
+            "file": names[name],
+            "step": step,
+            "tensor": tensor,
+            "offset": plan.offset_of(tensor),
+            "base": "arena" if tensor.buffer.space == "arena" else f"{tensor.buffer.space}{tensor.buffer.port}",
+        }
+        for step, name, tensor in found
+        if name in names and tensor.rank <= _MAX_RANK
+    ]

@@ -1,0 +1,228 @@
+"""Convolutions and matrix products, with the layers after them that can run while their sums are in registers."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from netkiln.compiler import calls
+from netkiln.compiler.calls import Function
+from netkiln.compiler.convolution import POINTWISE, Convolution, Epilogue
+from netkiln.compiler.lower.context import Context, constant_input, images, planar_window, require_floats
+from netkiln.compiler.lower.elementwise import function_of
+from netkiln.compiler.lower.reductions import batch_norm_affine
+from netkiln.compiler.tensor import Tensor, channels_last, constant, row_major, temporary, with_item
+from netkiln.model.graph import Array, attribute, constant_of, input_of, shape_of, sole_consumer
+from netkiln.model.windows import Window
+from netkiln.passes.integer.grids import along
+
+# An input with fewer channels is rearranged block by block inside the convolution, and needs no copy of its own.
+_FEW_CHANNELS = 8
+
+
+def conv(context: Context, node: ir.Node) -> None:
+    require_floats(node.inputs[0])
+    channels = shape_of(node.outputs[0])[1]
+    weights, bias = constant_input(node, 1, "weights"), constant_input(node, 2, "bias", np.zeros(channels))
+    planar_window(node)
+    lower_convolution(context, node, weights, *gather_epilogue(context, node.outputs[0], bias, 1))
+
+
+def lower_convolution(context: Context, node: ir.Node, weights: Array, epilogue: Epilogue, value: ir.Value) -> None:
+    """Computes `value` by a convolution with the geometry of `node`, which may be transposed."""
+    window, groups = planar_window(node), attribute(node, "group", 1)
+    weights = weights.reshape(*weights.shape[:2], *window.kernel)
+    transposed = node.op_type.endswith("ConvTranspose")
+    if transposed:
+        by_group = weights.reshape(groups, -1, *weights.shape[1:]).swapaxes(1, 2)
+        weights = by_group.reshape(-1, *by_group.shape[2:])
+
+    source = context.tensor(node.inputs[0])
+    if 1 < groups == source.shape[1] < len(weights):
+        source, groups = _repeat_channels(context, source, len(weights) // groups), len(weights)
+    if min(source.strides) < 0:
+        source = context.dense_copy(source, channels_last(source.rank))
+    if source.shape[1] >= _FEW_CHANNELS or groups > 1:
+        source = context.with_adjacent_channels(source)
+    out = context.result(value, channels_last(source.rank))
+    residuals = images(epilogue.residual) if epilogue.residual else [None] * out.shape[0]
+    phases = list(_phases(window, weights, images(out)[0], images(source)[0])) if transposed else []
+    for image, result, residual in zip(images(source), images(out), residuals, strict=True):
+        whole = Convolution(result, image, weights, window, groups, replace(epilogue, residual=residual))
+        context.emit(*([_phase_of(whole, *phase) for phase in phases] if transposed else [whole]))
+    context.bind(value, out)
+
+
+def _repeat_channels(context: Context, source: Tensor, times: int) -> Tensor:
+    """Turns a depthwise convolution with a multiplier into a plain one."""
+    repeated = source.insert_axis(2, times)
+    out = temporary(with_item(source.shape, 1, source.shape[1] * times), source.dtype, channels_last(source.rank))
+    context.emit(calls.copy(out.reshape(*repeated.shape), repeated))
+    return out
+
+
+@dataclass(frozen=True)
+class _Phase:
+    """Along one axis, every stride-th output of a transposed convolution is a plain convolution of the input."""
+
+    start: int
+    outputs: int
+    taps: list[int]  # of the kernel, in the order that they meet the input; none if only the bias lands here
+    dilation: int
+    first_input: int  # that the first output reads; negative in the padding
+
+
+def _axis_phases(window: Window, axis: int, outputs: int, inputs: int) -> Iterator[_Phase]:
+    stride, dilation, pad = window.strides[axis], window.dilations[axis], window.pads_begin[axis]
+    for start in range(min(stride, outputs)):
+        taps = [tap for tap in reversed(range(window.kernel[axis])) if (start + pad - tap * dilation) % stride == 0]
+        first = (start + pad - taps[0] * dilation) // stride if taps else 0
+        if first >= inputs:
+            taps, first = [], 0
+        yield _Phase(start, len(range(start, outputs, stride)), taps, dilation // math.gcd(stride, dilation), first)
+
+
+def _phases(window: Window, weights: Array, out: Tensor, source: Tensor) -> Iterator[tuple[_Phase, _Phase, Array]]:
+    axes = (_axis_phases(window, axis, out.shape[axis + 1], source.shape[axis + 1]) for axis in (0, 1))
+    for down, across in itertools.product(*axes):
+        used = weights[:, :, down.taps][:, :, :, across.taps]
+        yield down, across, used if used.size else np.zeros_like(weights[:, :, :1, :1])
+
+
+def _phase_of(whole: Convolution, down: _Phase, across: _Phase, weights: Array) -> Convolution:
+    out, source, residual = whole.out, whole.source, whole.epilogue.residual
+    for axis, phase in ((1, down), (2, across)):
+        place = axis, phase.start, phase.outputs, whole.window.strides[axis - 1]
+        out, residual = out.slice(*place), residual and residual.slice(*place)
+        skipped = max(0, phase.first_input)
+        source = source.slice(axis, skipped, source.shape[axis] - skipped)
+    kernel = weights.shape[2:]
+    dilations = tuple(phase.dilation if size > 1 else 1 for phase, size in zip((down, across), kernel, strict=True))
+    window = Window(kernel, (1, 1), dilations, (max(0, -down.first_input), max(0, -across.first_input)), (0, 0))
+    return Convolution(out, source, weights, window, whole.groups, replace(whole.epilogue, residual=residual))
+
+
+def _as_image(matrix: Tensor) -> Tensor:
+    return matrix.transpose([1, 0]).insert_axis(2)
+
+
+def _multiply(context: Context, out: Tensor, left: Tensor, right: Array | Tensor, epilogue: Epilogue) -> None:
+    """out = left @ right, for matrices."""
+    weights = right.transpose([1, 0]) if isinstance(right, Tensor) else right.T[:, :, None, None]
+    epilogue = replace(epilogue, residual=epilogue.residual and _as_image(epilogue.residual))
+    context.emit(Convolution(_as_image(out), _as_image(left), weights, POINTWISE, 1, epilogue))
+
+
+def gemm(context: Context, node: ir.Node) -> None:
+    require_floats(node.inputs[0])
+    alpha, beta = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0)
+    left = context.tensor(node.inputs[0]).transpose([1, 0] if attribute(node, "transA") else [0, 1])
+    array = constant_of(node.inputs[1])
+    right = context.tensor(node.inputs[1]) if array is None else array
+    right = right.transpose([1, 0]) if attribute(node, "transB") else right
+    value, addend = node.outputs[0], input_of(node, 2)
+    columns = shape_of(value)[1]
+    bias = np.zeros(columns) if addend is None else constant_of(addend)
+
+    if alpha == 1 and bias is not None and (bias.ndim < 2 or len(bias) == 1):
+        epilogue, value = gather_epilogue(context, value, np.broadcast_to(beta * bias.ravel(), columns), 1)
+        out = context.result(value, row_major(2))
+        _multiply(context, out, left, right, epilogue)
+    else:
+        product, out = temporary(shape_of(value), np.float32), context.result(value, row_major(2))
+        _multiply(context, product, left, right, Epilogue(np.zeros(columns), Function("affine", alpha)))
+        term = constant(np.zeros((), np.float32)) if addend is None else context.tensor(addend)
+        context.emit(calls.elementwise(out, "multiply_add", [term, constant(np.array(beta, np.float32)), product]))
+    context.bind(value, out)
+
+
+def matmul(context: Context, node: ir.Node) -> None:
+    require_floats(node.inputs[0])
+    value, right_shape = node.outputs[0], shape_of(node.inputs[1])
+    epilogue = Epilogue(np.zeros(right_shape[-1] if len(right_shape) > 1 else 1))
+    # With a vector on either side, the output's axes are not the products' rows and columns.
+    if len(right_shape) > 1 and len(shape_of(node.inputs[0])) > 1:
+        epilogue, value = gather_epilogue(context, value, epilogue.bias, len(shape_of(value)) - 1)
+    lower_matmul(context, node, constant_of(node.inputs[1]), epilogue, value)
+
+
+def lower_matmul(context: Context, node: ir.Node, array: Array | None, epilogue: Epilogue, value: ir.Value) -> None:
+    """Computes `value` by numpy's matrix product. `array` is the right operand, if that is constant."""
+    left = context.tensor(node.inputs[0])
+    out = context.result(value, row_major(len(shape_of(value))))
+    columns = len(epilogue.bias)
+    if array is not None and array.ndim <= 2:
+        rows = math.prod(left.shape[:-1])
+        if not out.reshaped((rows, columns)):
+            # In a part of a concatenation, the rows may lie unevenly apart. The Concat then copies them.
+            out = temporary(out.shape, out.dtype)
+        flat = context.reshape(left, rows, left.shape[-1])
+        _multiply(context, out.reshape(rows, columns), flat, array.reshape(-1, columns), epilogue)
+    else:
+        right = context.tensor(node.inputs[1])
+        left = left.insert_axis(0) if left.rank == 1 else left
+        right = right.insert_axis(1) if right.rank == 1 else right
+        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        stacks = [out.reshape(*batch, left.shape[-2], columns)]
+        stacks += [operand.broadcast((*batch, *operand.shape[-2:])) for operand in (left, right)]
+        for position in np.ndindex(*batch):
+            matrices = stacks
+            for index in position:
+                matrices = [matrix.select(0, index) for matrix in matrices]
+            _multiply(context, matrices[0], matrices[1], matrices[2], epilogue)
+    context.bind(value, out)
+
+
+def gather_epilogue(context: Context, value: ir.Value, bias: Array, axis: int) -> tuple[Epilogue, ir.Value]:
+    """The epilogue that follows `value`, whose channels lie along `axis`, and the value that it ends with."""
+    epilogue = Epilogue(bias)
+
+    def following() -> ir.Node | None:
+        node = sole_consumer(value) if context.fuse else None
+        return node if node and len(value.uses()) == 1 and shape_of(node.outputs[0]) == shape_of(value) else None
+
+    def take(node: ir.Node) -> ir.Value:
+        context.absorb(node)
+        return node.outputs[0]
+
+    if (node := following()) and (function := _activation(node, value, axis)):
+        epilogue, value = replace(epilogue, first=function), take(node)
+    while (node := following()) and (affine := _affine(node, value, axis)):
+        scales, shifts = epilogue.affine or (1.0, 0.0)
+        epilogue, value = replace(epilogue, affine=(scales * affine[0], shifts * affine[0] + affine[1])), take(node)
+    if (node := following()) and node.op_type in ("Add", "Sum") and len(node.inputs) == 2 and axis == 1:
+        (other,) = (operand for operand in node.inputs if operand is not value)
+        if other and context.is_ready(other) and shape_of(other) == shape_of(value):
+            residual = context.with_adjacent_channels(context.tensor(other))
+            epilogue, value = replace(epilogue, residual=residual), take(node)
+    if (node := following()) and (function := _activation(node, value, axis)):
+        epilogue, value = replace(epilogue, last=function), take(node)
+    return epilogue, value
+
+
+def _per_channel(operand: ir.Value | None, value: ir.Value, axis: int) -> Array | None:
+    """A constant's value for each channel, if it varies along no other axis."""
+    array = constant_of(operand)
+    return None if array is None else along(array.astype(np.float64), shape_of(value), axis)
+
+
+def _activation(node: ir.Node, value: ir.Value, axis: int) -> Function | None:
+    if node.op_type != "PRelu":
+        return function_of(node)
+    slopes = _per_channel(node.inputs[1], value, axis)
+    return None if slopes is None else Function("prelu", slopes=slopes)
+
+
+def _affine(node: ir.Node, value: ir.Value, axis: int) -> tuple[Array, Array] | None:
+    if node.op_type == "BatchNormalization":
+        is_fixed = all(constant_of(operand) is not None for operand in node.inputs[1:])
+        return batch_norm_affine(node) if axis == 1 and is_fixed and not attribute(node, "training_mode") else None
+    if node.op_type not in ("Add", "Mul"):
+        return None
+    row = _per_channel(node.inputs[node.inputs[0] is value], value, axis)
+    if row is None:
+        return None
+    return (np.ones_like(row), row) if node.op_type == "Add" else (row, np.zeros_like(row))

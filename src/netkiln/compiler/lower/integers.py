@@ -1,0 +1,200 @@
+"""The integer operators of `model.integer`."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from netkiln.compiler import calls
+from netkiln.compiler.calls import TYPES, describe_loops, walking
+from netkiln.compiler.convolution import Epilogue, Rescaling
+from netkiln.compiler.lower.context import Context, constant_input
+from netkiln.compiler.lower.convolutions import lower_convolution, lower_matmul
+from netkiln.compiler.lower.elementwise import leading_order
+from netkiln.compiler.lower.pooling import lower_average
+from netkiln.compiler.lower.reductions import axes_of, result_with_kept_axes
+from netkiln.compiler.plan import Banding, Call, Constants
+from netkiln.compiler.tensor import Tensor, constant, temporary, with_item
+from netkiln.model.graph import Array, attribute, constant_of, shape_of
+from netkiln.model.integer import RESIZE_BITS, fixed_weights
+from netkiln.model.resampling import resize_taps
+from netkiln.passes.integer.filters import to_rows
+
+
+def _rescaling(node: ir.Node, largest: Array | int) -> Rescaling:
+    shifts = np.atleast_1d(attribute(node, "shifts", attribute(node, "shift")))
+    rows = [attribute(node, "multipliers", attribute(node, "multiplier", 1)), attribute(node, "negative_multipliers")]
+    multipliers = np.array([np.broadcast_to(row, shifts.shape) for row in rows if row is not None])
+    finish = (attribute(node, name) for name in ("y_zero", "low", "high"))
+    return Rescaling(multipliers, shifts, np.broadcast_to(largest, shifts.shape), *finish)
+
+
+def _epilogue(node: ir.Node, weight_sizes: Array | int) -> Epilogue:
+    """`weight_sizes` is the sum of each filter's weights without their signs."""
+    bias, zero = constant_input(node, 2, "bias").astype(np.int64), attribute(node, "x_zero")
+    rescaling = _rescaling(node, max(zero, 255 - zero) * weight_sizes + np.abs(bias))
+    return Epilogue(bias, rescaling=rescaling, input_zero=zero, weights_zero=attribute(node, "weights_zero", 0))
+
+
+def conv(context: Context, node: ir.Node) -> None:
+    weights = constant_input(node, 1, "weights")
+    sizes = np.abs(to_rows(node, weights.astype(np.int16))).sum(axis=1, dtype=np.int64)
+    lower_convolution(context, node, weights, _epilogue(node, sizes), node.outputs[0])
+
+
+def matmul(context: Context, node: ir.Node) -> None:
+    weights = constant_of(node.inputs[1])
+    sizes = 255 * shape_of(node.inputs[0])[-1] if weights is None else np.abs(weights.astype(np.int64)).sum(axis=0)
+    lower_matmul(context, node, weights, _epilogue(node, sizes), node.outputs[0])
+
+
+def arithmetic(context: Context, node: ir.Node) -> None:
+    order = leading_order(context, node)
+    inputs = [context.tensor(value, order) for value in node.inputs]
+    out = context.result(node.outputs[0], order)
+    constants: Constants = {"zeros": [attribute(node, "a_zero"), attribute(node, "b_zero")]}
+    if node.op_type == "IntegerMul":
+        constants |= {"multiplies": 1, **_rescaling(node, 255 * 255).uniform()}
+    else:
+        weights = [attribute(node, "a_multiplier"), attribute(node, "b_multiplier")]
+        constants |= {"weights": weights, **_rescaling(node, 255 * sum(map(abs, weights))).uniform()}
+    tensors = (out, *(tensor.broadcast(out.shape) for tensor in inputs))
+    variant = node.op_type.removeprefix("Integer").lower()
+    context.emit(walking(Call("integer_arithmetic", constants, tensors, out.size / 5, variant=variant), tensors))
+    context.bind(node.outputs[0], out)
+
+
+def average_pool(context: Context, node: ir.Node) -> None:
+    fields, multipliers, shifts = _rescaling(node, 255 * np.arange(len(attribute(node, "shifts")))).route()
+    factors = constant(np.stack([multipliers[0], shifts], axis=1).astype(np.int32))
+
+    def finish(call: Call) -> Call:
+        constants = {**call.constants, "rescaling": fields, "zero": attribute(node, "x_zero")}
+        plain = call.banding
+        banding = plain and Banding(plain.rows, lambda chunk: finish(plain.call(chunk)))
+        return replace(call, constants=constants, operands=(*call.operands, factors), banding=banding)
+
+    lower_average(context, node, finish)
+
+
+def _sum(node: ir.Node, operands: tuple[Tensor, ...], total_weight: int, constants: Constants, cycles: float) -> Call:
+    """A call of integer_sum.h. One that writes bytes finishes a sum whose weights total `total_weight`."""
+    out, source = operands[:2]
+    constants |= {"out_type": calls.TYPES[out.dtype], "in_type": calls.TYPES[source.dtype]}
+    if out.dtype == np.uint8:
+        constants |= {
+            "bias": -attribute(node, "x_zero") * total_weight,
+            **_rescaling(node, 255 * total_weight).uniform(),
+        }
+    return Call("integer_sum", constants, operands, cycles)
+
+
+def reduce_sum(context: Context, node: ir.Node) -> None:
+    source, axes = context.tensor(node.inputs[0]), axes_of(node)
+    out, view = result_with_kept_axes(context, node.outputs[0], source, axes)
+    sizes = [size if axis in axes else 1 for axis, size in enumerate(source.shape)]
+    constants = {
+        "reduced": describe_loops(sizes, [source.strides], piece=source.size + 1),
+        "loops": describe_loops(view.shape, [view.strides, source.strides], piece=64),
+    }
+    context.emit(_sum(node, (view, source), math.prod(sizes), constants, source.size / 8))
+    context.bind(node.outputs[0], out)
+
+
+def resize(context: Context, node: ir.Node) -> None:
+    source, value, axes = context.tensor(node.inputs[0]), node.outputs[0], resize_taps(node)
+    order = source.order
+    changed = [axis for axis in reversed(order) if axis in axes]
+    for axis in changed:
+        taps = axes[axis]
+        shape = with_item(source.shape, axis, len(taps.indices))
+        out = context.result(value, order) if axis == changed[-1] else temporary(shape, np.int32, order)
+        tables = constant((taps.indices * source.strides[axis]).astype(np.int32)), constant(fixed_weights(taps.weights))
+        constants = {"taps": taps.indices.shape[1], "loops": calls.walk_axis(out, source, axis)}
+        context.emit(_sum(node, (out, source, *tables), 2 ** (RESIZE_BITS * len(axes)), constants, out.size / 2))
+        source = out
+    context.bind(value, source)
+
+
+def softmax(context: Context, node: ir.Node) -> None:
+    source, axis = context.tensor(node.inputs[0]), attribute(node, "axis")
+    out = context.result(node.outputs[0], source.order, strict=False)
+    constants = {
+        "out_type": calls.TYPES[out.dtype],
+        "size": source.shape[axis],
+        "multiplier": attribute(node, "multiplier"),
+        "out_stride": out.strides[axis],
+        "in_stride": source.strides[axis],
+        "zero": attribute(node, "y_zero"),
+        "low": attribute(node, "low"),
+        "high": attribute(node, "high"),
+        "loops": describe_loops(with_item(out.shape, axis, 1), [out.strides, source.strides]),
+    }
+    context.emit(Call("integer_softmax", constants, (out, source, context.tensor(node.inputs[1])), 3 * out.size))
+    context.bind(node.outputs[0], out)
+
+
+_ENTRIES = 256
+# The widest vector of bytes.
+_VECTOR = 64
+_ONE = 2**16
+# Steeper lines could overflow 32 bits.
+_STEEPEST = 60 * _ONE
+
+
+def lookup(context: Context, node: ir.Node) -> None:
+    source, tables = context.tensor(node.inputs[0]), constant_input(node, 1, "table")
+    out = context.result(node.outputs[0], leading_order(context, node))
+    context.emit(_by_lines(out, source, tables) or look_up(out, source, tables))
+    context.bind(node.outputs[0], out)
+
+
+def look_up(out: Tensor, source: Tensor, tables: Array) -> Call:
+    """`tables` is one table, or one for each position along axis 1."""
+    stored = constant(tables)
+    strides = with_item((0,) * out.rank, 1, _ENTRIES) if tables.ndim == 2 else (0,) * out.rank
+    cycles = out.size / (8 if tables.ndim == 1 and tables.dtype == np.uint8 else 1)
+    call = Call("lookup", {"out_type": TYPES[out.dtype]}, (out, source, stored), cycles)
+    return walking(call, [out, source, replace(stored, shape=out.shape, strides=strides)])
+
+
+def _by_lines(out: Tensor, source: Tensor, tables: Array) -> Call | None:
+    """A table for each channel is read a byte at a time, but straight lines are computed in vectors."""
+    if tables.ndim != 2 or tables.dtype != np.uint8 or out.rank != 4:
+        return None
+    if out.strides[1] != 1 or source.strides[1] != 1:
+        return None
+    # A run is some dense rows of pixels, or else one pixel.
+    channels, is_dense = out.shape[1], out.strides[3] == source.strides[3] == out.shape[1]
+    period = math.lcm(channels, _VECTOR) if is_dense else channels
+    if channels * out.shape[3] % period or (period % _VECTOR and period not in (4, 8, 16, 32)) or out.shape[3] == 1:
+        return None
+    low, high = int(tables.min()), int(tables.max())
+    lines = []
+    for table in tables:
+        if (line := fit_line(table, low, high)) is None:
+            return None
+        lines.append(line)
+    stored = constant(np.tile(np.array(lines, np.int32).T, max(period, 16) // channels))
+    constants = {"out_type": TYPES[out.dtype], "period": period, "rescaling": {"low": low, "high": high}}
+    return walking(Call("lookup", constants, (out, source, stored), out.size / 8, variant="lines"), [out, source])
+
+
+def fit_line(table: Array, low: int, high: int) -> tuple[int, int] | None:
+    """A slope and an offset for which clip((x * slope + offset) >> 16, low, high) is the table, if there are any."""
+    x, entries = np.arange(_ENTRIES), table.astype(np.int64)
+    # Each entry bounds x * slope + offset, but a clipped one only from one side.
+    least = np.where(entries > low, entries * _ONE, -(2**40))
+    most = np.where(entries < high, (entries + 1) * _ONE - 1, 2**40)
+
+    def room(slope: int) -> int:
+        return int((most - x * slope).min() - (least - x * slope).max())
+
+    # The room for an offset is concave in the slope.
+    first, last = -_STEEPEST, _STEEPEST
+    while first < last:
+        middle = (first + last) // 2
+        first, last = (middle + 1, last) if room(middle) < room(middle + 1) else (first, middle)
+    offset = int(np.clip(0, (least - x * first).max(), (most - x * first).min()))
+    return (first, offset) if room(first) >= 0 and abs(offset) + 255 * abs(first) < 2**31 else None

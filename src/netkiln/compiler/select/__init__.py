@@ -1,0 +1,98 @@
+"""Chooses a kernel for each convolution, and packs its weights. No choice depends on the thread count."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from netkiln.compiler.convolution import Convolution
+from netkiln.compiler.plan import Call
+from netkiln.compiler.select import depthwise, direct, folding, winograd
+from netkiln.compiler.select.tiles import Candidate, Packer
+from netkiln.compiler.targets import Target
+from netkiln.model.graph import Array
+
+
+def select_kernels(
+    convolutions: Sequence[Convolution], target: Target, choices: Mapping[str, str], growth: float, *, lean: bool
+) -> dict[Convolution, list[Call]]:
+    """The cheapest kernels by estimate, made leaner where that costs least until the weights fit `growth`.
+
+    With `lean`, no weights are transformed and scratch is kept small. `choices` names a candidate by a convolution's
+    signature, in place of the estimate.
+    """
+    # Convolutions that share weights, such as those of a batch, share one choice.
+    families: dict[tuple[int, str], list[Convolution]] = {}
+    for convolution in convolutions:
+        families.setdefault((id(convolution.weights), convolution.signature), []).append(convolution)
+    options = [candidates(members[0], target, lean=lean) for members in families.values()]
+    chosen = [
+        next((option for option in found if option.name == choices.get(signature)), found[0])
+        for found, (_, signature) in zip(options, families, strict=True)
+    ]
+
+    chosen = within_budget([members[0] for members in families.values()], options, chosen, growth)
+    packer = Packer()
+    return {
+        convolution: candidate.build(convolution, packer)
+        for members, candidate in zip(families.values(), chosen, strict=True)
+        for convolution in members
+    }
+
+
+def within_budget(
+    convolutions: Sequence[Convolution],
+    options: Sequence[Sequence[Candidate]],
+    best: Sequence[Candidate],
+    growth: float,
+) -> list[Candidate]:
+    """Takes leaner candidates, where that costs least, until the weights are `growth` times their own bytes."""
+    chosen = list(best)
+    original = sum(convolution.weights.size * convolution.weights.dtype.itemsize for convolution in convolutions)
+    excess = sum(candidate.weight_bytes for candidate in chosen) - growth * original
+    while excess > 0:
+        trades = [
+            ((leaner.cycles - now.cycles) / min(excess, now.weight_bytes - leaner.weight_bytes), index, position)
+            for index, now in enumerate(chosen)
+            for position, leaner in enumerate(options[index])
+            if leaner.weight_bytes < now.weight_bytes
+        ]
+        if not trades:
+            break
+        _, index, position = min(trades)
+        excess -= chosen[index].weight_bytes - options[index][position].weight_bytes
+        chosen[index] = options[index][position]
+    return chosen
+
+
+def candidates(convolution: Convolution, target: Target, *, lean: bool = False) -> list[Candidate]:
+    """The best two by estimate for each size of packed weights, best first."""
+    if convolution.is_depthwise:
+        return [depthwise.candidate(convolution, target)]
+    found = list(direct.candidates(convolution, target, lean=lean))
+    if not lean:
+        found += [*winograd.candidates(convolution, target), *_folded_candidates(convolution, target)]
+    by_size: dict[int, list[Candidate]] = {}
+    for candidate in sorted(found, key=lambda candidate: candidate.cycles):
+        by_size.setdefault(candidate.weight_bytes, []).append(candidate)
+    return sorted((best for alike in by_size.values() for best in alike[:2]), key=lambda candidate: candidate.cycles)
+
+
+def _folded_candidates(convolution: Convolution, target: Target) -> Iterator[Candidate]:
+    count = folding.pixels_to_fold(convolution, target.lanes)
+    if count == 1:
+        return
+    for with_input in (True, False) if folding.can_fold_input(convolution, count) else (False,):
+        weights = folding.folded_weights(convolution, count, with_input)
+        folded = folding.fold(convolution, count, with_input, weights)
+        for plain in (*direct.candidates(folded, target, lean=False), *winograd.candidates(folded, target)):
+            name = f"{plain.name}, {count} pixels as one{' in and out' * with_input}"
+            yield replace(plain, name=name, build=partial(_build_folded, plain, name, count, with_input, weights))
+
+
+def _build_folded(
+    plain: Candidate, name: str, count: int, with_input: bool, weights: Array, convolution: Convolution, packer: Packer
+) -> list[Call]:
+    return [
+        replace(call, variant=name)
+        for call in plain.build(folding.fold(convolution, count, with_input, weights), packer)
+    ]
