@@ -12,7 +12,7 @@ from netkiln.errors import ToolchainError, UsageError
 
 @dataclass(frozen=True)
 class Dot:
-    """One step of an integer product: kernels/dot_<name>.h for 8-bit weights."""
+    """One step of an integer product: c/isa/<name>.h for 8-bit weights."""
 
     name: str
     # Input channels per step. A vector's weights are ordered [depth / adjacent][lane][adjacent].
@@ -30,12 +30,12 @@ class Dot:
     spare: int = 1
 
 
-_PORTABLE = Dot("portable", depth=1, adjacent=1, taps=1)
-_DSP = Dot("dsp", depth=4, adjacent=4, taps=1, cost=2, weight_registers=2, spare=2)
+_PORTABLE = Dot("portable/dot", depth=1, adjacent=1, taps=1)
+_DSP = Dot("dsp/dot", depth=4, adjacent=4, taps=1, cost=2, weight_registers=2, spare=2)
 _X86_PAIRS = Dot("pairs", depth=2, adjacent=2, taps=2, unit_bytes=2, cost=1.2, spare=2)
-_VNNI = Dot("vnni", depth=4, adjacent=4, taps=4)
+_VNNI = Dot("vnni/dot", depth=4, adjacent=4, taps=4)
 _NEON_PAIRS = Dot("pairs", depth=2, adjacent=1, taps=2, unit_bytes=2, cost=2)
-_SDOT = Dot("sdot", depth=8, adjacent=4, taps=4, offset=128, cost=2, weight_registers=2)
+_SDOT = Dot("sdot/dot", depth=8, adjacent=4, taps=4, offset=128, cost=2, weight_registers=2)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Foreign:
 class Target:
     name: str
     devices: str
-    # kernels/vector_<vectors>.h and integer_<vectors>.h, and the floats in one of their vectors.
+    # The folder of c/isa/ with its vector.h and integer.h, and the floats in one of their vectors.
     vectors: str
     lanes: int
     # For a tile of floats, and for one of integers.

@@ -76,12 +76,12 @@ def _best_rate(loop: _Loop, arrays: Sequence[Array], passes: int, bursts: int) -
 
 @cache
 def _load(target: Target) -> ctypes.CDLL:
-    source, kernels = Path(__file__).with_suffix(".c"), Path(compiler.__file__).with_name("c") / "kernels"
+    source, isa = Path(__file__).with_suffix(".c"), Path(compiler.__file__).with_name("c") / "isa"
     # The chains must fit the registers beside two operands, and NK_UNROLL stops at 16.
-    defines = f'-DNK_VECTOR_HEADER="vector_{target.vectors}.h"', f"-DNK_CHAINS={12 if target.registers < 32 else 16}"
+    defines = f'-DNK_VECTOR_HEADER="{target.vectors}/vector.h"', f"-DNK_CHAINS={12 if target.registers < 32 else 16}"
     with tempfile.TemporaryDirectory(prefix="netkiln-", ignore_cleanup_errors=True) as folder:
         shared = Path(folder, "peaks.so")
-        flags = "-std=c11", "-O2", "-fPIC", "-shared", *target.flags, *defines, f"-I{kernels}"
+        flags = "-std=c11", "-O2", "-fPIC", "-shared", *target.flags, *defines, f"-I{isa}"
         command = *find_compiler(), *flags, str(source), "-o", str(shared)
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         if result.returncode:

@@ -1,5 +1,6 @@
 """From a Plan to the files of the generated folder."""
 
+import posixpath
 import re
 import zlib
 from collections.abc import Iterable, Sequence
@@ -57,9 +58,9 @@ def emit_library(
     if plan.integer_outputs:
         entries += [_describe_entry(name, "run_integer", "nk_integer_steps", plan.integer_inputs, plan.integer_outputs)]
     tables, target = StepTables(plan), plan.target
-    layers = [f"vector_{target.vectors}"]
+    layers = [f"isa/{target.vectors}/vector"]
     if any(kernel.startswith(("integer_", "lookup", "quantize")) for kernel in tables.kernels):
-        layers += [f"integer_{target.vectors}", f"dot_{target.dot.name}"]
+        layers += [f"isa/{target.vectors}/integer", f"isa/{target.dot.name}"]
     weights = _weight_bytes(plan)
     extra = pixels.files if pixels else {}
     sources = (f"{name}.c", f"{name}_weights.c", *(path for path in extra if path.endswith(".c")))
@@ -92,7 +93,7 @@ def emit_library(
     templates = {".h": "model.h", ".c": "model.c", "_weights.c": "weights.c"}
     templates |= {} if target.is_bare_metal else {"_pool.h": "pool.h", "_pool.c": "pool.c"}
     result: Files = {name + ending: render(template, fields).encode() for ending, template in templates.items()}
-    result |= _kernel_files([*layers, "cpu", "steps", *tables.kernels])
+    result |= _headers([*layers, "isa/cpu", *(f"kernels/{kernel}" for kernel in ("steps", *tables.kernels))])
     result |= {path: text.encode() for path, text in extra.items()}
     if not c_arrays:
         result[f"{name}_weights.bin"] = weights
@@ -149,14 +150,13 @@ def _array_text(data: bytearray) -> str:
     return "".join(f'\n"{escapes[start : start + 4 * _ROW]}"' for start in range(0, len(escapes), 4 * _ROW))
 
 
-def _kernel_files(names: Iterable[str]) -> Files:
-    """These headers of kernels/, and those that they include."""
+def _headers(names: Iterable[str]) -> Files:
+    """These headers of c/, and those that they include."""
     found: Files = {}
     pending = [f"{name}.h" for name in names]
     while pending:
-        header = pending.pop()
-        if f"kernels/{header}" not in found:
-            text = source_text("kernels", header)
-            found[f"kernels/{header}"] = text.encode()
-            pending += re.findall(r'^#include "(.+)"', text, re.MULTILINE)
+        if (path := pending.pop()) not in found:
+            folder, name = posixpath.split(path)
+            found[path] = (text := source_text(folder, name)).encode()
+            pending += [posixpath.normpath(f"{folder}/{h}") for h in re.findall(r'^#include "(.+)"', text, re.M)]
     return found

@@ -1,4 +1,4 @@
-/* Products of 8-bit values on Cortex-M4 and M7, two at a time. dot_portable.h defines each function. */
+/* Products of 8-bit values on Cortex-M4 and M7, two at a time. portable/dot.h defines each function. */
 #ifndef NK_DOT_H
 #define NK_DOT_H
 
@@ -44,6 +44,6 @@ NK_INLINE int32_t nk_to_byte(int32_t value) {
     return value;
 }
 
-#include "taps_scalar.h"
+#include "../portable/taps.h"
 
 #endif

@@ -1,4 +1,4 @@
-/* Products of 8-bit values through pairs of shorts, which cannot saturate. dot_portable.h and taps_scalar.h define
+/* Products of 8-bit values through pairs of shorts, which cannot saturate. portable/dot.h and taps.h define
  * each function. The integer layer supplies:
  *   nk_widen_weights    2 * NK_LANES int8 as shorts
  *   nk_interleave_pair  `count` bytes from each of two rows, as one pair to a lane; nk_interleave_one, from one row

@@ -1,4 +1,4 @@
-/* The vector layer for Arm's NEON, 32-bit and 64-bit. vector_portable.h defines each function. */
+/* The vector layer for Arm's NEON, 32-bit and 64-bit. portable/vector.h defines each function. */
 #ifndef NK_VECTOR_H
 #define NK_VECTOR_H
 
@@ -8,7 +8,7 @@
 
 #include <arm_neon.h>
 
-#include "scalar.h"
+#include "../../kernels/scalar.h"
 
 #define NK_LANES 4
 typedef float32x4_t nk_vec;

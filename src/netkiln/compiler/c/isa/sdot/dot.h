@@ -1,5 +1,5 @@
 /* Products of 8-bit values on Arm with the dot-product extension, which wants both sides signed.
- * dot_portable.h and taps_scalar.h define each function.
+ * portable/dot.h and taps.h define each function.
  */
 #ifndef NK_DOT_H
 #define NK_DOT_H

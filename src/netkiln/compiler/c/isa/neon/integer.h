@@ -1,10 +1,10 @@
-/* The integer layer for Arm's NEON, 32-bit and 64-bit. integer_portable.h and dot_pairs.h define each function.
+/* The integer layer for Arm's NEON, 32-bit and 64-bit. portable/integer.h and pairs.h define each function.
  * A vector of pairs holds the four first members, and then the four second ones.
  */
 #ifndef NK_INTEGER_H
 #define NK_INTEGER_H
 
-#include "integer_types.h"
+#include "../types.h"
 
 NK_INLINE uint8x8_t nk_load_piece(const void *from, int count) {
     if (count == 8) return vld1_u8((const uint8_t *)from);

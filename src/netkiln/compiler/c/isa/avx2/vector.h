@@ -1,4 +1,4 @@
-/* The vector layer for x86 with AVX2, FMA and F16C. vector_portable.h defines each function. */
+/* The vector layer for x86 with AVX2, FMA and F16C. portable/vector.h defines each function. */
 #ifndef NK_VECTOR_H
 #define NK_VECTOR_H
 
@@ -9,7 +9,7 @@
 #include <immintrin.h>
 #define NK_X86_VECTORS
 
-#include "scalar.h"
+#include "../../kernels/scalar.h"
 
 #define NK_LANES 8
 typedef __m256 nk_vec;

@@ -2,7 +2,7 @@
 #ifndef NK_VECTOR_H
 #define NK_VECTOR_H
 
-#include "scalar.h"
+#include "../../kernels/scalar.h"
 
 #define NK_LANES 1
 typedef float nk_vec;

@@ -6,7 +6,7 @@
 #ifndef NK_INTEGER_H
 #define NK_INTEGER_H
 
-#include "base.h"
+#include "../../kernels/base.h"
 
 typedef int32_t nk_ints;
 typedef uint32_t nk_words;

@@ -1,8 +1,8 @@
-/* The integer layer's types on targets that have vectors. integer_portable.h describes them. */
+/* The integer layer's types on targets that have vectors. portable/integer.h describes them. */
 #ifndef NK_INTEGER_TYPES_H
 #define NK_INTEGER_TYPES_H
 
-#include "base.h"
+#include "../kernels/base.h"
 
 typedef int32_t nk_ints __attribute__((vector_size(4 * NK_LANES)));
 typedef uint32_t nk_words __attribute__((vector_size(4 * NK_LANES)));

@@ -1,8 +1,8 @@
-/* The integer layer for x86 with AVX-512. integer_portable.h and dot_pairs.h define each function. */
+/* The integer layer for x86 with AVX-512. portable/integer.h and pairs.h define each function. */
 #ifndef NK_INTEGER_H
 #define NK_INTEGER_H
 
-#include "integer_types.h"
+#include "../types.h"
 
 NK_INLINE __m128i nk_load_piece(const void *from, int count) {
     if (count == 8) return _mm_loadl_epi64((const __m128i *)from);
@@ -80,7 +80,7 @@ NK_INLINE nk_ints nk_dot_shorts(nk_ints sum, nk_shorts values, nk_shorts weights
 
 NK_INLINE nk_shorts nk_widen_weights(const int8_t *from) { return (nk_shorts)_mm512_cvtepi8_epi16(nk_load_half(from, 32)); }
 
-/* For dot_vnni.h: lane i takes from[i] as its byte number `byte`, which was zero. */
+/* For vnni/dot.h: lane i takes from[i] as its byte number `byte`, which was zero. */
 NK_INLINE nk_ints nk_insert_bytes(nk_ints words, const uint8_t *from, int count, int byte) {
     const nk_words index = (nk_words){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x01010101u;
     const __m512i copies = _mm512_broadcast_i32x4(nk_load_piece(from, count));

@@ -1,4 +1,4 @@
-/* The vector layer for x86 with AVX-512. vector_portable.h defines each function. */
+/* The vector layer for x86 with AVX-512. portable/vector.h defines each function. */
 #ifndef NK_VECTOR_H
 #define NK_VECTOR_H
 
@@ -11,7 +11,7 @@
 #define NK_X86_VECTORS
 #endif
 
-#include "scalar.h"
+#include "../../kernels/scalar.h"
 
 #define NK_LANES 16
 typedef __m512 nk_vec;

@@ -1,4 +1,4 @@
-/* Products of 8-bit values in plain C11. This file also defines what the other dot_*.h do. */
+/* Products of 8-bit values in plain C11. This file also defines what the other dot.h files do. */
 #ifndef NK_DOT_H
 #define NK_DOT_H
 
@@ -17,6 +17,6 @@ NK_INLINE nk_ints nk_dot(nk_ints sum, nk_pixel pixel, nk_weights weights) { retu
 /* Targets without vectors clip each result to a byte with this. */
 NK_INLINE int32_t nk_to_byte(int32_t value) { return nk_saturate(value); }
 
-#include "taps_scalar.h"
+#include "taps.h"
 
 #endif

@@ -1,4 +1,4 @@
-/* Products of 8-bit values on x86 with VNNI, four at a time. dot_portable.h and taps_scalar.h define each function. */
+/* Products of 8-bit values on x86 with VNNI, four at a time. portable/dot.h and taps.h define each function. */
 #ifndef NK_DOT_H
 #define NK_DOT_H
 

@@ -1,8 +1,8 @@
-/* The integer layer for x86 with AVX2. integer_portable.h and dot_pairs.h define each function. */
+/* The integer layer for x86 with AVX2. portable/integer.h and pairs.h define each function. */
 #ifndef NK_INTEGER_H
 #define NK_INTEGER_H
 
-#include "integer_types.h"
+#include "../types.h"
 
 NK_INLINE __m128i nk_load_piece(const void *from, int count) {
     if (count == 16) return _mm_loadu_si128((const __m128i *)from);
@@ -81,7 +81,7 @@ NK_INLINE nk_shorts nk_interleave_pair(const uint8_t *first, const uint8_t *seco
 
 NK_INLINE nk_shorts nk_interleave_one(const uint8_t *first, int count) { return (nk_shorts)nk_widen(first, count); }
 
-/* For dot_vnni.h: lane i takes from[i] as its byte number `byte`, which was zero. */
+/* For vnni/dot.h: lane i takes from[i] as its byte number `byte`, which was zero. */
 NK_INLINE nk_ints nk_insert_bytes(nk_ints words, const uint8_t *from, int count, int byte) {
     const nk_words index = (nk_words){0, 1, 2, 3, 4, 5, 6, 7} << 8 * byte | (0x80808080u ^ 0x80u << 8 * byte);
     return words | (nk_ints)_mm256_shuffle_epi8(_mm256_set1_epi64x((long long)nk_load_few(from, count)), (__m256i)index);
