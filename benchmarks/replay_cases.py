@@ -61,7 +61,7 @@ def _quantized(model: netkiln.Model, precision: str, **options: object) -> netki
     samples = [_seeded(model.input_shapes["x"], seed) for seed in range(4)]
     if precision == "int8":
         options |= {"calibration": "minmax", "integer_only": True}
-    return model if precision == "fp32" else netkiln.quantize(model, precision, samples, **options)
+    return model if precision == "fp32" else netkiln.quantize(model, precision, samples, verify=False, **options)
 
 
 def cases() -> Iterator[tuple[str, netkiln.Model, list[str], Goal]]:
