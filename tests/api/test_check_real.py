@@ -80,7 +80,9 @@ def test_a_published_network_that_overflows_as_it_is():
     model = netkiln.load(shared("models/onnx/prismanet-portrait/prisma_nchw.onnx"), std=255)
     seen, unseen = photos(model, 0, 1), photos(model, 21, 1)
     assert blamed(netkiln.check(model, unseen, precision="fp16", engine="reference"))[1] == "overflow"
-    assert netkiln.check(repair_fp16(model, seen).model, unseen, reference=model, engine="reference").passed
+    assert (
+        netkiln.check(repair_fp16(model, seen).model, unseen, reference=model, engine="reference").first_failure is None
+    )
 
 
 def with_one_wild_weight(model, run, random):
