@@ -150,5 +150,5 @@ def test_the_advice_on_preprocessing_is_flags_that_it_takes(folder, cli):
     step = sections(**{"sp.Transformation-2": "Type=EqualizeTransformation"})
     ini = write_ini(folder, DATABASE, SMALL_NETWORK, step).name
     assert "give --channels, --mean, --std and --resize." in cli("n2d2", ini).err
-    learned = cli(*f"n2d2 {ini} -learn 8 --channels gray --mean 0 --std 255 --resize stretch".split())
+    learned = cli(*f"n2d2 {ini} -learn 8 --channels rgb --mean 0 --std 255 --resize stretch".split())
     assert learned.code == 0 and "Final recognition rate" in learned.out, learned.err
