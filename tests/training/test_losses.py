@@ -8,8 +8,7 @@ from torch.nn import functional
 from netkiln.api.audit import audit
 from netkiln.errors import UsageError
 from netkiln.model.recipe import Loss
-from netkiln.training.class_weights import class_weights
-from netkiln.training.losses import class_loss
+from netkiln.training.losses import class_loss, class_weights
 
 from support.toys import painted, save, stripes
 

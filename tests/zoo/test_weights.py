@@ -11,7 +11,7 @@ from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import ModelError, NetkilnWarning
 from netkiln.formats.options import ReadOptions
 from netkiln.tasks.samples import prepare_image
-from netkiln.zoo import hub
+from netkiln.zoo.weights import imagenet_labels
 
 from support import shared
 
@@ -89,7 +89,7 @@ def test_without_a_network_the_error_says_what_to_do(offline):
 
 def test_class_names_are_optional(offline):
     with pytest.warns(NetkilnWarning, match="class names"):
-        assert hub.imagenet_labels() == ()
+        assert imagenet_labels() == ()
 
 
 def test_a_cached_file_needs_no_network(offline):
@@ -99,7 +99,7 @@ def test_a_cached_file_needs_no_network(offline):
     (repository / "snapshots/abc").mkdir(parents=True)
     names = {index: f"class {index}, synonym" for index in range(1000)}
     (repository / "snapshots/abc/config.json").write_text(json.dumps({"id2label": names}, sort_keys=True))
-    assert hub.imagenet_labels() == tuple(f"class {index}" for index in range(1000))
+    assert imagenet_labels() == tuple(f"class {index}" for index in range(1000))
 
 
 @pytest.mark.slow

@@ -10,10 +10,9 @@ from netkiln.model.graph import Array
 from netkiln.model.recipe import Recipe
 from netkiln.training import defaults
 from netkiln.training.augment import blurred, has_colors, normalized, recolored
-from netkiln.training.class_weights import class_weights
 from netkiln.training.heads import fit_head
 from netkiln.training.logits import find_logits
-from netkiln.training.losses import at_size, class_loss
+from netkiln.training.losses import at_size, class_loss, class_weights
 from netkiln.training.material import Material
 from netkiln.training.objective import Draw, Objective, Situation, Size
 from netkiln.training.window import draw_window

@@ -1,8 +1,11 @@
 """From a Model and a data set to a finished run: prepares, claims the folder, and starts the loop."""
 
 import os
+import signal
+import threading
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +19,6 @@ from netkiln.training import prepare, resuming
 from netkiln.training.checkpoint import Checkpoint, Inputs, State, read_checkpoint
 from netkiln.training.folder import RunFolder
 from netkiln.training.hardware import accelerator_for
-from netkiln.training.interrupts import deferred_interrupts
 from netkiln.training.learner import Learner, make_network
 from netkiln.training.loader import Loader, Photos
 from netkiln.training.loop import Loop
@@ -133,3 +135,29 @@ def _restored(learner: Learner, checkpoint: Checkpoint) -> State:
     is_same = learner.recipe.optimizer.kind == checkpoint.recipe.optimizer.kind
     learner.restore({name: x for name, x in checkpoint.tensors.items() if is_same or not name.startswith("optimizer/")})
     return checkpoint.state
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[threading.Event]:
+    """Ctrl-C, a request to terminate and a closing terminal set the event. A second Ctrl-C stops at once."""
+    asked = threading.Event()
+
+    def note(number: int, _: object) -> None:
+        if asked.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        asked.set()
+
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        # SIGBREAK is Ctrl-Break on Windows, and how one program asks another to stop there.
+        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
+            # Under nohup, a closing terminal is no reason to stop.
+            if (number := getattr(signal, name, None)) and (
+                name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN
+            ):
+                before[number] = signal.signal(number, note)
+    try:
+        yield asked
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

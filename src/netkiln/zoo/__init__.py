@@ -7,15 +7,12 @@ from netkiln.formats.options import ReadOptions
 from netkiln.model import Model
 from netkiln.passes.seed import seed_missing
 from netkiln.passes.size import set_size
-from netkiln.zoo import hub
 from netkiln.zoo.bonnet import BONNETS, bonnet
-from netkiln.zoo.hub import OfflineError
 from netkiln.zoo.mobilenet import mobilenet_v1
-from netkiln.zoo.resnet import resnet
-from netkiln.zoo.resnet_seg import resnet_seg
+from netkiln.zoo.resnet import resnet, resnet_seg
 from netkiln.zoo.segnet import SEGNETS, segnet
 from netkiln.zoo.unet import unet
-from netkiln.zoo.weights import fill_weights, read_tensors
+from netkiln.zoo.weights import OfflineError, fetch, fill_weights, imagenet_labels, read_tensors
 
 __all__ = ["NAMES", "OfflineError", "create", "is_known"]
 
@@ -44,7 +41,7 @@ def create(name: str, options: ReadOptions | None = None, *, pretrained: bool = 
     """
     options = options or ReadOptions()
     repository = _REPOSITORIES.get(name) if pretrained else None
-    path = options.weights or (hub.fetch(repository, "model.safetensors") if repository else None)
+    path = options.weights or (fetch(repository, "model.safetensors") if repository else None)
     if name in SEGNETS:
         # Unpooling fixes the size, so these are built at the one that is asked for.
         model = segnet(name, options) if path else seed_missing(segnet(name, options), options.seed)
@@ -55,7 +52,7 @@ def create(name: str, options: ReadOptions | None = None, *, pretrained: bool = 
             tensors = {key: array for key, array in tensors.items() if not key.startswith("fc.")}
         model = fill_weights(_architecture(name, {key: array.shape for key, array in tensors.items()}), tensors, path)
         if repository and model.output_shapes == {"fc": (1, _IMAGENET_CLASSES)}:
-            model = model.with_card(model.card.replace(labels=hub.imagenet_labels()))
+            model = model.with_card(model.card.replace(labels=imagenet_labels()))
     else:
         # Seeding at the default size gives one set of weights for every size.
         model = seed_missing(_architecture(name, {}), options.seed)

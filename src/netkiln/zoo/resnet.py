@@ -1,5 +1,6 @@
 """ResNet (He and others, 2015) with the stride on the 3x3 convolution, under timm's layer names."""
 
+import numpy as np
 import onnx_ir as ir
 
 from netkiln.model import Card, Model, Preprocessing
@@ -9,22 +10,24 @@ from netkiln.zoo.layers import Network
 _BLOCKS = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}
 
 # The weights' own mean and deviation, with ImageNet's usual crop of 224 from 256. Training smoothed as it resized.
-PREPROCESSING = Preprocessing(
+_PREPROCESSING = Preprocessing(
     mean=(123.675, 116.28, 103.53),
     std=(58.395, 57.12, 57.375),
     resize="crop",
     crop_fraction=0.875,
     interpolation="area",
 )
+_PYRAMID_WIDTH = 64
+_SEGMENTER_CARD = Card(task="segment", preprocessing=_PREPROCESSING.replace(resize="stretch", crop_fraction=1))
 
 
 def resnet(name: str, depth: int, classes: int) -> Model:
     net = Network(name)
-    x = stages(net, net.input("input", (1, 3, 224, 224)), depth)[-1]
-    return net.finish([net.classifier(x, "fc", classes)], Card(task="classify", preprocessing=PREPROCESSING))
+    x = _stages(net, net.input("input", (1, 3, 224, 224)), depth)[-1]
+    return net.finish([net.classifier(x, "fc", classes)], Card(task="classify", preprocessing=_PREPROCESSING))
 
 
-def stages(net: Network, x: ir.Value, depth: int) -> list[ir.Value]:
+def _stages(net: Network, x: ir.Value, depth: int) -> list[ir.Value]:
     """The features at 1/4, 1/8, 1/16 and 1/32 of the input's size."""
     features = []
     x = net.op("Relu", net.batch_norm(net.conv(x, "conv1", 64, 7, stride=2), "bn1"), name="act1")
@@ -52,3 +55,25 @@ def _block(net: Network, x: ir.Value, name: str, convolutions: list[tuple[int, i
         shortcut = net.conv(shortcut, f"{name}.downsample.0", shape_of(x)[1], 1, stride=stride)
         shortcut = net.batch_norm(shortcut, f"{name}.downsample.1")
     return net.op("Relu", net.op("Add", x, shortcut, name=f"{name}.add"), name=f"{name}.act{len(convolutions)}")
+
+
+def resnet_seg(name: str, classes: int) -> Model:
+    """ResNet-18 under a light feature pyramid (Lin and others, 2017), with a score for each class and pixel."""
+    net = Network(name)
+    *skips, deepest = _stages(net, net.input("input", (1, 3, 384, 512)), 18)
+    x = _unit(net, deepest, "decoder.lateral4", 1)
+    for level in (3, 2, 1):
+        lateral = _unit(net, skips.pop(), f"decoder.lateral{level}", 1)
+        x = net.op("Add", _enlarged(net, x, f"decoder.up{level}", 2), lateral, name=f"decoder.add{level}")
+        x = _unit(net, x, f"decoder.blend{level}", 3)
+    return net.finish([_enlarged(net, net.conv(x, "head", classes, 1, bias=True), "scores", 4)], _SEGMENTER_CARD)
+
+
+def _unit(net: Network, x: ir.Value, name: str, kernel: int) -> ir.Value:
+    return net.op(
+        "Relu", net.batch_norm(net.conv(x, f"{name}.conv", _PYRAMID_WIDTH, kernel), f"{name}.bn"), name=f"{name}.act"
+    )
+
+
+def _enlarged(net: Network, x: ir.Value, name: str, factor: int) -> ir.Value:
+    return net.op("Resize", x, None, np.array([1, 1, factor, factor], np.float32), name=name, mode="linear")

@@ -12,8 +12,7 @@ from netkiln.formats.bonnet import read_training
 from netkiln.formats.options import ReadOptions
 from netkiln.formats.training import TrainingRequest
 from netkiln.progress import no_progress
-from netkiln.training.class_weights import class_weights
-from netkiln.training.losses import class_loss
+from netkiln.training.losses import class_loss, class_weights
 from netkiln.training.schedule import Time, rate_factor
 
 from support import shared

@@ -85,7 +85,7 @@ def test_a_free_size_is_set(tf, tmp_path):
 
 
 def edited(path, edit):
-    from netkiln.formats.tensorflow.worker.lite_graph import LiteGraph
+    from netkiln.formats.tensorflow.worker.lite.graph import LiteGraph
 
     graph = LiteGraph(path.read_bytes())
     edit(graph, graph.operators[-1])

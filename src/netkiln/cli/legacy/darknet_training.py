@@ -18,7 +18,7 @@ from netkiln.cli.legacy.watched import stands_at, train_watched
 from netkiln.errors import ModelError, UsageError
 from netkiln.files import writing
 from netkiln.formats.darknet import read_cfg
-from netkiln.formats.darknet.source import already_reported
+from netkiln.formats.darknet.reader import already_reported
 from netkiln.formats.darknet.training import recipe_of
 from netkiln.formats.darknet.weights import WeightsFile, read_weights
 from netkiln.report.text import printable

@@ -17,7 +17,7 @@ from netkiln.engines.cuda.pixels import preprocessor
 from netkiln.engines.torch import TorchNetwork
 from netkiln.engines.torch.layer import working_type
 from netkiln.files import StrPath
-from netkiln.formats.darknet.source import asks_for_cuda_graph
+from netkiln.formats.darknet.reader import asks_for_cuda_graph
 from netkiln.model import Model
 from netkiln.model.graph import Array, dtype_of
 from netkiln.passes import simplify

@@ -8,12 +8,15 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from netkiln.errors import ModelError, UnsupportedError
+from netkiln.data.paths import children
+from netkiln.errors import ModelError, UnsupportedError, warn
 from netkiln.files import read_bytes
 from netkiln.formats.caffe.schema import Message, choice, new
+from netkiln.keywords import Keyword
 from netkiln.model.graph import Array
 
 _TRAIN, _TEST, _LEARN = 0, 1, 0
+PROTOTXT, CAFFEMODEL = ".prototxt", ".caffemodel"
 
 
 @dataclass(frozen=True)
@@ -96,3 +99,17 @@ def _array(content: bytes, place: str) -> Array:
     if values.size != math.prod(shape) or min(shape, default=0) < 0:
         raise ModelError(f"{place} has {values.size:,} values for its shape of {shape}", "The file is damaged.")
     return values.reshape(shape)
+
+
+def weights_beside(prototxt: Path) -> Path | None:
+    """The caffemodel of the same name, or else the only one that is not named after another prototxt."""
+    files = [entry for entry in children(prototxt.parent) if entry.is_file()]
+    found = [path for path in files if path.suffix.lower() == CAFFEMODEL]
+    taken = {path.stem for path in files if path.suffix.lower() == PROTOTXT}
+    found = [path for path in found if path.stem == prototxt.stem] or [path for path in found if path.stem not in taken]
+    if len(found) > 1:
+        names = ", ".join(path.name for path in found[:3])
+        warn(
+            f"{prototxt} has {len(found)} caffemodels beside it, such as {names}; choose one with {Keyword('weights')}"
+        )
+    return found[0] if len(found) == 1 else None

@@ -1,18 +1,20 @@
 """What input and data layers say about the network's input: its shape, and how images were prepared."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
+import cv2
 import numpy as np
 
 from netkiln.data.images import image_size, listed_image
 from netkiln.data.paths import is_file, locate, numbered_lines
 from netkiln.errors import DataError, UnsupportedError, UsageError, warn
 from netkiln.formats.caffe.caffemodel import read_binaryproto
-from netkiln.formats.caffe.mean_image import variation
 from netkiln.formats.caffe.network import Network, Spec, Top
+from netkiln.formats.caffe.prototxt import Prototxt
 from netkiln.formats.caffe.schema import Message, new
 from netkiln.keywords import Keyword
 from netkiln.model import Preprocessing
@@ -183,3 +185,25 @@ def _preprocessing(
         resize="stretch-crop" if is_stretched else "crop" if transform.crop_size else "stretch",
         crop_fraction=min(1.0, transform.crop_size / min(stored)) if transform.crop_size and stored else 1.0,
     )
+
+
+def variation(image: Array, crop: int, size: tuple[int, int]) -> Array | None:
+    """The mean image less each channel's average, where the network sees it and at its size. None if that is zero."""
+    if not np.ptp(image, axis=(1, 2)).any():
+        return None
+    image = (image - image.mean(axis=(1, 2), keepdims=True, dtype=float)).astype(np.float32)
+    if crop:
+        top, left = (max(side - crop, 0) // 2 for side in image.shape[1:])
+        image = image[:, top : top + crop, left : left + crop]
+    return np.stack([cv2.resize(plane, size) for plane in image])
+
+
+def with_bias_after(prototxt: Prototxt, top: Top, name: str) -> Prototxt:
+    """The network with a fixed Bias layer on an input, for a mean that varies by pixel, which no Card can say."""
+    layers = list(prototxt.net.layer)
+    place = layers.index(top.layer.message) + 1
+    settings = {"param": [{"lr_mult": 0, "decay_mult": 0}], "bias_param": {"axis": 1, "num_axes": 3}}
+    net = new("Net")
+    net.CopyFrom(prototxt.net)
+    net.layer.insert(place, new("Layer", name=name, type="Bias", bottom=[top.blob], top=[top.blob], **settings))
+    return dataclasses.replace(prototxt, net=net, lines=(*prototxt.lines[:place], *prototxt.lines[place - 1 :]))

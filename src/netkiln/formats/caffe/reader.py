@@ -12,12 +12,10 @@ from google.protobuf import text_format
 from netkiln.data.paths import locate
 from netkiln.errors import ModelError, UnsupportedError, UsageError, warn
 from netkiln.formats.caffe.build import build
-from netkiln.formats.caffe.caffemodel import SavedLayer, read_caffemodel
-from netkiln.formats.caffe.companions import weights_beside
-from netkiln.formats.caffe.inputs import read_input
+from netkiln.formats.caffe.caffemodel import SavedLayer, read_caffemodel, weights_beside
+from netkiln.formats.caffe.inputs import read_input, with_bias_after
 from netkiln.formats.caffe.layer import Layer, Weights
 from netkiln.formats.caffe.layers import LAYERS, WITH_BLOBS
-from netkiln.formats.caffe.mean_image import with_bias_after
 from netkiln.formats.caffe.network import Network, Spec, inference_network
 from netkiln.formats.caffe.prototxt import Prototxt, SolverFile, parse
 from netkiln.formats.caffe.snapshot_check import check_for_snapshot

@@ -9,7 +9,7 @@ from netkiln.errors import UnsupportedError
 from netkiln.formats.darknet.card import all_anchors, mask_of
 from netkiln.formats.darknet.cfg import Section
 from netkiln.formats.darknet.layer import HEADS
-from netkiln.formats.darknet.source import already_reported, is_darknet, sections_of, with_keys
+from netkiln.formats.darknet.reader import already_reported, is_darknet, sections_of, with_keys
 from netkiln.model import Model
 
 BoxLoss = Literal["mse", "iou", "giou", "diou", "ciou"]

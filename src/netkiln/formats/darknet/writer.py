@@ -13,7 +13,7 @@ from netkiln.formats.darknet.cfg import Section
 from netkiln.formats.darknet.dialects import DEFAULT, EPSILONS, dialect_of, variance_for_file
 from netkiln.formats.darknet.layer import Layer, layer_name
 from netkiln.formats.darknet.network import Network, build_network
-from netkiln.formats.darknet.source import already_reported, is_darknet, sections_of, with_keys
+from netkiln.formats.darknet.reader import already_reported, is_darknet, sections_of, with_keys
 from netkiln.formats.darknet.weights import FLOAT, HEADER, SEEN
 from netkiln.jobs import blank_stamp, write_outputs
 from netkiln.model import Model

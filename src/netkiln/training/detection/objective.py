@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from netkiln.auditing.anchors import Boxes, box_warnings, boxes_in, with_fitted_anchors
 from netkiln.errors import DataError, warn
-from netkiln.formats.darknet.heads import trained_heads
-from netkiln.formats.darknet.source import already_reported, sections_of
+from netkiln.formats.darknet.heads import RegionHead, TrainedHead, trained_heads
+from netkiln.formats.darknet.reader import already_reported, sections_of
 from netkiln.formats.darknet.training import frozen
 from netkiln.keywords import Keyword
 from netkiln.model import Model
@@ -19,7 +20,8 @@ from netkiln.training import defaults
 from netkiln.training.augment import factor, normalized
 from netkiln.training.detection.examples import ExampleMaker
 from netkiln.training.detection.heads import fit_heads
-from netkiln.training.detection.loss import detection_loss
+from netkiln.training.detection.region import region_deltas
+from netkiln.training.detection.yolo import yolo_deltas
 from netkiln.training.material import Material
 from netkiln.training.objective import Draw, Objective, Situation, Size
 
@@ -128,3 +130,26 @@ def _cautions(model: Model, recipe: Recipe, boxes: Boxes) -> Iterator[str]:
             f"This schedule is {images:,} images long. {Keyword('steps')} or {Keyword('epochs')} fits it to a shorter "
             f"run, and {Keyword('minutes')} puts netkiln's own in its place."
         )
+
+
+def detection_loss(
+    outputs: Sequence[Tensor], truths: Tensor, heads: Sequence[TrainedHead], size: tuple[int, int]
+) -> Tensor:
+    """A scalar whose value is the loss that Darknet prints, and whose gradient is minus its deltas, per image.
+
+    `truths` is images x boxes x (class, centre x, centre y, width, height) in fractions of the input, whose (width,
+    height) is `size`; empty boxes are padding.
+    """
+    if not truths.shape[1]:
+        truths = truths.new_zeros(len(truths), 1, 5)
+    terms = []
+    for output, head in zip(outputs, heads, strict=True):
+        output = output.to(torch.promote_types(output.dtype, torch.float32))
+        fixed, boxes = output.detach(), truths.to(output)
+        if isinstance(head, RegionHead):
+            deltas, printed = region_deltas(fixed, boxes, head)
+        else:
+            deltas, printed = yolo_deltas(fixed, boxes, head, size)
+        # The second term is 0, or NaN if any output is not finite, even one that no truth looks at.
+        terms.append(printed / len(heads) - (deltas * (output - fixed)).sum())
+    return torch.stack(terms).sum() / len(truths)

@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 from netkiln.data.datasets import Dataset
 from netkiln.data.paths import locate
 from netkiln.errors import DataError, ModelError, UsageError
-from netkiln.formats.caffe.companions import CAFFEMODEL, PROTOTXT, weights_beside
+from netkiln.formats.caffe.caffemodel import CAFFEMODEL, PROTOTXT, weights_beside
 from netkiln.formats.caffe.layer import Layer
 from netkiln.formats.caffe.network import Spec
 from netkiln.formats.caffe.reader import NetworkFile, network_file, read_network

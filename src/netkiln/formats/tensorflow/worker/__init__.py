@@ -8,7 +8,7 @@ from netkiln.errors import ModelError, NetkilnError
 from netkiln.formats.tensorflow.exchange import FAILURE, REQUEST, RESULT, Request
 from netkiln.keywords import spelled_by, unspelled
 
-_READERS = {"tflite": "lite", "keras": "keras_files", "hdf5": "keras_files"}
+_READERS = {"tflite": "lite", "keras": "keras", "hdf5": "keras"}
 
 
 def serve(folder: Path) -> None:

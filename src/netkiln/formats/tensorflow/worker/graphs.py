@@ -9,6 +9,7 @@ import tensorflow as tf
 from netkiln.errors import UsageError
 from netkiln.formats.tensorflow.exchange import UNNAMED, Conversion, Request
 from netkiln.formats.tensorflow.worker.ends import find_outputs, find_port, first_layer_inputs, listed
+from netkiln.formats.tensorflow.worker.inference import set_to_inference
 from netkiln.formats.tensorflow.worker.nodes import (
     LAYERS,
     NodeDef,
@@ -21,7 +22,6 @@ from netkiln.formats.tensorflow.worker.nodes import (
 )
 from netkiln.formats.tensorflow.worker.specialize import Gone, MisfitError, Specialized, needed
 from netkiln.formats.tensorflow.worker.to_onnx import fixed_shape, refuse, sample, spatial_axes, to_onnx
-from netkiln.formats.tensorflow.worker.training import set_to_inference
 from netkiln.keywords import Keyword
 
 # An input's type and declared shape.

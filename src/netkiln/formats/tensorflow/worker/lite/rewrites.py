@@ -6,7 +6,7 @@ import struct
 import numpy as np
 from tensorflow.lite.python import schema_py_generated as schema
 
-from netkiln.formats.tensorflow.worker.lite_graph import LiteGraph, Operator
+from netkiln.formats.tensorflow.worker.lite.graph import LiteGraph, Operator
 
 _ACTIVATIONS = {code: name for name, code in vars(schema.ActivationFunctionType).items() if name.isupper()}
 CLIPS = {"RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}

@@ -12,9 +12,9 @@ from tf2onnx import handler
 from netkiln.errors import ModelError, UnsupportedError, UsageError
 from netkiln.formats.tensorflow.exchange import Conversion, Request
 from netkiln.formats.tensorflow.worker.ends import listed, require_known
-from netkiln.formats.tensorflow.worker.lite_graph import LiteGraph
-from netkiln.formats.tensorflow.worker.lite_metadata import card_of
-from netkiln.formats.tensorflow.worker.lite_rewrites import (
+from netkiln.formats.tensorflow.worker.lite.graph import LiteGraph
+from netkiln.formats.tensorflow.worker.lite.metadata import card_of
+from netkiln.formats.tensorflow.worker.lite.rewrites import (
     CLIPS,
     float_borders,
     fuse_dilations,

@@ -10,7 +10,7 @@ import numpy as np
 from flatbuffers.table import Table
 from tensorflow.lite.python import schema_py_generated as schema
 
-from netkiln.formats.tensorflow.worker.lite_graph import LiteGraph
+from netkiln.formats.tensorflow.worker.lite.graph import LiteGraph
 from netkiln.model import Card, Preprocessing
 
 # Field numbers and enum values of TFLite Support's metadata_schema.fbs.
