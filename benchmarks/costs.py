@@ -18,7 +18,7 @@ from benchmarks.measure import time_in_turn
 from benchmarks.table import cpu_name
 from benchmarks.workload import Workload
 from netkiln.compiler.targets import find_target
-from netkiln.inspection.cost import flops
+from netkiln.ops import flops
 from netkiln.profiling.peaks import measure_peaks
 
 COMPILERS = [name for name in ("gcc", "clang") if shutil.which(name)]

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from netkiln.model import Model
 from netkiln.model.graph import add_constant, attribute, constant_of, set_attributes, shape_of, sole_consumer
 from netkiln.model.windows import window_of
-from netkiln.passes.evaluate import evaluate
+from netkiln.ops.evaluate import evaluate
 
 
 def for_pnnx(model: Model) -> Model:

@@ -15,7 +15,7 @@ from benchmarks.measure import Row, Timing, lead_of, measure
 from benchmarks.table import Results, cpu_name, markdown, means_of
 from benchmarks.workload import Workload
 from netkiln.errors import NetkilnError
-from netkiln.inspection.cost import flops
+from netkiln.ops import flops
 from netkiln.report.terminal import print_json
 
 

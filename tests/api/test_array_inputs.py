@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.model import Card, GraphBuilder
+from netkiln.model import Card
+from netkiln.ops.builder import GraphBuilder
 from netkiln.tasks.samples import open_samples
 
 from support.toys import UNIT, color_classifier, jpeg, noise, plain, save

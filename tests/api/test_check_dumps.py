@@ -4,7 +4,8 @@ import pytest
 import netkiln
 from netkiln.compress.fp16 import plain_fp16, repair_fp16
 from netkiln.errors import DataError, OutputError
-from netkiln.model import Card, GraphBuilder
+from netkiln.model import Card
+from netkiln.ops.builder import GraphBuilder
 from netkiln.tasks.samples import open_samples
 
 from support import assert_close

@@ -5,7 +5,7 @@ import pytest
 
 import netkiln
 from netkiln.compress.fp16 import repair_fp16, rescale
-from netkiln.inspection.parameters import LINEAR
+from netkiln.ops import PRODUCTS
 from netkiln.passes import simplify
 from netkiln.tasks.samples import open_samples
 from netkiln.zoo import OfflineError
@@ -87,7 +87,7 @@ def test_a_published_network_that_overflows_as_it_is():
 
 def with_one_wild_weight(model, run, random):
     """A random layer's name, and the model with one live weight there set to 10 times the layer's largest."""
-    layers = [node for node in model.graph if node.op_type in LINEAR]
+    layers = [node for node in model.graph if node.op_type in PRODUCTS]
     node = layers[random.integers(len(layers))]
 
     def change(weights):

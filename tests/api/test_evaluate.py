@@ -7,7 +7,8 @@ from netkiln.api.evaluate import evaluate
 from netkiln.api.load import load
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import DataError, NetkilnWarning
-from netkiln.model import Card, GraphBuilder, Preprocessing
+from netkiln.model import Card, Preprocessing
+from netkiln.ops.builder import GraphBuilder
 
 from support import shared
 from support.toys import color_classifier, color_segmenter, fixed_detector, painted, plain, save, stripes, voc_xml

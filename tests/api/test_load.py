@@ -7,7 +7,8 @@ import pytest
 import netkiln
 from netkiln.api.load import require_weights
 from netkiln.errors import ModelError, NetkilnError, UsageError
-from netkiln.model import Card, Decoding, GraphBuilder, Preprocessing
+from netkiln.model import Card, Decoding, Preprocessing
+from netkiln.ops.builder import GraphBuilder
 
 from support.onnx_text import onnx_model, saved, weights
 

@@ -8,7 +8,7 @@ import netkiln
 from netkiln.compiler import make_plan
 from netkiln.compiler.targets import find_target
 from netkiln.engines.native import NativeEngine
-from netkiln.model import GraphBuilder
+from netkiln.ops.builder import GraphBuilder
 from netkiln.profiling.layers import layer_profiles
 
 from support.compiling import preferring

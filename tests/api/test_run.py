@@ -12,8 +12,9 @@ from netkiln.api.run import run
 from netkiln.data.video import VideoWriter, read_video
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import NetkilnWarning, OutputError, UsageError
-from netkiln.model import Card, GraphBuilder
+from netkiln.model import Card
 from netkiln.model.graph import DROPOUT
+from netkiln.ops.builder import GraphBuilder
 from netkiln.passes.sampling import draw_masks
 
 from support.toys import (

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from netkiln.model import GraphBuilder
+from netkiln.ops.builder import GraphBuilder
 
 from support import ROOT, assert_close
 

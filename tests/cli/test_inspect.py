@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 
-from netkiln.model import GraphBuilder
+from netkiln.ops.builder import GraphBuilder
 from netkiln.passes.decoding import append_decoding
 
 from support.onnx_text import onnx_model, saved

@@ -5,7 +5,8 @@ import pytest
 
 import netkiln
 from netkiln.errors import DataError, ModelError, QuantizationError, UnsupportedError, UsageError
-from netkiln.model import Card, GraphBuilder
+from netkiln.model import Card
+from netkiln.ops.builder import GraphBuilder
 from netkiln.quantizing.calibration import hold_out
 from netkiln.tasks.samples import open_samples
 

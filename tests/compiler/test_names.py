@@ -9,7 +9,8 @@ from PIL import Image
 import netkiln
 from netkiln.compiler.names import c_prefix
 from netkiln.errors import UsageError
-from netkiln.model import Card, GraphBuilder, Preprocessing
+from netkiln.model import Card, Preprocessing
+from netkiln.ops.builder import GraphBuilder
 
 from support import require, toys
 from support.compiling import make_test, run

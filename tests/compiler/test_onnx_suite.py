@@ -8,7 +8,6 @@ import pytest
 
 import netkiln
 from netkiln.compiler import make_plan
-from netkiln.compiler.lower import OPERATORS
 from netkiln.compiler.targets import find_target
 
 from support import ROOT, assert_close
@@ -64,8 +63,3 @@ def test_light_networks_match(path):
     inputs = [weights(*shape, low=0) for shape in model.input_shapes.values()]
     for actual, expected in zip(netkiln.compile(model)(*inputs), run_onnx(proto, *inputs), strict=True):
         assert_close(actual, expected, 1e-3)
-
-
-def test_the_docs_list_every_operator():
-    listed = set(DOCS.replace(",", " ").replace("|", " ").split())
-    assert {name for name in OPERATORS if not name.startswith("Integer")} <= listed

@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 
 from netkiln.engines.reference import ReferenceEngine
-from netkiln.model import Card, GraphBuilder, Preprocessing
+from netkiln.model import Card, Preprocessing
+from netkiln.ops.builder import GraphBuilder
 
 from support import require, shared
 from support.heads import photo

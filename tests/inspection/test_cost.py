@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.inspection.cost import flops, layer_costs, peak_activation_bytes
-from netkiln.model import GraphBuilder
+from netkiln.inspection.cost import layer_costs, peak_activation_bytes
+from netkiln.ops import flops
+from netkiln.ops.builder import GraphBuilder
 
 from support import shared
 

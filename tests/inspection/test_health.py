@@ -9,8 +9,8 @@ from netkiln import zoo
 from netkiln.errors import ModelError
 from netkiln.inspection.health import findings, require_healthy
 from netkiln.inspection.untrained import looks_drawn
-from netkiln.model import GraphBuilder
 from netkiln.model.graph import MISSING
+from netkiln.ops.builder import GraphBuilder
 
 from support import shared
 

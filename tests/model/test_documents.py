@@ -2,8 +2,8 @@ import pytest
 
 import netkiln
 from netkiln.errors import DataError, NetkilnWarning
-from netkiln.model import GraphBuilder
 from netkiln.model.documents import read_yaml
+from netkiln.ops.builder import GraphBuilder
 
 
 @pytest.fixture

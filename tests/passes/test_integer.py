@@ -6,7 +6,7 @@ import netkiln
 from netkiln.engines.integer import IntegerEngine
 from netkiln.errors import UnsupportedError
 from netkiln.model.graph import layer_names
-from netkiln.passes.evaluate import open_session
+from netkiln.ops.evaluate import open_session
 from netkiln.passes.integer import is_quantized, to_integer
 
 from support.onnx_text import onnx_model, operators, run_onnx, weights

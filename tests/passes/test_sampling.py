@@ -3,8 +3,8 @@ import pytest
 
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import UsageError
-from netkiln.model import GraphBuilder
 from netkiln.model.graph import DROPOUT
+from netkiln.ops.builder import GraphBuilder
 from netkiln.passes.sampling import draw_masks, with_dropout_masks
 
 SHAPE = (1, 4, 50, 50)

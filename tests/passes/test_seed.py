@@ -5,8 +5,8 @@ import pytest
 
 from netkiln import zoo
 from netkiln.engines.reference import ReferenceEngine
-from netkiln.model import GraphBuilder
 from netkiln.model.graph import MISSING, constant_of
+from netkiln.ops.builder import GraphBuilder
 from netkiln.passes.seed import SEEDED, seed_missing
 from netkiln.tasks.samples import open_samples, seeded_samples
 

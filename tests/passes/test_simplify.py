@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import netkiln
 from netkiln.model.graph import layer_names
-from netkiln.passes.evaluate import evaluate
+from netkiln.ops.evaluate import evaluate
 
 from support.onnx_text import assert_same, batch_norm, onnx_model, operators, simplified, weights
 

@@ -12,7 +12,8 @@ from netkiln.checking.views.page import check_page
 from netkiln.evaluation.confusion import confusion_section
 from netkiln.evaluation.page import eval_page
 from netkiln.inspection.page import inspect_page
-from netkiln.model import Card, GraphBuilder
+from netkiln.model import Card
+from netkiln.ops.builder import GraphBuilder
 from netkiln.profiling.views import profile_page
 from netkiln.report.html.render import write_page
 from netkiln.tasks.scores.base import Confusion

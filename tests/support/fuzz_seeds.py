@@ -12,7 +12,7 @@ import onnx
 from PIL import Image
 
 import netkiln
-from netkiln.model import GraphBuilder
+from netkiln.ops.builder import GraphBuilder
 
 from support import caffe, n2d2
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netkiln.model import Card, Decoding, GraphBuilder, Head, Preprocessing
+from netkiln.model import Card, Decoding, Head, Preprocessing
+from netkiln.ops.builder import GraphBuilder
 
 SIZE = WIDTH, HEIGHT = 96, 64
 CLASSES = 7

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from netkiln.model import Card, GraphBuilder
+from netkiln.model import Card
 from netkiln.model.graph import constant_of
+from netkiln.ops.builder import GraphBuilder
 from netkiln.passes.seed import seed_missing
 from netkiln.training.results import Status
 from netkiln.zoo.layers import Network

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from netkiln.model import Card, GraphBuilder
+from netkiln.model import Card
+from netkiln.ops.builder import GraphBuilder
 
 from support.toys import UNIT, painted, plain, save, stripes
 

@@ -5,7 +5,8 @@ import io
 import numpy as np
 from PIL import Image
 
-from netkiln.model import Card, Decoding, GraphBuilder, Preprocessing
+from netkiln.model import Card, Decoding, Preprocessing
+from netkiln.ops.builder import GraphBuilder
 
 PRIMARIES = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
 UNIT = Preprocessing(std=(255,))

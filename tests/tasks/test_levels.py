@@ -8,7 +8,8 @@ from PIL import Image
 
 import netkiln
 from netkiln.errors import DataError
-from netkiln.model import Card, GraphBuilder, Preprocessing
+from netkiln.model import Card, Preprocessing
+from netkiln.ops.builder import GraphBuilder
 from netkiln.tasks.samples import open_samples, prepare_image, seeded_samples
 
 from support.toys import noise, save

@@ -5,7 +5,7 @@ import torch
 import netkiln
 from netkiln.data.datasets import Classes
 from netkiln.engines.torch import TorchNetwork
-from netkiln.errors import ModelError
+from netkiln.errors import ModelError, UnsupportedError
 from netkiln.training.heads import fit_head
 from netkiln.training.logits import find_logits
 from netkiln.training.losses import at_size
@@ -30,6 +30,11 @@ def per_class_layers(net, x):
     x = net.op("Add", net.batch_norm(x, "last_norm"), np.arange(5.0).reshape(5, 1, 1), name="shift")
     x = net.op("ConvTranspose", x, np.ones((5, 1, 2, 2)), name="up", group=5, strides=[2, 2])
     return net.op("Resize", x, None, None, np.array([1, 5, 12, 16]), name="down", mode="linear")
+
+
+def spelled_out_softmax(net, x):
+    powers = net.op("Exp", x, name="exp")
+    return net.op("Div", powers, net.op("ReduceSum", powers, np.array([1]), name="sum"), name="p")
 
 
 TAILS = [
@@ -67,6 +72,23 @@ def test_other_classes_get_a_fresh_head(network, tail):
     assert logits(fresh).shape[1] == 7 and logits(model).shape[1] == 5
     netkiln.compile(fresh, "reference")(X)
     assert (weights_of(fresh)["first.weight"] == weights_of(model)["first.weight"]).all()
+
+
+def test_a_sum_over_the_classes_does_not_tie_them():
+    resized, _ = fit_head(segmenter(5, tuple("abcde"), spelled_out_softmax), Classes.listed(("d", "a")))
+    assert_close(netkiln.compile(resized, "reference")(X)[0].sum(axis=1), np.ones((1, 12, 16)))
+
+
+def test_a_constant_that_only_has_the_length_of_the_classes_is_left_alone():
+    rows = np.arange(12.0).reshape(12, 1)
+    model = segmenter(12, tuple("abcdefghijkl"), lambda net, x: net.op("Add", x, rows, name="by_row"))
+    assert_close(logits(fit_head(model, Classes.listed(("d", "a")))[0]), logits(model)[:, [3, 0]])
+
+
+def test_classes_that_are_reordered_after_the_head_are_not_mixed_up():
+    model = segmenter(3, tuple("abc"), lambda net, x: net.op("Gather", x, np.array([2, 0, 1]), name="order", axis=1))
+    with pytest.raises(UnsupportedError, match=r"layer head .* not the classes, one for one"):
+        fit_head(model, Classes.listed(("b", "a", "c")))
 
 
 @pytest.mark.parametrize("style", ["half_pixel", "align_corners"])

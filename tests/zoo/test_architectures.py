@@ -6,7 +6,7 @@ from netkiln.api.inspect import inspect
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import NetkilnError, NetkilnWarning, UsageError
 from netkiln.formats.options import ReadOptions
-from netkiln.inspection.cost import flops
+from netkiln.ops import flops
 from netkiln.zoo.mobilenet import mobilenet_v1
 from netkiln.zoo.resnet import resnet
 from netkiln.zoo.unet import unet

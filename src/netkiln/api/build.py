@@ -31,7 +31,7 @@ from netkiln.files import StrPath
 from netkiln.formats.onnx.original import run_original
 from netkiln.inspection.health import require_healthy
 from netkiln.model import Model
-from netkiln.passes.evaluate import open_session
+from netkiln.ops.evaluate import open_session
 from netkiln.passes.seed import SEEDED
 from netkiln.profiling.timing import median_ms
 from netkiln.profiling.tune import tune as tune_kernels

@@ -20,6 +20,7 @@ class Inspection:
     # Every learned value; `running_statistics` of them are batch-norm means and variances.
     parameters: int
     running_statistics: int
+    # Of the layers whose cost is known.
     flops: int
     weight_bytes: int
     # With nothing fused. `build` gives the size of the real arena.
@@ -44,7 +45,7 @@ def inspect(model: Model) -> Inspection:
         outputs=model.output_shapes,
         parameters=sum(layer.parameters for layer in layers),
         running_statistics=running_statistics(model),
-        flops=sum(layer.flops for layer in layers),
+        flops=sum(layer.flops or 0 for layer in layers),
         weight_bytes=sum(layer.weight_bytes for layer in layers),
         peak_activation_bytes=peak_activation_bytes(model),
         healthy=all(finding.severity != "error" for finding in found),

@@ -19,7 +19,7 @@ from netkiln.loading.describe import describe
 from netkiln.loading.sources import origin_of
 from netkiln.model import Card, Model
 from netkiln.model.card import Task
-from netkiln.model.shapes import ShapeError
+from netkiln.ops.shapes import ShapeError
 from netkiln.passes.cut import cut
 from netkiln.passes.size import Size, set_size
 from netkiln.progress import Progress, no_progress

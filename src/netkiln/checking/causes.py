@@ -11,8 +11,8 @@ from netkiln.checking.results import Cause
 from netkiln.checking.sides import Side
 from netkiln.checking.tally import LayerTally
 from netkiln.inspection.health import FP16_LARGEST, FP16_SMALLEST_NORMAL, findings
-from netkiln.inspection.parameters import filters_of
 from netkiln.model.graph import layer_names, name_of
+from netkiln.ops.weights import filters_of
 
 # In a command, these stand for the FP32 model with its options, and for a folder of real images.
 MODEL, PHOTOS = "MODEL", "PHOTOS"

@@ -9,16 +9,14 @@ import onnx_ir as ir
 from netkiln.checking.sides import Side, Stored
 from netkiln.checking.ties import choosers_of
 from netkiln.errors import UsageError
-from netkiln.inspection.parameters import filters_of
 from netkiln.model import Model
 from netkiln.model.graph import Array, name_of, shape_of
+from netkiln.ops import ARITHMETIC, of_kind
+from netkiln.ops.weights import filters_of
 from netkiln.passes import simplify
 
 # Two exports of one network apply these to the same tensors. Arithmetic with constants and reshaping they order freely.
-_PLAIN = {
-    *("AveragePool", "Clip", "Concat", "GlobalAveragePool", "HardSwish", "LeakyRelu", "MaxPool", "MaxUnpool", "Mish"),
-    *("PRelu", "Relu", "Resize", "Sigmoid", "Tanh"),
-}
+_PLAIN = of_kind("function", "pooling", "reduction") | {"Concat"}
 # Names are trusted if this share of the subject's tensors has a namesake of the same shape.
 _MOSTLY = 0.5
 
@@ -136,7 +134,7 @@ def _signs(filters: Array) -> Array:
 def _twin(node: ir.Node, pairs: dict[ir.Value, ir.Value]) -> ir.Node | None:
     """The reference's node that does the same to the same tensors."""
     operands = _computed_inputs(node)
-    is_join = node.op_type in ("Add", "Mul") and len(operands) == 2
+    is_join = node.op_type in ARITHMETIC and len(operands) == 2
     if not operands or not (is_join or node.op_type in _PLAIN) or not all(value in pairs for value in operands):
         return None
     wanted = {pairs[value] for value in operands}

@@ -12,12 +12,8 @@ import onnx_ir as ir
 from netkiln.engines.base import Engine
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, name_of
+from netkiln.ops import INDEXING, SELECTING, STEP_FUNCTIONS
 from netkiln.passes.editor import is_used
-
-# The output of each operator that holds indices.
-_INDEX_OUTPUTS = {"ArgMax": 0, "ArgMin": 0, "MaxPool": 1, "TopK": 1}
-# These jump, so the least error in their input may change a value wholly. The share of such values is what counts.
-STEP_FUNCTIONS = {"Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round", "Sign"}
 
 
 def has_jumps(model: Model) -> bool:
@@ -30,8 +26,8 @@ def choosers_of(model: Model) -> dict[str, ir.Node]:
     return {
         name_of(value): node
         for node in model.graph
-        if node.op_type in _INDEX_OUTPUTS and node.inputs[0] and node.inputs[0].const_value is None
-        for value in node.outputs[_INDEX_OUTPUTS[node.op_type] :][:1]
+        if node.op_type in SELECTING and node.inputs[0] and node.inputs[0].const_value is None
+        for value in node.outputs[0 if node.op_type in INDEXING else 1 :][-1:]
         if is_used(value)
     }
 

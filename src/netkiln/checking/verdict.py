@@ -9,8 +9,8 @@ from netkiln.checking.observers import Comparison
 from netkiln.checking.pairing import Tap, link
 from netkiln.checking.results import Status
 from netkiln.checking.tally import LayerTally
-from netkiln.checking.ties import STEP_FUNCTIONS
 from netkiln.model.graph import name_of
+from netkiln.ops import RECTIFIERS, STEP_FUNCTIONS
 
 # A layer whose own noise is within this many decibels of its reader's explains that reader's.
 _EXPLAINS_DB = 6
@@ -98,12 +98,7 @@ class Verdict:
             return own.result().wrong_values > 100 * self._tolerance
         # What a fused ReLU leaves of its input may be far smaller than that input, whose rounding it carries.
         peaks = [source.own.expected.peak for source in self._all(tally.tap.sources) if source.fused]
-        is_activation = tally.tap.stored.layer and tally.tap.stored.layer.op_type in (
-            "Clip",
-            "LeakyRelu",
-            "PRelu",
-            "Relu",
-        )
+        is_activation = tally.tap.stored.layer and tally.tap.stored.layer.op_type in RECTIFIERS
         return not own.relative_to(max([own.expected.peak, *peaks * bool(is_activation)])) <= self._tolerance
 
     def _is_off(self, tally: LayerTally) -> bool:

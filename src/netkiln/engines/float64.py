@@ -8,7 +8,7 @@ from netkiln.engines.sliding import convolve, convolve_transposed
 from netkiln.errors import UnsupportedError
 from netkiln.model.graph import Array, attribute, shape_of
 from netkiln.model.windows import window_of
-from netkiln.passes.integer.filters import to_rows
+from netkiln.ops.weights import to_rows
 
 _CONVOLUTIONS = {"Conv": convolve, "ConvTranspose": convolve_transposed}
 

@@ -9,9 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.graph import Array, attribute
-from netkiln.passes.evaluate import Evaluator
-
-SUMS_OF_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+from netkiln.ops import CONVOLUTIONS
+from netkiln.ops.evaluate import Evaluator
 
 
 def sum_in_halves(evaluate: Evaluator, node: ir.Node, arrays: Sequence[Array | None]) -> Array:
@@ -26,7 +25,7 @@ def sum_in_halves(evaluate: Evaluator, node: ir.Node, arrays: Sequence[Array | N
 
 
 def _by_input_channel(node: ir.Node, x: Array, weights: Array) -> Iterator[tuple[Array, Array]]:
-    if node.op_type in ("Gemm", "MatMul"):
+    if node.op_type not in CONVOLUTIONS:
         x_axis = 0 if attribute(node, "transA") else -1
         weights_axis = -1 if attribute(node, "transB") or weights.ndim == 1 else -2
         for channel in range(x.shape[x_axis]):

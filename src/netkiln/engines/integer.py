@@ -9,7 +9,8 @@ from netkiln.engines.base import Engine
 from netkiln.engines.integer_operators import OPERATORS
 from netkiln.model import Model
 from netkiln.model.graph import Array, constant_of, dtype_of, name_of
-from netkiln.passes.evaluate import evaluate
+from netkiln.ops import QUANTIZATION
+from netkiln.ops.evaluate import evaluate
 from netkiln.passes.integer import to_integer
 from netkiln.passes.integer.grids import grid_of
 
@@ -44,7 +45,7 @@ class IntegerEngine(Engine):
 
 def run_node(node: ir.Node, arrays: list[Array]) -> list[Array]:
     """One node of the integer form, given an array for each input that it has."""
-    is_border = node.op_type in ("QuantizeLinear", "DequantizeLinear")
+    is_border = node.op_type in QUANTIZATION
     if node.op_type in OPERATORS and not (is_border and grid_of(node) is None):
         return [OPERATORS[node.op_type](node, *arrays)]
     if is_border or node.op_type == "Cast" or not arrays or arrays[0].dtype not in (np.uint8, np.uint16):

@@ -11,7 +11,7 @@ from netkiln.model.graph import Array, attribute, dtype_of, shape_of
 from netkiln.model.integer import fixed_weights
 from netkiln.model.resampling import resize_taps
 from netkiln.model.windows import window_of
-from netkiln.passes.integer.filters import to_rows
+from netkiln.ops.weights import to_rows
 from netkiln.passes.integer.grids import grid_of
 
 

@@ -13,11 +13,12 @@ import onnx_ir as ir
 import onnxruntime
 
 from netkiln.engines.base import Engine
-from netkiln.engines.half_sums import SUMS_OF_PRODUCTS, sum_in_halves
+from netkiln.engines.half_sums import sum_in_halves
 from netkiln.model import Model
 from netkiln.model.graph import Array, constant_of, dtype_of, name_of
+from netkiln.ops import PRODUCTS
+from netkiln.ops.evaluate import Evaluator, open_session
 from netkiln.passes.editor import is_used, values_of
-from netkiln.passes.evaluate import Evaluator, open_session
 
 Accumulation = Literal["fp32", "fp16"]
 
@@ -75,7 +76,7 @@ class ReferenceEngine(Engine):
 
     def _compute(self, node: ir.Node, arrays: list[Array | None]) -> list[Array]:
         gives_halves = node.outputs[0].dtype == ir.DataType.FLOAT16
-        if gives_halves and self._accumulate == "fp16" and node.op_type in SUMS_OF_PRODUCTS:
+        if gives_halves and self._accumulate == "fp16" and node.op_type in PRODUCTS:
             with np.errstate(over="ignore", invalid="ignore"):
                 return [sum_in_halves(self._evaluate, node, arrays)]
         if node.op_type == "Sigmoid" and arrays[0] is not None:

@@ -1,15 +1,16 @@
 """What a network costs: arithmetic, parameters and memory."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.inspection.parameters import parameters_of, real_values, stored_form
 from netkiln.model import Model
-from netkiln.model.graph import MISSING, attribute, dtype_of, name_of, shape_of
+from netkiln.model.graph import MISSING, dtype_of, lengths_of, name_of
+from netkiln.ops import OPERATORS, flops, stored_form
+from netkiln.ops.table import size_of
+from netkiln.ops.weights import parameters_of, real_values
 
 
 @dataclass(frozen=True)
@@ -20,41 +21,12 @@ class Layer:
     shape: tuple[int | None, ...]
     # A constant that several layers share counts for the first of them.
     parameters: int
-    flops: int
+    # None for an operator that netkiln does not take.
+    flops: int | None
     weight_bytes: int
     output_bytes: int
     # In magnitude, as stored. None where it has no weights, or they are missing.
     largest_weight: float | None
-
-
-def flops(node: ir.Node) -> int:
-    """Floating-point operations in one run, counted as Darknet and NCSDK count them.
-
-    A multiply-add is 2, padding included. A pooling tap is 1 for a maximum and 2 for an average. A sum of two tensors
-    is 1 for each value, and softmax is 3. Bias, normalisation, activations and copies are 0.
-    """
-    match node.op_type:
-        case "Conv":
-            return 2 * _size(node.outputs[0]) * math.prod(shape_of(node.inputs[1])[1:])
-        case "ConvTranspose":
-            return 2 * _size(node.inputs[0]) * math.prod(shape_of(node.inputs[1])[1:])
-        case "Gemm":
-            return 2 * _size(node.inputs[0]) * shape_of(node.outputs[0])[1]
-        case "MatMul":
-            return 2 * _size(node.outputs[0]) * shape_of(node.inputs[0])[-1]
-        case "MaxPool" | "AveragePool":
-            taps: int = _size(node.outputs[0]) * math.prod(attribute(node, "kernel_shape"))
-            return taps if node.op_type == "MaxPool" else 2 * taps
-        case "GlobalMaxPool" | "ReduceMax":
-            return _size(node.inputs[0])
-        case "GlobalAveragePool" | "ReduceMean":
-            return 2 * _size(node.inputs[0])
-        case "Add" | "Sub" | "Sum":
-            tensors = sum(stored_form(value) is None for value in node.inputs)
-            return max(0, tensors - 1) * _size(node.outputs[0])
-        case "Softmax":
-            return 3 * _size(node.outputs[0])
-    return 0
 
 
 def layer_costs(model: Model) -> list[Layer]:
@@ -68,9 +40,9 @@ def layer_costs(model: Model) -> list[Layer]:
             Layer(
                 name=name_of(node),
                 op=node.op_type,
-                shape=_lengths(node.outputs[0]),
-                parameters=sum(map(_size, fresh)),
-                flops=flops(node),
+                shape=lengths_of(node.outputs[0]),
+                parameters=sum(map(size_of, fresh)),
+                flops=flops(node) if node.op_type in OPERATORS else None,
                 weight_bytes=sum(map(bytes_of, fresh)),
                 output_bytes=sum(bytes_of(value) for value in node.outputs if value.name),
                 largest_weight=_largest_weight(node),
@@ -82,7 +54,7 @@ def layer_costs(model: Model) -> list[Layer]:
 def running_statistics(model: Model) -> int:
     """How many of the parameters are batch-norm means and variances, which PyTorch leaves out of its count."""
     norms = (node for node in model.graph if node.op_type == "BatchNormalization")
-    return sum(map(_size, {stored_form(value) for node in norms for value in node.inputs[3:]} - {None}))
+    return sum(map(size_of, {stored_form(value) for node in norms for value in node.inputs[3:]} - {None}))
 
 
 def peak_activation_bytes(model: Model) -> int:
@@ -102,7 +74,7 @@ def peak_activation_bytes(model: Model) -> int:
 def bytes_of(value: ir.Value | None) -> int:
     if value is not None and value.const_value is not None:
         return value.const_value.nbytes  # Four-bit weights are packed.
-    return _size(value) * dtype_of(value).itemsize
+    return size_of(value) * dtype_of(value).itemsize
 
 
 def _largest_weight(node: ir.Node) -> float | None:
@@ -110,15 +82,6 @@ def _largest_weight(node: ir.Node) -> float | None:
         return None
     arrays = [values for value in parameters_of(node) if (values := real_values(value)) is not None and values.size]
     return float(np.max([[values.max(), -values.min()] for values in arrays])) if arrays else None
-
-
-def _size(value: ir.Value | None) -> int:
-    return math.prod(length or 0 for length in _lengths(value))
-
-
-def _lengths(value: ir.Value | None) -> tuple[int | None, ...]:
-    assert value is not None and value.shape is not None, f"{value} has no shape"
-    return tuple(length if isinstance(length, int) else None for length in value.shape)
 
 
 def _live_nodes(model: Model) -> list[ir.Node]:

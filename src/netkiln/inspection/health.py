@@ -8,10 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.errors import ModelError, warn
-from netkiln.inspection.parameters import filters_of, parameters_of, real_values, stored_form
 from netkiln.inspection.untrained import looks_drawn
 from netkiln.model import Model
 from netkiln.model.graph import MISSING, Array, attribute, dtype_of, name_of, sole_consumer
+from netkiln.ops import stored_form
+from netkiln.ops.weights import filters_of, parameters_of, real_values
 from netkiln.passes.seed import SEEDED
 
 Kind = Literal[

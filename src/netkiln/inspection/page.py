@@ -20,7 +20,7 @@ def inspect_page(result: Inspection) -> Page:
     notes = [(f"{group[0].kind}: {summary(group)}", _TONES[group[0].severity]) for group in groups]
     ports = {f"in: {name}": spell_shape(shape) for name, shape in result.inputs.items()}
     ports |= {f"out: {name}": spell_shape(shape) for name, shape in result.outputs.items()}
-    arithmetic = bar_chart(names, [layer.flops / 1e6 for layer in layers], "{:,g}".format, "MFLOPs by layer")
+    arithmetic = bar_chart(names, [(layer.flops or 0) / 1e6 for layer in layers], "{:,g}".format, "MFLOPs by layer")
     weights = bar_chart(names, [layer.weight_bytes for layer in layers], spell_bytes, "Weights by layer")
     outputs = bar_chart(names, [layer.output_bytes for layer in layers], spell_bytes, "Output size by layer")
     warned = f"The weights can be used, with {len(groups)} warning{'s' if len(groups) > 1 else ''}."

@@ -21,7 +21,8 @@ def print_inspection(result: Inspection) -> None:
             say(f"{heading:<12}{name}  {spell_shape(shape)}")
     statistics = f" ({result.running_statistics:,} are running statistics)" if result.running_statistics else ""
     say(f"Parameters  {result.parameters:,}{statistics}")
-    say(f"Arithmetic  {result.flops / 1e6:,.1f} MFLOPs")
+    bound = "at least " * any(layer.flops is None for layer in result.layers)
+    say(f"Arithmetic  {bound}{result.flops / 1e6:,.1f} MFLOPs")
     activations = decimal(result.peak_activation_bytes)
     say(f"Memory      {decimal(result.weight_bytes)} of weights, {activations} of activations before fusing")
     if counts := result.n2d2:
@@ -47,7 +48,7 @@ def layer_cells(result: Inspection, number: int) -> list[str]:
         layer.op,
         spell_shape(layer.shape),
         f"{layer.parameters:,}" if layer.parameters else "",
-        f"{layer.flops / 1e6:,.1f}" if layer.flops else "",
+        f"{layer.flops / 1e6:,.1f}" if layer.flops else "?" * (layer.flops is None),
         decimal(layer.output_bytes),
     ]
 

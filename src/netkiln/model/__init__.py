@@ -1,7 +1,6 @@
-"""The Model and its Card, and the builder that importers make them with."""
+"""The Model and its Card."""
 
-from netkiln.model.builder import GraphBuilder
 from netkiln.model.card import Card, Decoding, Head, Preprocessing
 from netkiln.model.model import Model, Source
 
-__all__ = ["Card", "Decoding", "GraphBuilder", "Head", "Model", "Preprocessing", "Source"]
+__all__ = ["Card", "Decoding", "Head", "Model", "Preprocessing", "Source"]

@@ -37,6 +37,12 @@ def shape_of(value: ir.Value | None) -> tuple[int, ...]:
     return tuple(value.shape.numpy())
 
 
+def lengths_of(value: ir.Value | None) -> tuple[int | None, ...]:
+    """A shape in which a length is None if it depends on the data, as after an NMS."""
+    assert value is not None and value.shape is not None, f"{value} has no shape"
+    return tuple(length if isinstance(length, int) else None for length in value.shape)
+
+
 def dtype_of(value: ir.Value | None) -> np.dtype[Any]:
     assert value is not None and value.dtype is not None, f"{value} has no type"
     return np.dtype(value.dtype.numpy())
@@ -74,16 +80,6 @@ def set_attributes(node: ir.Node, **attributes: Any) -> None:
             node.attributes.pop(name, None)
         else:
             node.attributes[name] = ir.convenience.convert_attribute(name, value)
-
-
-def connection_mask(node: ir.Node) -> Array | None:
-    """For a convolution with a table of CONNECTIONS, booleans that broadcast to its weights."""
-    table, shape = node.metadata_props.get(CONNECTIONS), shape_of(node.outputs[0])
-    if table is None or node.op_type not in ("Conv", "ConvTranspose"):
-        return None
-    # A head that was given other classes repeats or drops rows.
-    mask = np.resize(np.frombuffer(table.encode(), np.uint8) == ord("1"), (shape[1], shape_of(node.inputs[0])[1]))
-    return (mask if node.op_type == "Conv" else mask.T)[:, :, None, None]
 
 
 def sole_consumer(value: ir.Value) -> ir.Node | None:

@@ -9,10 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.graph import absorb, attribute, constant_of, shape_of, sole_consumer
+from netkiln.ops import CONVOLUTIONS, EPILOGUES
 from netkiln.passes.editor import Editor
 from netkiln.passes.integer.tables import fits_table
-
-_BY_CHANNEL = {"Add", "BatchNormalization", "Clip", "Div", "LeakyRelu", "Mul", "PRelu", "Relu", "Sub"}
 
 
 def hoist_over_concats(graph: ir.Graph) -> bool:
@@ -30,11 +29,11 @@ def _joins_convolutions(concat: ir.Node) -> bool:
     if attribute(concat, "axis") % len(shape_of(concat.outputs[0])) != 1:
         return False
     makers = (value.producer() for value in concat.inputs if value and sole_consumer(value))
-    return any(node and node.op_type in ("Conv", "ConvTranspose") for node in makers)
+    return any(node and node.op_type in CONVOLUTIONS for node in makers)
 
 
 def _is_by_channel(node: ir.Node, source: ir.Value) -> bool:
-    if node.op_type not in _BY_CHANNEL or node.inputs[0] is not source or attribute(node, "training_mode"):
+    if node.op_type not in EPILOGUES or node.inputs[0] is not source or attribute(node, "training_mode"):
         return False
     arrays, shape = [constant_of(value) for value in node.inputs[1:] if value], shape_of(source)
     if shape_of(node.outputs[0]) != shape:

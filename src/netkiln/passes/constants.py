@@ -12,11 +12,11 @@ import onnx_ir as ir
 
 from netkiln.errors import UnsupportedError
 from netkiln.model.graph import MISSING, Array, attribute, constant_of, dtype_of, shape_of
+from netkiln.ops import RESHAPES
+from netkiln.ops.evaluate import evaluate
 from netkiln.passes.editor import Editor
-from netkiln.passes.evaluate import evaluate
 
 _KEPT = {"DequantizeLinear", "Dropout", "Bernoulli", "Multinomial"}
-_RESHAPES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 
 
 def fold_constants(graph: ir.Graph) -> None:
@@ -62,9 +62,9 @@ def _results(node: ir.Node) -> list[Array] | None:
     if output.shape is not None:
         if math.prod(shape_of(output)) * dtype_of(output).itemsize >= onnx.checker.MAXIMUM_PROTOBUF:
             return None
-        if dtype_of(output).isbuiltin == 2 and node.op_type not in _RESHAPES:
+        if dtype_of(output).isbuiltin == 2 and node.op_type not in RESHAPES:
             return None  # ONNX Runtime cannot hand back types that numpy lacks, such as int4.
-        if node.op_type in _RESHAPES and arrays[0] is not None:
+        if node.op_type in RESHAPES and arrays[0] is not None:
             return [arrays[0].reshape(shape_of(output))]
     try:
         results = evaluate(node, arrays)

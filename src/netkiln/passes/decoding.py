@@ -12,9 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.errors import UsageError, warn
-from netkiln.model import Decoding, GraphBuilder, Model
-from netkiln.model.builder import Operand
+from netkiln.model import Decoding, Model
 from netkiln.model.graph import integers, name_of, shape_of
+from netkiln.ops.builder import GraphBuilder, Operand
 from netkiln.tasks.conventions import task_of
 from netkiln.tasks.decode import SUM_TOLERANCE, Limits, limits_for
 from netkiln.tasks.decode_boxes import LARGEST_LOG_SIZE, TREE_THRESHOLD, logit

@@ -10,32 +10,80 @@ Never in an FP16 or quantized graph, where it would change the rounding.
 """
 
 import functools
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from netkiln.errors import ModelError
-from netkiln.model.graph import Array, absorb, attribute, input_of, layer_names, set_attributes, shape_of, sole_consumer
+from netkiln.model.graph import (
+    Array,
+    absorb,
+    attribute,
+    constant_of,
+    input_of,
+    layer_names,
+    set_attributes,
+    shape_of,
+    sole_consumer,
+)
 from netkiln.model.windows import window_of
-from netkiln.passes.affine import Affine, affine_of, finite_constant
+from netkiln.ops import PRODUCTS, QUANTIZATION
+from netkiln.ops.weights import outputs_first, per_input, per_output
 from netkiln.passes.editor import Editor, values_of
+from netkiln.passes.integer.epilogue import linear_step, per_channel
 
-_LINEAR = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
-_QUANTIZED = {"QuantizeLinear", "DequantizeLinear"}
+
+@dataclass(frozen=True)
+class Affine:
+    """`source * scale + shift`, with one float64 scale and shift per channel."""
+
+    source: ir.Value
+    scale: Array
+    shift: Array
+
+    def then(self, later: "Affine") -> "Affine":
+        return Affine(self.source, self.scale * later.scale, self.shift * later.scale + later.shift)
+
+
+def _finite_constant(value: ir.Value | None) -> Array | None:
+    """A constant as float64, unless it holds NaN or infinity, which must stay in the layer that has them."""
+    array = constant_of(value)
+    return array.astype(np.float64) if array is not None and np.isfinite(array).all() else None
+
+
+def affine_of(node: ir.Node, axis: int) -> Affine | None:
+    """What a batch norm, or arithmetic with a constant, does to the channels along `axis` (not negative)."""
+    is_norm = node.op_type == "BatchNormalization"
+    if (is_norm and axis != 1) or sum(_finite_constant(value) is None for value in node.inputs) != 1:
+        return None
+    if is_norm and not attribute(node, "training_mode") and (variance := _finite_constant(node.inputs[4])) is not None:
+        # The attribute is a float32 once it is in a file, and that is the value that runtimes use.
+        epsilon = float(np.float32(attribute(node, "epsilon", 1e-5)))
+        if (broken := np.flatnonzero(variance + epsilon <= 0)).size:
+            raise ModelError(
+                f"layer {node.name} (BatchNormalization) would give NaN or infinity in {broken.size} channel(s)",
+                f"Channel {broken[0]} has variance {variance[broken[0]]:g} and epsilon is {epsilon:g}; "
+                "their sum must be above zero.",
+                "The weights are untrained or damaged, or belong to another network.",
+            )
+    step = linear_step(node)
+    arrays = step and per_channel([*step[1:]], step[0], axis)
+    return Affine(step[0], *arrays) if step and arrays else None
 
 
 def fold_scales(graph: ir.Graph) -> None:
     reduced = any(value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) for value in values_of(graph))
-    if reduced or any(node.op_type in _QUANTIZED for node in graph):
+    if reduced or any(node.op_type in QUANTIZATION for node in graph):
         return
     editor = Editor(graph)
     for node in graph:
         if node.op_type == "BatchNormalization" and affine_of(node, 1) is None:
             continue
-        if node.op_type in _LINEAR or node.op_type == "BatchNormalization":
+        if node.op_type in PRODUCTS or node.op_type == "BatchNormalization":
             _fold_backwards(editor, node)
     for node in graph:
-        if node.op_type in _LINEAR:
+        if node.op_type in PRODUCTS:
             _fold_forwards(editor, node)
 
 
@@ -55,7 +103,7 @@ def _fold_backwards(editor: Editor, node: ir.Node) -> None:
         return
     weight, bias = parameters
     total = functools.reduce(Affine.then, steps)
-    weight, bias = weight * _per_output(node, weight, total.scale), bias * total.scale + total.shift
+    weight, bias = weight * per_output(node, weight, total.scale), bias * total.scale + total.shift
 
     if bias.any() and not _can_hold_bias(node):
         # The chain's last layer stays, as the Add that a MatMul of more than two axes needs for its bias.
@@ -92,13 +140,13 @@ def _fold_forwards(editor: Editor, node: ir.Node) -> None:
         return
     weight, bias = parameters
     if total.shift.any():
-        shifted = weight * _per_input(node, weight, total.shift)
-        bias = bias + (shifted.reshape(len(weight), -1).sum(axis=1) if _outputs_first(node) else shifted.sum(axis=0))
+        shifted = weight * per_input(node, weight, total.shift)
+        bias = bias + (shifted.reshape(len(weight), -1).sum(axis=1) if outputs_first(node) else shifted.sum(axis=0))
     node.replace_input_with(0, total.source)
     for folded in reversed(chain):
         absorb(node, folded)
     editor.graph.remove(chain, safe=True)
-    _store(editor, node, weight * _per_input(node, weight, total.scale), bias)
+    _store(editor, node, weight * per_input(node, weight, total.scale), bias)
 
 
 def _channel_axis(node: ir.Node) -> int:
@@ -124,33 +172,11 @@ def _takes_shift(node: ir.Node) -> bool:
 
 def _parameters(node: ir.Node) -> tuple[Array, Array] | None:
     """Weight and bias in float64, with Gemm's factors multiplied in."""
-    weight = finite_constant(node.inputs[1])
-    bias = np.zeros(1) if input_of(node, 2) is None else finite_constant(node.inputs[2])
+    weight = _finite_constant(node.inputs[1])
+    bias = np.zeros(1) if input_of(node, 2) is None else _finite_constant(node.inputs[2])
     if weight is None or bias is None:
         return None
     return weight * attribute(node, "alpha", 1.0), bias * attribute(node, "beta", 1.0)
-
-
-def _outputs_first(node: ir.Node) -> bool:
-    """Whether the weight's first axis is the output channel; otherwise it is the input channel."""
-    return node.op_type in ("Conv", "BatchNormalization") or bool(attribute(node, "transB"))
-
-
-def _per_output(node: ir.Node, weight: Array, values: Array) -> Array:
-    return _spread(node, weight, values, first=_outputs_first(node))
-
-
-def _per_input(node: ir.Node, weight: Array, values: Array) -> Array:
-    return _spread(node, weight, values, first=not _outputs_first(node))
-
-
-def _spread(node: ir.Node, weight: Array, values: Array, *, first: bool) -> Array:
-    """Per-channel values, shaped to multiply the weight along its first axis or, group by group, its second."""
-    if first:
-        return values.reshape(-1, *[1] * (weight.ndim - 1))
-    groups = attribute(node, "group", 1)
-    rows = np.repeat(values.reshape(groups, -1), len(weight) // groups, axis=0)
-    return rows.reshape(*rows.shape, *[1] * (weight.ndim - 2))
 
 
 def _store(editor: Editor, node: ir.Node, weight: Array, bias: Array) -> None:

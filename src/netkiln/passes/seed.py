@@ -13,14 +13,15 @@ import onnx_ir as ir
 from numpy.random import Generator
 
 from netkiln.model import Model
-from netkiln.model.graph import MISSING, Array, attribute, connection_mask, constant_of, dtype_of, input_of, shape_of
-from netkiln.passes.evaluate import evaluate
+from netkiln.model.graph import MISSING, Array, attribute, constant_of, dtype_of, input_of, shape_of
+from netkiln.ops import PRODUCTS
+from netkiln.ops.evaluate import evaluate
+from netkiln.ops.weights import connection_mask
 from netkiln.tasks.samples import seeded_samples
 
 # Graph metadata, JSON: {"seed": the seed, "layers": how many were seeded}.
 SEEDED = "netkiln.seeded"
 
-_LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # The range that a constant of any other layer is drawn from.
 _RANGES = {"Mul": (0.8, 1.2), "Add": (-0.1, 0.1), "PRelu": (0.1, 0.3)}
 # Centring before each ReLU multiplies rounding errors by 1.2 a layer; shifting up by a deviation leaves 1.06.
@@ -39,7 +40,7 @@ def seed_missing(model: Model, seed: int = 0) -> Model:
     nodes = list(model.graph)
     missing = [node for node in nodes if MISSING in node.metadata_props]
     nodes = nodes[: nodes.index(missing[-1]) + 1]
-    head = next((node for node in reversed(model.graph) if node.op_type in _LINEAR), None)
+    head = next((node for node in reversed(model.graph) if node.op_type in PRODUCTS), None)
     random = np.random.default_rng(seed)
     live = dict(zip(model.graph.inputs, seeded_samples(model, 1, seed)[0].inputs, strict=True))
     readers = Counter(value for node in nodes for value in node.inputs)
@@ -50,7 +51,7 @@ def seed_missing(model: Model, seed: int = 0) -> Model:
         constants = {value for value in node.inputs if constant_of(value) is not None}
         lacks = None if constants <= fitted else lacks
         fitted |= constants
-        if lacks and node.op_type in _LINEAR and constant_of(node.inputs[1]) is not None:
+        if lacks and node.op_type in PRODUCTS and constant_of(node.inputs[1]) is not None:
             results = [_seed_linear(node, live, random, is_head=node is head and len(model.graph.outputs) == 1)]
         else:
             if lacks and node.op_type == "BatchNormalization":

@@ -7,7 +7,8 @@ import onnx_ir as ir
 from netkiln.errors import ModelError, UsageError, warn
 from netkiln.model import Model
 from netkiln.model.graph import input_of, name_of, shape_of
-from netkiln.model.shapes import ShapeError, infer_shapes
+from netkiln.ops import infer_shapes
+from netkiln.ops.shapes import ShapeError
 
 Size = tuple[int, int]
 

@@ -9,13 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.graph import absorb, attribute, constant_of, set_attributes, shape_of
+from netkiln.ops import ELEMENTWISE
 from netkiln.passes.editor import Editor
 
-ELEMENTWISE = {
-    *("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Sum", "Mean", "PRelu", "Clip", "Cast", "Identity"),
-    *("Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Softplus", "Mish"),
-    *("Gelu", "Erf", "Exp", "Log", "Sqrt", "Reciprocal", "Abs", "Neg", "Floor", "Ceil", "Round"),
-}
+_BY_ELEMENT = ELEMENTWISE | {"Cast", "Identity"}
 
 
 def cancel_transposes(graph: ir.Graph) -> None:
@@ -31,7 +28,7 @@ def cancel_transposes(graph: ir.Graph) -> None:
             set_attributes(node, perm=[_order(leader)[axis] for axis in _order(node)] or None)
             node.replace_input_with(0, source := leader.inputs[0])
             absorb(node, leader)
-        elif leader is not None and leader.op_type in ELEMENTWISE and leader not in seen:
+        elif leader is not None and leader.op_type in _BY_ELEMENT and leader not in seen:
             region = _region(leader)
             seen.update(region)
             if _is_enclosed(region, _order(node)):
@@ -51,7 +48,7 @@ def _region(start: ir.Node) -> dict[ir.Node, None]:
     while waiting:
         node = waiting.pop()
         for neighbour in (*node.predecessors(), *node.successors()):
-            if neighbour.op_type in ELEMENTWISE and neighbour not in region:
+            if neighbour.op_type in _BY_ELEMENT and neighbour not in region:
                 region[neighbour] = None
                 waiting.append(neighbour)
     return region

@@ -11,9 +11,9 @@ import numpy as np
 
 from netkiln.compiler.plan import Call, Plan
 from netkiln.engines.native import NativeEngine
-from netkiln.inspection.cost import flops
 from netkiln.model import Model
 from netkiln.model.graph import Array, name_of
+from netkiln.ops import flops
 from netkiln.profiling.arena import ArenaUse
 from netkiln.profiling.peaks import Peaks
 

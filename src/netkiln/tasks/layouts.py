@@ -10,6 +10,7 @@ import onnx_ir as ir
 from netkiln.errors import NetkilnError, UnsupportedError, UsageError
 from netkiln.model import Decoding, Model
 from netkiln.model.graph import attribute, dtype_of, shape_of
+from netkiln.ops import INDEXING
 from netkiln.tasks.conventions import image_size_of, task_of
 from netkiln.tasks.grids import Grid, grids_of
 from netkiln.tasks.origins import comes_from, holds_probabilities, origins
@@ -168,7 +169,7 @@ def _mask_layout(model: Model, output: ir.Value) -> MaskLayout:
 
 
 def _holds_indices(output: ir.Value) -> bool:
-    return not np.issubdtype(dtype_of(output), np.floating) or comes_from(output, "ArgMax", "TopK")
+    return not np.issubdtype(dtype_of(output), np.floating) or comes_from(output, *INDEXING)
 
 
 def _holds_logits(model: Model, output: ir.Value) -> bool:

@@ -3,19 +3,13 @@
 import onnx_ir as ir
 
 from netkiln.model.graph import constant_of
-
-# These move, round or average values, and so leave their meaning alone.
-_NEUTRAL = frozenset(
-    {"Identity", "Dropout", "Cast", "QuantizeLinear", "DequantizeLinear"}
-    | {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "Pad"}
-    | {"Resize", "AveragePool", "GlobalAveragePool", "ReduceMean", "MaxPool", "GlobalMaxPool", "ReduceMax"}
-)
+from netkiln.ops import KEEP_MEANING, PROBABILITIES
 
 
 def origins(value: ir.Value | None) -> list[ir.Node]:
     """The nodes that compute a value's numbers, seen through reshaping, joining and pooling."""
     node = value.producer() if value is not None else None
-    while node is not None and node.op_type in _NEUTRAL:
+    while node is not None and node.op_type in KEEP_MEANING and node.op_type != "Concat":
         source = node.inputs[0]
         node = source.producer() if source is not None else None
     if node is None:
@@ -36,8 +30,6 @@ def holds_probabilities(value: ir.Value | None) -> bool:
 
 def _gives_probabilities(node: ir.Node) -> bool:
     match node.op_type:
-        case "Softmax" | "Sigmoid" | "HardSigmoid" | "Greater" | "GreaterOrEqual":
-            return True
         case "Clip":
             limits = [constant_of(limit) for limit in node.inputs[1:]]
             return len(limits) == 2 and all(limit is not None and 0 <= limit.item() <= 1 for limit in limits)
@@ -45,4 +37,4 @@ def _gives_probabilities(node: ir.Node) -> bool:
             return comes_from(node.inputs[0], "Exp") and comes_from(node.inputs[1], "ReduceSum")
         case "Exp":
             return comes_from(node.inputs[0], "LogSoftmax")
-    return False
+    return node.op_type in PROBABILITIES

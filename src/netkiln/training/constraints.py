@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from netkiln.engines.torch import TorchNetwork, Weight
-from netkiln.model.graph import connection_mask
 from netkiln.model.recipe import Recipe
+from netkiln.ops.weights import connection_mask
 from netkiln.training.optimizers import rules_for
 
 

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from netkiln.errors import NetkilnError, NetkilnWarning
-from netkiln.inspection.parameters import parameters_of, real_values
 from netkiln.model import Model
 from netkiln.model.graph import name_of, shape_of
 from netkiln.model.recipe import Augmentation, LayerRule, Loss, Optimizer, Recipe, Schedule, literal
+from netkiln.ops import NORMALISATIONS
+from netkiln.ops.weights import parameters_of, real_values
 from netkiln.passes.integer import is_quantized
 from netkiln.passes.size import set_size
 from netkiln.training.objective import Situation, Size
@@ -80,7 +81,7 @@ def for_segmenter(situation: Situation) -> Recipe:
 def _paced(situation: Situation, per_size: float) -> Iterator[LayerRule]:
     """Adam moves a weight by about the rate, whatever its size, and sizes differ a hundredfold between networks."""
     for node in situation.model.graph:
-        if node.name in situation.trained and not node.op_type.endswith("Normalization"):
+        if node.name in situation.trained and node.op_type not in NORMALISATIONS:
             weights = next(map(real_values, parameters_of(node)), None)
             if weights is not None and (size := float(np.sqrt(np.square(weights, dtype=float).mean()))) > 0:
                 yield LayerRule(match=literal(name_of(node)), rate=float(f"{min(size * per_size, _FASTEST):.1g}"))

@@ -14,10 +14,10 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.state import AcceleratorState
 
 from netkiln.errors import UsageError
-from netkiln.inspection.cost import flops
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import shape_of
+from netkiln.ops import CONVOLUTIONS, flops
 from netkiln.passes.integer import is_quantized
 
 # While the first process scores the Model, the others wait.
@@ -43,7 +43,7 @@ def choose_precision(asked: str, model: Model) -> str:
         return "fp32"
     if on_gpu():
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    convolutions = [node for node in model.graph if node.op_type in ("Conv", "ConvTranspose")]
+    convolutions = [node for node in model.graph if node.op_type in CONVOLUTIONS]
     values = sum(math.prod(shape_of(node.outputs[0])) for node in convolutions)
     pays = values and sum(map(flops, convolutions)) >= _FEWEST_FLOPS_FOR_BF16 * values
     native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

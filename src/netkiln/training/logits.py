@@ -9,12 +9,11 @@ from netkiln.errors import UnsupportedError
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import attribute, name_of, shape_of
+from netkiln.ops import CARRIERS, INDEXING, SOFTMAXES, THRESHOLDS
 from netkiln.tasks.layouts import MaskLayout, layout_of
 from netkiln.tasks.origins import comes_from, holds_probabilities
 
-_DECISIONS = ("Softmax", "LogSoftmax", "Sigmoid", "ArgMax")
-_MOVERS = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
-_ROUNDERS = ("QuantizeLinear", "DequantizeLinear")
+_DECISIONS = SOFTMAXES | {"Sigmoid", "ArgMax"}
 _SMALLEST_PROBABILITY = 1e-12
 
 
@@ -60,7 +59,7 @@ def find_logits(model: Model) -> Logits:
 def _trail(value: ir.Value) -> tuple[list[ir.Value], int | None]:
     """The scores before the earliest decision, then the forms that they had before that; and that decision's axis."""
     trail, axis = [value], None
-    while (node := value.producer()) and node.op_type in (*_DECISIONS, *_MOVERS, *_ROUNDERS) and node.inputs[0]:
+    while (node := value.producer()) and node.op_type in _DECISIONS | CARRIERS and node.inputs[0]:
         value = node.inputs[0]
         if node.op_type in _DECISIONS:
             trail = []
@@ -82,7 +81,7 @@ def _before_enlarging(model: Model, value: ir.Value) -> ir.Value:
 
 
 def _are_probabilities(model: Model, value: ir.Value) -> bool:
-    if comes_from(value, "ArgMax", "Greater", "GreaterOrEqual"):
+    if comes_from(value, *INDEXING, *THRESHOLDS):
         raise UnsupportedError(
             f"{model.name} decides on a class before its last layers, and a decision has no gradient",
             f"End the graph at its scores with {Keyword('outputs')}.",

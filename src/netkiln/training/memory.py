@@ -11,18 +11,11 @@ import onnx_ir as ir
 import psutil
 import torch
 
-from netkiln.inspection.parameters import stored_form
 from netkiln.model import Model
 from netkiln.model.graph import shape_of
 from netkiln.model.recipe import Recipe
+from netkiln.ops import operator_of, stored_form
 
-# Their gradients need none of their inputs...
-_FORGETFUL = frozenset(
-    {"Add", "Sub", "Sum", "Concat", "Split", "Slice", "Pad", "Resize", "Identity", "Transpose", "GlobalAveragePool"}
-    | {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Relu", "Sigmoid", "Tanh", "Softmax", "Dropout"}
-)
-# ...and these need their output.
-_KEEP_OUTPUT = frozenset({"Relu", "Sigmoid", "Tanh", "Softmax", "Dropout"})
 _INDEX_BYTES = 8
 # The backward pass holds this many tensors as large as the largest, and the loss this many as large as its input.
 _WORKING_TENSORS = 3
@@ -56,9 +49,9 @@ def estimate(model: Model, recipe: Recipe, parameters: int, trained: int) -> Nee
     indices = 0
     layers = [node for node in model.graph if stored_form(node.outputs[0]) is None]
     for node in layers:
-        if node.op_type not in _FORGETFUL:
+        if operator_of(node).backward == "inputs":
             kept.update(value for value in node.inputs if value is not None and stored_form(value) is None)
-        if node.op_type in _KEEP_OUTPUT:
+        if operator_of(node).backward == "output":
             kept.add(node.outputs[0])
         if node.op_type == "MaxPool":
             indices += _count(node.outputs[0])

@@ -14,6 +14,7 @@ from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import layer_names, name_of
 from netkiln.model.recipe import LayerRule, Optimizer, Recipe, Role
+from netkiln.ops import NORMALISATIONS
 
 
 def matching(model: Model, pattern: str) -> list[ir.Node]:
@@ -71,7 +72,7 @@ def _matches(node: ir.Node, pattern: str) -> bool:
 
 def _role(weight: Weight) -> Role:
     if weight.role == "bias":
-        return "shift" if weight.node.op_type.endswith("Normalization") else "bias"
+        return "shift" if weight.node.op_type in NORMALISATIONS else "bias"
     return "kernel" if weight.role == "kernel" else "scale" if weight.role == "scale" else "other"
 
 

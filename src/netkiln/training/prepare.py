@@ -13,11 +13,11 @@ from rich.filesize import decimal
 from netkiln.data.datasets import Truth
 from netkiln.engines.torch import TorchNetwork, Weight
 from netkiln.errors import TrainingError, UsageError
-from netkiln.inspection.parameters import LINEAR
 from netkiln.keywords import Keyword
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import name_of
 from netkiln.model.recipe import LENGTHS, Recipe
+from netkiln.ops import PRODUCTS
 from netkiln.passes.size import set_size
 from netkiln.tasks.conventions import PRESETS, image_size_of, preprocessing_of
 from netkiln.tasks.results import Prediction
@@ -55,7 +55,7 @@ def _preprocessing_for(model: Model, donor: Model | None) -> Preprocessing | Non
     """For a Model that names none: the donor's, or where no layer is trained, any."""
     if donor:
         return donor.card.preprocessing
-    if any(model.missing.get(name_of(node)) != "weights" for node in model.graph if node.op_type in LINEAR):
+    if any(model.missing.get(name_of(node)) != "weights" for node in model.graph if node.op_type in PRODUCTS):
         return None
     channels = {1: "gray", 4: "rgba"}.get(next(iter(model.input_shapes.values()))[1], "rgb")
     return Preprocessing.model_validate(PRESETS["unit"][0] | {"channels": channels})

@@ -6,9 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.errors import ModelError
-from netkiln.inspection.parameters import LINEAR, parameters_of, real_values
 from netkiln.model import Model
 from netkiln.model.graph import MISSING, Array, constant_of, dtype_of, input_of, name_of, shape_of
+from netkiln.ops import PRODUCTS
+from netkiln.ops.weights import parameters_of, real_values
 from netkiln.passes.seed import SEEDED, seed_missing
 from netkiln.tasks.scores.matching import some
 
@@ -38,7 +39,7 @@ def require_finite(model: Model, origin: str) -> None:
 def without_seeded(model: Model) -> Model:
     """Marks every layer as missing if all its weights were seeded: those are made for timing, not for learning."""
     seeded = json.loads(model.graph.metadata_props.get(SEEDED, "{}")).get("layers", 0)
-    learned = (*LINEAR, "BatchNormalization")
+    learned = (*PRODUCTS, "BatchNormalization")
     if not seeded or seeded < sum(node.op_type in learned for node in model.graph):
         return model
     model = model.copy()
@@ -86,7 +87,7 @@ def initialised(model: Model, seed: int) -> Model:
             _set(node.inputs[2], np.zeros(shape_of(node.inputs[2])))
             node.metadata_props[MISSING] = "statistics"
     model = seed_missing(model, seed)
-    head = next((node for node in reversed(model.graph) if node.op_type in LINEAR), None)
+    head = next((node for node in reversed(model.graph) if node.op_type in PRODUCTS), None)
     if head is not None and head.name in new and model.card.task != "detect":
         for value in (head.inputs[1], input_of(head, 2)):
             if (array := constant_of(value)) is not None:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.model import GraphBuilder
 from netkiln.model.graph import MISSING, shape_of
+from netkiln.ops.builder import GraphBuilder
 
 
 class Network(GraphBuilder):

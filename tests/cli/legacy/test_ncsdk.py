@@ -6,7 +6,7 @@ import pytest
 
 import netkiln
 from netkiln.compress.fp16 import is_fp16
-from netkiln.model import GraphBuilder
+from netkiln.ops.builder import GraphBuilder
 
 from support import assert_close
 from support.tensorflow import tf  # noqa: F401

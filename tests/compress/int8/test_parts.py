@@ -12,8 +12,8 @@ from netkiln.compress.int8.quantizer import Harm
 from netkiln.compress.int8.rounding import round_filters
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model.graph import constant_of
-from netkiln.passes.evaluate import Evaluator
-from netkiln.passes.integer.filters import to_rows
+from netkiln.ops.evaluate import Evaluator
+from netkiln.ops.weights import to_rows
 
 from support.onnx_text import onnx_model, weights
 

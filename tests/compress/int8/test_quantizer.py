@@ -9,7 +9,7 @@ from netkiln.compiler import lower_model
 from netkiln.compress.int8 import summarise
 from netkiln.engines.integer import IntegerEngine
 from netkiln.model.graph import attribute, constant_of
-from netkiln.passes.evaluate import open_session
+from netkiln.ops.evaluate import open_session
 from netkiln.passes.integer import to_integer
 from netkiln.passes.integer.true_units import meaning_of, true_grids
 
@@ -331,3 +331,9 @@ def test_scalars_empty_tensors_and_sums_of_one_term_are_quantized(middle):
     model = quantized(proto)
     lower_model(model)
     assert decibels(*outputs_of(proto, model)) > 25
+
+
+def test_a_mean_with_a_constant_becomes_a_table():
+    body = "a = Conv(x, w); m = Mean(a, k); y = Conv(m, w)"
+    proto = onnx_model(IMAGE, body, w=weights(4, 4, 1, 1), k=np.full((1, 1, 1, 1), 0.5))
+    assert not float_layers(quantized(proto)) and snr(proto) > 30

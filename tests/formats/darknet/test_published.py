@@ -10,7 +10,7 @@ import netkiln
 from netkiln.api.evaluate import evaluate
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats import darknet
-from netkiln.inspection.cost import flops
+from netkiln.ops import flops
 
 from support import assert_close, shared
 

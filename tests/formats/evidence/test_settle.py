@@ -5,7 +5,8 @@ import pytest
 
 import netkiln
 from netkiln.errors import UnsupportedError, UsageError
-from netkiln.model import Card, Decoding, GraphBuilder, Preprocessing
+from netkiln.model import Card, Decoding, Preprocessing
+from netkiln.ops.builder import GraphBuilder
 
 from support import shared
 from support.heads import HEIGHT, WIDTH, fixed_model, photo

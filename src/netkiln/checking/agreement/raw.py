@@ -14,6 +14,7 @@ import onnx_ir as ir
 from netkiln.checking.agreement.confidence import Distance, variation_of
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, name_of, shape_of
+from netkiln.ops import CARRIERS
 from netkiln.tasks.origins import holds_probabilities
 
 # Fields differ in scale where, in order of size, one is this many times the one before.
@@ -22,7 +23,6 @@ _GAP = 16
 _FAINT_SCORE = 0.1
 # A part that varies by less than this share of its values is constant, and is set against those values.
 _CONSTANT = 1e-6
-_MOVERS = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 class RawOutputs:
@@ -55,7 +55,7 @@ def _joined(value: ir.Value, places: Array) -> Iterator[tuple[ir.Value, Array]]:
             yield from _joined(source, share)
     elif node and node.op_type == "Transpose":
         yield from _joined(sources[0], places.transpose(np.argsort(attribute(node, "perm", range(places.ndim)[::-1]))))
-    elif node and node.op_type in _MOVERS:
+    elif node and node.op_type in CARRIERS:
         yield from _joined(sources[0], places)
     else:
         yield value, places

@@ -19,7 +19,7 @@ from netkiln.compiler.tensor import Tensor, constant, temporary, with_item
 from netkiln.model.graph import Array, attribute, constant_of, shape_of
 from netkiln.model.integer import RESIZE_BITS, fixed_weights
 from netkiln.model.resampling import resize_taps
-from netkiln.passes.integer.filters import to_rows
+from netkiln.ops.weights import to_rows
 
 
 def _rescaling(node: ir.Node, largest: Array | int) -> Rescaling:

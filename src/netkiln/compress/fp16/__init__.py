@@ -15,10 +15,10 @@ from netkiln.compress.fp16.results import Repair, describe_repair
 from netkiln.model import Model
 from netkiln.model.graph import set_attributes
 from netkiln.passes import simplify
-from netkiln.passes.affine import affine_of
 from netkiln.passes.dead import remove_dead
 from netkiln.passes.editor import Editor
 from netkiln.passes.identities import remove_identities
+from netkiln.passes.scales import affine_of
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.samples import Sample
 

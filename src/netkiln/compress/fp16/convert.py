@@ -9,14 +9,15 @@ from netkiln.compress.fp16.record import CONVERSION, KEPT, extend_record
 from netkiln.compress.fp16.rules import is_float
 from netkiln.model import Model
 from netkiln.model.graph import OPSET, attribute, constant_of, name_of, set_attributes
+from netkiln.ops import ELEMENTWISE, where
 from netkiln.passes.dead import remove_dead
 from netkiln.passes.editor import Editor, values_of
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
-# Only the first input of these is data; the other floats are settings.
-_WITH_SETTINGS = ("Resize", "Dropout")
+# Only the first input of these is data; the other floats are settings, such as a Resize's scales.
+_WITH_SETTINGS = where(lambda record: record.scale == "first") - ELEMENTWISE
 # A tiny constant in one of these guards a division, so it must not become zero.
-_GUARDS = ("Add", "Clip", "Max")
+_GUARDS = where(lambda record: record.scale == "all") & ELEMENTWISE
 
 
 def is_fp16(model: Model) -> bool:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from netkiln.compress.fp16.bounds import Bounds
@@ -16,6 +17,8 @@ from netkiln.compress.fp16.record import LARGEST_EXPONENT
 from netkiln.compress.fp16.rules import Rule, is_float, rule_of, terms_of, tied_by
 from netkiln.inspection.health import FP16_LARGEST
 from netkiln.model.graph import constant_of, name_of
+from netkiln.ops import ELEMENTWISE, SELECTING
+from netkiln.ops.channels import Coupling
 
 # Unseen images may give values this many times the largest seen: at the least, and where that costs nothing.
 HEADROOM, _ROOMY_HEADROOM = 8, 64
@@ -26,7 +29,7 @@ _ROOMY = (2.0**-8, 2.0**-12)
 # Where a tensor that has to move puts its peak.
 _PEAK_AFTER_MOVING = 256
 # Their constants are bounds, which may become infinite.
-_BOUNDED = ("Clip", "Max", "Min")
+_BOUNDED = SELECTING & ELEMENTWISE
 
 
 @dataclass(frozen=True)
@@ -75,12 +78,11 @@ def choose_exponents(graph: ir.Graph, ranges: Mapping[str, Range]) -> Scaling:
 def _groups(graph: ir.Graph, rules: Mapping[ir.Node, Rule]) -> dict[ir.Value, int]:
     """A number from 1 for each computed float tensor, in the order of computing."""
     values = [value for value in (*graph.inputs, *(out for node in graph for out in node.outputs)) if is_float(value)]
-    members = {value: [value] for value in values}
+    coupling = Coupling()
+    numbers = {value: coupling.start(value, None) for value in values}
     for node, rule in rules.items():
-        joined = list(dict.fromkeys(member for value in tied_by(node, rule) for member in members[value]))
-        members.update(dict.fromkeys(joined, joined))
-    numbers: dict[ir.Value, int] = {}
-    return {value: numbers.setdefault(members[value][0], len(numbers) + 1) for value in values}
+        coupling.join_all(*(numbers[value] for value in tied_by(node, rule)))
+    return dict(zip(values, (np.unique(coupling.roots(), return_inverse=True)[1] + 1).tolist(), strict=True))
 
 
 def _fit_constants(bounds: Bounds, groups: Mapping[ir.Value, int], node: ir.Node, rule: Rule) -> bool:

@@ -8,20 +8,7 @@ import onnx_ir as ir
 
 from netkiln.compress.fp16.ranges import Range
 from netkiln.model.graph import attribute, constant_of, name_of, shape_of
-
-_ALL = slice(None)
-# f(s x, s y) = s f(x, y) for these inputs. A constant among them, such as ReLU6's bound, is scaled too.
-_HOMOGENEOUS: dict[str, slice] = {
-    **dict.fromkeys(("Abs", "LeakyRelu", "Neg", "PRelu", "Relu", "Div"), slice(1)),
-    **dict.fromkeys(("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "MaxUnpool", "Resize"), slice(1)),
-    **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "TopK"), slice(1)),
-    **dict.fromkeys(("Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"), slice(1)),
-    **dict.fromkeys(("DepthToSpace", "Expand", "Gather", "Slice", "SpaceToDepth", "Split", "Tile"), slice(1)),
-    **dict.fromkeys(("Add", "Clip", "Concat", "Max", "Mean", "Min", "Pad", "Sub", "Sum", "Where"), _ALL),
-}
-# The product of the first two inputs, plus the third.
-_PRODUCTS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mul")
-_BLIND_TO_SCALE = ("ArgMax", "ArgMin")
+from netkiln.ops import OPERATORS, PRODUCTS
 
 
 @dataclass(frozen=True)
@@ -41,13 +28,15 @@ def is_float(value: ir.Value | None) -> bool:
 
 def rule_of(node: ir.Node, ranges: Mapping[str, Range]) -> Rule:
     floats = [index for index, value in enumerate(node.inputs) if is_float(value)]
-    if not floats:
+    if not floats or node.op_type not in OPERATORS:
         return Rule()
-    if node.op_type in _BLIND_TO_SCALE:
+    scale = OPERATORS[node.op_type].scale
+    if scale == "ignored":
         return Rule(source=0)
-    if node.op_type in _HOMOGENEOUS and not attribute(node, "extrapolation_value"):
-        return Rule(shared=tuple(floats[_HOMOGENEOUS[node.op_type]]))
-    if node.op_type not in _PRODUCTS or (node.op_type == "BatchNormalization" and not _is_scale_and_shift(node)):
+    if scale in ("first", "all") and not attribute(node, "extrapolation_value"):
+        # A constant among them, such as ReLU6's bound, is scaled too.
+        return Rule(shared=tuple(floats if scale == "all" else floats[:1]))
+    if scale != "product" or (node.op_type == "BatchNormalization" and not _is_scale_and_shift(node)):
         return Rule()
     bias = tuple(floats[2:3])
     for source, weights in ((0, 1), (1, 0)):
@@ -66,10 +55,9 @@ def tied_by(node: ir.Node, rule: Rule) -> list[ir.Value]:
 
 def terms_of(node: ir.Node, weights: int) -> float:
     """About how many products each output value sums."""
-    shape, output = shape_of(node.inputs[weights]), shape_of(node.outputs[0])
-    if node.op_type in ("Conv", "ConvTranspose", "Gemm"):
-        return math.prod(shape) / output[1]
-    return shape_of(node.inputs[0])[-1] if node.op_type == "MatMul" else 1
+    if node.op_type == "MatMul":
+        return shape_of(node.inputs[0])[-1]
+    return math.prod(shape_of(node.inputs[weights])) / shape_of(node.outputs[0])[1] if node.op_type in PRODUCTS else 1
 
 
 def _is_scale_and_shift(norm: ir.Node) -> bool:

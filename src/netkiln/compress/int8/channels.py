@@ -1,9 +1,9 @@
 """Works out which channels must share a range.
 
-Each channel of each quantized tensor has a number, which follows it through the layers that only move elements.
-Tensors that such layers join form a *family*, with one scale and one zero point. Within that scale each channel may
-still have a range of its own, folded into the weights before and after it. Where a layer could not undo such a
-difference, channels are *tied*: the terms of a sum channel by channel, the inputs of a Softmax all together.
+Quantized tensors are numbered by a `Coupling`. Those that are joined by layers which only move elements form a
+*family*, with one scale and one zero point. Within that scale each channel may still have a range of its own, folded
+into the weights before and after it. Where a layer could not undo such a difference, channels are *tied*: the terms of
+a sum channel by channel, the inputs of a Softmax all together.
 """
 
 import math
@@ -17,46 +17,15 @@ from netkiln.compress.int8.prepare import has_weights
 from netkiln.compress.int8.units import Unit, is_real, quantized_values
 from netkiln.model import Model
 from netkiln.model.graph import Array, constant_of, shape_of
-from netkiln.passes.evaluate import Evaluator
-from netkiln.passes.integer.arithmetic import BINARY, reduced_axes
+from netkiln.ops import ARITHMETIC
+from netkiln.ops.channels import Coupling, DisjointSets, compact
+from netkiln.ops.weights import channel_axis
 from netkiln.passes.integer.epilogue import strip_clips
-from netkiln.passes.integer.filters import channel_axis
-from netkiln.passes.integer.movers import COMPARING, moved_inputs
+from netkiln.passes.integer.movers import moved_inputs
 from netkiln.tasks.conventions import task_of
 
 # More than this is a flattened map, whose elements are too rarely seen to have ranges of their own.
 _MOST_CHANNELS = 8192
-_WITHIN_CHANNELS = {*COMPARING, "MaxUnpool", "Pad", "Resize"} - {"Max", "Min"}
-
-
-class _Sets:
-    """Disjoint sets of numbers."""
-
-    def __init__(self, size: int) -> None:
-        self._parents = np.arange(size)
-
-    def roots(self) -> Array:
-        while (self._parents[self._parents] != self._parents).any():
-            self._parents = self._parents[self._parents]
-        return self._parents
-
-    def join(self, first: Array, second: Array) -> None:
-        """Joins the elements of two arrays that broadcast together, pair by pair."""
-        first, second = (array.ravel() for array in np.broadcast_arrays(first, second))
-        while (apart := (roots := self.roots())[first] != roots[second]).any():
-            first, second = roots[first[apart]], roots[second[apart]]
-            self._parents[np.maximum(first, second)] = np.minimum(first, second)
-
-    def join_all(self, *arrays: Array) -> None:
-        for array in arrays:
-            self.join(array, arrays[0].flat[0])
-
-    def join_across(self, numbers: Array, axis: int | None) -> Array:
-        """Joins the elements that share a position along `axis`, and returns one of each."""
-        kept = () if axis is None else (axis % max(1, numbers.ndim),)
-        first = numbers[tuple(slice(None if index in kept else 1) for index in range(numbers.ndim))]
-        self.join(numbers, first)
-        return np.asarray(first)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,26 +79,24 @@ def gate_of(unit: Unit) -> ir.Value | None:
 
 def find_channels(model: Model, units: Sequence[Unit], own_tables: Collection[Unit] = ()) -> Channels:
     """Of the tables that could serve all channels alike, only `own_tables` get a row for each."""
-    sources = _sources(units)
-    count = sum(len(source.numbers) for source in sources)
-    ties, families = _Sets(count), _Sets(count)
-    numbers: dict[ir.Value, Array] = {}
+    ties = Coupling()
+    sources, numbers = _sources(units, ties), ties.numbers
+    count = len(ties.roots())
+    families = DisjointSets(count)
     for source in sources:
-        rank = len(shape_of(source.value))
-        numbers[source.value] = source.numbers.reshape([-1 if axis == source.axis else 1 for axis in range(rank)])
         families.join_all(source.numbers)
         if source.unit is None:  # Pixels reach the integers through one scale.
             ties.join_all(source.numbers)
-    evaluate = Evaluator()
     for unit in units:
         if unit.kind == "mover":
             families.join_all(*(numbers[value] for value in moved_inputs(unit.head)))
-            _move(unit.head, numbers, ties, evaluate)
+            passed = zip(unit.head.outputs, ties.passed_on(unit.head, moved_inputs(unit.head)), strict=False)
+            numbers.update((value, array) for value, array in passed if value.name and is_real(value))
         else:
-            _tie(unit, numbers, ties, unit in own_tables)
+            _tie(unit, ties, unit in own_tables)
     for value in model.graph.outputs:
         if value in numbers:
-            ties.join_across(numbers[value], _widest_axis(ties.roots()[numbers[value]]))
+            ties.join_across(numbers[value], *_widest_axis(ties.roots()[numbers[value]]))
     if gives_class_scores(model) and model.graph.outputs[0] in numbers:
         # A class that calibration never showed needs as much room as any other.
         for source in sources:
@@ -146,60 +113,25 @@ def find_channels(model: Model, units: Sequence[Unit], own_tables: Collection[Un
     return Channels(sources, list(found.values()), numbers, ties.roots(), families.roots())
 
 
-def _sources(units: Sequence[Unit]) -> list[Source]:
+def _sources(units: Sequence[Unit], coupling: Coupling) -> list[Source]:
     makers = {value: unit for unit in units for value in unit.outputs}
-    sources, count = [], 0
+    sources = []
     for value in quantized_values(units):
         unit, shape = makers.get(value), shape_of(value)
         if unit and unit.kind == "mover":
             continue
         axis = (channel_axis(unit.head) if unit and has_weights(unit.head) else 1) % max(1, len(shape))
-        has_channels = len(shape) > 1 and shape[axis] <= _MOST_CHANNELS
-        size = shape[axis] if has_channels else 1
-        sources.append(Source(value, unit, axis if has_channels else None, np.arange(count, count + size)))
-        count += size
+        channels = axis if len(shape) > 1 and shape[axis] <= _MOST_CHANNELS else None
+        sources.append(Source(value, unit, channels, coupling.start(value, channels)))
     return sources
 
 
-def compact(array: Array) -> Array:
-    """The array with length 1 along each axis where it does not vary."""
-    for axis in range(array.ndim):
-        first = array.take([0], axis)
-        array = first if (array == first).all() else array
-    return array
-
-
-def _widest_axis(numbers: Array) -> int | None:
-    """The one axis along which a tensor can keep the most ranges apart."""
+def _widest_axis(numbers: Array) -> list[int]:
+    """The one axis along which a tensor can keep the most ranges apart; none for a scalar."""
     numbers = compact(numbers)
     flat = (np.moveaxis(numbers, axis, 0).reshape(numbers.shape[axis], -1) for axis in range(numbers.ndim))
     counts = [len(np.unique(rows.min(axis=1))) / len(np.unique(rows[0])) for rows in flat]
-    return int(np.argmax(counts)) if counts else None
-
-
-def _move(node: ir.Node, numbers: dict[ir.Value, Array], ties: _Sets, evaluate: Evaluator) -> None:
-    moved, shape = moved_inputs(node), shape_of(node.outputs[0])
-    if node.op_type in ("Max", "Min"):
-        for value in moved[1:]:
-            ties.join(numbers[moved[0]], numbers[value])
-        results = [np.maximum.reduce(np.broadcast_arrays(*(numbers[value] for value in moved)))]
-    elif node.op_type in _WITHIN_CHANNELS:
-        given = shape_of(moved[0])
-        crops = node.op_type == "Pad" and bool((np.asarray(constant_of(node.inputs[1])) < 0).any())
-        keeps = len(shape) == len(given) > 1 and shape[1] == given[1] and not crops
-        kept = ties.join_across(numbers[moved[0]], 1 if keeps else None)
-        results = [kept if keeps else kept.reshape([1] * len(shape))]
-    else:
-        arrays = [
-            np.broadcast_to(numbers[value], shape_of(value)).astype(np.float32)
-            if value in moved
-            else constant_of(value)
-            for value in node.inputs
-        ]
-        results = evaluate(node, arrays)
-    for value, array in zip(node.outputs, results, strict=False):
-        if value.name and is_real(value):
-            numbers[value] = compact(array).astype(np.int64)
+    return [int(np.argmax(counts))] if counts else []
 
 
 def has_rows(unit: Unit) -> bool:
@@ -208,8 +140,8 @@ def has_rows(unit: Unit) -> bool:
     return any(array is not None and np.ptp(array) > 0 for array in constants)
 
 
-def _tie(unit: Unit, numbers: dict[ir.Value, Array], ties: _Sets, own_table: bool) -> None:
-    node, gate = unit.head, gate_of(unit)
+def _tie(unit: Unit, ties: Coupling, own_table: bool) -> None:
+    node, gate, numbers = unit.head, gate_of(unit), ties.numbers
     inputs = [numbers[value] for value in unit.inputs if value in numbers and value is not gate]
     outputs = [numbers[value] for value in unit.outputs if value in numbers]
     if gate is not None:
@@ -218,26 +150,17 @@ def _tie(unit: Unit, numbers: dict[ir.Value, Array], ties: _Sets, own_table: boo
         ties.join_across(inputs[0], channel_axis(node))
     elif unit.kind == "float":
         for array in inputs:
-            ties.join_across(array, _widest_axis(array))
+            ties.join_across(array, *_widest_axis(array))
     elif unit.kind == "table" and (own_table or has_rows(unit)):
-        ties.join_across(inputs[0], 1 if inputs[0].ndim > 1 else None)
+        ties.join_across(inputs[0], *range(inputs[0].ndim)[1:2])
     elif unit.kind != "arithmetic":
         for array in (*inputs, *outputs):
             ties.join_all(array)
-    elif node.op_type in BINARY:
+    elif node.op_type in ARITHMETIC:
         for array in inputs:
             ties.join(outputs[0], array)
-    elif _keeps_channels(node):
-        ties.join(ties.join_across(inputs[0], 1).ravel(), outputs[0].ravel())
     else:
-        ties.join_all(*inputs, *outputs)
-
-
-def _keeps_channels(node: ir.Node) -> bool:
-    """Whether an average or a resize mixes only the positions within each channel."""
-    if node.op_type.startswith("Reduce") and min(reduced_axes(node)) < 2:
-        return False
-    return len(shape_of(node.inputs[0])) > 2 and shape_of(node.inputs[0])[1] == shape_of(node.outputs[0])[1]
+        ties.join(ties.passed_on(node, unit.inputs[:1])[0], outputs[0])
 
 
 def clipping_of(source: Source) -> tuple[float, float]:
@@ -248,7 +171,7 @@ def clipping_of(source: Source) -> tuple[float, float]:
     return tail.low, tail.high
 
 
-def _tie_clipped(sources: Sequence[Source], ties: _Sets) -> None:
+def _tie_clipped(sources: Sequence[Source], ties: Coupling) -> None:
     """A Clip has the same bounds for every channel. But in ReLU6 the end of a channel's range can stand for the 6."""
     while True:
         roots = ties.roots().copy()

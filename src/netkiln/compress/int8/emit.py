@@ -17,10 +17,10 @@ from netkiln.compress.int8.prepare import bias_slot
 from netkiln.compress.int8.ranges import Choice
 from netkiln.compress.int8.units import Unit
 from netkiln.model.graph import Array, attribute, name_of, shape_of
+from netkiln.ops.weights import from_rows
 from netkiln.passes.dead import remove_dead
 from netkiln.passes.editor import Editor, values_of
 from netkiln.passes.integer.epilogue import clip_bounds
-from netkiln.passes.integer.filters import from_rows
 from netkiln.passes.integer.true_units import GAIN, Meaning, record_meaning
 
 # These work on stored values as they are. The others need true ones.

@@ -10,7 +10,7 @@ from netkiln.compress.int8.clipping import STEPS
 from netkiln.compress.int8.statistics import Statistics
 from netkiln.compress.int8.units import Unit
 from netkiln.model.graph import Array, constant_of
-from netkiln.passes.integer.filters import input_channels, to_rows
+from netkiln.ops.weights import input_channels, to_rows
 
 # An output channel's range, over what calibration showed of it, where other channels need more than that.
 _OUTPUT_ROOM = 3.0

@@ -12,11 +12,11 @@ from netkiln.engines.sliding import convolve, convolve_transposed
 from netkiln.model.graph import Array, attribute, constant_of, shape_of
 from netkiln.model.resampling import resize_taps
 from netkiln.model.windows import window_of
-from netkiln.passes.evaluate import Evaluator
-from netkiln.passes.integer.arithmetic import has_integer_form, reduced_axes
-from netkiln.passes.integer.filters import to_rows
-from netkiln.passes.integer.functions import ELEMENTWISE
-from netkiln.passes.integer.movers import COMPARING, moved_inputs
+from netkiln.ops import ADDITIONS, CONVOLUTIONS, SELECTING, TABULATED, operator_of
+from netkiln.ops.evaluate import Evaluator
+from netkiln.ops.weights import to_rows
+from netkiln.passes.integer.arithmetic import has_integer_form
+from netkiln.passes.integer.movers import moved_inputs
 
 # The step of a finite difference, as a share of the tensor's typical size.
 _NUDGE = 1e-3
@@ -26,16 +26,16 @@ Gradients = dict[ir.Value, Array]
 
 def pass_back(node: ir.Node, tensors: Mapping[ir.Value, Array], given: Gradients, run: Evaluator) -> Gradients | None:
     """The gradients of a node's inputs, from those `given` of its outputs. None where the operator has no rule."""
-    if moved_inputs(node) and node.op_type not in {*COMPARING, "MaxUnpool"}:
+    if moved_inputs(node) and node.op_type not in SELECTING:
         return _moved(node, tensors, given, run)
     source, gradient = node.inputs[0], given.get(node.outputs[0])
     if source is None or gradient is None:
         return None
-    if node.op_type in ELEMENTWISE:
+    if node.op_type in TABULATED:
         return _elementwise(node, tensors, gradient, run)
     if has_weights(node):
         return {source: _product(node, gradient)}
-    if node.op_type in _RULES and (node.op_type in ("MaxPool", "MaxUnpool", "Softmax") or has_integer_form(node)):
+    if node.op_type in _RULES and ("arithmetic" not in operator_of(node).int8 or has_integer_form(node)):
         return {source: _RULES[node.op_type](node, tensors, gradient)}
     return None
 
@@ -48,7 +48,7 @@ def _elementwise(node: ir.Node, tensors: Mapping[ir.Value, Array], gradient: Arr
     found = {}
     for value in filter(is_real, computed_inputs(node)):
         array, through = tensors[value], gradient
-        if node.op_type not in ("Add", "Sum", "Identity"):
+        if node.op_type not in ADDITIONS | {"Identity"}:
             step = np.float32(_NUDGE * np.abs(array).mean() or _NUDGE)
             (nudged,) = run(node, _operands(node, {**tensors, value: array + step}))
             through = gradient * (nudged - tensors[node.outputs[0]]) / step
@@ -77,7 +77,7 @@ def _scattered(places: Array, gradient: Array, shape: tuple[int, ...]) -> Array:
 
 def _product(node: ir.Node, gradient: Array) -> Array:
     weights = np.asarray(constant_of(node.inputs[1]))
-    if not node.op_type.startswith("Conv"):
+    if node.op_type not in CONVOLUTIONS:
         return np.asarray(gradient @ to_rows(node, weights))
     # Each kind of convolution is the other's transpose, with the same weights.
     other = ir.Node("", "ConvTranspose" if node.op_type == "Conv" else "Conv", [], node.attributes.values())
@@ -104,7 +104,7 @@ def _max_unpool(node: ir.Node, tensors: Mapping[ir.Value, Array], gradient: Arra
 
 
 def _reduce(node: ir.Node, tensors: Mapping[ir.Value, Array], gradient: Array) -> Array:
-    shape, axes = shape_of(node.inputs[0]), reduced_axes(node)
+    shape, axes = shape_of(node.inputs[0]), operator_of(node).axes(node)
     share = 1 if node.op_type == "ReduceSum" else gradient.size / math.prod(shape)
     return np.broadcast_to(share * gradient.reshape([1 if axis in axes else n for axis, n in enumerate(shape)]), shape)
 

@@ -17,8 +17,9 @@ from netkiln.compress.int8.units import computed_inputs, is_real
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model import Model
 from netkiln.model.graph import Array, shape_of
+from netkiln.ops import INDEXING
+from netkiln.ops.evaluate import Evaluator
 from netkiln.passes.editor import values_of
-from netkiln.passes.evaluate import Evaluator
 from netkiln.progress import Progress
 from netkiln.tasks.samples import Sample
 
@@ -93,7 +94,7 @@ def _ends(graph: ir.Graph) -> list[ir.Value]:
     ends = []
     for value in graph.outputs:
         node = value.producer()
-        hidden = node is not None and node.op_type in ("Softmax", "ArgMax")
+        hidden = node is not None and node.op_type in ("Softmax", *INDEXING)
         ends.append(node.inputs[0] if node and hidden and node.inputs[0] else value)
     return [value for value in ends if is_real(value)]
 

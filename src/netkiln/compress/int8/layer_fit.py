@@ -15,8 +15,9 @@ from netkiln.compress.int8.runner import Tensors
 from netkiln.compress.int8.units import Unit
 from netkiln.model.card import Quantization
 from netkiln.model.graph import Array, attribute, constant_of, shape_of, sole_consumer
+from netkiln.ops import ADDITIONS, CONVOLUTIONS
+from netkiln.ops.weights import channel_axis, from_rows, input_channels, to_rows
 from netkiln.passes.integer.epilogue import clip_bounds
-from netkiln.passes.integer.filters import channel_axis, from_rows, input_channels, to_rows
 from netkiln.passes.integer.fixed_point import reachable_above
 
 # Output positions to fit on: for each weight of a filter, at the least, and in elements of input at the most.
@@ -113,7 +114,7 @@ def fit_layer(
 def _partner(unit: Unit, ready: Tensors, choices: Mapping[ir.Value, Choice]) -> tuple[ir.Value | None, ir.Node]:
     """The tensor that a convolution's output is added to, if that is ready, and the last layer that follows at once."""
     (output,), add = unit.outputs, sole_consumer(unit.outputs[0])
-    if add is None or add.op_type not in ("Add", "Sum") or not unit.nodes[-1].op_type.startswith("Conv"):
+    if add is None or add.op_type not in ADDITIONS or unit.nodes[-1].op_type not in CONVOLUTIONS:
         return None, unit.nodes[-1]
     other = add.inputs[int(add.inputs[0] is output)]
     if other is None or other not in ready or other not in choices or shape_of(other) != shape_of(output):

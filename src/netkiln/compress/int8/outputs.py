@@ -13,8 +13,8 @@ from netkiln.compress.int8.clipping import Bounds
 from netkiln.compress.int8.plateaus import is_sole_reader, whole_ranges
 from netkiln.compress.int8.units import Unit, find_units, inner_values
 from netkiln.model import Model
+from netkiln.ops import SELECTING
 from netkiln.passes.editor import Editor
-from netkiln.passes.integer.movers import COMPARING
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _final_families(units: Sequence[Unit], channels: Channels) -> list[Family]:
     read = {
         value
         for unit in units
-        if unit.kind != "float" and (unit.kind != "mover" or unit.head.op_type in {*COMPARING, "MaxUnpool"})
+        if unit.kind != "float" and (unit.kind != "mover" or unit.head.op_type in SELECTING)
         for value in unit.inputs
     }
     return [family for family in channels.families if read.isdisjoint(family.values)]

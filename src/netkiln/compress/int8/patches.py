@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from netkiln.model.graph import Array, shape_of
 from netkiln.model.windows import window_of
+from netkiln.ops import CONVOLUTIONS
 
 
 def positions_of(node: ir.Node) -> int:
@@ -20,7 +21,7 @@ class Patches:
     def __init__(self, node: ir.Node, positions: Array, *, of_output: bool = False) -> None:
         """With `of_output`, it gathers [channel][position] from arrays like a convolution's output instead."""
         self._positions, self._inside = positions[None], np.ones((1, len(positions)), bool)
-        self._channels_last = not node.op_type.startswith("Conv")
+        self._channels_last = node.op_type not in CONVOLUTIONS
         if self._channels_last or of_output:
             return
         window, given, made = window_of(node), shape_of(node.inputs[0]), shape_of(node.outputs[0])

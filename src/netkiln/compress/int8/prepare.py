@@ -5,11 +5,12 @@ import onnx_ir as ir
 
 from netkiln.model import Model
 from netkiln.model.graph import attribute, constant_of, dtype_of, input_of, set_attributes, shape_of, sole_consumer
+from netkiln.ops import PRODUCTS
+from netkiln.ops.weights import channel_axis
 from netkiln.passes import simplify
 from netkiln.passes.concats import hoist_over_concats
 from netkiln.passes.dead import remove_dead
 from netkiln.passes.editor import Editor
-from netkiln.passes.integer.filters import PRODUCTS, channel_axis
 from netkiln.passes.integer.grids import along
 
 

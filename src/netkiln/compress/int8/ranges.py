@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compress.int8.channels import Channels, Family, clipping_of, compact
+from netkiln.compress.int8.channels import Channels, Family, clipping_of
 from netkiln.compress.int8.clipping import STEPS, Bounds
 from netkiln.compress.int8.equalisation import Equaliser, steps_for
 from netkiln.compress.int8.outputs import Ends
@@ -17,6 +17,7 @@ from netkiln.compress.int8.trials import Trial
 from netkiln.model import Model
 from netkiln.model.card import Quantization
 from netkiln.model.graph import Array, shape_of
+from netkiln.ops.channels import compact
 from netkiln.passes.integer.grids import Grid
 from netkiln.tasks.conventions import task_of
 

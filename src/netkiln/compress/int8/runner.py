@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from netkiln.compress.int8.units import Unit
 from netkiln.model.graph import IR_VERSION, OPSET, Array, constant_of, dtype_of, name_of, shape_of
-from netkiln.passes.evaluate import open_session
+from netkiln.ops.evaluate import open_session
 
 Tensors = dict[ir.Value, Array]
 

@@ -12,11 +12,11 @@ import onnx_ir as ir
 
 from netkiln.compress.int8.prepare import bias_slot, has_weights
 from netkiln.model.graph import attribute, constant_of, dtype_of, layer_names, name_of, shape_of, sole_consumer
+from netkiln.ops import ARITHMETIC, TABULATED
+from netkiln.ops.weights import channel_axis
 from netkiln.passes.editor import is_used
-from netkiln.passes.integer.arithmetic import BINARY, has_integer_form
+from netkiln.passes.integer.arithmetic import has_integer_form
 from netkiln.passes.integer.epilogue import clip_bounds, slope_of
-from netkiln.passes.integer.filters import channel_axis
-from netkiln.passes.integer.functions import ELEMENTWISE
 from netkiln.passes.integer.grids import along
 from netkiln.passes.integer.movers import fill_of, moved_inputs
 from netkiln.passes.integer.tables import fits_table, softmax_fits
@@ -94,7 +94,7 @@ def _unit_from(node: ir.Node, taken: set[ir.Node]) -> Unit:
     if moved := moved_inputs(node):
         plain = moved == operands[: len(moved)] and (moved == operands or node.op_type == "MaxUnpool")
         return Unit("mover" if plain and not fill_of(node) and all(map(is_real, moved)) else "float", [node])
-    if has_integer_form(node) and (node.op_type not in BINARY or len(operands) == 2):
+    if has_integer_form(node) and (node.op_type not in ARITHMETIC or len(operands) == 2):
         return Unit("arithmetic", _with_clips([node]))
     return Unit("softmax" if node.op_type == "Softmax" and softmax_fits(node) else "float", [node])
 
@@ -119,7 +119,7 @@ def _with_clips(nodes: list[ir.Node]) -> list[ir.Node]:
 def _is_function_of(node: ir.Node, values: set[ir.Value]) -> bool:
     """Whether each element of the output depends on that element of `values` and on its channel alone."""
     operands, shape = computed_inputs(node), shape_of(node.outputs[0])
-    if node.op_type not in ELEMENTWISE or attribute(node, "training_mode") or not set(operands) <= values:
+    if node.op_type not in TABULATED or attribute(node, "training_mode") or not set(operands) <= values:
         return False
     if node.op_type == "BatchNormalization":
         return operands == [node.inputs[0]]

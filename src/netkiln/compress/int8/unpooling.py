@@ -7,8 +7,8 @@ change, through ties and near ties, and the mask's edges with them.
 import onnx_ir as ir
 
 from netkiln.compress.int8.prepare import has_weights
-from netkiln.inspection.cost import flops
 from netkiln.model.graph import name_of
+from netkiln.ops import OPERATORS, flops
 from netkiln.passes.editor import is_used
 
 # Beyond this share of the network's operations in float, INT8 would gain too little speed.
@@ -18,11 +18,11 @@ _MOST_IN_FLOAT = 0.25
 def layers_before_indices(graph: ir.Graph) -> tuple[str, ...]:
     """The layers with weights that decide the pooling indices, for as many poolings from the start as is affordable."""
     kept: set[ir.Node] = set()
-    allowed = _MOST_IN_FLOAT * sum(map(flops, graph))
+    costs = {node: flops(node) for node in graph if node.op_type in OPERATORS}
     for node in graph:
         if node.op_type == "MaxPool" and any(map(is_used, node.outputs[1:])):
             more = kept | _ancestors(node)
-            if sum(map(flops, more)) > allowed:
+            if sum(costs[layer] for layer in more & costs.keys()) > _MOST_IN_FLOAT * sum(costs.values()):
                 break
             kept = more
     return tuple(name_of(node) for node in graph if node in kept and has_weights(node))

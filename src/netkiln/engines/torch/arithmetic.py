@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from netkiln.engines.torch.layer import Function, Layer
 from netkiln.model.graph import dtype_of, sole_consumer
+from netkiln.ops import operator_of
 
 Operator = Callable[[Layer], Function]
 
@@ -129,16 +130,10 @@ REDUCTIONS: dict[str, Function] = {
 }
 
 
-def reduced_axes(layer: Layer) -> list[int]:
-    rank = len(layer.shape)
-    if "Global" in layer.node.op_type:
-        return list(range(2, rank))
-    axes = sorted({axis % rank for axis in layer.constant(1, [])})
-    return axes if axes or layer.get("noop_with_empty_axes") else list(range(rank))
-
-
 def reduction(layer: Layer) -> Function:
-    function, axes, keeps = REDUCTIONS[layer.node.op_type], reduced_axes(layer), layer.get("keepdims", 1)
+    function, keeps = REDUCTIONS[layer.node.op_type], layer.get("keepdims", 1)
+    layer.constant(1)  # Computed axes are refused.
+    axes = list(operator_of(layer.node).axes(layer.node))
     if not axes:  # To torch, no axes means all of them.
         return lambda x, *_: function(x.unsqueeze(-1), [-1]).squeeze(-1)
     return lambda x, *_: function(x, axes) if keeps else function(x, axes).squeeze(axes)

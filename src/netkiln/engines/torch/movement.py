@@ -34,12 +34,8 @@ def dropout(layer: Layer) -> Function:
     return run
 
 
-def permutation(layer: Layer) -> tuple[int, ...]:
-    return tuple(layer.get("perm") or range(len(layer.shape))[::-1])
-
-
 def transpose(layer: Layer) -> Function:
-    order = permutation(layer)
+    order = tuple(layer.get("perm") or range(len(layer.shape))[::-1])
     return lambda x: x.permute(order)
 
 
@@ -93,7 +89,7 @@ def slice_(layer: Layer) -> Function:
     return lambda x, *_: (x.flip(backwards) if backwards else x)[index]
 
 
-def pads_of(layer: Layer) -> dict[int, tuple[int, int]]:
+def _pads_of(layer: Layer) -> dict[int, tuple[int, int]]:
     """What a Pad adds before and after each axis that it changes."""
     pads, rank = layer.constant(1), len(layer.shape)
     found = zip(layer.constant(3, range(rank)), pads, pads[len(pads) // 2 :], strict=False)
@@ -101,7 +97,7 @@ def pads_of(layer: Layer) -> dict[int, tuple[int, int]]:
 
 
 def pad(layer: Layer) -> Function:
-    pads, mode = pads_of(layer), layer.get("mode", "constant")
+    pads, mode = _pads_of(layer), layer.get("mode", "constant")
     if mode == "constant":
         sides = [side for axis in reversed(range(len(layer.shape))) for side in pads.get(axis, (0, 0))]
         value = np.ravel(layer.constant(2, 0)).item()

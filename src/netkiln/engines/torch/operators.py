@@ -5,20 +5,7 @@ import torch
 from netkiln.engines.torch import arithmetic, movement, normalisation, quantization, windows
 from netkiln.engines.torch.arithmetic import Operator
 from netkiln.engines.torch.resize import resize
-
-RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-
-# These take halves as they are: each moves values, or is one call that computes in float32 inside. Any other operator
-# gets its operands widened, because a square or a sum on the way may overflow where its result would not.
-IN_HALVES = frozenset(
-    {
-        *RESHAPES,
-        *("Cast", "CastLike", "Concat", "DepthToSpace", "Dropout", "Expand", "Gather", "MaxPool", "MaxUnpool", "Pad"),
-        *("GlobalMaxPool", "Resize", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose", "Where"),
-        *("Add", "Conv", "ConvTranspose", "Div", "Gemm", "GlobalAveragePool", "MatMul", "Max", "Min", "Mul", "Sub"),
-        *("Clip", "Gelu", "HardSwish", "LeakyRelu", "Mish", "PRelu", "Relu", "Sigmoid", "Softmax", "Swish", "Tanh"),
-    }
-)
+from netkiln.ops import RESHAPES
 
 OPERATORS: dict[str, Operator] = {
     **arithmetic.FUNCTIONS,

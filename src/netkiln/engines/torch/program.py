@@ -3,17 +3,18 @@
 All that depends on attributes, shapes and constants is settled here, so running never reads a tensor back to the host.
 """
 
+import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 import torch
 
-from netkiln.engines.torch.batching import batched
 from netkiln.engines.torch.layer import CannotRun, Function, Layer, as_tensor, with_gradient_of
-from netkiln.engines.torch.operators import IN_HALVES, OPERATORS
+from netkiln.engines.torch.operators import OPERATORS
 from netkiln.engines.torch.weights import Weight
-from netkiln.model.graph import constant_of, name_of
+from netkiln.model.graph import constant_of, name_of, shape_of
+from netkiln.ops import operator_of
 from netkiln.passes.cut import refuse_unsupported
 from netkiln.passes.editor import is_used, values_of
 
@@ -94,8 +95,8 @@ def _function(layer: Layer, stacked: Collection[ir.Value], halves: bool) -> Func
         raise CannotRun("the torch engine has no function for it")
     if node.op_type == "BatchNormalization" and any(map(is_used, node.outputs[1:])):
         raise CannotRun("only its first output is computed")
-    function = batched(layer, stacked)
-    if halves and node.op_type not in IN_HALVES:
+    function = _batched(layer, stacked)
+    if halves and operator_of(node).fp16 == "widened":
         function = _widened(function)
     if node.outputs[0].dtype != ir.DataType.FLOAT16:
         return function
@@ -129,3 +130,29 @@ def _needed(graph: ir.Graph, outputs: Collection[ir.Value]) -> list[ir.Node]:
             wanted.update(node.inputs)
             nodes.append(node)
     return nodes[::-1]
+
+
+def _batched(layer: Layer, stacked: Collection[ir.Value]) -> Function:
+    """The layer's function, for many samples. `stacked` are the values that differ between them.
+
+    Most layers keep the first axis apart and so run as they are. The others are mapped over the samples.
+    """
+    node, samples = layer.node, layer.samples
+    operator = OPERATORS[node.op_type]
+    varies = [value in stacked for value in node.inputs]
+    record = operator_of(node)
+    if samples > 1 and any(varies) and record.batches(node, varies) and 0 not in record.axes(node):
+        return operator(layer)
+    single = operator(dataclasses.replace(layer, samples=1))
+    if samples == 1 or not any(varies):
+        return single
+    mapped = torch.vmap(single, tuple(0 if flag else None for flag in varies), randomness="different")
+    shapes = [(samples, *shape_of(value)) if flag else None for value, flag in zip(node.inputs, varies, strict=True)]
+
+    def run(*operands: torch.Tensor) -> list[torch.Tensor]:
+        results = mapped(*(x.reshape(shape) if shape else x for x, shape in zip(operands, shapes, strict=True)))
+        # Copied, because a later layer may write in place.
+        parts = [results] if isinstance(results, torch.Tensor) else results
+        return [part.flatten(0, min(1, part.ndim - 1)).clone() for part in parts]
+
+    return run

@@ -2,31 +2,19 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
 from netkiln.engines.torch.layer import Integers
-from netkiln.engines.torch.operators import RESHAPES
 from netkiln.engines.torch.quantization import range_of
 from netkiln.model import Model
 from netkiln.model.graph import MISSING, MULTIPLIERS, Array, add_constant, constant_of, dtype_of, name_of, shape_of
+from netkiln.ops import ARITHMETIC, CARRIERS, OPERATORS, PRODUCTS
+from netkiln.ops.table import Role
 from netkiln.passes.integer import is_quantized
 
-Role = Literal["kernel", "bias", "scale", "slope", "statistic"]
-
-_LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-# By input.
-_ROLES: dict[str, tuple[Role | None, ...]] = {
-    **dict.fromkeys(_LINEAR, ("kernel", "kernel", "bias")),
-    **dict.fromkeys(("GroupNormalization", "InstanceNormalization", "LayerNormalization"), (None, "scale", "bias")),
-    "BatchNormalization": (None, "scale", "bias", "statistic", "statistic"),
-    "PRelu": (None, "slope"),
-    "Add": ("bias", "bias"),
-    "Mul": ("scale", "scale"),
-}
-_CARRIERS = (*RESHAPES, "Cast", "DequantizeLinear", "QuantizeLinear", "Transpose")
+_ROLES = {name: record.weights for name, record in OPERATORS.items() if record.weights}
 # Folded and equalised layers have weights of any size, so quantized ones are learned in steps of their own grid.
 # With this many to the unit, Adam's usual rates suit them.
 _STEPS_PER_UNIT = 100
@@ -63,14 +51,15 @@ class Weight:
 def find_weights(model: Model) -> list[Weight]:
     found: dict[str, Weight] = {}
     quantized = is_quantized(model)
-    places = [place for place, node in enumerate(model.graph) if node.op_type in _LINEAR] or [0]
+    places = [place for place, node in enumerate(model.graph) if node.op_type in PRODUCTS] or [0]
     for place, node in enumerate(model.graph):
         multipliers = json.loads(node.metadata_props.get(MULTIPLIERS, "{}"))
         for index, (value, role) in enumerate(zip(node.inputs, _ROLES.get(node.op_type, ()), strict=False)):
             source, dequantizer = _origin(value)
             if role is None or source is None or (dequantizer is None and dtype_of(source).kind != "f"):
                 continue
-            if node.op_type in ("Add", "Mul") and not (multipliers or _is_learned(node, index, place, places)):
+            is_arithmetic = node.op_type in ARITHMETIC
+            if is_arithmetic and (role == "statistic" or not (multipliers or _is_learned(node, index, place, places))):
                 continue
             # Between quantized layers, a float factor only converts from one grid to another.
             if node.op_type == "Mul" and quantized and dequantizer is None:
@@ -99,7 +88,7 @@ def _origin(value: ir.Value | None) -> tuple[ir.Value | None, ir.Node | None]:
     reader = None
     while value is not None and value.const_value is None:
         reader = value.producer()
-        value = reader.inputs[0] if reader and reader.op_type in _CARRIERS else None
+        value = reader.inputs[0] if reader and reader.op_type in CARRIERS else None
     return value, reader if reader and reader.op_type == "DequantizeLinear" else None
 
 
@@ -107,7 +96,7 @@ def _is_learned(node: ir.Node, index: int, place: int, linear_places: list[int])
     """Tells a bias or a scale per channel from the constants of preprocessing, formulas and box decoding."""
     other = node.inputs[1 - index]
     source = other.producer() if other else None
-    is_inside = linear_places[0] < place < linear_places[-1] or (source is not None and source.op_type in _LINEAR)
+    is_inside = linear_places[0] < place < linear_places[-1] or (source is not None and source.op_type in PRODUCTS)
     return is_inside and sum(size > 1 for size in shape_of(node.inputs[index])) == 1
 
 

@@ -7,9 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.formats.bonnet.settings import NetSettings
-from netkiln.model import GraphBuilder
-from netkiln.model.builder import Operand
 from netkiln.model.graph import DROPOUT, FROZEN, MISSING, Array, shape_of
+from netkiln.ops.builder import GraphBuilder, Operand
 
 _SLOPE = 0.2
 _EPSILON = 1e-3

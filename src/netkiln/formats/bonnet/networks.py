@@ -4,7 +4,8 @@ import onnx_ir as ir
 
 from netkiln.formats.bonnet.blocks import Blocks
 from netkiln.formats.bonnet.settings import ImageSettings, NetSettings
-from netkiln.model import Card, GraphBuilder, Model, Preprocessing
+from netkiln.model import Card, Model, Preprocessing
+from netkiln.ops.builder import GraphBuilder
 
 
 def build(name: str, settings: NetSettings, image: ImageSettings, classes: int, seed: int = 0) -> Model:

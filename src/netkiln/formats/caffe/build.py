@@ -9,9 +9,10 @@ from netkiln.formats.caffe.layer import Layer, Shape, Weights
 from netkiln.formats.caffe.layers import LAYERS
 from netkiln.formats.caffe.network import Network, Spec, Top
 from netkiln.keywords import Keyword
-from netkiln.model import GraphBuilder, Model
+from netkiln.model import Model
 from netkiln.model.graph import dtype_of, set_multipliers
-from netkiln.model.shapes import ShapeError
+from netkiln.ops.builder import GraphBuilder
+from netkiln.ops.shapes import ShapeError
 
 
 def build(name: str, network: Network, shapes: Sequence[Shape], weights: Weights) -> tuple[Model, dict[Spec, Layer]]:

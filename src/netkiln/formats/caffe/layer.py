@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from netkiln.formats.caffe.network import Spec
 from netkiln.formats.caffe.schema import Message
-from netkiln.model.builder import GraphBuilder, Operand
 from netkiln.model.graph import MISSING, Array, shape_of
+from netkiln.ops.builder import GraphBuilder, Operand
 from netkiln.passes.size import FIXED_SIZE
 
 Shape = tuple[int, ...]

@@ -16,7 +16,7 @@ from netkiln.formats.caffe.schema import choice
 from netkiln.keywords import Keyword
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import Array, constant_of
-from netkiln.passes.evaluate import evaluate
+from netkiln.ops.evaluate import evaluate
 from netkiln.tasks.samples import seeded_samples
 
 # The root mean square above which the output counts as not normalized.

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from netkiln.errors import UnsupportedError
 from netkiln.formats.darknet.cfg import Section
-from netkiln.model.builder import GraphBuilder, Operand
 from netkiln.model.graph import integers, shape_of
+from netkiln.ops.builder import GraphBuilder, Operand
 
 HEADS = ("yolo", "Gaussian_yolo", "region", "detection")
 

@@ -11,8 +11,8 @@ from netkiln.formats.darknet.keys import refuse_unsupported
 from netkiln.formats.darknet.layer import HEADS, Layer
 from netkiln.formats.darknet.sections import SECTIONS
 from netkiln.keywords import Keyword
-from netkiln.model import GraphBuilder
-from netkiln.model.shapes import ShapeError
+from netkiln.ops.builder import GraphBuilder
+from netkiln.ops.shapes import ShapeError
 
 
 @dataclass(frozen=True)

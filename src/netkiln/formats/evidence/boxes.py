@@ -14,7 +14,7 @@ import onnx_ir as ir
 from netkiln.errors import UnsupportedError
 from netkiln.model import Decoding, Model
 from netkiln.model.graph import Array, dtype_of, name_of, shape_of
-from netkiln.passes.evaluate import open_session
+from netkiln.ops.evaluate import open_session
 from netkiln.tasks.grids import cell_count
 from netkiln.tasks.origins import comes_from, origins
 

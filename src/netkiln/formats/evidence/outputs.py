@@ -7,6 +7,7 @@ import onnx_ir as ir
 from netkiln.model import Model
 from netkiln.model.card import Origin, Task
 from netkiln.model.graph import attribute, shape_of
+from netkiln.ops import SOFTMAXES
 from netkiln.tasks.layouts import map_readings
 from netkiln.tasks.origins import origins
 
@@ -44,7 +45,7 @@ def _choices(output: ir.Value) -> set[int]:
     """Among how many values a softmax at the end chooses, if there is one."""
     found = set()
     for node in origins(output):
-        if node.op_type in ("Softmax", "LogSoftmax"):
+        if node.op_type in SOFTMAXES:
             found.add(shape_of(node.inputs[0])[attribute(node, "axis", -1)])
         elif node.op_type == "Exp":
             found |= _choices(node.inputs[0]) if node.inputs[0] else set()

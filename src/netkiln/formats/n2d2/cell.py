@@ -12,8 +12,8 @@ from numpy.random import Generator
 
 from netkiln.data.ini import Section
 from netkiln.errors import UnsupportedError
-from netkiln.model.builder import GraphBuilder, Operand
 from netkiln.model.graph import Array, integers, shape_of
+from netkiln.ops.builder import GraphBuilder, Operand
 
 # Node metadata, JSON: the Mark of the node that stands for a cell.
 CELL = "netkiln.n2d2.cell"

@@ -19,9 +19,9 @@ from netkiln.formats.n2d2.onnx_cell import splice
 from netkiln.formats.n2d2.stimuli import IMAGE_NAMES, Stimuli
 from netkiln.formats.options import ReadOptions
 from netkiln.keywords import Keyword
-from netkiln.model import GraphBuilder
 from netkiln.model.graph import name_of
-from netkiln.model.shapes import ShapeError
+from netkiln.ops.builder import GraphBuilder
+from netkiln.ops.shapes import ShapeError
 
 CELLS: dict[str, Callable[[Cell], ir.Value]] = {
     "Conv": weighted.convolution,

@@ -13,8 +13,8 @@ from netkiln.formats.onnx import from_proto
 from netkiln.formats.onnx.parse import parse
 from netkiln.formats.options import ReadOptions
 from netkiln.model import Model
-from netkiln.model.builder import Operand
 from netkiln.model.graph import MISSING, attribute, constant_of, input_of, name_of, shape_of, sole_consumer
+from netkiln.ops.builder import Operand
 
 _TYPES = {
     "Conv": "Conv",

@@ -13,8 +13,9 @@ from netkiln.data.ini import Ini, NotComputedError, Section
 from netkiln.errors import ModelError, NetkilnError, UnsupportedError
 from netkiln.formats.n2d2.cell import MOST_CHANNELS, MOST_PIXELS, refuse_quantizers, with_config
 from netkiln.formats.n2d2.geometry import MOVES, Fit, beyond_card
-from netkiln.model import GraphBuilder, Preprocessing
+from netkiln.model import Preprocessing
 from netkiln.model.graph import Array, integers
+from netkiln.ops.builder import GraphBuilder
 from netkiln.tasks.preprocess import preprocess
 
 IMAGE_NAMES = ("sp", "env")

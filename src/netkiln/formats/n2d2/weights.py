@@ -14,7 +14,8 @@ from netkiln.data.paths import exists, is_file
 from netkiln.errors import ModelError
 from netkiln.formats.n2d2.cell import Mark, mark_of
 from netkiln.formats.n2d2.weighted import swapped
-from netkiln.model.graph import MISSING, Array, attribute, connection_mask, constant_of, name_of, shape_of
+from netkiln.model.graph import MISSING, Array, attribute, constant_of, name_of, shape_of
+from netkiln.ops.weights import connection_mask
 from netkiln.text import read_text
 
 SUFFIX = ".syntxt"

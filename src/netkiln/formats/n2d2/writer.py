@@ -16,7 +16,8 @@ from netkiln.formats.options import ReadOptions
 from netkiln.jobs import Job, blank_stamp, objection, stamped, write_outputs
 from netkiln.keywords import Keyword
 from netkiln.model import Model
-from netkiln.model.graph import ABSORBED, connection_mask, constant_of, name_of
+from netkiln.model.graph import ABSORBED, constant_of, name_of
+from netkiln.ops.weights import connection_mask
 
 # Holds the stamp of the folder's files, whose format has no place for one.
 CHECKSUMS = "netkiln-checksums.txt"

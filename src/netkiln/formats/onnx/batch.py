@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from netkiln.model import Model
 from netkiln.model.graph import constant_of, dtype_of, input_of, shape_of
-from netkiln.model.shapes import ShapeError, infer_shapes
+from netkiln.ops import infer_shapes
+from netkiln.ops.evaluate import open_session
+from netkiln.ops.shapes import ShapeError
 from netkiln.passes.dead import remove_dead
 from netkiln.passes.editor import Editor, values_of
-from netkiln.passes.evaluate import open_session
 
 # The input in which each of these operators holds the shape of its output.
 _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "Resize": 3}

@@ -17,7 +17,8 @@ from netkiln.formats.options import ReadOptions
 from netkiln.model import Card, Model, Source
 from netkiln.model.graph import OPSET, name_of
 from netkiln.model.model import CARD_KEY, SOURCE_KEY
-from netkiln.model.shapes import ShapeError, infer_shapes
+from netkiln.ops import infer_shapes
+from netkiln.ops.shapes import ShapeError
 from netkiln.passes.cut import card_of_part, cut, cut_inputs, cut_outputs, refuse_unsupported
 from netkiln.passes.editor import values_of
 from netkiln.passes.size import Size, require_same_batch, set_size, size_error, warn_of_fixed_resizes

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from netkiln.errors import FreeSizeError, UnsupportedError, UsageError
 from netkiln.keywords import Keyword
 from netkiln.model.graph import attribute, constant_of, dtype_of, name_of, shape_of
-from netkiln.model.shapes import infer_shapes
+from netkiln.ops import infer_shapes
 from netkiln.passes.editor import Editor
 from netkiln.passes.size import Size
 

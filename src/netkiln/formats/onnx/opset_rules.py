@@ -8,8 +8,8 @@ import onnx
 import onnx_ir as ir
 
 from netkiln.model.graph import OPSET, Array, attribute, constant_of, dtype_of, input_of, set_attributes, shape_of
-from netkiln.model.shape_rules import POOLS, is_padded_same
 from netkiln.model.windows import window_of
+from netkiln.ops.shapes import is_padded_same
 from netkiln.passes.editor import Editor, is_used
 from netkiln.passes.identities import is_live_dropout
 from netkiln.passes.size import FIXED_SIZE
@@ -227,5 +227,5 @@ RULES: dict[str, Callable[[Editor, ir.Node, int], None]] = {
     "Split": _split,
     "Upsample": _resize,
     **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), _scatter),
-    **dict.fromkeys(("Conv", *POOLS), _window),
+    **dict.fromkeys(("Conv", "MaxPool", "AveragePool", "LpPool"), _window),
 }

@@ -12,7 +12,7 @@ from netkiln.formats.onnx.parse import parse
 from netkiln.model import Model
 from netkiln.model.graph import IR_VERSION, Array, dtype_of, name_of, shape_of
 from netkiln.model.model import CARD_KEY
-from netkiln.passes.evaluate import open_session
+from netkiln.ops.evaluate import open_session
 
 
 def run_original(path: Path, model: Model) -> Callable[[list[Array]], list[Array]] | None:

@@ -15,7 +15,8 @@ from netkiln.formats.onnx.opset_rules import NotConvertible
 from netkiln.formats.onnx.opsets import convert, schema_of
 from netkiln.formats.onnx.tidy import decode
 from netkiln.model.graph import OPSET, WEIGHT_COUNT, Array, attribute, constant_of, count_weights, name_of, shape_of
-from netkiln.model.shapes import DynamicShapeError, ShapeError, infer_shapes
+from netkiln.ops import infer_shapes
+from netkiln.ops.shapes import DynamicShapeError, ShapeError
 from netkiln.passes.constants import fold_constant
 from netkiln.passes.dead import remove_dead
 from netkiln.passes.editor import Editor, is_used, make_identity

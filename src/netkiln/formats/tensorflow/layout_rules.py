@@ -9,9 +9,8 @@ import onnx_ir as ir
 
 from netkiln.formats.tensorflow.exchange import UNNAMED
 from netkiln.model.graph import Array, attribute, constant_of, input_of, set_attributes, shape_of
-from netkiln.model.shapes import infer_shapes
+from netkiln.ops import ELEMENTWISE, infer_shapes
 from netkiln.passes.editor import Editor
-from netkiln.passes.transposes import ELEMENTWISE
 
 # A Transpose's `perm`: axis i of the source's layout is axis order[i] as stored.
 Order = tuple[int, ...]
@@ -203,7 +202,7 @@ def _groups(before: Sequence[int], after: Sequence[int]) -> list[tuple[list[int]
     return [(run(before, start, end), run(after, start, end)) for start, end in zip([1, *ends], ends, strict=False)]
 
 
-_BROADCASTING = {*ELEMENTWISE, "Where", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "And", "Or", "Not"}
+_BROADCASTING = ELEMENTWISE | {"Cast", "Identity"}
 _REDUCTIONS = ("Mean", "Sum", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp")
 _RULES: dict[str, Callable[[Sinker, ir.Node, Order], Order | None]] = {
     **dict.fromkeys(_BROADCASTING, _broadcasting),

@@ -22,9 +22,9 @@ from netkiln.formats.tensorflow.names import move_names_off_transposes, restore_
 from netkiln.keywords import Keyword, spelled
 from netkiln.model import Card, Model
 from netkiln.model.graph import Array, dtype_of, name_of, shape_of
+from netkiln.ops.evaluate import open_session
 from netkiln.passes.cut import card_of_part, cut
 from netkiln.passes.dead import remove_dead
-from netkiln.passes.evaluate import open_session
 from netkiln.passes.integer.borders import shift_to_unsigned
 from netkiln.passes.integer.rewriter import Rewriter
 from netkiln.passes.size import FIXED_SIZE, set_size

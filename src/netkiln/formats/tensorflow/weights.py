@@ -4,10 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.graph import Array, attribute, constant_of, input_of, set_attributes, shape_of
+from netkiln.ops.evaluate import evaluate
 from netkiln.passes.constants import fold_constant
 from netkiln.passes.dead import remove_dead
 from netkiln.passes.editor import Editor
-from netkiln.passes.evaluate import evaluate
 
 _REARRANGING = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Gather")
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from netkiln.model import Model
 from netkiln.model.graph import name_of, unique_name
 from netkiln.model.integer import WEIGHT_BITS
+from netkiln.ops import QUANTIZATION, of_kind, where
 from netkiln.passes.constants import fold_constants
 from netkiln.passes.dead import remove_dead
 from netkiln.passes.identities import remove_identities
@@ -21,9 +22,11 @@ from netkiln.passes.integer.tables import match_lookup, match_softmax
 
 __all__ = ["is_quantized", "to_integer"]
 
+_INTEGER_PRODUCTS = of_kind("integer") & where(lambda record: record.weights)
+
 
 def is_quantized(model: Model) -> bool:
-    return any(node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in model.graph)
+    return any(node.op_type in QUANTIZATION for node in model.graph)
 
 
 def to_integer(model: Model) -> Model:
@@ -70,8 +73,7 @@ def _name_nodes_apart(graph: ir.Graph) -> None:
 def _weight_bits(graph: ir.Graph) -> int:
     largest = 0
     for node in graph:
-        is_product = node.op_type in ("IntegerConv", "IntegerConvTranspose", "IntegerMatMul")
-        if is_product and (weights := node.inputs[1]) and weights.const_value is not None:
+        if node.op_type in _INTEGER_PRODUCTS and (weights := node.inputs[1]) and weights.const_value is not None:
             array = weights.const_value.numpy()
             largest = max(largest, int(array.max()), -1 - int(array.min()))
     return min(8, max(4, largest.bit_length() + 1)) if largest else 8

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.model.graph import Array, attribute, constant_of, input_of, shape_of
+from netkiln.model.graph import Array, attribute, constant_of, shape_of
 from netkiln.model.integer import RESIZE_BITS
 from netkiln.model.resampling import resize_taps
+from netkiln.ops import ARITHMETIC, operator_of, where
 from netkiln.passes.integer.epilogue import strip_clips
 from netkiln.passes.integer.fixed_point import fixed_point, multiplier_bits, require_fits
 from netkiln.passes.integer.grids import Grid, Stored, activation, stored
@@ -17,21 +18,22 @@ from netkiln.passes.integer.rewriter import Rewriter
 # The integer operator, its operands and its attributes.
 Match = tuple[str, list[ir.Value | Array | None], dict[str, Any]]
 
-BINARY = ("Add", "Sub", "Sum", "Mul")
-_REDUCTIONS = ("GlobalAveragePool", "ReduceMean", "ReduceSum")
+_FORMS = where(lambda record: "arithmetic" in record.int8)
 _ADD_BITS = 21
 
 
 def has_integer_form(node: ir.Node) -> bool:
     """Whether this module can rewrite the node, once its inputs and its output are quantized."""
-    if node.op_type in BINARY:
+    if node.op_type not in _FORMS:
+        return False
+    if node.op_type in ARITHMETIC:
         return len(node.inputs) == 2
     if any(value is not None and constant_of(value) is None for value in node.inputs[1:]):
         return False
-    if node.op_type == "Resize" and attribute(node, "mode") == "linear":
+    if node.op_type == "Resize":
         axes = resize_taps(node).values()
-        return 0 < len(axes) <= 2 and not any(taps.outside.any() for taps in axes)
-    return node.op_type == "AveragePool" or (node.op_type in _REDUCTIONS and bool(reduced_axes(node)))
+        return attribute(node, "mode") == "linear" and 0 < len(axes) <= 2 and not any(t.outside.any() for t in axes)
+    return bool(operator_of(node).axes(node))
 
 
 def match_arithmetic(rewriter: Rewriter, quantize: ir.Node, grid: Grid) -> bool:
@@ -40,7 +42,7 @@ def match_arithmetic(rewriter: Rewriter, quantize: ir.Node, grid: Grid) -> bool:
     node, finish = tail.source.producer(), tail.finish(grid)
     if node is None or finish is None or not grid.is_scalar or grid.dtype != np.uint8 or not has_integer_form(node):
         return False
-    found = (_binary if node.op_type in BINARY else _average)(rewriter, node, float(grid.scale))
+    found = (_binary if node.op_type in ARITHMETIC else _average)(rewriter, node, float(grid.scale))
     if found is None:
         return False
     op_type, operands, attributes = found
@@ -88,20 +90,11 @@ def _average(rewriter: Rewriter, node: ir.Node, step: float) -> Match | None:
         factors = factor / np.maximum(1, np.arange(area + 1))
         multipliers, shifts = fixed_point(factors[None], multiplier_bits(rewriter.rescale, 255 * area))
         return "IntegerAveragePool", [source.value], {**zero, "multipliers": multipliers[0], "shifts": shifts}
-    axes = reduced_axes(node)
+    axes = list(operator_of(node).axes(node))
     count = math.prod(shape_of(source.value)[axis] for axis in axes)
     rescale = _rescale(rewriter, node, factor if node.op_type == "ReduceSum" else factor / count, 255 * count)
     keep = {"keepdims": attribute(node, "keepdims", 1)}
     return "IntegerReduceSum", [source.value, np.array(axes, np.int64)], zero | rescale | keep
-
-
-def reduced_axes(node: ir.Node) -> list[int]:
-    rank = len(shape_of(node.inputs[0]))
-    if node.op_type == "GlobalAveragePool":
-        return list(range(2, rank))
-    given = constant_of(input_of(node, 1))
-    axes = [] if given is None else sorted({int(axis) % rank for axis in given.ravel()})
-    return axes if axes or attribute(node, "noop_with_empty_axes") else list(range(rank))
 
 
 def _rescale(rewriter: Rewriter, node: ir.Node, factor: float, largest_sum: int) -> dict[str, int]:

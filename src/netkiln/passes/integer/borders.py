@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, input_of, set_attributes
+from netkiln.ops import QUANTIZATION
 from netkiln.passes.integer.grids import Grid, grid_of, real_constant
 from netkiln.passes.integer.rewriter import Rewriter
 
@@ -31,7 +32,7 @@ def shift_to_unsigned(rewriter: Rewriter, *, constants: bool = True) -> None:
 def settle_borders(rewriter: Rewriter) -> None:
     """Dequantizes the constants that float layers read, and turns unusual Q and DQ nodes into plain arithmetic."""
     for node in list(rewriter.graph):
-        if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+        if node.op_type not in QUANTIZATION:
             continue
         output, grid = node.outputs[0], grid_of(node)
         if (array := real_constant(output)) is not None and not output.is_graph_output():

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.graph import Array, attribute, input_of, shape_of
+from netkiln.ops import EPILOGUES, RECTIFIERS
 from netkiln.passes.integer.grids import Grid, along, real_constant
 
 
@@ -54,7 +55,7 @@ def slope_of(node: ir.Node | None) -> Array | None:
 
 def linear_step(node: ir.Node) -> tuple[ir.Value, Array, Array] | None:
     """(source, scale, shift) of a batch norm, or of arithmetic with a constant. The arrays broadcast to the source."""
-    if node.op_type not in ("Add", "Sub", "Mul", "Div", "BatchNormalization"):
+    if node.op_type not in EPILOGUES - RECTIFIERS:
         return None
     computed = [value for value in node.inputs if value is not None and real_constant(value) is None]
     if len(computed) != 1 or shape_of(computed[0]) != shape_of(node.outputs[0]):

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.graph import Array, attribute
-from netkiln.passes.evaluate import evaluate
+from netkiln.ops.evaluate import evaluate
 from netkiln.passes.integer.epilogue import clip_bounds, linear_step
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
@@ -30,6 +30,7 @@ _PLAIN: dict[str, Callable[..., Array]] = {
     "Erf": _erf,
     "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     "Identity": lambda x: x,
+    "Mean": lambda *terms: np.mean(np.broadcast_arrays(*terms), axis=0),
     "Mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
     "Mul": np.multiply,
     "Neg": np.negative,
@@ -47,10 +48,6 @@ _TUNED: dict[str, Callable[[ir.Node, Array], Array]] = {
     "LeakyRelu": lambda node, x: np.where(x < 0, x * attribute(node, "alpha", 0.01), x),
     "Selu": lambda node, x: attribute(node, "gamma", 1.0507010) * _elu(x, attribute(node, "alpha", 1.6732632)),
 }
-# These are exactly rounded, so ONNX Runtime's float32 is the same everywhere too.
-_EXACT = ("Clip", "HardSigmoid", "Max", "Min", "Relu", "Softsign", "Sum", "ThresholdedRelu")
-
-ELEMENTWISE = {*_PLAIN, *_TUNED, *_EXACT, "BatchNormalization"}
 
 
 def apply(node: ir.Node, arrays: Sequence[Array]) -> Array:
@@ -64,4 +61,5 @@ def apply(node: ir.Node, arrays: Sequence[Array]) -> Array:
             return np.clip(arrays[0], *bounds)
         if step := linear_step(node):
             return np.asarray(arrays[0] * step[1] + step[2])
+    # The rest, such as Max and HardSigmoid, are exactly rounded, so ONNX Runtime's float32 is the same everywhere too.
     return evaluate(node, [array.astype(np.float32) for array in arrays])[0].astype(np.float64)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from netkiln.errors import ModelError
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, input_of, shape_of
-from netkiln.passes.evaluate import evaluate
+from netkiln.ops.evaluate import evaluate
 
 
 @dataclass(frozen=True, eq=False)

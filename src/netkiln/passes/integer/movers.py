@@ -5,30 +5,25 @@ import onnx_ir as ir
 
 from netkiln.model.graph import attribute, constant_of, dtype_of, input_of, set_attributes, sole_consumer
 from netkiln.model.resampling import resize_taps
+from netkiln.ops import SELECTING, operator_of, where
 from netkiln.passes.editor import is_used
 from netkiln.passes.integer.grids import Grid, real_constant, stored
 from netkiln.passes.integer.rewriter import Rewriter
 
-_MOVING = {
-    *("Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxUnpool", "Pad", "Reshape", "Resize"),
-    *("Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-}
-COMPARING = {"ArgMax", "ArgMin", "GlobalMaxPool", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin"}
+_MOVERS = where(lambda record: "mover" in record.int8)
 
 
 def moved_inputs(node: ir.Node) -> list[ir.Value]:
     """The inputs whose elements the node hands on as they are; none for a node that computes."""
     inputs = [value for value in node.inputs if value is not None]
-    if node.op_type not in _MOVING | COMPARING or dtype_of(inputs[0]).kind != "f":
+    if node.op_type not in _MOVERS or dtype_of(inputs[0]).kind != "f":
         return []
-    if node.op_type in ("Concat", "Max", "Min"):
-        return inputs
     if node.op_type in ("Pad", "Resize") and any(constant_of(value) is None for value in inputs[1:]):
         return []
     if node.op_type == "Resize":
         nearest = attribute(node, "mode", "nearest") == "nearest"
         return inputs[:1] if nearest and not any(taps.outside.any() for taps in resize_taps(node).values()) else []
-    return inputs[:1]
+    return inputs if operator_of(node).scale == "all" and node.op_type != "Pad" else inputs[:1]
 
 
 def fill_of(node: ir.Node) -> float:
@@ -46,7 +41,7 @@ def sink_dequantize(rewriter: Rewriter, node: ir.Node) -> None:
     grid = first.grid
     if not all(source and source.grid.same_as(grid) for source in sources) or fill_of(node):
         return
-    if grid.dtype != np.uint8 and (grid.dtype != np.uint16 or node.op_type in {*COMPARING, "MaxUnpool"}):
+    if grid.dtype != np.uint8 and (grid.dtype != np.uint16 or node.op_type in SELECTING):
         return
     for index, source in enumerate(sources):
         node.replace_input_with(index, source.value if source else None)

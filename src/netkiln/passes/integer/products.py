@@ -8,8 +8,9 @@ import onnx_ir as ir
 
 from netkiln.model.graph import Array, attribute, constant_of, input_of, set_attributes, shape_of
 from netkiln.model.windows import window_of
+from netkiln.ops import PRODUCTS
+from netkiln.ops.weights import channel_axis, from_rows, input_channels, to_rows
 from netkiln.passes.integer.epilogue import linear_step, per_channel, slope_of, strip_clips
-from netkiln.passes.integer.filters import PRODUCTS, channel_axis, from_rows, input_channels, to_rows
 from netkiln.passes.integer.fixed_point import as_shifts, fixed_point, multiplier_bits, require_fits
 from netkiln.passes.integer.grids import Grid, Stored, activation, along, real_constant, stored
 from netkiln.passes.integer.rewriter import Rewriter

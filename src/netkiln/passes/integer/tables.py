@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.graph import Array, absorb, attribute, constant_of, dtype_of, shape_of
+from netkiln.ops import TABULATED
 from netkiln.passes.integer.fixed_point import INT32_MAX
-from netkiln.passes.integer.functions import ELEMENTWISE, apply
+from netkiln.passes.integer.functions import apply
 from netkiln.passes.integer.grids import Grid, activation, real_constant, stored
 from netkiln.passes.integer.rewriter import Rewriter
 
@@ -46,7 +47,7 @@ class _Tabulation:
             integers = self._integers(found.value) if usable else None
             return None if integers is None else found.grid.real(integers)
         node = value.producer()
-        if node is None or node.op_type not in ELEMENTWISE or attribute(node, "training_mode"):
+        if node is None or node.op_type not in TABULATED or attribute(node, "training_mode"):
             return None
         inputs = [operand for operand in node.inputs if operand is not None]
         arrays = []

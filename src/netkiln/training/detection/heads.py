@@ -10,7 +10,7 @@ from netkiln.errors import UnsupportedError
 from netkiln.formats.darknet.heads import head_sections, with_class_count
 from netkiln.model import Head, Model
 from netkiln.model.graph import MISSING, Array, attribute, constant_of, input_of, name_of, shape_of
-from netkiln.model.shapes import infer_shapes
+from netkiln.ops import infer_shapes
 from netkiln.tasks.decode_boxes import logit
 from netkiln.tasks.scores.matching import some
 
@@ -79,7 +79,7 @@ def _rebuild(
 ) -> None:
     conv, leading = chain[-1], 9 if head.kind == "gaussian" else 5
     kernel, bias = constant_of(input_of(conv, 1)), constant_of(input_of(conv, 2))
-    is_plain = all(node.op_type in ("Conv", "Sigmoid", "Identity") for node in chain) and conv.op_type == "Conv"
+    is_plain = all(node.op_type in ("Sigmoid", "Identity") for node in chain[:-1]) and conv.op_type == "Conv"
     if kernel is None or bias is None or not is_plain or attribute(conv, "group", 1) > 1:
         if sources == list(range(count)):
             return

@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from netkiln.formats.caffe.layer import Blob, Layer, spelled
 from netkiln.formats.caffe.schema import choice
-from netkiln.model.builder import Operand
 from netkiln.model.graph import DROPOUT, shape_of
+from netkiln.ops.builder import Operand
 
 
 def plain(op_type: str) -> Callable[[Layer], ir.Value]:

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from netkiln.formats.caffe.layer import Blob, Layer, Shape, spelled
 from netkiln.formats.caffe.schema import choice
-from netkiln.model.builder import Operand
 from netkiln.model.graph import ABSORBED, MISSING, Array, constant_of, integers, shape_of
+from netkiln.ops.builder import Operand
 
 SEGNET_EPSILON = 1e-9
 

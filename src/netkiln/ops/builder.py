@@ -11,7 +11,8 @@ from netkiln import limits
 from netkiln.model.card import Card
 from netkiln.model.graph import OPSET, Array, add_constant, count_weights, name_of, shape_of, unique_name
 from netkiln.model.model import Model, Source
-from netkiln.model.shapes import ShapeError, check_tensor, infer_shapes
+from netkiln.ops import infer_shapes
+from netkiln.ops.shapes import ShapeError, check_tensor
 
 # Arrays and floats become constants; floating-point ones are stored as float32.
 Operand = ir.Value | Array | float | None

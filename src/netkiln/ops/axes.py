@@ -1,0 +1,98 @@
+"""The axes that each operator works along, and which of its inputs may hold several samples."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import onnx_ir as ir
+
+from netkiln.model.graph import attribute, constant_of, input_of, shape_of
+from netkiln.model.resampling import resize_taps
+
+
+def none(node: ir.Node) -> Sequence[int]:
+    return ()
+
+
+def every(node: ir.Node) -> Sequence[int]:
+    return range(len(shape_of(node.inputs[0])))
+
+
+def after_first(node: ir.Node) -> Sequence[int]:
+    return every(node)[1:]
+
+
+def spatial(node: ir.Node) -> Sequence[int]:
+    return every(node)[2:]
+
+
+def trailing(node: ir.Node) -> Sequence[int]:
+    return every(node)[attribute(node, "axis", -1) :]
+
+
+def one(default: int) -> Callable[[ir.Node], Sequence[int]]:
+    return lambda node: [every(node)[attribute(node, "axis", default)]]
+
+
+def summed(node: ir.Node) -> Sequence[int]:
+    return [0] if attribute(node, "transA") else every(node)[-1:]
+
+
+def scaled(node: ir.Node) -> Sequence[int]:
+    return () if shape_of(node.inputs[1]) in ((), (1,)) else one(1)(node)
+
+
+def reduced(node: ir.Node) -> Sequence[int]:
+    given = constant_of(input_of(node, 1))
+    axes = [] if given is None else sorted({every(node)[axis] for axis in given.ravel()})
+    return axes if axes or attribute(node, "noop_with_empty_axes") else every(node)
+
+
+def permuted(node: ir.Node) -> Sequence[int]:
+    return [axis for axis, source in enumerate(attribute(node, "perm") or every(node)[::-1]) if axis != source]
+
+
+def sliced(node: ir.Node) -> Sequence[int]:
+    steps, before, after = constant_of(input_of(node, 4)), shape_of(node.inputs[0]), shape_of(node.outputs[0])
+    return [axis for axis in every(node) if before[axis] != after[axis] or (steps is not None and steps.min() < 0)]
+
+
+def padded(node: ir.Node) -> Sequence[int]:
+    pads, axes = constant_of(node.inputs[1]), constant_of(input_of(node, 3))
+    if pads is None:
+        return every(node)
+    sides = zip(every(node) if axes is None else axes, pads.reshape(2, -1).T, strict=True)
+    return [every(node)[axis] for axis, pair in sides if pair.any()]
+
+
+def resized(node: ir.Node) -> Collection[int]:
+    return resize_taps(node).keys()
+
+
+def first_varies(node: ir.Node, varies: Sequence[bool]) -> bool:
+    return not any(varies[1:])
+
+
+def all_vary(node: ir.Node, varies: Sequence[bool]) -> bool:
+    return all(varies)
+
+
+def unpool_batches(node: ir.Node, varies: Sequence[bool]) -> bool:
+    return all(varies[:2])
+
+
+def broadcasts(node: ir.Node, varies: Sequence[bool], start: int = 0) -> bool:
+    """Whether the inputs that vary have the output's first axis, and the others do not reach along it."""
+    output = shape_of(node.outputs[0])
+    operands = [(shape_of(value), flag) for value, flag in zip(node.inputs, varies, strict=True) if value]
+    return all(
+        len(shape) == len(output) and shape[:1] == output[:1] if flag else len(shape) < len(output) or shape[:1] <= (1,)
+        for shape, flag in operands[start:]
+    )
+
+
+def gemm_batches(node: ir.Node, varies: Sequence[bool]) -> bool:
+    return first_varies(node, varies) and broadcasts(node, varies, 2)
+
+
+def matmul_batches(node: ir.Node, varies: Sequence[bool]) -> bool:
+    ranks = [len(shape_of(value)) for value in node.inputs]
+    return min(ranks) > 1 and max(ranks) > 2 and broadcasts(node, varies)
