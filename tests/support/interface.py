@@ -1,10 +1,11 @@
-"""The public interface as a set of lines. A release may add lines, and never takes one away.
+"""The interface that the docs show, as a set of lines. One is taken away by hand, with an entry in the changelog.
 
 To pin what has been added: cd tests && python -m support.interface
 """
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import io
 import json
@@ -31,39 +32,40 @@ _FREE_KEYS = ("inputs", "outputs", "splits", "shares", "methods")
 
 def _signature(name, function):
     yield f"{name}()"
-    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+    parameters = (item for item in inspect.signature(function).parameters.values() if item.name != "self")
+    for place, parameter in enumerate(parameters):
         positional = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
         plain = isinstance(parameter.default, str | int | float | tuple | None)
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}" if plain else "=..."
         yield f"{name}({f'{place}: ' * positional}{parameter.name}{default})"
 
 
-def _members(kind):
+def _members(owner, kind):
     if dataclasses.is_dataclass(kind):
-        yield from (f"{kind.__name__}.{field.name}" for field in dataclasses.fields(kind) if field.name[0] != "_")
-    yield from (f"{kind.__name__}.{name}" for name in getattr(kind, "model_fields", ()))
+        yield from (f"{owner}.{field.name}" for field in dataclasses.fields(kind))
+    yield from (f"{owner}.{name}" for name in getattr(kind, "model_fields", ()))
     for base in (base for base in kind.__mro__ if base.__module__.startswith("netkiln")):
         for name, member in vars(base).items():
-            if inspect.isfunction(member) and (name[0] != "_" or name == "__call__"):
-                yield from _signature(f"{kind.__name__}.{name}", getattr(kind, name))
-            elif isinstance(member, property) and name[0] != "_":
-                yield f"{kind.__name__}.{name}"
+            if inspect.isfunction(member):
+                yield from _signature(owner if name == "__call__" else f"{owner}.{name}", getattr(kind, name))
+            elif isinstance(member, property | functools.cached_property):
+                yield f"{owner}.{name}"
 
 
 def python_lines(folder):
     yield from (f"errors.{name}" for name, item in vars(errors).items() if inspect.isclass(item))
-    yield from _members(Engine)
+    yield from _members("engine", Engine)
     for name in netkiln.__all__:
         item = getattr(netkiln, name)
         yield name
         if inspect.isclass(item):
-            yield from _members(item)
+            yield from _members(name, item)
             continue
         yield from _signature(name, item)
         result = inspect.signature(item).return_annotation
         for kind in (result, *typing.get_args(result)):
-            if dataclasses.is_dataclass(kind):
-                yield from _members(kind)
+            if dataclasses.is_dataclass(kind) and kind.__name__ not in netkiln.__all__:
+                yield from _members(f"{name}()", kind)
 
 
 def _choices(annotation):
@@ -169,6 +171,20 @@ PARTS = {
 }
 
 
+def _names(text):
+    return set(re.findall(r"[A-Za-z_]\w*", re.sub(r"(?<=\w)-(?=\w)", "_", text)))
+
+
+def shown(part, lines):
+    """The lines all of whose names the user docs have as code. `--help` and the header are docs themselves."""
+    if part not in ("python", "json"):
+        return set(lines)
+    pages = [page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if page.name != "architecture.md"]
+    code = (span for page in pages for span in re.findall(r"(?s)```.*?```|`[^`]+`", page.read_text("utf-8")))
+    names = _names(" ".join(code))
+    return {line for line in lines if _names(line.partition("=")[0]) <= names}
+
+
 def pinned(part):
     path = PINNED / f"{part}.txt"
     return set(path.read_text().splitlines()) if path.exists() else set()
@@ -178,5 +194,5 @@ if __name__ == "__main__":
     PINNED.mkdir(exist_ok=True)
     for part, lines in PARTS.items():
         with tempfile.TemporaryDirectory() as name:
-            found = pinned(part) | set(lines(Path(name)))
+            found = pinned(part) | shown(part, lines(Path(name)))
         (PINNED / f"{part}.txt").write_text("".join(f"{line}\n" for line in sorted(found)))
