@@ -74,15 +74,13 @@ def run_command(words, cli, monkeypatch):
             monkeypatch.setattr(sys, "stdin", stack.enter_context(open(words[-1])))  # noqa: PTH123
             words = words[:-2]
         outcome = cli(*words[1:])
-    # The stand-ins are barely trained, so a check of their answers may fail. Bad input and usage may not.
-    assert outcome.code in (0, 1), f"{shlex.join(words)}\n{outcome.err}"
+    assert outcome.code == 0, f"{shlex.join(words)}\n{outcome.out}{outcome.err}"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("NETKILN_CACHE", str(tmp_path.parent / "cache"))
     write_files_for(page.stem, tmp_path)
     names = names_for(page.stem)
     for kind, block in blocks(page):
