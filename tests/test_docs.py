@@ -19,6 +19,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Their flags are checked, and they are not run.
 NEEDS_A_DEVICE = re.compile(r"--engine cuda|\"cuda\"|camera:|rpicam-vid|torchrun|--install-completion")
 INSTALLS_OR_MEASURES = re.compile(r"pip install|make (demo|test|bench)|python -m benchmarks|\. \.venv")
+# Examples of training are alternatives, so each finds its folder empty.
+NEW_RUNS = {r"netkiln.train\b.*\brun\b": "run", r"darknet detector train (?!.*backup/)": "backup"}
 
 
 def blocks(page):
@@ -87,8 +89,9 @@ def test_examples_run(page, tmp_path, cli, monkeypatch):
         for example in [block] if kind == "python" else map(shlex.join, commands(block)):
             if NEEDS_A_DEVICE.search(example) or INSTALLS_OR_MEASURES.match(example) or not example:
                 continue
-            if re.search(r"netkiln.train\b.*\brun\b", example) and "resume" not in example:
-                shutil.rmtree("run", ignore_errors=True)  # Examples of training are alternatives.
+            for starts_a_run, folder in NEW_RUNS.items():
+                if re.search(starts_a_run, example) and "resume" not in example:
+                    shutil.rmtree(folder, ignore_errors=True)
             if kind == "python":
                 exec(shortened(example), names)
             else:
