@@ -14,7 +14,7 @@ import netkiln
 from benchmarks import networks
 from benchmarks.workload import Workload
 from netkiln.compiler import Goal, make_plan
-from netkiln.compiler.emit import emit_library
+from netkiln.compiler.emit import emit_artifact
 from netkiln.compiler.targets import TARGETS, Target
 from netkiln.engines.emulated import EmulatedCode
 
@@ -55,7 +55,7 @@ def count(model: netkiln.Model, target: Target, goal: Goal) -> int:
         os.mkfifo(log := Path(folder, "log"))
         reader = threading.Thread(target=tally, args=(log,), daemon=True)
         reader.start()
-        code = EmulatedCode(emit_library(plan, "net"), "-d", "in_asm,exec,nochain", "-D", str(log))
+        code = EmulatedCode(emit_artifact(plan, "net"), "-d", "in_asm,exec,nochain", "-D", str(log))
         code.run_integer(*(np.full(port.tensor.shape, 100, np.uint8) for port in plan.integer_inputs))
         code.close()
         reader.join()

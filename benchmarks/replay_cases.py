@@ -12,12 +12,12 @@ import netkiln
 from benchmarks.replay import Folders
 from netkiln import zoo
 from netkiln.compiler import Goal, make_plan
-from netkiln.compiler.emit import emit_library
-from netkiln.compiler.emit.programs import emit_folder
+from netkiln.compiler.emit import emit_artifact
 from netkiln.compiler.pixels import pixel_entry
 from netkiln.compiler.targets import TARGETS
 from netkiln.model import Card, Preprocessing
 from netkiln.model.card import Decoding
+from netkiln.packaging.folder import emit_folder
 
 _CONVOLUTIONS = """
     a = Conv<strides=[2,2], pads=[1,1,1,1]>(x, w_32_3_3_3, b_32); r = Relu(a);
@@ -85,7 +85,7 @@ def folders() -> Folders:
     found = {}
     for name, model, targets, goal in cases():
         for target in targets:
-            library = emit_library(make_plan(model, TARGETS[target], goal), "net", pixels=pixel_entry(model, "net"))
+            library = emit_artifact(make_plan(model, TARGETS[target], goal), "net", pixels=pixel_entry(model, "net"))
             found[f"{name}/{target}"] = {
                 path: f"{hashlib.sha256(data).hexdigest()}\n" if path.endswith(".bin") else data.decode()
                 for path, data in emit_folder(library, [], 0).items()

@@ -12,8 +12,8 @@ import numpy as np
 
 from benchmarks import networks
 from benchmarks.accuracy import CASES
-from netkiln.api.quantize import Exam, quantize_and_judge
 from netkiln.data.images import find_images
+from netkiln.quantizing import AccuracyGoal, quantize_and_judge
 
 # The network, its weights' bits, and whether it is sound: on 500 photos they keep about 0.6, 0.93 and 0.98 of top-1.
 _SUBJECTS = (("mobilenet-0.25", 4, False), ("mobilenet-0.25", 8, True), ("resnet18", 8, True))
@@ -36,7 +36,9 @@ def main() -> int:
         verdicts, ratios = Counter[bool | None](), []
         for seed in range(options.draws):
             drawn = np.random.default_rng(seed).choice(len(photos), options.photos, replace=False)
-            report = quantize_and_judge(model, "int8", [photos[index] for index in drawn], Exam(), weight_bits=bits)
+            report = quantize_and_judge(
+                model, "int8", [photos[index] for index in drawn], AccuracyGoal(), weight_bits=bits
+            )
             verdicts[report.passed] += 1
             ratios.append(report.agreement.scores_db)
         counts = " | ".join(str(verdicts[verdict]) for verdict in (True, None, False))

@@ -121,7 +121,7 @@ def test_a_build_does_not_delete_another(cli, monkeypatch):
     assert cli("build", export("elsewhere/det.onnx", 1), "-o", "again").code == 0
     assert contents("fw") == contents("again") | {Path("notes.txt"): b"mine"}
 
-    monkeypatch.setattr("netkiln.api.build._within_flash", None)
+    monkeypatch.setattr("netkiln.api.build.compile_and_verify", None)
     assert "det.onnx" in assert_refused(cli, "build", export("cls.onnx"), "-o", "fw")
     edited = next(Path("fw").glob("det_*.c"))
     edited.write_text("/* mine */")

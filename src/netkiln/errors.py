@@ -4,7 +4,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from netkiln.api.quantize import QuantizeReport
+    from netkiln.quantizing.results import QuantizeReport
 
 
 class NetkilnError(Exception):

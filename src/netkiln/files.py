@@ -9,9 +9,12 @@ from pathlib import Path
 import platformdirs
 
 from netkiln.errors import NetkilnError, OutputError
+from netkiln.keywords import Keyword
 from netkiln.limits import WEIGHT_FILE, Limit
 
 StrPath = str | os.PathLike[str]
+# By path within the folder.
+Files = dict[str, bytes | bytearray]
 
 
 def cache_folder() -> Path:
@@ -61,7 +64,9 @@ def writing(
     if path.is_dir():
         raise OutputError(f"{path} is a folder", "Give the name of a file.")
     if path.exists() and not force and not (is_ours and is_ours(path)):
-        raise OutputError(f"{path} exists, and netkiln did not write it", "Choose another name, or add --force.")
+        raise OutputError(
+            f"{path} exists, and netkiln did not write it", f"Choose another name, or add {Keyword('force', True)}."
+        )
     # The suffix stays, because image and video writers choose their format by it.
     partial = path.with_name(f".partial-{secrets.token_hex(4)}{path.suffix}")
     try:
@@ -76,3 +81,9 @@ def writing(
             partial.unlink(missing_ok=True)
     except OSError as cause:
         raise OutputError(f"{path} cannot be written: {cause.strerror or cause}") from cause
+
+
+def write_files(folder: Path, files: Files) -> None:
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)

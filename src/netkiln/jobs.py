@@ -18,6 +18,7 @@ from pathlib import Path
 
 from netkiln.errors import OutputError
 from netkiln.files import cache_folder, read_bytes, require_creatable, writing
+from netkiln.keywords import Keyword
 
 _STAMP_START = "Written by netkiln. Checksums:"
 _STAMP = re.compile(re.escape(_STAMP_START).encode() + rb"((?: [0-9a-f]{8})+)")
@@ -117,7 +118,7 @@ def note(path: Path, job: Job) -> None:
 
 def _require_own(path: Path, job: Job, stamp_in: Path) -> None:
     if reason := objection(path, job, stamp_in):
-        raise OutputError(f"{path} {reason}", "Choose another name, or add --force.")
+        raise OutputError(f"{path} {reason}", f"Choose another name, or add {Keyword('force', True)}.")
 
 
 def _holds(path: Path, content: bytes) -> bool:

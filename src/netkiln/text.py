@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from netkiln.errors import NetkilnError
@@ -67,3 +68,7 @@ def storable(name: str) -> str:
 def whole_number(text: str) -> int | None:
     """The number, if the text is digits alone. `int` also takes signs and underscores, and raises on long text."""
     return int(text) if text.isdecimal() and len(text) <= _MOST_DIGITS else None
+
+
+def some(names: Sequence[str], count: int = 5) -> str:
+    return ", ".join(names[:count]) + (f" and {len(names) - count:,} more" if len(names) > count else "")

@@ -74,7 +74,7 @@ def test_a_build_survives_a_peer_that_cannot_be_timed(tmp_path, monkeypatch):
     def refuse(*arguments, **options):
         raise UnsupportedError("ONNX Runtime cannot run net")
 
-    monkeypatch.setattr("netkiln.api.build.open_session", refuse)
+    monkeypatch.setattr("netkiln.building.results.open_session", refuse)
     report = netkiln.build(network("y = Relu(x)"), tmp_path, target="portable")
     assert report.passed and report.time_ms and report.onnxruntime_ms is None
 

@@ -95,7 +95,7 @@ def test_overflow_is_named_with_its_worst_image_and_cure(engine):
     samples = arrays(3)
     report = check(chain(100, 200, 1e-3), [samples[0] / 8, samples[1], samples[2] / 8], precision="fp16", engine=engine)
     assert blamed(report) == ("second", "overflow")
-    assert report.first_failure.worst_image == "array 1" and "--precision fp16" in report.first_failure.command
+    assert report.first_failure.worst_image == "array 1" and 'quantize(model, "fp16"' in report.first_failure.command
     assert statuses(report) == {"first": "passed", "act": "passed", "second": "failed"} | dict.fromkeys(
         ("second/Relu", "pool", "last"), "inherited"
     )
@@ -209,7 +209,7 @@ def test_memory_does_not_grow_with_the_images():
     ("options", "message"),
     [
         ({"precision": "bf16"}, "not a precision"),
-        ({"accumulate": "fp16"}, "Add --precision fp16"),
+        ({"accumulate": "fp16"}, "Add `precision='fp16'`"),
         ({"accumulate": "fp16", "precision": "fp16", "engine": "native"}, "keeps its sums in FP32"),
         ({"repeat": 0}, "at least 1"),
         ({"reference": "other.onnx"}, "netkiln.load"),

@@ -51,7 +51,7 @@ def test_loss_is_explained_by_layer(quantized):
 
 def test_images_unlike_the_calibration_saturate(quantized):
     report = netkiln.check(quantized, [x * 4 for x in arrays(2, seed=1)], reference=chain(), engine="reference")
-    assert blamed(report)[1] == "saturation" and "--precision int8" in report.first_failure.command
+    assert blamed(report)[1] == "saturation" and 'quantize(model, "int8"' in report.first_failure.command
     assert report.layers[0].clipping.clipped == pytest.approx(0.75, abs=0.04)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.api.load import require_weights
+from netkiln.engines.choose import require_weights
 from netkiln.errors import ModelError, NetkilnError, UsageError
 from netkiln.model import Card, Decoding, Preprocessing
 from netkiln.ops.builder import GraphBuilder

@@ -10,7 +10,7 @@ import pytest
 
 import netkiln
 from netkiln.compiler import Goal, choose_kernels, lower_model, make_plan, place
-from netkiln.compiler.emit import emit_library
+from netkiln.compiler.emit import emit_artifact
 from netkiln.compiler.schedule import chains
 from netkiln.compiler.schedule.memory import lifetimes
 from netkiln.compiler.targets import find_target
@@ -53,7 +53,7 @@ def test_odd_chains_match_in_strips_of_any_height(seed):
     for chunk_bytes in (0, 1000):
         plan = place(context, target, [chains.join(steps[:-1], chunk_bytes, exact=True)[0], steps[-1]])
         for threads in (1, 3, 64):
-            engine = NativeEngine(model, threads, library=emit_library(plan, "net"))
+            engine = NativeEngine(model, threads, artifact=emit_artifact(plan, "net"))
             assert_close(engine(x)[0], run_onnx(proto, x)[0], 2e-5)
 
 
@@ -116,8 +116,8 @@ def test_winograd_runs_in_chains_on_whole_tiles(precision, pad, form):
     spans = (range(start, stop) for stop in range(len(steps) + 1) for start in range(stop))
     span = max((span for span in spans if chains.can_join(steps, span, lifetimes(steps))), key=len)
     steps[span.start : span.stop] = [chains.join(steps[span.start : span.stop], 32 * 1024, exact=True)[0]]
-    library = emit_library(place(context, HOST, steps), "net")
-    alone, shared = (NativeEngine(model, threads, library=library) for threads in (1, 5))
+    library = emit_artifact(place(context, HOST, steps), "net")
+    alone, shared = (NativeEngine(model, threads, artifact=library) for threads in (1, 5))
     chained = {call.kernel for step in alone.plan.steps if step.call.chain for call in step.call.parts()}
     assert any("winograd" in kernel for kernel in chained) or HOST.lanes == 1
     assert_close(alone(x)[0], netkiln.compile(model, "reference")(x)[0], 2e-5 * (precision == "fp32"))

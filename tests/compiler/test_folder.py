@@ -10,11 +10,11 @@ import pytest
 import netkiln
 from netkiln import zoo
 from netkiln.compiler import make_plan
-from netkiln.compiler.emit import emit_library
-from netkiln.compiler.emit.programs import emit_folder
+from netkiln.compiler.emit import emit_artifact
 from netkiln.compiler.targets import TARGETS
 from netkiln.errors import OutputError
 from netkiln.formats.options import ReadOptions
+from netkiln.packaging.folder import emit_folder
 
 from support import require, toys
 from support.compiling import fixed_addresses, make_test, run
@@ -101,7 +101,7 @@ def test_large_weights_become_strings_that_compile_quickly(tmp_path):
 def test_seeded_weights_are_owned_up_to_in_the_header_and_readme():
     models = {True: zoo.create("unet-1", ReadOptions(size=(16, 16)), pretrained=False), False: netkiln.load(tiny())}
     for is_seeded, model in models.items():
-        files = emit_folder(emit_library(make_plan(model, TARGETS["portable"]), "net"), [], 0)
+        files = emit_folder(emit_artifact(make_plan(model, TARGETS["portable"]), "net"), [], 0)
         assert [b"seeded, not trained" in files[name][:300] for name in ("net.h", "README.md")] == [is_seeded] * 2
 
 

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import netkiln
-from netkiln.compiler.folder import write_folder
 from netkiln.errors import OutputError
+from netkiln.folders import write_folder
 
 from support.small_networks import tiny
 

@@ -6,11 +6,11 @@ from importlib.resources import files
 import pytest
 
 from netkiln.compiler import make_plan
-from netkiln.compiler.emit import emit_library
-from netkiln.compiler.emit.programs import emit_folder
-from netkiln.compiler.folder import write_files
+from netkiln.compiler.emit import emit_artifact
 from netkiln.compiler.pixels import pixel_entry
 from netkiln.compiler.targets import TARGETS
+from netkiln.files import write_files
+from netkiln.packaging.folder import emit_folder
 
 from support import toys
 from support.compiling import run, side_by_side
@@ -28,8 +28,8 @@ from support.small_networks import mobile_model
 )
 def test_every_source_compiles_without_a_warning(triple, target, symbol, tmp_path):
     cpu, segmenter = TARGETS[target], toys.color_segmenter()
-    library = emit_library(make_plan(segmenter, cpu), "net", threads=2, pixels=pixel_entry(segmenter, "net"))
-    both = emit_library(make_plan(side_by_side([mobile_model(), mobile_model("int8")]), cpu), "both")
+    library = emit_artifact(make_plan(segmenter, cpu), "net", threads=2, pixels=pixel_entry(segmenter, "net"))
+    both = emit_artifact(make_plan(side_by_side([mobile_model(), mobile_model("int8")]), cpu), "both")
     stopwatch = files("netkiln.engines").joinpath("stopwatch.c").read_bytes()
     write_files(tmp_path, both.files | emit_folder(library, [], 0) | {"stopwatch.c": stopwatch})
 

@@ -4,9 +4,9 @@ import subprocess
 
 import netkiln
 from netkiln.compiler import make_plan
-from netkiln.compiler.emit import emit_library
-from netkiln.compiler.folder import write_files
+from netkiln.compiler.emit import emit_artifact
 from netkiln.compiler.targets import find_target
+from netkiln.files import write_files
 
 from support import require
 from support.compiling import fixed_addresses, run
@@ -43,7 +43,7 @@ int main(int argc, char **argv) {
 
 def test_every_share_runs_once_and_only_a_task_that_races_is_reported(tmp_path):
     require("clang")
-    write_files(tmp_path, emit_library(make_plan(netkiln.load(tiny()), find_target("portable")), "net").files)
+    write_files(tmp_path, emit_artifact(make_plan(netkiln.load(tiny()), find_target("portable")), "net").files)
     (tmp_path / "main.c").write_text(PROGRAM)
     run("clang", "-O1", "-fsanitize=thread", "-pthread", "main.c", "net_pool.c", "-o", "main", cwd=tmp_path)
     command = [*fixed_addresses(), tmp_path / "main"]

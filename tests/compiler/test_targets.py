@@ -14,11 +14,11 @@ from PIL import Image
 
 import netkiln
 from netkiln.compiler import Goal, make_plan
-from netkiln.compiler.emit import emit_library
-from netkiln.compiler.folder import write_files
+from netkiln.compiler.emit import emit_artifact
 from netkiln.compiler.targets import TARGETS, find_target
 from netkiln.engines.emulated import EmulatedCode
 from netkiln.engines.native import NativeEngine
+from netkiln.files import write_files
 from netkiln.tasks.samples import open_samples
 
 from support import assert_close, odd_layers, require, shared, toys
@@ -65,7 +65,7 @@ def test_odd_integer_layers_are_bit_exact_on_arm(target):
 def test_the_integer_entry_goes_from_pixels_to_the_same_answers(name):
     model, ((pixels,), (x,)) = mobile_model("int8"), photos(1)
     plan = make_plan(model, find_target(name if name == "host" else emulated(name)), Goal("size"))
-    code, (port,) = EmulatedCode(emit_library(plan, "net")), plan.integer_outputs
+    code, (port,) = EmulatedCode(emit_artifact(plan, "net")), plan.integer_outputs
     (integers,) = code.run_integer(pixels)
     shape = [-1 if axis == port.axis else 1 for axis in range(integers.ndim)]
     real = (integers - np.float32(port.zeros).reshape(shape)) * np.float32(port.scales).reshape(shape)
@@ -185,7 +185,7 @@ def test_the_inner_loops_of_neon_products_spill_no_register(target, compiler, tm
     constants = {name: weights(*shape) / 9 for name, shape in shapes.items()}
     model = netkiln.load(onnx_model((1, 64, 28, 28), body, **constants))
     for subject in (model, netkiln.quantize(model, "int8", [weights(1, 64, 28, 28)], verify=False)):
-        library = emit_library(make_plan(subject, TARGETS[target]), "net")
+        library = emit_artifact(make_plan(subject, TARGETS[target]), "net")
         write_files(tmp_path, library.files)
         run(
             *command,

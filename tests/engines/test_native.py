@@ -15,7 +15,7 @@ import pytest
 
 import netkiln
 from netkiln.compiler import cc, targets
-from netkiln.compiler.emit import emit_library
+from netkiln.compiler.emit import emit_artifact
 from netkiln.engines import loaded
 from netkiln.engines.emulated import EmulatedCode
 from netkiln.errors import NetkilnError, ToolchainError, UsageError
@@ -63,7 +63,7 @@ def test_processes_that_build_at_once_share_the_cache(compiled_sources, tmp_path
 
 def test_emulated_code_never_gives_the_answer_to_an_interrupted_call_or_to_another_process(monkeypatch):
     engine = netkiln.compile(netkiln.load(tiny()), target="portable")
-    engine.code = EmulatedCode(emit_library(engine.plan, "network"))
+    engine.code = EmulatedCode(emit_artifact(engine.plan, "network"))
     with monkeypatch.context() as patch, pytest.raises(NetkilnError, match="after the fork"):
         patch.setattr("os.getpid", lambda: 0)
         engine(X)

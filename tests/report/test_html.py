@@ -7,7 +7,7 @@ from PIL import Image
 
 import netkiln
 from netkiln.auditing.page import data_page
-from netkiln.building.page import build_page
+from netkiln.building.views import build_page
 from netkiln.checking.views.page import check_page
 from netkiln.evaluation.confusion import confusion_section
 from netkiln.evaluation.page import eval_page

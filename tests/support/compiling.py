@@ -12,12 +12,12 @@ import onnx
 import netkiln
 from netkiln.compiler import Goal, lower_model, make_plan
 from netkiln.compiler.convolution import Convolution
-from netkiln.compiler.emit import emit_library
-from netkiln.compiler.emit.programs import emit_folder
-from netkiln.compiler.folder import write_files
+from netkiln.compiler.emit import emit_artifact
 from netkiln.compiler.select import candidates
 from netkiln.compiler.targets import find_target
 from netkiln.engines.native import NativeEngine
+from netkiln.files import write_files
+from netkiln.packaging.folder import emit_folder
 
 from support import assert_close, odd_layers, qdq, require
 from support.onnx_text import onnx_model, run_onnx, weights
@@ -130,7 +130,7 @@ def assert_bit_exact(model, inputs, target="host", threads=1, prefer=None):
 
 
 def write_program(folder, model, vector, target="host", tolerance=1e-4, name="net", **options):
-    library = emit_library(make_plan(model, find_target(target)), name, **options)
+    library = emit_artifact(make_plan(model, find_target(target)), name, **options)
     write_files(folder, emit_folder(library, [vector], tolerance))
     return folder
 

@@ -15,7 +15,8 @@ from netkiln.progress import Progress, no_progress
 from netkiln.tasks.conventions import as_flags, preprocessing_of, task_of
 from netkiln.tasks.decode import limits_for
 from netkiln.tasks.layouts import layout_of, no_task
-from netkiln.tasks.scores.matching import match_classes, some
+from netkiln.tasks.scores.matching import match_classes
+from netkiln.text import some
 
 
 def evaluate(

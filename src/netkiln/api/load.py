@@ -1,33 +1,24 @@
 """`load`: from any source to a Model."""
 
-import operator
-import os
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import onnx
 
-from netkiln import formats, zoo
-from netkiln.errors import ModelError, UsageError
+from netkiln import zoo
 from netkiln.files import StrPath
-from netkiln.formats.onnx import from_proto
 from netkiln.formats.options import ReadOptions
 from netkiln.loading.describe import describe
-from netkiln.loading.sources import origin_of
+from netkiln.loading.sources import checked_size, origin_of, read_model
 from netkiln.model import Card, Model
 from netkiln.model.card import Task
-from netkiln.ops.shapes import ShapeError
 from netkiln.passes.cut import cut
-from netkiln.passes.size import Size, set_size
 from netkiln.progress import Progress, no_progress
 
 if TYPE_CHECKING:
     import torch
-
-_NAMES_SHOWN = 8
 
 
 def load(
@@ -68,7 +59,7 @@ def load(
         dialect=dialect,
     )
     try:
-        loaded = _read(model, options)
+        loaded = read_model(model, options)
     except zoo.OfflineError:
         if not random_weights:
             raise
@@ -89,82 +80,6 @@ def load(
 
         loaded = seed_missing(loaded, seed)
     return replace(loaded, origin=origin_of(model, weights, loaded))
-
-
-def require_weights(model: Model) -> None:
-    """Raises, naming the layers, if any holds placeholders."""
-    if not (missing := model.missing):
-        return
-    names = list(missing)
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    layers = f"{len(names)} layer(s): {', '.join(names[:_NAMES_SHOWN])}{more}"
-    if set(missing.values()) == {"statistics"}:
-        raise ModelError(
-            f"{model.name} has no batch-norm statistics for {layers}",
-            "Add --images with photos like those it was trained on, and they will be measured.",
-        )
-    raise ModelError(
-        f"{model.name} has no weights for {layers}",
-        "Give trained weights with --weights, or add --random-weights to try the network with seeded ones.",
-    )
-
-
-def _read(source: object, options: ReadOptions) -> Model:
-    if isinstance(source, str | os.PathLike):
-        return _read_named(source, options)
-    if options.weights is not None:
-        raise UsageError(f"a {type(source).__name__} has its own weights", "Leave out `weights`.")
-    if isinstance(source, Model):
-        return cut(set_size(source, options.size) if options.size else source, options.inputs, options.outputs)
-    if isinstance(source, onnx.ModelProto):
-        name = source.graph.name or "model"
-        return from_proto(source, options, name, name)
-    # Whoever has a module has imported torch; nobody else should pay for that.
-    if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
-        from netkiln.formats.pytorch import from_module
-
-        return from_module(source, options)
-    raise UsageError(
-        f"a {type(source).__name__} is not a model",
-        "Give a path, a zoo name, a Model, an onnx.ModelProto or a torch.nn.Module.",
-    )
-
-
-def _read_named(source: StrPath, options: ReadOptions) -> Model:
-    path, name = Path(source).expanduser(), os.fspath(source)
-    # A folder does not hide a zoo name: `build resnet18 -o resnet18` must work twice.
-    if isinstance(source, str) and not path.is_file() and zoo.is_known(name):
-        return _explained(name, options, lambda asked: cut(zoo.create(name, asked), asked.inputs, asked.outputs))
-    if not path.exists() and not path.suffix:
-        raise ModelError(f"{name} is neither a file nor a network of the zoo, such as resnet18")
-    return _explained(name, options, lambda asked: formats.read(path, asked))
-
-
-def _explained(origin: str, options: ReadOptions, read: Callable[[ReadOptions], Model]) -> Model:
-    """Reads a model. A layer that does not fit becomes an error that names the file and the sizes that would work."""
-    try:
-        return read(options)
-    except ShapeError as cause:
-        if options.size is not None:
-            try:
-                at_own_size = read(replace(options, size=None))
-            except ShapeError:
-                pass
-            else:
-                set_size(at_own_size, options.size, origin)
-        raise ModelError(f"{origin}: {cause}") from cause
-
-
-def checked_size(size: Sequence[int] | int | None) -> Size | None:
-    if size is None:
-        return None
-    try:
-        width, height = map(operator.index, (size, size) if isinstance(size, int) else size)
-    except (TypeError, ValueError):
-        width = height = 0
-    if min(width, height) < 1:
-        raise UsageError(f"size={size!r} is not a size", "Give (width, height) as two positive integers.")
-    return width, height
 
 
 def _names(names: Sequence[str] | None) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from netkiln.api.compile import require_model
+from netkiln.engines.choose import require_model
 from netkiln.engines.native import NativeEngine
 from netkiln.errors import UsageError
 from netkiln.model import Model

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from netkiln import formats, zoo
-from netkiln.api.load import checked_size, load
+from netkiln import formats
+from netkiln.api.load import load
 from netkiln.data.datasets import Dataset, open_dataset
 from netkiln.errors import DataError, NetkilnWarning, SeededWeightsWarning, UnsupportedError, UsageError, install_hint
 from netkiln.files import StrPath
 from netkiln.formats.options import ReadOptions
 from netkiln.formats.training import TrainingRequest, TrainingSetup
+from netkiln.loading.sources import checked_size, is_zoo_name
 from netkiln.model import Model
 from netkiln.model.recipe import LENGTHS, Recipe, is_recipe_file, read_changes
 from netkiln.passes.size import set_size
@@ -123,7 +124,7 @@ def train(
     if (task := task_of(subject)) not in (None, dataset.task):
         raise DataError(f"{dataset.path} is labelled to {dataset.task}, and the task of {subject.name} is to {task}")
     material = gather(dataset, split, val_split, skip_bad=skip_bad, progress=progress)
-    if _is_zoo_name(model) and options.get("size") is None:
+    if is_zoo_name(model) and options.get("size") is None:
         subject = set_size(subject, size_for(subject, material.photo_size))
     job = Job(
         model=subject,
@@ -147,10 +148,6 @@ def train(
         began=began,
     )
     return run_job(job, watch, progress)
-
-
-def _is_zoo_name(model: object) -> bool:
-    return isinstance(model, str) and not Path(model).is_file() and zoo.is_known(model)
 
 
 def _setup(

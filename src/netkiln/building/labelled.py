@@ -4,21 +4,35 @@ from collections.abc import Collection
 
 import numpy as np
 
-from netkiln.compiler.emit.programs import Labelled
+from netkiln.compiler.pixels import pixel_entry
 from netkiln.data.datasets import Dataset, Truth
 from netkiln.data.datasets.splits import held_out, select, spread
 from netkiln.data.masks import IGNORE
-from netkiln.errors import DataError, warn
+from netkiln.errors import DataError, UsageError, warn
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import Array
+from netkiln.packaging.folder import Labelled
 from netkiln.tasks.conventions import preprocessing_of, task_of
 from netkiln.tasks.layouts import layout_of
 from netkiln.tasks.levels import pixels_for
 from netkiln.tasks.scores.matching import match_classes
 
 
-def labelled_samples(model: Model, dataset: Dataset, split: str | None, count: int) -> Labelled:
+def labelled_samples(model: Model, dataset: Dataset | None, split: str | None, count: int) -> Labelled | None:
     """`count` samples, evenly spaced. As in `evaluate`, classes that the model lacks are not scored."""
+    vectors = Keyword("test_vectors")
+    if split and not count:
+        raise UsageError(f"{Keyword('split')} chooses the photos of {vectors}", "Calibration takes the training split.")
+    if not count:
+        return None
+    if count < 0 or dataset is None:
+        raise UsageError(f"{vectors} needs a count, and labelled photos to take them from", f"Give {Keyword('data')}.")
+    if not pixel_entry(model, "net"):
+        raise UsageError(
+            f"{vectors} needs the pixel entry, which {model.name} lacks",
+            f"Give its preprocessing, or {Keyword('card')}.",
+        )
     if task_of(model) != dataset.task:
         raise DataError(
             f"{dataset.path} is labelled to {dataset.task}, and the task of {model.name} is to {task_of(model)}"

@@ -7,19 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.checking.results import Cause
+from netkiln.checking.results import Cause, Cure
 from netkiln.checking.sides import Side
 from netkiln.checking.tally import LayerTally
 from netkiln.inspection.health import FP16_LARGEST, FP16_SMALLEST_NORMAL, findings
+from netkiln.keywords import Keyword
 from netkiln.model.graph import layer_names, name_of
 from netkiln.ops.weights import filters_of
 
-# In a command, these stand for the FP32 model with its options, and for a folder of real images.
-MODEL, PHOTOS = "MODEL", "PHOTOS"
-
-_REPAIR = "Fold powers of two into the weights, which needs no retraining:"
-_REPAIR_COMMAND = f"netkiln quantize {MODEL} --precision fp16 --images {PHOTOS} -o fp16.onnx"
-_INT8_COMMAND = f"netkiln quantize {MODEL} --precision int8 --images {PHOTOS} -o int8.onnx"
+_REPAIR = "Fold powers of two into the weights, which needs no retraining:", Cure("fp16")
 # A device that flushes subnormal values to zero loses 1% of a tensor whose typical value is this small.
 _FAINT = 16 * FP16_SMALLEST_NORMAL
 
@@ -30,7 +26,7 @@ class Diagnosis:
     detail: str
     # Empty where that depends on what is being compared.
     advice: str = ""
-    command: str | None = None
+    cure: Cure | None = None
 
 
 def diagnose(
@@ -48,9 +44,9 @@ def diagnose(
         limit, wanted = own.actual.peak, own.expected.peak
         detail = f"its values stop at {limit:,.6g}, and should reach {wanted:,.6g}"
         is_half = math.isclose(limit * stored.scale, FP16_LARGEST, rel_tol=1e-3)
-        return Diagnosis("saturation", detail, *((_REPAIR, _REPAIR_COMMAND) if is_half else ()))
+        return Diagnosis("saturation", detail, *(_REPAIR if is_half else ()))
     if precision == "fp16" and (faint := _faint_part(tally, sources)):
-        return Diagnosis("underflow", f"{faint}, and FP16 loses digits below 6.1e-05", _REPAIR, _REPAIR_COMMAND)
+        return Diagnosis("underflow", f"{faint}, and FP16 loses digits below 6.1e-05", *_REPAIR)
     error = own.relative_to(own.expected.peak)
     return Diagnosis("mismatch", f"its own error is {error:.2g} of its largest value, and the limit is {tolerance:g}")
 
@@ -83,8 +79,8 @@ def diagnose_loss(tally: LayerTally, precision: str) -> Diagnosis:
         ends = f"{grid.low:.4g} to {grid.high:.4g}"
         where = f"their channel's range (the widest is {ends})" if clipping.per_channel else f"its range of {ends}"
         detail = f"{noise}: {grid.clipped:.2%} of its values lie outside {where}"
-        return Diagnosis("saturation", detail, "Calibrate on images like these:", _INT8_COMMAND)
-    keep_float = "Keep the most sensitive layers in float:", f"{_INT8_COMMAND} --data LABELLED --max-drop 0.01"
+        return Diagnosis("saturation", detail, "Calibrate on images like these:", Cure("int8"))
+    keep_float = "Keep the most sensitive layers in float:", Cure("int8", max_drop=0.01)
     if clipping and clipping.rounded >= own.noise / 2:
         grid = clipping.result()
         detail = f"{noise}: values of about {own.rms:.2g} are rounded to steps that span {grid.high - grid.low:.4g}"
@@ -100,11 +96,11 @@ def _broken_weights(tally: LayerTally, subject: Side) -> Diagnosis | None:
     for finding in findings(subject.model):
         if finding.layer in names and finding.kind in ("non-finite", "negative-variance"):
             if subject.precision == "fp16" and not tally.own.expected.non_finite:
-                return Diagnosis("non-finite weights", f"{finding.message} as FP16", _REPAIR, _REPAIR_COMMAND)
+                return Diagnosis("non-finite weights", f"{finding.message} as FP16", *_REPAIR)
             advice = (
                 "The file is damaged, or training diverged. Use an earlier checkpoint. This lists every such layer:"
             )
-            return Diagnosis("non-finite weights", finding.message, advice, f"netkiln inspect {MODEL}")
+            return Diagnosis("non-finite weights", finding.message, advice, Cure())
     return None
 
 
@@ -112,18 +108,18 @@ def _not_finite(tally: LayerTally, precision: str) -> Diagnosis:
     own, scale = tally.own, tally.tap.stored.scale
     count = f"{own.actual.non_finite:,} of its values are NaN or infinite"
     if own.expected.non_finite:
-        advice = "Check the preprocessing (--mean, --std), and what this layer is given."
+        advice = f"Check the preprocessing ({Keyword('mean')}, {Keyword('std')}), and what this layer is given."
         return Diagnosis("overflow", f"{count}, in the FP32 reference too", advice)
     peak = own.expected.peak
     if peak * scale > FP16_LARGEST and precision != "fp32":
         limit = "FP16 holds at most 65,504" if scale == 1 else f"its scale allows for {FP16_LARGEST / scale:,.6g}"
-        return Diagnosis("overflow", f"its values reach {peak:,.6g}, and {limit}", _REPAIR, _REPAIR_COMMAND)
+        return Diagnosis("overflow", f"its values reach {peak:,.6g}, and {limit}", *_REPAIR)
     if precision == "fp16":
         detail = f"{count}: its results fit FP16, at up to {peak:,.6g}, but the values on the way to them do not"
-        return Diagnosis("overflow", detail, _REPAIR, _REPAIR_COMMAND)
+        return Diagnosis("overflow", detail, *_REPAIR)
     if peak > FP16_LARGEST:
         detail = f"{count} where they should reach {peak:,.6g}, as if they were stored in FP16"
-        return Diagnosis("overflow", detail, _REPAIR, _REPAIR_COMMAND)
+        return Diagnosis("overflow", detail, *_REPAIR)
     return Diagnosis("mismatch", f"{count}, and the reference's are not")
 
 

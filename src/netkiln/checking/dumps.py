@@ -9,12 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from netkiln.checking.sides import Side, Stored
-from netkiln.compiler.emit import Files
-from netkiln.compiler.folder import earlier_files, require_writable, write_folder
+from netkiln.checking.sides import Side, Stored, side_of
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, OutputError
+from netkiln.files import Files
+from netkiln.folders import earlier_files, require_writable, write_folder
 from netkiln.jobs import Job
+from netkiln.keywords import Keyword
+from netkiln.model import Model
 from netkiln.model.graph import Array, dtype_of, name_of, shape_of, unique_name
 from netkiln.tasks.samples import Sample
 
@@ -73,11 +75,11 @@ class DumpReader:
 
     def __init__(self, folder: Path, side: Side) -> None:
         if not folder.is_dir():
-            raise DataError(f"{folder} is not a folder", "--against-dump takes a folder of .npy files.")
+            raise DataError(f"{folder} is not a folder", f"{Keyword('against_dump')} takes a folder of .npy files.")
         self.folder, self._side, self._stems = folder, side, file_stems(side)
         self._folders = _sample_folders(folder)
         if not self._folders:
-            raise DataError(f"{folder} holds no .npy files", "`netkiln check --dump DIR` shows the layout.")
+            raise DataError(f"{folder} holds no .npy files", f"A check with {Keyword('dump', 'DIR')} shows the layout.")
         self._keys = {name: [_key(stem), f"{_key(stem)}_0"] for name, stem in self._stems.items()}
         tensor_keys = {keys[0] for keys in self._keys.values()}
         for stored in side.stored.values():
@@ -144,7 +146,7 @@ class DumpReader:
             if photo is None:
                 raise DataError(
                     f"{self._folders[index]} lacks the input, {self._stems[name_of(value)]}.npy",
-                    "Save the preprocessed input under that name, or give the photos with --images.",
+                    f"Save the preprocessed input under that name, or give the photos with {Keyword('samples')}.",
                 )
             return photo.inputs[place]
         layouts = [layout.astype(dtype_of(value)) for layout in _layouts(path, _load(path), shape_of(value))]
@@ -212,7 +214,7 @@ def _layouts(path: Path, array: Array, shape: tuple[int, ...]) -> list[Array]:
     if not layouts:
         raise DataError(
             f"{path} has shape {array.shape}, and the tensor has {shape}",
-            "The dump is of another network, or of another size (--size).",
+            f"The dump is of another network, or of another size ({Keyword('size')}).",
         )
     return layouts
 
@@ -229,3 +231,13 @@ def _nearest(readings: Sequence[Array], expected: Array) -> Array:
 def _roughness(image: Array) -> float:
     """Read in the wrong layout, a photo is no longer smooth."""
     return sum(float(np.abs(np.diff(image.astype(np.float32), axis=axis)).sum()) for axis in range(2, image.ndim))
+
+
+def dump_names(model: Model) -> dict[str, str]:
+    """As `file_stems`, by the names that engines yield."""
+    side = side_of(model)
+    stems = file_stems(side)
+    stored = {
+        name: stems[entry.tensor] for name, entry in side.stored.items() if entry.tensor not in model.input_shapes
+    }
+    return {name: stems[name] for name in model.input_shapes} | stored

@@ -4,20 +4,29 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from netkiln.checking.agreement import Precision
+from netkiln.checking.agreement import TOLERANCES, Precision
 from netkiln.checking.bits import BitTally
 from netkiln.checking.dumps import DumpReader
 from netkiln.checking.harm import harm_to_answers
+from netkiln.checking.pairing import find_taps
 from netkiln.checking.rounding import RoundingTally, relative_error
-from netkiln.checking.sides import Replacements, Side
+from netkiln.checking.sides import Replacements, Side, precision_of, side_of
 from netkiln.checking.tally import LayerTally
 from netkiln.checking.ties import choosers_of, trace_on_indices
+from netkiln.compress.fp16 import is_fp16, widen
 from netkiln.engines.base import Engine
+from netkiln.engines.integer import IntegerEngine
+from netkiln.engines.reference import ReferenceEngine
+from netkiln.model import Model
 from netkiln.model.graph import Array
+from netkiln.passes.integer import is_quantized
 from netkiln.tasks.samples import Sample
 
 # Outputs of the subject and of the reference, each on its own indices, by their own names.
 Outputs = tuple[Mapping[str, Array], Mapping[str, Array]]
+PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8")
+# NCSDK's limit for its FP16 device. Trained layers reach 0.007 with FP16 sums, and 0.003 with FP32 sums.
+_WITH_HALF_SUMS = 2e-2
 
 
 @dataclass(frozen=True)
@@ -168,3 +177,23 @@ class DumpObserver(Observer):
                 if name in device:
                     bits.add(sample, name, device[name], wanted)
         return {tally.tap.stored.tensor: actual for tally, actual in found.items() if tally.tap.is_output}, plain
+
+
+def comparison_of(
+    subject: Side, reference: Model, precision: Precision, threads: int, *, exact: bool, half_sums: bool
+) -> Comparison:
+    """`precision` is what the subject runs in, and `half_sums` says that it may keep FP16 sums in FP16.
+
+    With `exact`, an INT8 subject must equal the integer reference.
+    """
+    lowest = max(precision, precision_of(reference), key=PRECISIONS.index)
+    tolerance = _WITH_HALF_SUMS if half_sums and lowest == "fp16" else TOLERANCES.get(lowest)
+    engine: Engine
+    if is_quantized(reference):
+        engine = IntegerEngine(reference)
+    else:
+        engine = ReferenceEngine(widen(reference) if is_fp16(reference) else reference, threads)
+    theirs = side_of(engine.model)
+    tallies = {name: LayerTally(tap, tolerance) for name, tap in find_taps(subject, theirs).items()}
+    bits = BitTally(IntegerEngine(subject.model)) if exact and subject.precision == "int8" else None
+    return Comparison(subject, theirs, engine, tallies, lowest, tolerance, bits)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from netkiln.checking.sides import Side, Stored
 from netkiln.checking.ties import choosers_of
 from netkiln.errors import UsageError
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import Array, name_of, shape_of
 from netkiln.ops import ARITHMETIC, of_kind
@@ -45,7 +46,7 @@ def find_taps(subject: Side, reference: Side) -> dict[str, Tap]:
     ours, theirs = (list(side.model.input_shapes.values()) for side in (subject, reference))
     if ours != theirs:
         message = f"the input of {subject.model.name} is {ours}, and that of its reference is {theirs}"
-        raise UsageError(message, "Give both the same size, with --size.")
+        raise UsageError(message, f"Give both the same size, with {Keyword('size')}.")
     shapes = {stored.tensor: stored.shape for stored in reference.stored.values()} | reference.model.input_shapes
     pairs = {
         stored.tensor: stored.tensor for stored in subject.stored.values() if shapes.get(stored.tensor) == stored.shape
@@ -118,11 +119,11 @@ def _by_weights(subject: Model, reference: Model) -> dict[str, str]:
         if (filters := filters_of(node)) is not None:
             if free := candidates[filters.shape, shape_of(node.outputs[0])]:
                 signs = _signs(filters)
-                likeness = {value: np.count_nonzero(signs == other) for value, other in free.items()}
+                likeness = {value: np.count_nonzero(signs == theirs) for value, theirs in free.items()}
                 pairs[node.outputs[0]] = max(likeness, key=likeness.__getitem__)
                 del free[pairs[node.outputs[0]]]
-        elif twin := _twin(node, pairs):
-            pairs.update(zip(node.outputs, twin.outputs, strict=False))
+        elif other := _counterpart(node, pairs):
+            pairs.update(zip(node.outputs, other.outputs, strict=False))
     return {ours.name: theirs.name for ours, theirs in pairs.items() if ours.name and theirs.name}
 
 
@@ -131,7 +132,7 @@ def _signs(filters: Array) -> Array:
     return filters > 0
 
 
-def _twin(node: ir.Node, pairs: dict[ir.Value, ir.Value]) -> ir.Node | None:
+def _counterpart(node: ir.Node, pairs: dict[ir.Value, ir.Value]) -> ir.Node | None:
     """The reference's node that does the same to the same tensors."""
     operands = _computed_inputs(node)
     is_join = node.op_type in ARITHMETIC and len(operands) == 2

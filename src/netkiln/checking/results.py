@@ -1,6 +1,6 @@
 """What `check` finds. Every value is in its true scale, whatever the subject stores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -84,15 +84,33 @@ class LayerCheck:
 
 
 @dataclass(frozen=True)
+class Cure:
+    """What to run next on the FP32 model: `quantize` on real photos, or with no precision, `inspect`."""
+
+    precision: Precision | None = None
+    # With labelled data.
+    max_drop: float | None = None
+
+    def __str__(self) -> str:
+        limit = f", data=labelled, max_drop={self.max_drop}" * bool(self.max_drop)
+        return (
+            f'netkiln.quantize(model, "{self.precision}", photos{limit})'
+            if self.precision
+            else "netkiln.inspect(model)"
+        )
+
+
+@dataclass(frozen=True)
 class Failure:
     name: str
     cause: Cause
     detail: str
     worst_image: str
     worst_path: Path | None
-    # What to do, and the command that does it where there is one.
+    # What to do, and where there is a cure, that as a Python call or a command line.
     advice: str = ""
     command: str | None = None
+    cure: Cure | None = field(default=None, metadata={"json": False})
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,99 @@
-"""The pass over the samples, and the report that comes of it."""
+"""Checks an engine or a device's dump: the pass over the samples, and the report that comes of it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from netkiln.checking.agreement import TOLERANCES, Agreement, AgreementTally
+from netkiln.checking.agreement import TOLERANCES, Agreement, AgreementTally, Precision
+from netkiln.checking.bits import RepeatTally
 from netkiln.checking.causes import diagnose_inexact
-from netkiln.checking.observers import Comparison, Observer
+from netkiln.checking.dumps import DumpReader, DumpWriter
+from netkiln.checking.observers import Comparison, DumpObserver, EngineObserver, Observer, comparison_of
 from netkiln.checking.pairing import pair_outputs
 from netkiln.checking.results import CheckReport, Failure, LayerCheck
+from netkiln.checking.sides import side_of
 from netkiln.checking.verdict import Verdict
+from netkiln.engines.base import Engine
+from netkiln.engines.integer import IntegerEngine
+from netkiln.engines.native import NativeEngine
 from netkiln.errors import DataError
+from netkiln.model import Model
 from netkiln.model.graph import name_of
 from netkiln.progress import Progress
 from netkiln.tasks.samples import Sample
+from netkiln.text import some
 
 # Quantizing and converting leave up to this share of tensors that stand for nothing in the original.
 _FEW = 0.1
 
 
-def compare(observer: Observer, samples: Iterable[Sample], count: int, progress: Progress) -> CheckReport:
+def check_engine(
+    comparison: Comparison,
+    engine: Engine,
+    samples: Sequence[Sample],
+    repeat: int,
+    writer: DumpWriter | None,
+    progress: Progress,
+) -> CheckReport:
+    observer = EngineObserver(comparison, engine, _unfused(engine))
+    repeats = RepeatTally(engine, comparison.subject, repeat)
+
+    def stream() -> Iterator[Sample]:
+        for index, sample in enumerate(samples):
+            yield sample
+            if repeat > 1:
+                repeats.add(sample)
+            if writer:
+                writer.write(index, sample, observer.engines)
+
+    report = _compare(observer, stream(), len(samples), progress)
+    failure = report.first_failure or repeats.failure(report.layers[-1].name)
+    name = "reference" if isinstance(engine, IntegerEngine) else type(engine).__name__.removesuffix("Engine").lower()
+    repeatability = repeats.result() if repeat > 1 else None
+    report = replace(report, engine=name, repeatability=repeatability)
+    if failure:
+        report = replace(report, passed=False, first_failure=failure, images_needed=None)
+    if writer and (others := [folder.name for folder in writer.others()]):
+        return noted(report, [f"The dump's folder also holds samples of an earlier run: {some(others)}"])
+    return report
+
+
+def check_dump(
+    folder: Path,
+    model: Model,
+    reference: Model,
+    photos: Sequence[Sample] | None,
+    precision: Precision | None,
+    threads: int,
+    progress: Progress,
+) -> CheckReport:
+    side = side_of(model)
+    reader = DumpReader(folder, side)
+    precision = precision or ("fp16" if side.precision == "fp32" and reader.has_halves() else side.precision)
+    observer = DumpObserver(comparison_of(side, reference, precision, threads, exact=True, half_sums=True), reader)
+    report = _compare(observer, reader.samples(photos), len(reader), progress)
+    notes = []
+    if absent := len(observer.comparison.tallies) - len(report.layers):
+        notes.append(f"The dump lacks {absent} tensor(s), so a fault there shows in the next layer that it has.")
+    if unknown := reader.unknown_files():
+        notes.append(f"{len(unknown)} file(s) have the name of no tensor, and were passed over: {some(unknown)}")
+    if reader.other_inputs:
+        notes.append(
+            f"The dump's input is not what netkiln makes of {some(reader.other_inputs)}: check the preprocessing."
+        )
+    return noted(replace(report, subject=f"the dump in {folder}", engine="dump"), notes)
+
+
+def noted(report: CheckReport, notes: Sequence[str], advice: str = "") -> CheckReport:
+    """`advice` is for a failure that has no cure of its own."""
+    failure = report.first_failure and replace(report.first_failure, advice=report.first_failure.advice or advice)
+    return replace(report, notes=(*notes, *report.notes), first_failure=failure)
+
+
+def _compare(observer: Observer, samples: Iterable[Sample], count: int, progress: Progress) -> CheckReport:
     """The report on `count` samples. What ran the subject, and on which kind of input, is the caller's to fill in."""
     comparison = observer.comparison
     agreement, worst = _observe(observer, samples, count, progress)
@@ -96,7 +170,10 @@ def _judged(
         layer = tally.result(status, why.cause if why else None, inexact)
         if why and status == "failed":
             where = layer.worst_image, layer.worst_path
-            yield layer, Failure(layer.name, why.cause, why.detail, *where, why.advice, why.command)
+            yield (
+                layer,
+                Failure(layer.name, why.cause, why.detail, *where, why.advice, why.cure and str(why.cure), why.cure),
+            )
         else:
             yield layer, None
 
@@ -116,3 +193,9 @@ def _notes(observer: Observer, agreement: Agreement | None) -> Iterator[str]:
 def _is_its_own_reference(comparison: Comparison) -> bool:
     """An INT8 Model without its FP32 original has only its bits to be checked."""
     return comparison.precision == "int8" and comparison.reference.model is comparison.subject.model
+
+
+def _unfused(engine: Engine) -> Callable[[], Engine] | None:
+    if not isinstance(engine, NativeEngine):
+        return None
+    return partial(NativeEngine, engine.model, engine.threads, target=engine.plan.target.name, fuse=False)

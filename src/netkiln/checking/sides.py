@@ -1,6 +1,6 @@
 """One side of a comparison: a Model, and what each tensor that its engines store stands for."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.checking.agreement import Precision
+from netkiln.compress.fp16 import is_fp16, scales_of
+from netkiln.compress.fp16.record import read_record
 from netkiln.model import Model
 from netkiln.model.graph import Array, dtype_of, name_of, shape_of
 from netkiln.passes.editor import is_used
+from netkiln.passes.integer import is_quantized, to_integer
 from netkiln.passes.integer.grids import Grid
+from netkiln.passes.integer.true_units import true_grids
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,20 +94,23 @@ class Replacements(Mapping[str, Array]):
         return len(self._entries)
 
 
-def float_side(model: Model, precision: Precision, scales: Mapping[str, float], copies: Collection[str]) -> Side:
-    """`copies` names the tensors, and the nodes, that only change another tensor's type or scale."""
-    stored = {}
+def side_of(model: Model) -> Side:
+    if is_quantized(model):
+        return _integer_side(model)
+    # The tensors, and the nodes, that only change another tensor's type or scale.
+    copies = read_record(model.graph).copies
+    scales, stored = scales_of(model), {}
     for value in _computed(model.graph):
         name, layer = name_of(value), value.producer()
         while layer is not None and layer.name in copies and layer.inputs[0] is not None:
             layer = layer.inputs[0].producer()
         if name not in copies:
             stored[name] = Stored(value, name, layer, scales.get(name, 1.0))
-    return Side(model, precision, stored)
+    return Side(model, precision_of(model), stored)
 
 
-def integer_side(model: Model, integer: Model, grids: Mapping[str, tuple[str, Grid]]) -> Side:
-    """`grids` gives, for tensors of the `integer` form, the FP32 tensor's name and the grid in true units."""
+def _integer_side(model: Model) -> Side:
+    integer, grids = to_integer(model), true_grids(model)
     stored: dict[str, Stored] = {}
     for value in _computed(integer.graph):
         name, layer = name_of(value), value.producer()
@@ -132,3 +139,7 @@ def _computed(graph: ir.Graph) -> Iterator[ir.Value]:
         if not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
             yield from (value for value in node.outputs if value in needed and is_used(value) and all(shape_of(value)))
+
+
+def precision_of(model: Model) -> Precision:
+    return "int8" if is_quantized(model) else "fp16" if is_fp16(model) else "fp32"

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from netkiln.checking.clipping import ClippingTally
-from netkiln.checking.figures import ErrorTally, Extent
+from netkiln.checking.figures import ClippingTally, ErrorTally, Extent
 from netkiln.checking.pairing import Tap
 from netkiln.checking.results import Cause, LayerCheck, Status
 from netkiln.checking.ties import near_ties

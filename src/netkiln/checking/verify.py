@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from netkiln.checking.agreement import TOLERANCES, Precision
+from netkiln.checking.bits import is_tipped
 from netkiln.checking.rounding import RoundingTally, relative_error
 from netkiln.checking.ties import near_ties, outputs_on_same_indices
 from netkiln.engines.base import Engine
@@ -139,16 +140,14 @@ def _at_outputs(
 
 
 def _outputs_on_same_roundings(engine: Engine, reference: IntegerEngine, inputs: list[Array]) -> list[Array]:
-    """A float layer's last bit can tip a value into the next integer. There, the reference follows suit."""
+    """Where the engine's integers are tipped, the reference follows suit."""
     rounded = {name_of(node.outputs[0]) for node in reference.integer.graph if node.op_type == "QuantizeLinear"}
     settled = {name: array for name, array in engine.trace(*inputs) if name in rounded}
     found = {}
     # An engine reads a replacement only after it has yielded its own tensor, so these can be settled in between.
     for name, array in reference.trace(*inputs, replace=settled):
-        if name in settled:
-            gaps = np.abs(settled[name].astype(np.int16) - array)
-            is_rare = np.count_nonzero(gaps) <= 1 + array.size // 100
-            settled[name] = settled[name] if gaps.max(initial=0) <= 1 and is_rare else array
+        if name in settled and not is_tipped(settled[name], array):
+            settled[name] = array
         if name in reference.model.output_shapes:
             found[name] = array
     return [found[name] for name in reference.model.output_shapes]

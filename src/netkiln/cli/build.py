@@ -72,8 +72,7 @@ def build(
     Example: netkiln build model.onnx -o firmware/model --precision int8 --images photos/
     """
     from netkiln.api.build import build as build_folder
-    from netkiln.building.page import build_page
-    from netkiln.building.views import print_build
+    from netkiln.building.views import build_page, print_build
     from netkiln.report.terminal import print_json, progress_bar
 
     keywords = code.keywords

@@ -44,7 +44,7 @@ def check(
     Example: netkiln check model.onnx --precision fp16 --images photos/
     """
     from netkiln.api.check import check as check_model
-    from netkiln.api.quantize import precision_of
+    from netkiln.checking.sides import precision_of
     from netkiln.checking.views.terminal import print_check
     from netkiln.report.terminal import print_json, progress_bar
 
@@ -89,13 +89,15 @@ def _load_reference(options: ModelOptions, subject: "Model", images: Path | None
 
 def _with_real_command(report: "CheckReport", original: ModelOptions, images: Path | None) -> "CheckReport":
     """Puts the user's own files and options into the cure, so that it can be run as it is printed."""
-    from netkiln.checking.causes import MODEL, PHOTOS
-
-    if not (failure := report.first_failure) or not failure.command:
+    if not (failure := report.first_failure) or not (cure := failure.cure):
         return report
-    words = {MODEL: _arguments(original), PHOTOS: [str(images or PHOTOS)]}
-    words |= {name: [f"{Path(original.model).stem}-{name}"] for name in ("fp16.onnx", "int8.onnx")}
-    command = shell_line(*(part for word in failure.command.split() for part in words.get(word, [word])))
+    words = ["netkiln", "quantize" if cure.precision else "inspect", *_arguments(original)]
+    if cure.precision:
+        output = f"{Path(original.model).stem}-{cure.precision}.onnx"
+        words += ["--precision", cure.precision, "--images", str(images or "PHOTOS"), "-o", output]
+    if cure.max_drop:
+        words += ["--data", "LABELLED", "--max-drop", str(cure.max_drop)]
+    command = shell_line(*words)
     return dataclasses.replace(report, first_failure=dataclasses.replace(failure, command=command))
 
 

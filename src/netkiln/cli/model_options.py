@@ -46,7 +46,8 @@ class ModelOptions:
 
     def load(self, *, need_weights: bool = True, images: Path | None = None) -> "Model":
         """Missing batch-norm statistics are measured on `images`, where the verb has them."""
-        from netkiln.api.load import load, require_weights
+        from netkiln.api.load import load
+        from netkiln.engines.choose import require_weights
         from netkiln.report.terminal import progress_bar
 
         with progress_bar() as progress:

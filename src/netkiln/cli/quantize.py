@@ -34,17 +34,17 @@ def quantize(
 
     Example: netkiln quantize model.onnx -o small.onnx --images photos/
     """
-    from netkiln.api.quantize import Exam, quantize_and_judge
     from netkiln.loading.sources import named_origin
     from netkiln.model.model import require_savable
+    from netkiln.quantizing import AccuracyGoal, quantize_and_judge
     from netkiln.quantizing.views import print_quantized, quantized_as_json
     from netkiln.report.terminal import print_json, progress_bar
 
     require_savable(output, named_origin(source.model, source.weights), force=force)
-    exam = Exam(data, split, max_drop, engine, threads)
+    goal = AccuracyGoal(data, split, max_drop, engine, threads)
     model = source.load(images=images)
     with progress_bar() as progress:
-        report = quantize_and_judge(model, precision, images, exam, progress=progress, **how.keywords)
+        report = quantize_and_judge(model, precision, images, goal, progress=progress, **how.keywords)
     report.model.save(output, force=force)
     print_json(quantized_as_json(report, output)) if as_json else print_quantized(report, output)
     raise Exit(1 if report.passed is False else 0)

@@ -1,4 +1,4 @@
-"""Finds a C compiler for a target, and builds a Library with it."""
+"""Finds a C compiler for a target, and builds an Artifact with it."""
 
 import hashlib
 import importlib.util
@@ -18,10 +18,10 @@ from elftools.elf.elffile import ELFFile
 
 from netkiln.cache import read_entry, write_entry
 from netkiln.compiler import cc
-from netkiln.compiler.emit import Files, Library
-from netkiln.compiler.folder import write_files
+from netkiln.compiler.emit import Artifact
 from netkiln.compiler.targets import Target, find_target
 from netkiln.errors import OutputError, ToolchainError
+from netkiln.files import Files, write_files
 
 _TMPDIR = "Set TMPDIR to a disk with room."
 
@@ -63,15 +63,15 @@ def temporary_folder() -> "tempfile.TemporaryDirectory[str]":
         raise OutputError(f"no folder to compile in can be made: {cause.strerror}", _TMPDIR) from cause
 
 
-def compile_library(library: Library, folder: Path, more: Files | None = None) -> dict[str, Path]:
+def compile_library(artifact: Artifact, folder: Path, more: Files | None = None) -> dict[str, Path]:
     """Writes the library and `more` files into an empty folder, and compiles each source there to an object."""
-    compiler, files = compiler_for(library.plan.target), library.files | (more or {})
+    compiler, files = compiler_for(artifact.plan.target), artifact.files | (more or {})
 
     def compile_one(source: str) -> Path:
-        command = (*compiler, *_flags(compiler, library, source))
+        command = (*compiler, *_flags(compiler, artifact, source))
         output = folder / f"{Path(source).stem}.o"
         # A binary file of weights takes no compiling, and would only fill the cache.
-        key = None if f"{Path(source).stem}.bin" in files else _key(compiler, command, files, source, library.name)
+        key = None if f"{Path(source).stem}.bin" in files else _key(compiler, command, files, source, artifact.name)
         if key and (code := read_entry("objects", key)):
             output.write_bytes(code)
         else:
@@ -89,30 +89,30 @@ def compile_library(library: Library, folder: Path, more: Files | None = None) -
         raise OutputError(f"{folder} cannot be written: {cause.strerror}", _TMPDIR) from cause
 
 
-def link(library: Library, objects: Sequence[Path], output: Path, *options: str) -> Path:
-    compiler = compiler_for(library.plan.target)
+def link(artifact: Artifact, objects: Sequence[Path], output: Path, *options: str) -> Path:
+    compiler = compiler_for(artifact.plan.target)
     names = (path.name for path in objects)
-    cc.run((*compiler, *_flags(compiler, library, ""), *names, *options, "-o", output.name), output.parent)
+    cc.run((*compiler, *_flags(compiler, artifact, ""), *names, *options, "-o", output.name), output.parent)
     return output
 
 
-def measure_code(library: Library) -> int | None:
+def measure_code(artifact: Artifact) -> int | None:
     """`code_bytes`, for a library that is not built otherwise. None where no compiler can."""
     without_weights = replace(
-        library, files={k: v for k, v in library.files.items() if f"{library.name}_weights" not in k}
+        artifact, files={k: v for k, v in artifact.files.items() if f"{artifact.name}_weights" not in k}
     )
     try:
         with temporary_folder() as folder:
-            return code_bytes(library, compile_library(without_weights, Path(folder)))
+            return code_bytes(artifact, compile_library(without_weights, Path(folder)))
     except ToolchainError:
         return None
 
 
-def code_bytes(library: Library, objects: dict[str, Path]) -> int | None:
+def code_bytes(artifact: Artifact, objects: dict[str, Path]) -> int | None:
     """The library's code and tables, without weights, class names and threads. None where objects are not ELF."""
     total = 0
     for source in (
-        name for name in library.sources if name not in (f"{library.name}_weights.c", f"{library.name}_labels.c")
+        name for name in artifact.sources if name not in (f"{artifact.name}_weights.c", f"{artifact.name}_labels.c")
     ):
         with objects[source].open("rb") as file:
             try:
@@ -123,17 +123,17 @@ def code_bytes(library: Library, objects: dict[str, Path]) -> int | None:
     return total
 
 
-def _flags(compiler: tuple[str, ...], library: Library, source: str) -> tuple[str, ...]:
-    target = library.plan.target
+def _flags(compiler: tuple[str, ...], artifact: Artifact, source: str) -> tuple[str, ...]:
+    target = artifact.plan.target
     # Zig names CPUs in its own words, and without one builds for this machine's.
     cpu = (f"-mcpu={target.foreign.cpu}",) if "-target" in compiler and target.foreign else target.flags
     cpu = () if compiler == cc.ZIG and target.vectors == "neon" else cpu
     # $CC may ask for link-time optimisation, whose objects hold neither the weights' symbol nor code to measure.
-    flags = ("-O2", "-fno-lto", *library.flags)
+    flags = ("-O2", "-fno-lto", *artifact.flags)
     if target.is_bare_metal:
         return *flags, *cpu
     # Only the kernels take the CPU's flags, as in the Makefile.
-    return *flags, "-fPIC", *(cpu if source == f"{library.name}.c" else ())
+    return *flags, "-fPIC", *(cpu if source == f"{artifact.name}.c" else ())
 
 
 def _key(compiler: tuple[str, ...], command: tuple[str, ...], files: Files, source: str, prefix: str) -> str:

@@ -1,9 +1,48 @@
-"""Lets a public function take either a Model or an Engine."""
+"""Which engine runs a Model, and what a Model needs before one can."""
 
-from netkiln.api.compile import compile, require_model
 from netkiln.engines.base import Engine
-from netkiln.errors import warn
+from netkiln.errors import ModelError, UsageError, warn
+from netkiln.keywords import Keyword
 from netkiln.model import Model
+from netkiln.text import some
+
+
+def create_engine(
+    model: Model,
+    engine: str,
+    *,
+    threads: int = 1,
+    target: str = "host",
+    fuse: bool = True,
+    cuda_graph: bool | None = None,
+    gpu: int | None = None,
+) -> Engine:
+    if engine != "native" and target != "host":
+        raise UsageError(
+            f"{Keyword('target', target)} is for the native engine, and the {engine} engine runs no compiled C"
+        )
+    if engine != "cuda" and (cuda_graph is not None or gpu is not None):
+        raise UsageError(f"{Keyword('cuda_graph')} and the choice of a GPU are for {Keyword('engine', 'cuda')}")
+    require_weights(model)
+    if engine == "native":
+        from netkiln.engines.native import NativeEngine
+
+        return NativeEngine(model, threads, target=target, fuse=fuse)
+    if engine == "reference":
+        from netkiln.engines.integer import IntegerEngine
+        from netkiln.engines.reference import ReferenceEngine
+        from netkiln.passes.integer import is_quantized
+
+        return IntegerEngine(model) if is_quantized(model) else ReferenceEngine(model, threads)
+    if engine == "torch":
+        from netkiln.engines.torch import TorchEngine
+
+        return TorchEngine(model, threads)
+    if engine == "cuda":
+        from netkiln.engines.cuda import CudaEngine, Gpu
+
+        return CudaEngine(model, Gpu(gpu), cuda_graph=cuda_graph)
+    raise UsageError(f"{engine} is not an engine", "The engines are native, reference, torch and cuda.")
 
 
 def model_of(model: Model | Engine, function: str) -> Model:
@@ -19,4 +58,32 @@ def engine_for(model: Model | Engine, engine: str, threads: int, cuda_graph: boo
     if engine == "native" and model.card.decoding and model.card.decoding.layout == "decoded":
         warn(f"{model.name} has NMS inside its graph, which is not compiled to C; running it with ONNX Runtime")
         engine = "reference"
-    return compile(model, engine, threads=threads, cuda_graph=cuda_graph)
+    return create_engine(model, engine, threads=threads, cuda_graph=cuda_graph)
+
+
+def require_compilable(model: Model) -> None:
+    """Raises the compiler's own error, which names every layer that it cannot take. No C is made."""
+    from netkiln.compiler import lower_model
+
+    lower_model(model)
+
+
+def require_model(model: object, function: str) -> None:
+    if not isinstance(model, Model):
+        raise UsageError(f"`{function}` takes a Model, not a {type(model).__name__}", "Call `netkiln.load` first.")
+
+
+def require_weights(model: Model) -> None:
+    """Raises, naming the layers, if any holds placeholders."""
+    if not (missing := model.missing):
+        return
+    layers = f"{len(missing)} layer(s): {some(list(missing), 8)}"
+    if set(missing.values()) == {"statistics"}:
+        raise ModelError(
+            f"{model.name} has no batch-norm statistics for {layers}",
+            f"Add {Keyword('images')} with photos like those it was trained on, and they will be measured.",
+        )
+    seeded = f"add {Keyword('random_weights', True)} to try the network with seeded ones"
+    raise ModelError(
+        f"{model.name} has no weights for {layers}", f"Give trained weights with {Keyword('weights')}, or {seeded}."
+    )

@@ -13,8 +13,7 @@ from typing import IO
 
 import numpy as np
 
-from netkiln.compiler.emit import Library
-from netkiln.compiler.emit.programs import remote_files
+from netkiln.compiler.emit import Artifact, remote_files
 from netkiln.compiler.targets import Target
 from netkiln.compiler.toolchain import code_bytes, compile_library, compiler_for, link, temporary_folder
 from netkiln.errors import NetkilnError, NotRunError, ToolchainError
@@ -39,30 +38,30 @@ def why_not_run(target: Target) -> str | None:
     return None
 
 
-def build_remote(library: Library, folder: Path) -> tuple[Path, int | None]:
+def build_remote(artifact: Artifact, folder: Path) -> tuple[Path, int | None]:
     """The program, and the bytes of the library's code in it."""
-    plan = library.plan
+    plan = artifact.plan
     tensors = sum(port.tensor.buffer.nbytes for port in (*plan.inputs, *plan.outputs))
     if plan.target.is_bare_metal and (plan.weight_bytes > _BOARD_WEIGHTS or plan.arena_bytes() + tensors > _BOARD_RAM):
         raise NotRunError(f"the network does not fit the emulated {plan.target.name} board: 4 MiB of flash, 16 of RAM")
-    objects = compile_library(library, folder, remote_files(library))
-    size, options = code_bytes(library, objects), ["-static", "-lm", "-pthread"]
+    objects = compile_library(artifact, folder, remote_files(artifact))
+    size, options = code_bytes(artifact, objects), ["-static", "-lm", "-pthread"]
     if plan.target.is_bare_metal:
         has_libc = "-target" not in compiler_for(plan.target)
         options = ["-T", "board.ld", "-Wl,--gc-sections", *(["-nostartfiles", "-lm"] if has_libc else [])]
-    return link(library, list(objects.values()), folder / "remote", *options), size
+    return link(artifact, list(objects.values()), folder / "remote", *options), size
 
 
 class EmulatedCode:
     """One thread runs everything. `stack_bytes` is the most that any call has used."""
 
-    def __init__(self, library: Library, *emulator_options: str) -> None:
-        target = library.plan.target
+    def __init__(self, artifact: Artifact, *emulator_options: str) -> None:
+        target = artifact.plan.target
         if reason := why_not_run(target):
             raise NotRunError(reason, "Build the folder and run `make test` there, on the device.")
-        self._plan, self.stack_bytes, self._awaits_reply = library.plan, 0, False
+        self._plan, self.stack_bytes, self._awaits_reply = artifact.plan, 0, False
         folder = temporary_folder()
-        program, self.code_bytes = build_remote(library, Path(folder.name))
+        program, self.code_bytes = build_remote(artifact, Path(folder.name))
         command = () if target.runs_here or not target.foreign else target.foreign.command
         self._errors = Path(folder.name, "errors")
         with self._errors.open("wb") as errors:

@@ -9,7 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from netkiln.compiler.cc import IS_WINDOWS
-from netkiln.compiler.emit import POOL_WORDS, Library
+from netkiln.compiler.emit import POOL_WORDS, Artifact
 from netkiln.compiler.toolchain import code_bytes, compile_library, link, temporary_folder
 from netkiln.errors import NetkilnError, ToolchainError
 from netkiln.model.graph import Array
@@ -29,23 +29,23 @@ class _Pool(ctypes.Structure):
 class LoadedCode:
     """Calls release the GIL."""
 
-    def __init__(self, library: Library, threads: int) -> None:
+    def __init__(self, artifact: Artifact, threads: int) -> None:
         stopwatch = files("netkiln.engines").joinpath("stopwatch.c").read_bytes()
         suffix, libraries = (".dll", ()) if IS_WINDOWS else (".so", ("-lm", "-pthread"))
         with temporary_folder() as folder:
-            objects = compile_library(library, Path(folder), {"nk_stopwatch.c": stopwatch})
-            self.code_bytes = code_bytes(library, objects)
-            shared = Path(folder, library.name + suffix)
-            code = _load(link(library, list(objects.values()), shared, "-shared", *libraries))
-        self._run_steps = code[f"{library.name}_run_steps"]
+            objects = compile_library(artifact, Path(folder), {"nk_stopwatch.c": stopwatch})
+            self.code_bytes = code_bytes(artifact, objects)
+            shared = Path(folder, artifact.name + suffix)
+            code = _load(link(artifact, list(objects.values()), shared, "-shared", *libraries))
+        self._run_steps = code[f"{artifact.name}_run_steps"]
         self._run_steps.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int] * 2
         self._time_steps = code.nk_time_steps
         self._time_steps.argtypes = [*[ctypes.c_void_p] * 5, ctypes.c_int, ctypes.c_int, ctypes.c_void_p]
         self._pool, self._process = _Pool(), os.getpid()
-        if code[f"{library.name}_pool_start"](ctypes.byref(self._pool), threads):
+        if code[f"{artifact.name}_pool_start"](ctypes.byref(self._pool), threads):
             raise NetkilnError(f"the system refused to start {threads} threads")
         # At exit another thread may still be inside the library, and the system frees everything anyway.
-        weakref.finalize(self, _unload, code, library.name, self._pool, self._process).atexit = False
+        weakref.finalize(self, _unload, code, artifact.name, self._pool, self._process).atexit = False
 
     def run(self, arena: Array, inputs: Sequence[Array], outputs: Sequence[Array], steps: range) -> int:
         return int(self._run_steps(*self._arguments(arena, inputs, outputs), steps.start, steps.stop))

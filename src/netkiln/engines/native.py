@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from netkiln.compiler import Goal, make_plan
-from netkiln.compiler.emit import MAX_THREADS, Library, emit_library
+from netkiln.compiler.emit import MAX_THREADS, Artifact, emit_artifact
 from netkiln.compiler.targets import find_target
 from netkiln.compiler.tensor import ALIGNMENT, Tensor
 from netkiln.engines.base import Engine
@@ -29,17 +29,19 @@ class NativeEngine(Engine):
         target: str = "host",
         fuse: bool = True,
         goal: Goal | None = None,
-        library: Library | None = None,
+        artifact: Artifact | None = None,
     ) -> None:
-        """`library` is the model's C, for a caller who has already emitted it."""
+        """`artifact` is the model's C, for a caller who has already emitted it."""
         super().__init__(model)
         if not 1 <= threads <= MAX_THREADS:
             raise UsageError(f"{threads} threads cannot be used", f"Give a count from 1 to {MAX_THREADS}.")
-        library = library or emit_library(make_plan(model, find_target(target), goal or Goal(), fuse=fuse), "network")
-        self.plan, self.threads = library.plan, threads
+        artifact = artifact or emit_artifact(
+            make_plan(model, find_target(target), goal or Goal(), fuse=fuse), "network"
+        )
+        self.plan, self.threads = artifact.plan, threads
         self._arena = self._new_arena()
         self._locks: dict[int, threading.Lock] = {}
-        self.code = LoadedCode(library, threads) if self.plan.target.runs_here else EmulatedCode(library)
+        self.code = LoadedCode(artifact, threads) if self.plan.target.runs_here else EmulatedCode(artifact)
 
     def time_run(self, *inputs: Array) -> float:
         """Runs the network once, and returns the seconds spent in the C."""

@@ -14,7 +14,7 @@ from netkiln.tasks.draw import palette, short_label
 from netkiln.tasks.scores import HEADLINE
 from netkiln.tasks.scores.base import ClassResult
 from netkiln.tasks.scores.boxes import CONFIDENT
-from netkiln.tasks.scores.matching import some
+from netkiln.text import some
 
 _IMAGE_SCORES = {
     "classify": "the probability of the true class",

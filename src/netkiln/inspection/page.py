@@ -2,8 +2,8 @@
 
 from rich.filesize import decimal
 
-from netkiln.api.inspect import Inspection
 from netkiln.inspection.health import FP16_LARGEST, grouped, summary
+from netkiln.inspection.results import Inspection
 from netkiln.inspection.views import HEADINGS, HEALTHY, layer_cells, spell_shape
 from netkiln.report.html.blocks import Facts, Notes, Page, Section, Table, Tone
 from netkiln.report.html.charts import Columns, bar_chart, log_scale, spell_bytes

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rich.filesize import decimal
 
-from netkiln.api.inspect import Inspection
 from netkiln.inspection.health import grouped, summary
+from netkiln.inspection.results import Inspection
 from netkiln.report.terminal import print_table, say
 
 HEADINGS = (">#", "Layer", "Operator", "Output", ">Parameters", ">MFLOPs", ">Output size")

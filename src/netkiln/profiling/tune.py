@@ -7,7 +7,7 @@ import numpy as np
 
 from netkiln.compiler import Goal, choose_kernels, lower_model, place
 from netkiln.compiler.convolution import Convolution
-from netkiln.compiler.emit import emit_library
+from netkiln.compiler.emit import emit_artifact
 from netkiln.compiler.select import candidates as candidates_of
 from netkiln.compiler.select import within_budget
 from netkiln.compiler.targets import Target
@@ -45,7 +45,7 @@ def tune(
         progress("Tuning", turn, rounds)
         choices = {signature: found[turn % len(found)].name for signature, found in tried.items()}
         plan = place(context, target, choose_kernels(context, target, Goal(choices=choices, weight_growth=np.inf)))
-        engine = NativeEngine(model, threads, library=emit_library(plan, "network"))
+        engine = NativeEngine(model, threads, artifact=emit_artifact(plan, "network"))
         times = np.quantile([engine.time_steps(*inputs) for _ in range(_RUNS)], 0.25, axis=0)
         for step, taken in zip(plan.steps, times, strict=True):
             # The step that finishes a piece of work carries its taps.

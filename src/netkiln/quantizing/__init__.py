@@ -1,1 +1,186 @@
 """Makes a Model FP16 or INT8, and judges whether its answers hold."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from netkiln.api.evaluate import evaluate
+from netkiln.checking.agreement import FEWEST_ASKED, Precision, measure_agreement
+from netkiln.checking.agreement.confidence import all_hold
+from netkiln.checking.sides import precision_of
+from netkiln.compress.fp16 import is_fp16, plain_fp16, repair_fp16, widen
+from netkiln.compress.int8 import Quantizer, meet_score, summarise
+from netkiln.data.datasets import Dataset
+from netkiln.engines.choose import create_engine, require_compilable, require_model
+from netkiln.errors import NetkilnWarning, UsageError
+from netkiln.files import StrPath
+from netkiln.inspection.health import require_healthy
+from netkiln.keywords import Keyword
+from netkiln.model import Model
+from netkiln.model.card import Quantization, validation_problems
+from netkiln.passes.integer import is_quantized
+from netkiln.progress import Progress, no_progress
+from netkiln.quantizing.calibration import HELD_OUT_EVERY, calibration_samples, dataset_for, hold_out, warn_if_few
+from netkiln.quantizing.results import SLACK, Accuracy, QuantizeReport
+from netkiln.tasks.samples import Sample, SampleSource
+from netkiln.tasks.scores import HEADLINE
+
+
+@dataclass(frozen=True)
+class AccuracyGoal:
+    """Labelled data to score on, and by how much the score may fall."""
+
+    data: StrPath | Dataset | None = None
+    split: str | None = None
+    max_drop: float | None = None
+    engine: str = "native"
+    threads: int = 1
+    # Whether to score where no `max_drop` depends on it.
+    is_reported: bool = True
+
+
+def quantize_and_judge(
+    model: Model,
+    precision: str,
+    samples: SampleSource | None,
+    goal: AccuracyGoal,
+    *,
+    verify: bool = True,
+    progress: Progress = no_progress,
+    keep_float: Sequence[str] = (),
+    **options: Any,
+) -> QuantizeReport:
+    """`quantize` with its `options`, which reports a failure instead of raising it."""
+    try:
+        settings = Quantization(
+            kept_float=(keep_float,) if isinstance(keep_float, str) else tuple(keep_float), **options
+        )
+    except ValidationError as cause:
+        raise UsageError("the settings for quantizing are not valid", *validation_problems(cause)) from cause
+    _require_quantizable(model, precision, settings, goal)
+    if verify:
+        require_compilable(model)
+    dataset = dataset_for(model, goal.data)
+    opened = calibration_samples(model, samples, dataset)
+    if precision == "int8":
+        warn_if_few(opened)
+    goal = replace(goal, data=dataset if goal.is_reported or goal.max_drop is not None else None)
+    calibration, held_out = hold_out(opened) if verify else (opened, ())
+    report = _make(model, precision, calibration, settings, goal, progress)
+    if not verify:
+        return report
+    ours, theirs = (create_engine(side, "reference", threads=goal.threads) for side in (report.model, _in_fp32(model)))
+    agreement = measure_agreement(ours, theirs, held_out or calibration, precision, progress=progress)
+    passed = all_hold(agreement.passed, True if held_out else None, not report.misses_max_drop)
+    needed = (agreement.samples_needed if held_out else None) or FEWEST_ASKED
+    return replace(
+        report,
+        passed=passed,
+        images_needed=needed * HELD_OUT_EVERY if passed is None else None,
+        held_out=bool(held_out),
+        agreement=agreement,
+        int8=summarise(report.model) if is_quantized(report.model) else None,
+    )
+
+
+def at_precision(model: Model, precision: Precision, calibration: Sequence[Sample], progress: Progress) -> Model:
+    """FP16 is what a plain device makes of the model: `check` never repairs its subject."""
+    own = precision_of(model)
+    if own == precision:
+        return model
+    if own == "int8":
+        raise UsageError(f"{model.name} is INT8, and cannot become {precision.upper()}", "Give its FP32 original.")
+    if precision == "int8":
+        return quantize_and_judge(model, "int8", calibration, AccuracyGoal(), verify=False, progress=progress).model
+    return plain_fp16(model) if precision == "fp16" else widen(model)
+
+
+def _in_fp32(model: Model) -> Model:
+    return widen(model) if is_fp16(model) else model
+
+
+def _require_quantizable(model: Model, precision: str, settings: Quantization, goal: AccuracyGoal) -> None:
+    """Finds every fault that can be found before the work starts."""
+    require_model(model, "quantize")
+    max_drop, give_data = Keyword("max_drop"), f"Give {Keyword('data')}"
+    if precision not in ("int8", "fp16"):
+        raise UsageError(f"{precision} is not a precision to quantize to", "Choose int8 or fp16.")
+    if precision == "fp16" and settings != Quantization():
+        *some, last = (
+            str(Keyword(name)) for name in ("calibration", "rescale", "weight_bits", "keep_float", "integer_only")
+        )
+        raise UsageError(f"{', '.join(some)} and {last} apply only to {Keyword('precision', 'int8')}")
+    if goal.max_drop is not None and not 0 <= goal.max_drop < 1:
+        raise UsageError(
+            f"{Keyword('max_drop', goal.max_drop)} is not a fraction below 1", "One point of accuracy is 0.01."
+        )
+    if goal.data is None and (goal.max_drop is not None or goal.split):
+        raise UsageError(f"{max_drop} and {Keyword('split')} need labelled images to score on", f"{give_data}.")
+    if goal.data is None and goal.engine != "native":
+        raise UsageError(
+            f"{Keyword('engine', goal.engine)} only scores labelled images", f"{give_data}, or leave it out."
+        )
+    if settings.integer_only and (settings.kept_float or goal.max_drop is not None):
+        raise UsageError(
+            f"{Keyword('keep_float')} and {max_drop} leave layers in float, which {Keyword('integer_only')} forbids"
+        )
+    if is_quantized(model):
+        raise UsageError(f"{model.name} is INT8 already", "Quantize the float model that it was made from.")
+    require_healthy(model)
+
+
+def _make(
+    model: Model,
+    precision: str,
+    samples: Sequence[Sample],
+    settings: Quantization,
+    goal: AccuracyGoal,
+    progress: Progress,
+) -> QuantizeReport:
+    quantizer = Quantizer(_in_fp32(model), samples, settings, progress) if precision == "int8" else None
+    accuracy = None if goal.data is None else _accuracy(_in_fp32(model), goal, progress)
+
+    def score(candidate: Model) -> float:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", NetkilnWarning)  # Scoring the float model has given them once.
+            return _accuracy(candidate, goal, progress).quantized
+
+    if quantizer and accuracy and goal.max_drop is not None:
+        best = meet_score(quantizer, score, accuracy.fp32 - goal.max_drop - SLACK)
+        return QuantizeReport(best.model, precision, len(samples), accuracy=replace(accuracy, quantized=best.score))
+    if quantizer:
+        made, repair = quantizer.quantize().model, None
+    else:
+        repair = repair_fp16(model, samples, progress=progress)
+        made = repair.model
+    accuracy = accuracy and replace(accuracy, quantized=score(made))
+    return QuantizeReport(made, precision, len(samples), accuracy=accuracy, fp16=repair)
+
+
+def _accuracy(model: Model, goal: AccuracyGoal, progress: Progress) -> Accuracy:
+    assert goal.data is not None
+    # Only the reference engine rounds to FP16 as a device does.
+    engine = "reference" if is_fp16(model) else goal.engine
+    found = evaluate(model, goal.data, split=goal.split, engine=engine, threads=goal.threads, progress=progress)
+    metric = HEADLINE[found.task]
+    return Accuracy(metric, found.metrics[metric], found.metrics[metric], goal.max_drop, found.samples)
+
+
+def quantize_if_asked(
+    model: Model, precision: str | None, samples: SampleSource | None, options: Mapping[str, Any], progress: Progress
+) -> QuantizeReport | None:
+    own = precision_of(model)
+    if precision == "fp32" != own:
+        raise UsageError(f"{model.name} is {own.upper()}, and cannot be made FP32 again", "Build its FP32 original.")
+    if precision not in (None, own):
+        return quantize_and_judge(model, str(precision), samples, AccuracyGoal(), progress=progress, **options)
+    if options:
+        raise UsageError(
+            f"{Keyword('calibration')}, {Keyword('weight_bits')} and other INT8 options apply only while quantizing",
+            f"Give a float model, and {Keyword('precision', 'int8')}.",
+        )
+    require_healthy(model)
+    return None

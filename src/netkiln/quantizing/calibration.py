@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from netkiln.checking.agreement import fingerprint
 from netkiln.checking.agreement.confidence import ENOUGH, FEWEST
-from netkiln.data.datasets import Dataset
+from netkiln.data.datasets import Dataset, open_dataset
 from netkiln.data.datasets.splits import select, spread
 from netkiln.errors import DataError, warn
+from netkiln.files import StrPath
+from netkiln.keywords import Keyword
 from netkiln.model import Model
-from netkiln.tasks.conventions import preprocessing_of
+from netkiln.tasks.conventions import preprocessing_of, task_of
 from netkiln.tasks.samples import Sample, SampleSource, open_samples, picked, prepare_image
 
 _MOST_FROM_DATA = 500
@@ -23,7 +25,7 @@ def calibration_samples(model: Model, samples: SampleSource | None, dataset: Dat
     if dataset is None:
         raise DataError(
             f"quantizing {model.name} needs calibration images: ranges measured on noise would not fit real ones",
-            "Give --images with 20 to 1,000 photos like those that it will see.",
+            f"Give {Keyword('samples')} with 20 to 1,000 photos like those that it will see.",
         )
     preprocessing = preprocessing_of(model)
     chosen = spread(select(dataset, "train" if "train" in dataset.splits else "all").samples, _MOST_FROM_DATA)
@@ -64,3 +66,7 @@ def warn_if_few(samples: Sequence[Sample]) -> None:
     else:
         fault = f"the {len(samples)} calibration images are identical copies of only {len(different)}"
     warn(f"{fault}, so other images may fall outside the ranges\n  Give 20 or more that differ.")
+
+
+def dataset_for(model: Model, data: StrPath | Dataset | None) -> Dataset | None:
+    return data if data is None or isinstance(data, Dataset) else open_dataset(data, task=task_of(model))

@@ -4,9 +4,10 @@ import math
 from pathlib import Path
 from typing import Any
 
-from netkiln.api.quantize import Accuracy, QuantizeReport
 from netkiln.compress.fp16 import Repair
 from netkiln.compress.int8 import Summary
+from netkiln.keywords import Keyword
+from netkiln.quantizing.results import Accuracy, QuantizeReport
 from netkiln.report.terminal import VERDICT_STYLES, plain, print_table, say
 from netkiln.report.text import shell_line
 
@@ -23,9 +24,10 @@ def verdict(report: QuantizeReport) -> str:
 def print_quantized(report: QuantizeReport, output: Path) -> None:
     say(verdict(report), VERDICT_STYLES[report.passed])
     if report.passed is False:
-        say(f"  `netkiln check {shell_line(output)} --against MODEL --images ...` shows the loss by layer.")
+        say(f"  A check of {shell_line(output)}, with {Keyword('reference', 'MODEL')}, shows the loss by layer.")
         if report.int8:
-            say("  --max-drop with --data, or --keep-float, leaves the most sensitive layers in float.")
+            ways = f"{Keyword('max_drop')} with {Keyword('data')}, or {Keyword('keep_float')}"
+            say(f"  {ways}, leaves the most sensitive layers in float.")
     say()
     say(f"  model     {report.model.name}, calibrated on {report.calibration_samples:,} image(s)")
     if report.accuracy:

@@ -22,7 +22,7 @@ from netkiln.ops.channels import couple
 from netkiln.ops.shapes import ShapeError
 from netkiln.passes.dead import remove_dead
 from netkiln.passes.editor import values_of
-from netkiln.tasks.scores.matching import some
+from netkiln.text import some
 from netkiln.training.logits import Logits, find_logits
 
 

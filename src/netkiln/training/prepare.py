@@ -22,7 +22,7 @@ from netkiln.passes.size import set_size
 from netkiln.tasks.conventions import PRESETS, image_size_of, preprocessing_of
 from netkiln.tasks.results import Prediction
 from netkiln.tasks.scores import HEADLINE, scorer_for
-from netkiln.tasks.scores.matching import some
+from netkiln.text import some
 from netkiln.training import defaults, memory
 from netkiln.training.hardware import choose_precision, on_gpu
 from netkiln.training.material import Material

@@ -8,7 +8,7 @@ from typing import Any
 from netkiln.engines.torch import TorchNetwork
 from netkiln.errors import UsageError
 from netkiln.model.recipe import LENGTHS, Recipe, merged
-from netkiln.tasks.scores.matching import some
+from netkiln.text import some
 from netkiln.training.checkpoint import Checkpoint, Inputs
 from netkiln.training.material import Material
 from netkiln.training.schedule import stretched

@@ -11,7 +11,7 @@ from netkiln.model.graph import MISSING, Array, constant_of, dtype_of, input_of,
 from netkiln.ops import PRODUCTS
 from netkiln.ops.weights import parameters_of, real_values
 from netkiln.passes.seed import SEEDED, seed_missing
-from netkiln.tasks.scores.matching import some
+from netkiln.text import some
 
 # A new head starts quiet, so that its first errors do not tear at the trained layers before it.
 _HEAD_GAIN = 0.1

@@ -97,7 +97,7 @@ class _Job:
 
     def lack_of_weights(self, weights: Path | None) -> list[str] | None:
         from netkiln.formats.n2d2.reader import loads_nothing
-        from netkiln.tasks.scores.matching import some
+        from netkiln.text import some
 
         with _quietly():
             missing = self.command("inspect", weights).model_options().load(need_weights=False).missing

@@ -6,19 +6,20 @@ import numpy as np
 from typer import Exit
 
 from netkiln.api.check import check as check_model
-from netkiln.api.check_subjects import at_precision
 from netkiln.api.compile import compile
 from netkiln.api.profile import profile as profile_model
-from netkiln.api.quantize import precision_of, quantize
+from netkiln.api.quantize import quantize
 from netkiln.checking.agreement import Precision
 from netkiln.checking.figures import ErrorTally
 from netkiln.checking.results import NCSDK_LIMITS, Errors
+from netkiln.checking.sides import precision_of
 from netkiln.checking.views.terminal import verdict
 from netkiln.cli.legacy.flags import note
 from netkiln.cli.page_options import PageOptions
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import Array
 from netkiln.profiling.views import profile_page
+from netkiln.quantizing import at_precision
 from netkiln.report.terminal import progress_bar, say
 from netkiln.report.text import printable
 from netkiln.tasks.samples import Sample, open_samples, seeded_samples

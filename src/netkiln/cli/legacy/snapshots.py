@@ -8,7 +8,7 @@ from pathlib import Path
 
 from netkiln.cli.legacy.flags import note
 from netkiln.errors import OutputError
-from netkiln.tasks.scores.matching import some
+from netkiln.text import some
 
 
 def require_writable(folder: Path) -> None:

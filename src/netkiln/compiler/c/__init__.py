@@ -35,14 +35,15 @@ def source_text(folder: str, name: str) -> str:
     return files(__name__).joinpath(folder, name).read_text(encoding="utf-8")
 
 
-def render(template: str, fields: Mapping[str, Any]) -> str:
-    return _environment().get_template(f"{template}.jinja").render(fields)
+def render(template: str, fields: Mapping[str, Any], package: str = __name__) -> str:
+    """Fills in a template of the package's templates/."""
+    return _environment(package).get_template(f"{template}.jinja").render(fields)
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def _environment(package: str) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__name__),
+        loader=jinja2.PackageLoader(package),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,

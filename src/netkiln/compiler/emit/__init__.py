@@ -1,4 +1,4 @@
-"""From a Plan to the files of the generated folder."""
+"""From a Plan to an Artifact, which packaging/ makes into what users ship."""
 
 import posixpath
 import re
@@ -16,18 +16,16 @@ from netkiln.compiler.emit.steps import StepTables
 from netkiln.compiler.pixels import PixelEntry
 from netkiln.compiler.plan import Plan, Port
 from netkiln.compiler.tensor import ALIGNMENT
+from netkiln.files import Files
 
 MAX_THREADS = 64
 POOL_WORDS = 600
 _MOST_NUMBERS, _ROW = 2**20, 32
 _C_TYPES = {"float32": "float", "float16": "uint16_t", "bool": "uint8_t"}
 
-# By path within the folder.
-Files = dict[str, bytes | bytearray]
-
 
 @dataclass(frozen=True)
-class Library:
+class Artifact:
     """A model's C: everything that a program links, and nothing that has a `main`."""
 
     name: str
@@ -41,7 +39,7 @@ class Library:
     demo_files: dict[str, str]
 
 
-def emit_library(
+def emit_artifact(
     plan: Plan,
     name: str,
     *,
@@ -49,7 +47,7 @@ def emit_library(
     pixels: PixelEntry | None = None,
     c_arrays: bool = False,
     section: str | None = None,
-) -> Library:
+) -> Artifact:
     """`threads` sizes the header's default arena. With `c_arrays` the weights are C text, not a binary file.
 
     `section` is the linker section for the weights.
@@ -97,7 +95,7 @@ def emit_library(
     result |= {path: text.encode() for path, text in extra.items()}
     if not c_arrays:
         result[f"{name}_weights.bin"] = weights
-    return Library(name, plan, result, sources, flags, fields, pixels.demo_files if pixels else {})
+    return Artifact(name, plan, result, sources, flags, fields, pixels.demo_files if pixels else {})
 
 
 def _describe_entry(
@@ -160,3 +158,15 @@ def _headers(names: Iterable[str]) -> Files:
             found[path] = (text := source_text(folder, name)).encode()
             pending += [posixpath.normpath(f"{folder}/{h}") for h in re.findall(r'^#include "(.+)"', text, re.M)]
     return found
+
+
+def remote_files(artifact: Artifact) -> Files:
+    """A program through which another process runs the library."""
+    return {"nk_remote.c": render("remote.c", artifact.fields).encode(), **board_files(artifact)}
+
+
+def board_files(artifact: Artifact) -> Files:
+    if not artifact.plan.target.is_bare_metal:
+        return {}
+    startup = source_text("runtime", "startup.c").encode()
+    return {"startup.c": startup, "board.ld": render("board.ld", artifact.fields).encode()}

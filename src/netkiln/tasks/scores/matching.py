@@ -11,6 +11,7 @@ import numpy as np
 from netkiln.data.datasets import Dataset
 from netkiln.errors import DataError
 from netkiln.model.graph import Array
+from netkiln.text import some
 
 _SYNONYMS = {
     # Pascal VOC and COCO
@@ -64,10 +65,6 @@ def match_classes(model: str, labels: Sequence[str], dataset: Dataset, *, named:
                 _ADVICE,
             )
     return _by_id(model, labels, dataset)
-
-
-def some(names: Sequence[str], count: int = 5) -> str:
-    return ", ".join(names[:count]) + (f" and {len(names) - count:,} more" if len(names) > count else "")
 
 
 def _by_name(labels: Sequence[str], names: Sequence[str]) -> Array:

@@ -12,7 +12,7 @@ from netkiln.model import Head, Model
 from netkiln.model.graph import MISSING, Array, attribute, constant_of, input_of, name_of, shape_of
 from netkiln.ops import infer_shapes
 from netkiln.tasks.decode_boxes import logit
-from netkiln.tasks.scores.matching import some
+from netkiln.text import some
 
 # An untrained head starts this sure of an object. At Darknet's 0.5, the first steps only learn that most cells are
 # empty, and without burn-in they wreck the layers before.

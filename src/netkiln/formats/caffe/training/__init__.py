@@ -19,7 +19,7 @@ from netkiln.formats.caffe.writer import write, write_snapshot
 from netkiln.formats.training import Snapshot, TrainingRequest, TrainingSetup
 from netkiln.keywords import Keyword
 from netkiln.model import Model
-from netkiln.tasks.scores.matching import some
+from netkiln.text import some
 
 
 def read_training(request: TrainingRequest) -> TrainingSetup:

@@ -9,7 +9,7 @@ from netkiln.formats.caffe.inputs import LISTS, crop_of, list_settings, stored_s
 from netkiln.formats.caffe.network import Spec, is_active
 from netkiln.formats.caffe.reader import NetworkFile
 from netkiln.formats.caffe.schema import Message, new
-from netkiln.tasks.scores.matching import some
+from netkiln.text import some
 
 _NOT_COMPUTING = ("Loss", "Accuracy", "Silence", "Split")
 

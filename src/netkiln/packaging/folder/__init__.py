@@ -1,4 +1,4 @@
-"""What stands beside the library in the generated folder: programs, build files and test vectors."""
+"""The plain folder: the library with its programs, build files and test vectors."""
 
 import struct
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from netkiln.compiler.c import render, source_text
-from netkiln.compiler.emit import Files, Library
+from netkiln.compiler.emit import Artifact, board_files
 from netkiln.compiler.plan import Plan
+from netkiln.files import Files
 from netkiln.model.card import Task
 from netkiln.model.graph import Array
 
@@ -30,7 +31,7 @@ class Labelled:
 
 
 def emit_folder(
-    library: Library,
+    artifact: Artifact,
     vectors: Sequence[Sequence[Array]],
     tolerance: float,
     *,
@@ -38,21 +39,18 @@ def emit_folder(
     dump_names: Mapping[str, str] | None = None,
 ) -> Files:
     """Each test vector is the inputs and then the expected outputs. `dump_names` maps tensors to their files."""
-    plan = library.plan
+    plan = artifact.plan
     # A vendor's IDE compiles every file in a folder, so there the library has one of its own.
     home = "library/" if plan.target.is_bare_metal else ""
-    fields = {**library.fields, "samples": len(vectors), "tolerance": tolerance, "home": home}
+    fields = {**artifact.fields, "samples": len(vectors), "tolerance": tolerance, "home": home}
     fields |= {"labelled": labelled and _describe(labelled), "taps": _taps(plan, dump_names or {})}
-    result = {home + path: data for path, data in library.files.items()}
-    result |= {path: render(path, fields).encode() for path in ("Makefile", "CMakeLists.txt", "README.md")}
-    programs = {name: name for name in ("selftest.c", "layers.c", "harness.h", *["accuracy.h"] * bool(labelled))}
-    result |= {
-        f"programs/{path}": render(name, fields).encode()
-        for path, name in {**programs, "demo.c": "tensor_demo.c"}.items()
-    }
+    result = {home + path: data for path, data in artifact.files.items()}
+    result |= {path: render(path, fields, __name__).encode() for path in ("Makefile", "CMakeLists.txt", "README.md")}
+    programs = "selftest.c", "layers.c", "harness.h", *["accuracy.h"] * bool(labelled), "demo.c"
+    result |= {f"programs/{name}": render(name, fields, __name__).encode() for name in programs}
     result["programs/nk_print.h"] = source_text("runtime", "nk_print.h").encode()
-    result |= {f"programs/{path}": text.encode() for path, text in library.demo_files.items()}
-    result |= {f"programs/{path}": data for path, data in _board_files(library).items()}
+    result |= {f"programs/{path}": text.encode() for path, text in artifact.demo_files.items()}
+    result |= {f"programs/{path}": data for path, data in board_files(artifact).items()}
 
     pairs = (pair for vector in vectors for pair in zip(vector, (*plan.inputs, *plan.outputs), strict=True))
     blocks = [np.asarray(array, port.tensor.dtype).tobytes() for array, port in pairs]
@@ -60,18 +58,6 @@ def emit_folder(
         blocks += [struct.pack("<3I", image.shape[1], image.shape[0], truth.nbytes), image.tobytes(), truth.tobytes()]
     result["test_vectors.bin"] = b"".join(blocks)
     return result
-
-
-def remote_files(library: Library) -> Files:
-    """A program through which another process runs the library."""
-    return {"nk_remote.c": render("remote.c", library.fields).encode(), **_board_files(library)}
-
-
-def _board_files(library: Library) -> Files:
-    if not library.plan.target.is_bare_metal:
-        return {}
-    startup = source_text("runtime", "startup.c").encode()
-    return {"startup.c": startup, "board.ld": render("board.ld", library.fields).encode()}
 
 
 def _describe(labelled: Labelled) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Writes the generated folder. A manifest tells one job's files from the user's, which are never touched."""
+"""Writes a folder whole or not at all. A manifest tells one job's files from the user's, which are never touched."""
 
 import hashlib
 import json
@@ -11,20 +11,15 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from netkiln.compiler.emit import Files
 from netkiln.errors import OutputError
-from netkiln.files import read_bytes
+from netkiln.files import Files, read_bytes, write_files
 from netkiln.jobs import Job, blank_stamp, note, objection, stamped
+from netkiln.keywords import Keyword
+from netkiln.text import some
 
 _MANIFEST, _LOCK, _STAGING = ".netkiln.json", ".netkiln.lock", ".partial-netkiln-"
 _NAMES_SHOWN = 8
 _UNNAMED = Job.of("this program")
-
-
-def write_files(folder: Path, files: Files) -> None:
-    for name, data in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data)
 
 
 def require_writable(folder: Path, names: Iterable[str], job: Job = _UNNAMED, *, force: bool) -> None:
@@ -33,12 +28,13 @@ def require_writable(folder: Path, names: Iterable[str], job: Job = _UNNAMED, *,
         raise OutputError(f"{folder} is a file", "Give the name of a folder.")
     if force:
         return
-    own, advice = _own_files(folder), "Choose another folder, or add --force."
+    own, advice = _own_files(folder), f"Choose another folder, or add {Keyword('force', True)}."
     if own and (reason := objection(folder / _MANIFEST, job)):
-        raise OutputError(f"{folder} {reason}", f"Its files would be lost: {_some(own)}.", advice)
+        raise OutputError(f"{folder} {reason}", f"Its files would be lost: {some(sorted(own), _NAMES_SHOWN)}.", advice)
     if foreign := {name for name in names if (folder / name).exists()} - own:
+        listed = some(sorted(foreign), _NAMES_SHOWN)
         raise OutputError(
-            f"{folder} has files that netkiln did not write, or that were changed since: {_some(foreign)}", advice
+            f"{folder} has files that netkiln did not write, or that were changed since: {listed}", advice
         )
 
 
@@ -101,12 +97,6 @@ def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
             if not os.path.lexists(source):
                 target.replace(source)
         raise
-
-
-def _some(names: set[str]) -> str:
-    return ", ".join(sorted(names)[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN} more" * (
-        len(names) > _NAMES_SHOWN
-    )
 
 
 def _digests(folder: Path) -> dict[str, str]:

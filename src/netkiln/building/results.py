@@ -1,0 +1,113 @@
+"""What `build` made, and how it fared."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from netkiln.building.code import Compiled
+from netkiln.checking.agreement import Agreement, Precision
+from netkiln.checking.agreement.confidence import all_hold
+from netkiln.checking.sides import precision_of
+from netkiln.checking.verify import Verification
+from netkiln.compiler.plan import Plan
+from netkiln.engines.native import NativeEngine
+from netkiln.model import Model
+from netkiln.ops.evaluate import open_session
+from netkiln.profiling.timing import median_ms
+from netkiln.quantizing.results import QuantizeReport
+from netkiln.tasks.samples import Sample
+
+
+@dataclass(frozen=True)
+class BuildReport:
+    # None where this machine cannot run the target's code; `not_run` then says why. Also None where this build
+    # quantized the model, and it takes `images_needed` images to tell whether the answers hold.
+    passed: bool | None
+    not_run: str | None
+    images_needed: int | None
+    emulated: bool
+    model: str
+    name: str
+    folder: Path
+    target: str
+    precision: Precision
+    threads: int
+    steps: int
+    arena_bytes: int
+    weight_bytes: int
+    # The library's code and tables; None where they could not be measured.
+    code_bytes: int | None
+    label_bytes: int
+    # Of the tensor entry. The stack's is a bound.
+    input_bytes: int
+    output_bytes: int
+    stack_bytes: int
+    # "tensors"; "integers" for INT8; and "pixels" if the Card says how to prepare an image and read the outputs.
+    entries: tuple[str, ...]
+    seeded_weights: bool
+    # What the outputs were compared with, and on how many inputs of which kind: "images" or "seeded".
+    reference: str
+    samples: int
+    inputs: str
+    verification: Verification | None
+    # The fastest kernels rounded too much for this network, so it has direct ones.
+    without_winograd: bool
+    # With FP32's answers, on images kept out of calibration, if this build quantized the model.
+    agreement: Agreement | None
+    test_vectors: int
+    time_ms: float | None
+    onnxruntime_ms: float | None
+    plan: Plan = field(repr=False, metadata={"json": False})
+    quantized: QuantizeReport | None = field(repr=False, metadata={"json": False})
+
+
+def report_on(
+    code: Compiled, given: Model, quantized: QuantizeReport | None, folder: Path, *, are_images: bool, test_vectors: int
+) -> BuildReport:
+    """Also times the code, beside ONNX Runtime on the model as it was `given`."""
+    plan, engine, verification, pixels = code.artifact.plan, code.engine, code.verification, code.pixels
+    cpu, threads = plan.target, code.goal.threads
+    time_ms, onnxruntime_ms = _times(engine, given, code.inputs[0]) if engine and cpu.runs_here else (None, None)
+    return BuildReport(
+        passed=all_hold(verification.passed if verification else None, quantized.passed if quantized else True),
+        not_run=code.not_run,
+        images_needed=quantized.images_needed if quantized else None,
+        emulated=engine is not None and not cpu.runs_here,
+        model=code.model.name,
+        name=code.artifact.name,
+        folder=folder,
+        target=cpu.name,
+        precision=precision_of(code.model),
+        threads=threads,
+        steps=len(plan.steps),
+        arena_bytes=plan.arena_bytes(threads),
+        weight_bytes=plan.weight_bytes,
+        code_bytes=code.code_bytes,
+        label_bytes=pixels.label_bytes if pixels else 0,
+        input_bytes=sum(port.tensor.buffer.nbytes for port in plan.inputs),
+        output_bytes=sum(port.tensor.buffer.nbytes for port in plan.outputs),
+        stack_bytes=plan.stack_bytes,
+        entries=("tensors", *["integers"] * bool(plan.integer_outputs), *["pixels"] * bool(pixels)),
+        seeded_weights=plan.seeded_weights,
+        reference=code.reference,
+        samples=len(code.inputs),
+        inputs="images" if are_images else "seeded",
+        verification=verification,
+        without_winograd=code.without_winograd,
+        agreement=quantized.agreement if quantized else None,
+        test_vectors=test_vectors,
+        time_ms=time_ms,
+        onnxruntime_ms=onnxruntime_ms,
+        plan=plan,
+        quantized=quantized,
+    )
+
+
+def _times(engine: NativeEngine, given: Model, sample: Sample) -> tuple[float, float | None]:
+    """Ours, and ONNX Runtime's, unless its optimiser cannot take the model."""
+    ours = median_ms(lambda: engine(*sample.inputs))
+    feeds = dict(zip(given.input_shapes, sample.inputs, strict=True))
+    try:
+        session = open_session(given.to_proto(), engine.threads, optimize=True)
+        return ours, median_ms(lambda: session.run(None, feeds))
+    except Exception:  # ONNX Runtime's exceptions share no other base class.
+        return ours, None
