@@ -29,6 +29,7 @@ def links(plan):
     return max(len(step.call.chain.links) if step.call.chain else 1 for step in plan.steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 def test_the_smallest_plan_gives_the_same_answers_on_any_number_of_threads(precision):
     model, (x,) = mobile_model(precision), photos(1)[1]
@@ -42,6 +43,7 @@ def test_the_smallest_plan_gives_the_same_answers_on_any_number_of_threads(preci
         np.testing.assert_array_equal(engine(x)[0], engines[0](x)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_odd_chains_match_in_strips_of_any_height(seed):
     (proto,) = odd_layers.seeded(odd_layers.tower, 1, 3 * SEED + seed)
@@ -57,6 +59,7 @@ def test_odd_chains_match_in_strips_of_any_height(seed):
             assert_close(engine(x)[0], run_onnx(proto, x)[0], 2e-5)
 
 
+@pytest.mark.slow
 def test_large_tensors_roll_through_line_buffers_for_speed():
     proto, (x,) = mobile(403, 160), photos(1, 403, 160)[1]
     alone, shared = (netkiln.compile(netkiln.load(proto), threads=threads) for threads in (1, 5))
@@ -79,6 +82,7 @@ def test_a_budget_is_met_at_the_least_cost_or_refused_with_one_that_works():
     assert links(plans[0]) > links(plans[1]) > links(plans[2]) == 1
 
 
+@pytest.mark.slow
 def test_planning_for_size_takes_work_in_proportion_to_the_depth():
     def calls(blocks):
         lines = [f"c{n} = Conv<pads=[1,1,1,1]>(x{n}, w); x{n + 1} = Add(c{n}, x{n})" for n in range(blocks)]
@@ -91,6 +95,7 @@ def test_planning_for_size_takes_work_in_proportion_to_the_depth():
     assert calls(100) < 20 * calls(10)
 
 
+@pytest.mark.slow
 def test_arithmetic_works_in_place():
     proto = onnx_model((1, 16, 8, 8), "a = Tanh(x); b = Mul(a, a); c = Sub(b, x); y = ReduceMax(c)")
     engine, x = netkiln.compile(netkiln.load(proto), fuse=False), weights(1, 16, 8, 8)
@@ -99,6 +104,7 @@ def test_arithmetic_works_in_place():
     assert_close(engine(x)[0], run_onnx(proto, x)[0], 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 @pytest.mark.parametrize(("pad", "form"), [(1, "F(4"), (3, "parts")])
 def test_winograd_runs_in_chains_on_whole_tiles(precision, pad, form):

@@ -21,7 +21,7 @@ from support.compiling import fixed_addresses, make_test, run
 from support.onnx_text import onnx_model, run_onnx, saved, weights
 from support.small_networks import mobile_model, photos, tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore::netkiln.errors.NetkilnWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::netkiln.errors.NetkilnWarning")]
 
 TWO_MODELS = """
 #include <cstdio>
@@ -78,7 +78,6 @@ def test_the_library_has_no_mutable_state_and_exports_only_its_own_name(tmp_path
     assert not re.search(r"\*UND\*.* (malloc|calloc|printf|pthread_\w+)$", symbols, re.M)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_link_time_optimisation_finds_the_weights(compiler, tmp_path):
     require(compiler, "cmake")
@@ -191,7 +190,6 @@ def test_make_test_scores_labelled_photos_for_each_task(tmp_path):
         assert expected in make_test(folder, "CFLAGS=-O1 -Wall -Wextra -Werror").stdout
 
 
-@pytest.mark.slow
 def test_thread_sanitizer_finds_nothing_in_the_pool(tmp_path):
     require("clang")
     model = mobile_model()

@@ -16,10 +16,10 @@ from support.compiling import assert_bit_exact, kernels_of, quantized_mixture, s
 from support.onnx_text import batch_norm, onnx_model, weights
 
 HERE = [name for name, target in TARGETS.items() if target.runs_here]
-ALL_BUT_HOST = [pytest.param(name, marks=pytest.mark.slow if name not in (HERE[0], HERE[-1]) else ()) for name in HERE]
 
 
-@pytest.mark.parametrize("target", ALL_BUT_HOST)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", HERE)
 def test_odd_layers_are_bit_exact(target):
     model, inputs = quantized_mixture()
     engine = assert_bit_exact(model, inputs, target=target, threads=3)
@@ -50,14 +50,16 @@ def foreign(folder):
     return side_by_side(models)
 
 
-@pytest.mark.parametrize("target", ALL_BUT_HOST)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", HERE)
 def test_files_of_other_tools_are_bit_exact(target, tmp_path_factory):
     model = foreign(tmp_path_factory.getbasetemp())
     engine = assert_bit_exact(model, qdq.inputs(4, seed=5), target=target)
     assert "NK_INT16" in {step.call.constants.get("blocking", {}).get("weight_type") for step in engine.plan.steps}
 
 
-@pytest.mark.parametrize("target", ALL_BUT_HOST)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", HERE)
 def test_inputs_of_255_against_weights_of_127_do_not_saturate(target):
     signs = np.resize([1.0, -1.0], 32).reshape(32, 1, 1, 1)
     body = "i = Relu(x); y = Conv<pads=[1,1,1,1]>(i, w); p = Conv(i, k); d = Conv<group=64>(i, e)"
@@ -76,7 +78,8 @@ def test_inputs_of_255_against_weights_of_127_do_not_saturate(target):
         assert output.max() == pytest.approx(total, rel=0.01)
 
 
-@pytest.mark.parametrize("target", ALL_BUT_HOST)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", HERE)
 def test_integer_winograd_gives_the_direct_sums(target):
     layers = odd_layers.seeded(odd_layers.winograd, 2) + [
         onnx_model(
@@ -90,6 +93,7 @@ def test_integer_winograd_gives_the_direct_sums(target):
         assert target == "portable" or "integer_winograd" in kernels_of(engine.plan)
 
 
+@pytest.mark.slow
 def test_transposed_convolutions_that_work_out_their_own_padding_are_bit_exact():
     windows = ('auto_pad="SAME_UPPER"', 'auto_pad="SAME_LOWER"', "output_shape=[10,11]")
     layers = [
@@ -102,6 +106,7 @@ def test_transposed_convolutions_that_work_out_their_own_padding_are_bit_exact()
         assert_close(actual, wanted, 0.15)
 
 
+@pytest.mark.slow
 def test_maxima_and_minima_of_bytes_are_bit_exact():
     bodies = [
         "c = Conv(x, w); m = GlobalMaxPool(c); y = Conv(m, k)",
@@ -112,6 +117,7 @@ def test_maxima_and_minima_of_bytes_are_bit_exact():
     assert_bit_exact(*quantized_mixture([onnx_model((1, 3, 9, 9), body, **constants) for body in bodies]))
 
 
+@pytest.mark.slow
 def test_products_with_constants_are_bit_exact_in_a_concatenation_on_any_axis():
     body = "a = MatMul(x, w); b = MatMul(x, k); y = Concat<axis={}>(a, b)"
     constants = {"w": weights(6, 5), "k": weights(6, 5, seed=1)}
@@ -119,6 +125,7 @@ def test_products_with_constants_are_bit_exact_in_a_concatenation_on_any_axis():
     assert_bit_exact(*quantized_mixture(layers))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [{"weight_bits": 4}, {"rescale": "shift"}, {"rescale": "double-shift"}], ids=str)
 def test_narrow_weights_and_shifts_are_bit_exact(how):
     body = "a = Conv<pads=[1,1,1,1]>(x, w); r = Relu(a); b = Conv<group=2>(r, k); s = Relu(b); y = Conv(s, v)"
@@ -135,7 +142,8 @@ def test_narrow_weights_and_shifts_are_bit_exact(how):
             assert products[1].operands[2].buffer.nbytes == pytest.approx(constants["k"].size / 2, rel=0.01)
 
 
-@pytest.mark.parametrize("target", ALL_BUT_HOST)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", HERE)
 def test_batch_norm_after_an_activation_is_computed_as_lines(target):
     body = "c = Conv(x, w); r = Relu(c); n = BatchNormalization(r, g, b, m, v); y = Conv<pads=[1,1,1,1]>(n, k)"
     layers = [

@@ -69,6 +69,7 @@ def _rebuild(folder, fault, moment):
         os._exit(code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [fill_disk, interrupt])
 def test_a_failure_leaves_the_earlier_build_whole_or_else_the_new_one(fault, tmp_path):
     for folder, code in rebuilds(tmp_path, fault):
@@ -77,6 +78,7 @@ def test_a_failure_leaves_the_earlier_build_whole_or_else_the_new_one(fault, tmp
         write_folder(folder, LATER)
 
 
+@pytest.mark.slow
 def test_a_kill_loses_nothing_and_never_mixes_two_builds(tmp_path):
     for folder, code in rebuilds(tmp_path, kill):
         assert code == -signal.SIGKILL
@@ -96,6 +98,7 @@ def test_builds_into_one_folder_take_turns(tmp_path):
     assert len(contents(tmp_path)) == 20 and len(set(contents(tmp_path).values())) == 1
 
 
+@pytest.mark.slow
 def test_with_no_room_to_compile_the_error_says_so(tmp_path):
     resource = pytest.importorskip("resource")
     netkiln.build(netkiln.load(tiny(1)), tmp_path, target="portable")

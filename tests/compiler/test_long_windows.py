@@ -10,6 +10,8 @@ from support import assert_close
 from support.compiling import assert_bit_exact, preferring, quantized_mixture, with_answers
 from support.onnx_text import onnx_model, weights
 
+pytestmark = pytest.mark.slow
+
 # Depth, filters, kernel and pads. The parts of 6 and 9 taps fit exactly; those of 7, 10 and 11 overlap.
 CASES = [
     (34, 19, (7, 1), [3, 0, 3, 0]),

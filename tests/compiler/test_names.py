@@ -54,17 +54,20 @@ def built(root):
     return folder
 
 
+@pytest.mark.slow
 def test_build_files_hold_no_name_but_the_prefix(built):
     for file in ("Makefile", "CMakeLists.txt", "README.md"):
         text = (built / file).read_text(encoding="utf-8")
         assert built.name in text and "hacked" not in re.sub(built.name, "", text, flags=re.I)
 
 
+@pytest.mark.slow
 def test_c_files_are_plain_ascii(built):
     for path in (*built.rglob("*.c"), *built.rglob("*.h")):
         assert re.fullmatch(rb"[ -~\n\t]*", path.read_bytes()), path
 
 
+@pytest.mark.slow
 def test_cmake_builds_it(built, tmp_path):
     require("cmake")
     run("cmake", "-S", built, "-B", tmp_path)
@@ -72,6 +75,7 @@ def test_cmake_builds_it(built, tmp_path):
     assert "PASSED" in run(tmp_path / "selftest", cwd=built).stdout
 
 
+@pytest.mark.slow
 def test_the_programs_print_names_without_control_characters(built):
     Image.fromarray(toys.plain("green")).save(built / "photo.ppm")
     classes = [line.rpartition(" ")[0] for line in run("./demo", "photo.ppm", cwd=built).stdout.splitlines()]
@@ -80,6 +84,7 @@ def test_the_programs_print_names_without_control_characters(built):
     assert {printed(name) for name in HOSTILE} <= set(steps)
 
 
+@pytest.mark.slow
 def test_a_dump_has_a_file_for_each_tensor_and_all_in_its_folder(built, root):
     (built / "dump").mkdir()
     before = set(root.rglob("*"))

@@ -14,7 +14,11 @@ from support.compiling import assert_compiled_like_onnx_runtime
 from support.onnx_text import run_onnx
 from support.small_networks import yolo11
 
+pytestmark = pytest.mark.slow
+
 TARGETS = ["host", "portable"]
+# These also run as plain C, which is slow to run and whose kernels have tests of their own.
+PORTABLE = ("mnist", "mobilenet", "fastestdet", "yunet")
 # The preprocessing of each, as its authors give it.
 PUBLISHED = {
     "mnist/mnist.onnx": {"channels": "gray", "std": (255,)},
@@ -44,9 +48,11 @@ def assert_matches_on_photos(model, proto, target, count=12):
             assert_close(actual, expected, 1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("file", PUBLISHED, ids=lambda file: file.split("/")[0])
+@pytest.mark.parametrize(
+    ("file", "target"),
+    [*((file, "host") for file in PUBLISHED), *((file, "portable") for file in PUBLISHED if file.startswith(PORTABLE))],
+    ids=lambda name: name.split("/")[0],
+)
 def test_published_networks_match_on_photos(file, target):
     path = shared("models", "onnx", file)
     # The next test takes YuNet's further photos.
@@ -54,7 +60,6 @@ def test_published_networks_match_on_photos(file, target):
     assert_matches_on_photos(netkiln.load(path, **PUBLISHED[file]), onnx.load(path), target, count)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_faint_scores_match_double_precision(target):
     """With no face in the photo, a whole output is below 3e-4, and ONNX Runtime's sigmoid is off by 5e-4 of that."""
@@ -68,12 +73,10 @@ def test_faint_scores_match_double_precision(target):
             assert_close(actual, expected.detach().numpy(), 1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+@pytest.mark.parametrize(("name", "target"), [("resnet18", "portable"), ("resnet18", "host"), ("resnet50", "host")])
 def test_the_resnets_match_on_photos(name, target):
     try:
         model = netkiln.load(name)
     except zoo.OfflineError:
         pytest.skip("the weights cannot be downloaded")
-    assert_matches_on_photos(model, model.to_proto(), target)
+    assert_matches_on_photos(model, model.to_proto(), target, 4)

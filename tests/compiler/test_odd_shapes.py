@@ -6,18 +6,19 @@ import pytest
 import netkiln
 from netkiln.compiler.targets import find_target
 
-from support import odd_layers
+from support import odd_layers, require
 from support.compiling import (
     SEED,
     assert_compiled_like_onnx_runtime,
     kernels_of,
     make_test,
     make_test_on_simde,
-    require,
     with_answers,
     write_program,
 )
 from support.onnx_text import onnx_model, run_onnx, weights
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("target", ["host", "portable"])
@@ -80,7 +81,6 @@ def test_the_c_compiles_without_a_warning(mixture, target, compiler, tmp_path):
     assert result.stderr == ""
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ["avx2", "avx512"])
 def test_each_x86_target_matches(mixture, target, tmp_path):
     if not find_target(target).runs_here:
@@ -88,7 +88,6 @@ def test_each_x86_target_matches(mixture, target, tmp_path):
     make_test(write_program(tmp_path, *mixture, target))
 
 
-@pytest.mark.slow
 def test_avx512_matches_on_any_cpu_through_simde(mixture, tmp_path):
     make_test_on_simde(write_program(tmp_path, *mixture, "avx512"))
 

@@ -15,6 +15,8 @@ from support import require
 from support.heads import DETECTORS, Detector, as_rows, assert_same_boxes, fixed_model, photo
 from support.pixel_entry import compile_c, write_entry, write_outputs
 
+pytestmark = pytest.mark.slow
+
 BAD_ARGUMENT, BAD_ARENA, BAD_IMAGE, NAN = -1, -2, -100, -101
 BOX = np.dtype([("index", "i4"), *((name, "f4") for name in ("score", "left", "top", "right", "bottom"))])
 MAPS = np.random.default_rng(0).normal(size=(1, 5, 16, 24)).astype(np.float32)

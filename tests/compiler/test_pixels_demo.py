@@ -17,6 +17,8 @@ from support.compiling import fixed_addresses
 from support.heads import DETECTORS, as_rows, fixed_model, photo
 from support.pixel_entry import SANITIZED, compile_c, write_entry
 
+pytestmark = pytest.mark.slow
+
 READER = """
 #include "ppm.h"
 int main(int argc, char **argv) {

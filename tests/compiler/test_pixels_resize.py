@@ -15,6 +15,8 @@ from netkiln.tasks.preprocess import preprocess
 from support.heads import photo
 from support.pixel_entry import compile_c
 
+pytestmark = pytest.mark.slow
+
 RGB, BGR, GRAY, RGB565, YUYV = range(5)
 FITS, FILTERS = ("stretch", "letterbox", "crop", "stretch-crop"), ("linear", "darknet", "area")
 SIZES = st.tuples(st.integers(1, 90), st.integers(1, 90))

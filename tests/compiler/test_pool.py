@@ -2,6 +2,8 @@
 
 import subprocess
 
+import pytest
+
 import netkiln
 from netkiln.compiler import make_plan
 from netkiln.compiler.emit import emit_artifact
@@ -11,6 +13,8 @@ from netkiln.files import write_files
 from support import require
 from support.compiling import fixed_addresses, run
 from support.small_networks import tiny
+
+pytestmark = pytest.mark.slow
 
 # Each share reads what its neighbour wrote in the round before. The pauses let workers fall asleep.
 PROGRAM = """

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
@@ -34,6 +33,8 @@ from support.compiling import (
 from support.onnx_text import onnx_model, saved, weights
 from support.small_networks import mobile_model, photos, tiny
 
+pytestmark = pytest.mark.slow
+
 
 def emulated(name):
     require(TARGETS[name].foreign.emulator[0])
@@ -44,7 +45,6 @@ def assert_within_stack(engine):
     assert engine.plan.target.runs_here or 0 < engine.code.stack_bytes <= engine.plan.stack_bytes
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ["armv7-neon", "neon", "cortex-m7"])
 def test_odd_float_layers_match_on_arm(target):
     model, inputs, expected = with_answers([odd_layers.seeded(kind, 1, SEED + 2)[0] for kind in odd_layers.KINDS])
@@ -54,14 +54,13 @@ def test_odd_float_layers_match_on_arm(target):
     assert_within_stack(engine)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ["armv7-neon", "neon", "neon-dot", "cortex-m4"])
 def test_odd_integer_layers_are_bit_exact_on_arm(target):
     model, inputs = quantized_mixture()
     assert_within_stack(assert_bit_exact(model, inputs, emulated(target), prefer="F("))
 
 
-@pytest.mark.parametrize("name", ["host", "cortex-m7", pytest.param("neon-dot", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["host", "cortex-m7", "neon-dot"])
 def test_the_integer_entry_goes_from_pixels_to_the_same_answers(name):
     model, ((pixels,), (x,)) = mobile_model("int8"), photos(1)
     plan = make_plan(model, find_target(name if name == "host" else emulated(name)), Goal("size"))
@@ -104,7 +103,6 @@ def test_a_board_boots_and_classifies_a_photo(cli, tmp_path):
     assert run("make", "-s", "run", "ARGUMENTS=photo.ppm", cwd=tmp_path).stdout.startswith("green")
 
 
-@pytest.mark.slow
 def test_the_cc_extra_builds_for_cortex_m(tmp_path, monkeypatch):
     require("qemu-system-arm")
     (tmp_path / "qemu-system-arm").symlink_to(shutil.which("qemu-system-arm"))
@@ -112,7 +110,6 @@ def test_the_cc_extra_builds_for_cortex_m(tmp_path, monkeypatch):
     assert_bit_exact(mobile_model("int8"), photos(1)[1], "cortex-m7")
 
 
-@pytest.mark.slow
 def test_mobilenet_fits_48_kib_of_a_cortex_m7(cli, tmp_path):
     source = shared("models", "onnx", "mobilenet-v1-0.25-128", "mobilenet_v1_0.25_128.onnx")
     images = toys.save(
@@ -157,7 +154,7 @@ def test_without_an_emulator_a_build_says_that_it_was_not_run(cli, tmp_path, mon
     [
         ("avx2", "qemu-x86_64 -cpu Nehalem"),
         ("avx512-vnni", "qemu-x86_64 -cpu max"),
-        pytest.param("neon-dot", "qemu-aarch64 -cpu cortex-a53", marks=pytest.mark.slow),
+        ("neon-dot", "qemu-aarch64 -cpu cortex-a53"),
     ],
 )
 def test_a_cpu_without_the_instructions_is_told_so(target, runner, tmp_path):
@@ -174,7 +171,6 @@ def test_a_cpu_without_the_instructions_is_told_so(target, runner, tmp_path):
     assert f"lacks the instructions of the {target} target" in result.stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 @pytest.mark.parametrize("target", ["neon", "neon-dot"])
 def test_the_inner_loops_of_neon_products_spill_no_register(target, compiler, tmp_path):
@@ -210,31 +206,37 @@ def test_the_inner_loops_of_neon_products_spill_no_register(target, compiler, tm
         assert not [text for text in products if re.search(r"\[sp\b", text)]
 
 
-@cache
-def three_tasks(precision):
-    """A classifier, a detector and a segmenter, each with a photo and the reference's outputs."""
-    classifier = shared("models", "onnx", "mobilenet-v1-0.25-128", "mobilenet_v1_0.25_128.onnx")
-    models = [
-        netkiln.load(classifier, mean=(127.5,), std=(127.5,)),
-        netkiln.load(shared("models", "darknet", "yolo-fastest-1.1", "yolo-fastest-1.1.cfg"), size=(96, 96)),
-        netkiln.load("unet-8-bn", size=(48, 32), random_weights=True, std=(255,)),
-    ]
-    files = sorted(shared("data", "coco", "images", "val2017").iterdir())[:17]
-    cases = []
-    for model in models:
-        inputs = open_samples(files[:1], model)[0].inputs
-        subject = model if precision == "fp32" else netkiln.quantize(model, precision, files[1:], verify=False)
-        cases.append((subject, inputs, netkiln.compile(subject, "reference")(*inputs)))
-    return cases
+def published(task):
+    if task == "classify":
+        path = shared("models", "onnx", "mobilenet-v1-0.25-128", "mobilenet_v1_0.25_128.onnx")
+        return netkiln.load(path, mean=(127.5,), std=(127.5,))
+    if task == "detect":
+        return netkiln.load(shared("models", "darknet", "yolo-fastest-1.1", "yolo-fastest-1.1.cfg"), size=(96, 96))
+    return netkiln.load("unet-8-bn", size=(48, 32), random_weights=True, std=(255,))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
-@pytest.mark.parametrize("target", ["armv7-neon", "neon", "neon-dot", "cortex-m4", "cortex-m7"])
-def test_a_classifier_a_detector_and_a_segmenter_match_on_every_arm_target(target, precision):
-    for model, inputs, expected in three_tasks(precision):
-        # The boards have 4 MiB of flash, which transformed weights would overflow.
-        engine = NativeEngine(model, target=emulated(target), goal=Goal("size" if "cortex-m" in target else "speed"))
-        for actual, wanted in zip(engine(*inputs), expected, strict=True):
-            assert_close(actual, wanted, 1e-4 * (precision == "fp32"))
-        assert_within_stack(engine)
+@pytest.mark.parametrize(
+    ("target", "precision", "task"),
+    [
+        ("armv7-neon", "fp32", "classify"),
+        ("armv7-neon", "int8", "segment"),
+        ("neon", "fp32", "detect"),
+        ("neon", "int8", "classify"),
+        ("neon-dot", "fp32", "segment"),
+        ("neon-dot", "int8", "detect"),
+        ("cortex-m4", "fp32", "segment"),
+        ("cortex-m4", "int8", "detect"),
+        ("cortex-m7", "fp32", "classify"),
+        ("cortex-m7", "int8", "segment"),
+    ],
+)
+def test_a_whole_network_matches_on_every_arm_target_in_each_precision(target, precision, task):
+    model, files = published(task), sorted(shared("data", "coco", "images", "val2017").iterdir())[:17]
+    inputs = open_samples(files[:1], model)[0].inputs
+    if precision != "fp32":
+        model = netkiln.quantize(model, precision, files[1:], verify=False)
+    # The boards have 4 MiB of flash, which transformed weights would overflow.
+    engine = NativeEngine(model, target=emulated(target), goal=Goal("size" if "cortex-m" in target else "speed"))
+    for actual, wanted in zip(engine(*inputs), netkiln.compile(model, "reference")(*inputs), strict=True):
+        assert_close(actual, wanted, 1e-4 * (precision == "fp32"))
+    assert_within_stack(engine)

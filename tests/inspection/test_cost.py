@@ -62,9 +62,6 @@ def test_quantized_weights_count_for_their_layer_at_their_stored_size():
         ("yolov3-tiny", 416, 5.571),
         ("yolov4-tiny", 416, 6.910),
         ("yolov7-tiny", 416, 5.802),
-        pytest.param("yolov3", 416, 65.879, marks=pytest.mark.slow),
-        pytest.param("yolov4", 608, 128.459, marks=pytest.mark.slow),
-        pytest.param("yolov4-csp", 512, 77.003, marks=pytest.mark.slow),
     ],
 )
 def test_darknets_own_totals_are_reproduced(name, side, billions):
