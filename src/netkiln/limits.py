@@ -9,7 +9,7 @@ from netkiln.errors import ModelError, NetkilnError
 
 
 class NetworkLimitError(ModelError):
-    """A graph passes a limit. Where the message names only the layer, `formats.read` adds the file."""
+    """A graph passes a limit. The message names the layer, and `formats.read` adds the file."""
 
 
 @dataclass(frozen=True)

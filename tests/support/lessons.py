@@ -7,7 +7,7 @@ from netkiln.model.graph import constant_of
 from netkiln.ops.builder import GraphBuilder
 from netkiln.passes.seed import seed_missing
 from netkiln.training.results import Status
-from netkiln.zoo.layers import Network
+from netkiln.zoo.layers import LayerBuilder
 
 from support.toys import PRIMARIES, UNIT, painted, save
 
@@ -52,14 +52,14 @@ def _with_weights(model):
 
 def segmenter(classes=3, labels=(), tail=None, **body):
     """`tail` takes the builder and the logits, and gives the output."""
-    net = Network("painter")
+    net = LayerBuilder("painter")
     logits = net.conv(_body(net, **body), "head", classes, 1, bias=True)
     card = Card(task="segment", labels=labels, preprocessing=UNIT)
     return _with_weights(net.finish([tail(net, logits) if tail else logits], card))
 
 
 def classifier(classes=3, labels=(), tail=None, **body):
-    net = Network("sorter")
+    net = LayerBuilder("sorter")
     logits = net.classifier(_body(net, **body), "head", classes)
     card = Card(task="classify", labels=labels, preprocessing=UNIT)
     return _with_weights(net.finish([tail(net, logits) if tail else logits], card))

@@ -25,7 +25,7 @@ _CAMERA = re.compile(r"camera|(?:camera:|/dev/video)?(\d{1,3})")
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class MediaSource:
     """One image, one file of arrays, or one stream of frames."""
 
     name: str
@@ -42,7 +42,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Frame:
-    source: Source
+    source: MediaSource
     # Gives a photo or tensors, or raises DataError. Decoding waits until here, so that a dropped JPEG costs nothing.
     read: Callable[[], Photo | list[Array]]
     # Its place in a stream, dropped frames counted.
@@ -50,7 +50,7 @@ class Frame:
     fps: float = USUAL_FPS
 
 
-def find_sources(inputs: Iterable[StrPath], is_result: Callable[[Path], bool]) -> list[Source]:
+def find_sources(inputs: Iterable[StrPath], is_result: Callable[[Path], bool]) -> list[MediaSource]:
     """The inputs' images and streams, in order. A folder's files for which `is_result` holds are left out."""
     sources = []
     for item in inputs:
@@ -60,7 +60,7 @@ def find_sources(inputs: Iterable[StrPath], is_result: Callable[[Path], bool]) -
             sources.append(_standard_input())
         elif camera and not (path.is_file() or path.is_dir()):
             number = int(camera[1] or 0)
-            sources.append(Source(f"camera:{number}", "camera", Path(f"camera{number}"), camera=number, live=True))
+            sources.append(MediaSource(f"camera:{number}", "camera", Path(f"camera{number}"), camera=number, live=True))
         elif "://" in given:
             raise UsageError(f"{given} is a URL", "Pipe it in as MJPEG: ffmpeg -i URL -f mjpeg - | netkiln run MODEL -")
         elif path.is_dir():
@@ -72,7 +72,7 @@ def find_sources(inputs: Iterable[StrPath], is_result: Callable[[Path], bool]) -
     return sources
 
 
-def frames_of(source: Source) -> Iterator[Frame]:
+def frames_of(source: MediaSource) -> Iterator[Frame]:
     """Raises DataError where a stream cannot be opened or breaks off."""
     if source.kind == "image":
         yield Frame(source, partial(read_photo, source.name))
@@ -99,16 +99,16 @@ def failing(error: DataError) -> Callable[[], Photo]:
     return read
 
 
-def _standard_input() -> Source:
+def _standard_input() -> MediaSource:
     if sys.stdin is None or sys.stdin.isatty():
         raise UsageError(
             "- reads MJPEG from a pipe", "For example: rpicam-vid -t 0 --codec mjpeg -o - | netkiln run MODEL -"
         )
     is_file = stat.S_ISREG(os.fstat(sys.stdin.fileno()).st_mode)
-    return Source("stdin", "mjpeg", Path("stdin"), live=not is_file)
+    return MediaSource("stdin", "mjpeg", Path("stdin"), live=not is_file)
 
 
-def _open_stream(source: Source) -> BinaryIO:
+def _open_stream(source: MediaSource) -> BinaryIO:
     # Unbuffered: a read returns what has arrived, and a thread that waits in it holds no lock when Python exits.
     try:
         return open(source.path or sys.stdin.fileno(), "rb", buffering=0, closefd=source.path is not None)
@@ -128,11 +128,11 @@ def _files_in(folder: Path, is_result: Callable[[Path], bool]) -> list[Path]:
     return sorted(images or videos or arrays, key=lambda file: natural_order(str(file)))
 
 
-def _file_source(file: Path, folder: Path, given: Path) -> Source:
+def _file_source(file: Path, folder: Path, given: Path) -> MediaSource:
     is_below = file.is_relative_to(folder) and ".." not in file.relative_to(folder).parts
     stem = (file.parent.relative_to(folder) if is_below else Path()) / file.stem
     if is_array_file(file):
-        return Source(str(file), "arrays", stem, file, given)
+        return MediaSource(str(file), "arrays", stem, file, given)
     if file.suffix.lower() in _MJPEG_SUFFIXES:
-        return Source(str(file), "mjpeg", stem, file, given, live=file.is_fifo())
-    return Source(str(file), "video" if file.suffix.lower() in VIDEO_SUFFIXES else "image", stem, file, given)
+        return MediaSource(str(file), "mjpeg", stem, file, given, live=file.is_fifo())
+    return MediaSource(str(file), "video" if file.suffix.lower() in VIDEO_SUFFIXES else "image", stem, file, given)

@@ -116,8 +116,6 @@ def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except NetworkLimitError as cause:
-        if str(path) in cause.message:
-            raise
         raise ModelError(f"{path}: {cause.message}", *cause.details) from cause
     except ValidationError as cause:
         # The Card and the Recipe check their own fields, whichever format's numbers they were worked out from.

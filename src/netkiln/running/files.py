@@ -20,7 +20,7 @@ from PIL import Image, PngImagePlugin
 from netkiln.data.arrays import ARRAY_SUFFIXES
 from netkiln.data.images import IMAGE_SUFFIXES
 from netkiln.data.masks import Color
-from netkiln.data.sources import Frame, Source
+from netkiln.data.sources import Frame, MediaSource
 from netkiln.data.video import VIDEO_SUFFIXES, VideoWriter, is_our_video
 from netkiln.errors import OutputError, UsageError, warn
 from netkiln.files import read_bytes, writing
@@ -97,7 +97,7 @@ class ResultFiles:
     def __init__(
         self,
         output: Path,
-        sources: Sequence[Source],
+        sources: Sequence[MediaSource],
         model: Job,
         labels: Sequence[str],
         colors: Sequence[Color],
@@ -128,13 +128,13 @@ class ResultFiles:
         self._jobs = {source: Job.of(model, _identity(source, source.path, started)) for source in self._stems}
         self._whole_job = Job.of(model, *_few([_identity(source, source.given, started) for source in sources]))
         # For each source that has an answer: the files of an earlier run that this one has not written again.
-        self._stale: dict[Source, set[Path]] = {}
+        self._stale: dict[MediaSource, set[Path]] = {}
         if self._lines_path:
             self._require_replaceable([self._lines_path], self._whole_job)
         for source, job in self._jobs.items():
             self._require_replaceable(self._earlier(source), job)
         self._lines: TextIO | None = None
-        self._video: tuple[Source, VideoWriter, int] | None = None
+        self._video: tuple[MediaSource, VideoWriter, int] | None = None
         self._open_lines, self._open_video = ExitStack(), ExitStack()
 
     def write(self, frame: Frame, result: Result) -> Result:
@@ -208,10 +208,10 @@ class ResultFiles:
             contents["uncertainty"] = np.rint((result.uncertainty / most).clip(0, 1) * 65535).astype(np.uint16)
         return contents
 
-    def _overlay_path(self, source: Source, *, is_video: bool) -> Path:
+    def _overlay_path(self, source: MediaSource, *, is_video: bool) -> Path:
         return self._named.get("overlay") or Path(f"{self._stems[source]}.overlay.{'mp4' if is_video else 'jpg'}")
 
-    def _earlier(self, source: Source) -> list[Path]:
+    def _earlier(self, source: MediaSource) -> list[Path]:
         """The files that lie where this source's results go."""
         paths = [*self._named.values()] or [self._overlay_path(source, is_video=video) for video in (False, True)]
         for name, suffix in _PER_FRAME.values():
@@ -226,7 +226,7 @@ class ResultFiles:
             if not self._force and (reason := objection(path, job)):
                 raise OutputError(f"{path} {reason}", "Choose another -o, or add --force.")
 
-    def _add_to_video(self, path: Path, source: Source, index: int, fps: float, overlay: Array) -> None:
+    def _add_to_video(self, path: Path, source: MediaSource, index: int, fps: float, overlay: Array) -> None:
         if self._video and self._video[0] is source:
             _, writer, previous = self._video
         else:
@@ -262,14 +262,14 @@ class ResultFiles:
             raise OutputError(f"{path} is an input, and would be overwritten", "Choose another -o.")
 
 
-def _suffixes_for(source: Source, *, is_raw: bool) -> tuple[str, ...]:
+def _suffixes_for(source: MediaSource, *, is_raw: bool) -> tuple[str, ...]:
     """Those of the single files that can hold its results."""
     if is_raw:
         return (".npz",) if source.kind in ("image", "arrays") else ()
     return {"image": (".jpg", ".jpeg", ".png"), "arrays": ()}.get(source.kind, (".mp4",))
 
 
-def _identity(source: Source, path: Path | None, started: datetime) -> Path | str:
+def _identity(source: MediaSource, path: Path | None, started: datetime) -> Path | str:
     """A camera or a pipe never gives the same frames twice, so no later run counts as the same job."""
     return path if path and not source.live else f"{source.name} at {started}"
 
@@ -283,7 +283,7 @@ def _few(inputs: Sequence[Path | str]) -> Sequence[Path | str]:
     return [*inputs[:_INPUTS_NAMED], f"{len(rest):,} more ({digest})"]
 
 
-def _free_stems(folder: Path, sources: Sequence[Source], inputs: set[Path]) -> dict[Source, Path]:
+def _free_stems(folder: Path, sources: Sequence[MediaSource], inputs: set[Path]) -> dict[MediaSource, Path]:
     """For each source, a start of names that no other has, even where case does not count, and that no input has."""
     root = folder.resolve()
     inside = (path.relative_to(root).as_posix() for path in inputs if path.is_relative_to(root))

@@ -10,7 +10,7 @@ from typing import Any
 
 from netkiln.data.photo import Photo
 from netkiln.data.pipeline import ahead, newest
-from netkiln.data.sources import Frame, Source, failing, frames_of
+from netkiln.data.sources import Frame, MediaSource, failing, frames_of
 from netkiln.errors import DataError
 from netkiln.model import Model
 from netkiln.model.graph import Array
@@ -72,7 +72,7 @@ _Decoded = tuple[Frame, Photo | None, Callable[[], Callable[[], Answer]] | DataE
 
 
 def run_sources(
-    sources: Sequence[Source], predictor: Predictor, max_frames: int | None, *, keep_frames: bool
+    sources: Sequence[MediaSource], predictor: Predictor, max_frames: int | None, *, keep_frames: bool
 ) -> Generator[tuple[Frame, Result], None, None]:
     for is_live, group in itertools.groupby(sources, lambda source: source.live and not keep_frames):
         frames = (frame for one in group for frame in _frames(one, predictor.model, max_frames, drop_stale=is_live))
@@ -83,7 +83,7 @@ def run_sources(
                 yield frame, finish()
 
 
-def _frames(source: Source, model: Model, limit: int | None, *, drop_stale: bool) -> Iterator[Frame]:
+def _frames(source: MediaSource, model: Model, limit: int | None, *, drop_stale: bool) -> Iterator[Frame]:
     """A stream that cannot be opened, or breaks off, ends in a frame that fails to be read."""
     frames = _array_frames(source, model) if source.kind == "arrays" else frames_of(source)
     try:
@@ -92,7 +92,7 @@ def _frames(source: Source, model: Model, limit: int | None, *, drop_stale: bool
         yield Frame(source, failing(error))
 
 
-def _array_frames(source: Source, model: Model) -> Iterator[Frame]:
+def _array_frames(source: MediaSource, model: Model) -> Iterator[Frame]:
     def read(item: Photo | Tensors) -> Photo | Tensors:
         return item if isinstance(item, Photo) else require_numbers(item, source.name)
 

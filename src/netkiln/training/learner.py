@@ -13,10 +13,9 @@ from accelerate import Accelerator
 from netkiln.engines.torch import TorchNetwork, Weight
 from netkiln.errors import UsageError
 from netkiln.model.graph import name_of
-from netkiln.training.constraints import Constraints
 from netkiln.training.loader import Batch
 from netkiln.training.objective import Objective
-from netkiln.training.optimizers import frozen_layers, make_optimizer, settings_of
+from netkiln.training.optimizers import Constraints, frozen_layers, make_optimizer, settings_of
 
 Tensors = dict[str, torch.Tensor]
 

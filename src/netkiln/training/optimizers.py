@@ -1,4 +1,4 @@
-"""A Recipe's optimizer, with each weight's own rate and decay."""
+"""A Recipe's optimizer, with each weight's own rate, decay and limits."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,7 @@ from netkiln.model import Model
 from netkiln.model.graph import layer_names, name_of
 from netkiln.model.recipe import LayerRule, Optimizer, Recipe, Role
 from netkiln.ops import NORMALISATIONS
+from netkiln.ops.weights import connection_mask
 
 
 def matching(model: Model, pattern: str) -> list[ir.Node]:
@@ -128,3 +129,24 @@ class _Momentum(torch.optim.Optimizer):  # type: ignore[misc]
             if group["nesterov"]:
                 torch._foreach_add_(weights, gradients, alpha=-inner * outer)
             torch._foreach_add_(weights, velocities, alpha=-outer * (group["momentum"] if group["nesterov"] else 1))
+
+
+class Constraints:
+    """What the weights are held to after each step: a convolution's table of connections, and a Recipe's limits."""
+
+    def __init__(self, network: TorchNetwork, trained: Sequence[Weight], recipe: Recipe) -> None:
+        self._limits: list[tuple[torch.Tensor, tuple[float | None, float | None]]] = []
+        self._masks: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for weight in trained:
+            tensor = network.tensor(weight)
+            limits = [rule.limits for rule in rules_for(weight, recipe) if rule.limits]
+            if limits and limits[-1] != (None, None):
+                self._limits.append((tensor, limits[-1]))
+            if weight.role == "kernel" and (mask := connection_mask(weight.node)) is not None:
+                self._masks.append((tensor, torch.tensor(mask, dtype=tensor.dtype, device=tensor.device)))
+
+    def apply(self) -> None:
+        for tensor, limits in self._limits:
+            tensor.detach().clamp_(*limits)
+        for tensor, mask in self._masks:
+            tensor.detach().mul_(mask)

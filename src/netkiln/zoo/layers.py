@@ -9,7 +9,7 @@ from netkiln.model.graph import MISSING, shape_of
 from netkiln.ops.builder import GraphBuilder
 
 
-class Network(GraphBuilder):
+class LayerBuilder(GraphBuilder):
     def conv(
         self,
         x: ir.Value,

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from netkiln.model import Card, Model, Preprocessing
 from netkiln.model.graph import shape_of
-from netkiln.zoo.layers import Network
+from netkiln.zoo.layers import LayerBuilder
 
 # (channels at width 1, stride) of each depthwise and pointwise pair.
 _PAIRS = ((64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), *[(512, 1)] * 5, (1024, 2), (1024, 1))
@@ -16,7 +16,7 @@ _CARD = Card(
 
 
 def mobilenet_v1(name: str, width: float, classes: int) -> Model:
-    net = Network(name)
+    net = LayerBuilder(name)
 
     def scaled(channels: int) -> int:
         return max(_FEWEST_CHANNELS, int(channels * width))
@@ -30,7 +30,7 @@ def mobilenet_v1(name: str, width: float, classes: int) -> Model:
 
 
 def _unit(
-    net: Network, x: ir.Value, name: str, channels: int, kernel: int, stride: int = 1, groups: int = 1
+    net: LayerBuilder, x: ir.Value, name: str, channels: int, kernel: int, stride: int = 1, groups: int = 1
 ) -> ir.Value:
     x = net.conv(x, name, channels, kernel, stride=stride, groups=groups)
     return net.op("Clip", net.batch_norm(x, f"{name}/BatchNorm", epsilon=1e-3), 0.0, 6.0, name=f"{name}/Relu6")

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from netkiln.model import Card, Model, Preprocessing
 from netkiln.model.graph import shape_of
-from netkiln.zoo.layers import Network
+from netkiln.zoo.layers import LayerBuilder
 
 _BLOCKS = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}
 
@@ -22,12 +22,12 @@ _SEGMENTER_CARD = Card(task="segment", preprocessing=_PREPROCESSING.replace(resi
 
 
 def resnet(name: str, depth: int, classes: int) -> Model:
-    net = Network(name)
+    net = LayerBuilder(name)
     x = _stages(net, net.input("input", (1, 3, 224, 224)), depth)[-1]
     return net.finish([net.classifier(x, "fc", classes)], Card(task="classify", preprocessing=_PREPROCESSING))
 
 
-def _stages(net: Network, x: ir.Value, depth: int) -> list[ir.Value]:
+def _stages(net: LayerBuilder, x: ir.Value, depth: int) -> list[ir.Value]:
     """The features at 1/4, 1/8, 1/16 and 1/32 of the input's size."""
     features = []
     x = net.op("Relu", net.batch_norm(net.conv(x, "conv1", 64, 7, stride=2), "bn1"), name="act1")
@@ -43,7 +43,7 @@ def _stages(net: Network, x: ir.Value, depth: int) -> list[ir.Value]:
     return features
 
 
-def _block(net: Network, x: ir.Value, name: str, convolutions: list[tuple[int, int, int]]) -> ir.Value:
+def _block(net: LayerBuilder, x: ir.Value, name: str, convolutions: list[tuple[int, int, int]]) -> ir.Value:
     """A residual block; each convolution is (channels, kernel, stride)."""
     shortcut = x
     for number, (channels, kernel, stride) in enumerate(convolutions, 1):
@@ -59,7 +59,7 @@ def _block(net: Network, x: ir.Value, name: str, convolutions: list[tuple[int, i
 
 def resnet_seg(name: str, classes: int) -> Model:
     """ResNet-18 under a light feature pyramid (Lin and others, 2017), with a score for each class and pixel."""
-    net = Network(name)
+    net = LayerBuilder(name)
     *skips, deepest = _stages(net, net.input("input", (1, 3, 384, 512)), 18)
     x = _unit(net, deepest, "decoder.lateral4", 1)
     for level in (3, 2, 1):
@@ -69,11 +69,11 @@ def resnet_seg(name: str, classes: int) -> Model:
     return net.finish([_enlarged(net, net.conv(x, "head", classes, 1, bias=True), "scores", 4)], _SEGMENTER_CARD)
 
 
-def _unit(net: Network, x: ir.Value, name: str, kernel: int) -> ir.Value:
+def _unit(net: LayerBuilder, x: ir.Value, name: str, kernel: int) -> ir.Value:
     return net.op(
         "Relu", net.batch_norm(net.conv(x, f"{name}.conv", _PYRAMID_WIDTH, kernel), f"{name}.bn"), name=f"{name}.act"
     )
 
 
-def _enlarged(net: Network, x: ir.Value, name: str, factor: int) -> ir.Value:
+def _enlarged(net: LayerBuilder, x: ir.Value, name: str, factor: int) -> ir.Value:
     return net.op("Resize", x, None, np.array([1, 1, factor, factor], np.float32), name=name, mode="linear")

@@ -3,14 +3,14 @@
 import onnx_ir as ir
 
 from netkiln.model import Card, Model, Preprocessing
-from netkiln.zoo.layers import Network
+from netkiln.zoo.layers import LayerBuilder
 
 _LEVELS = 4
 
 
 def unet(name: str, width: int, classes: int, *, batch_norm: bool) -> Model:
     """`width` is the first level's channels. `batch_norm` puts one after each ReLU of the encoder."""
-    net = Network(name)
+    net = LayerBuilder(name)
     x = net.input("input", (1, 3, 128, 128))
     skips = []
     for level in range(_LEVELS):
@@ -29,7 +29,7 @@ def unet(name: str, width: int, classes: int, *, batch_norm: bool) -> Model:
     return net.finish([net.conv(x, "output", classes, 1, bias=True)], card)
 
 
-def _pair(net: Network, x: ir.Value, first: int, channels: int, *, batch_norm: bool = False) -> ir.Value:
+def _pair(net: LayerBuilder, x: ir.Value, first: int, channels: int, *, batch_norm: bool = False) -> ir.Value:
     for number in (first, first + 1):
         name = _numbered("conv2d", number)
         x = net.op("Relu", net.conv(x, name, channels, 3, bias=True), name=f"{name}/Relu")

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from netkiln.errors import UnsupportedError
 from netkiln.formats.caffe.layer import Layer, Shape, Weights
 from netkiln.formats.caffe.layers import LAYERS
-from netkiln.formats.caffe.network import Network, Spec, Top
+from netkiln.formats.caffe.network import CaffeNetwork, Spec, Top
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import dtype_of, set_multipliers
@@ -15,7 +15,9 @@ from netkiln.ops.builder import GraphBuilder
 from netkiln.ops.shapes import ShapeError
 
 
-def build(name: str, network: Network, shapes: Sequence[Shape], weights: Weights) -> tuple[Model, dict[Spec, Layer]]:
+def build(
+    name: str, network: CaffeNetwork, shapes: Sequence[Shape], weights: Weights
+) -> tuple[Model, dict[Spec, Layer]]:
     """The Model, without Card or source, and what became of each layer. `shapes` are the inputs'."""
     builder = GraphBuilder(name)
     values = {top: builder.input(top.blob, shape) for top, shape in zip(network.inputs, shapes, strict=True)}

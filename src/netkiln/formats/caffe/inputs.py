@@ -13,7 +13,7 @@ from netkiln.data.images import image_size, listed_image
 from netkiln.data.paths import is_file, locate, numbered_lines
 from netkiln.errors import DataError, UnsupportedError, UsageError, warn
 from netkiln.formats.caffe.caffemodel import read_binaryproto
-from netkiln.formats.caffe.network import Network, Spec, Top
+from netkiln.formats.caffe.network import CaffeNetwork, Spec, Top
 from netkiln.formats.caffe.prototxt import Prototxt
 from netkiln.formats.caffe.schema import Message, new
 from netkiln.keywords import Keyword
@@ -34,7 +34,7 @@ class Input:
 
 
 def read_input(
-    top: Top, network: Network, path: Path, size: tuple[int, int] | None, blobs: Mapping[str, list[Array]]
+    top: Top, network: CaffeNetwork, path: Path, size: tuple[int, int] | None, blobs: Mapping[str, list[Array]]
 ) -> Input:
     """`path` is the prototxt's. The shape has batch 1 and, for an image, `size` if that is given."""
     spec = top.layer
@@ -113,7 +113,7 @@ def _mean_image(spec: Spec, transform: Message, path: Path) -> Array | None:
 
 
 def _channels(
-    top: Top, network: Network, transform: Message, mean_image: Array | None, blobs: Mapping[str, list[Array]]
+    top: Top, network: CaffeNetwork, transform: Message, mean_image: Array | None, blobs: Mapping[str, list[Array]]
 ) -> int:
     spec = top.layer
     if spec.type in LISTS:

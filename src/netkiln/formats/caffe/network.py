@@ -56,7 +56,7 @@ class Top(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Network:
+class CaffeNetwork:
     inputs: tuple[Top, ...]
     layers: tuple[Spec, ...]
     outputs: tuple[Top, ...]
@@ -79,7 +79,7 @@ class Network:
         return readers[0] if alone else None
 
 
-def inference_network(prototxt: Prototxt, wanted: Sequence[str] = ()) -> Network:
+def inference_network(prototxt: Prototxt, wanted: Sequence[str] = ()) -> CaffeNetwork:
     """The layers of the TEST phase that lead to the `wanted` layers or blobs, or else to the network's results."""
     specs = _connected(prototxt)
     _reshape_one_sample(specs)
@@ -95,7 +95,7 @@ def inference_network(prototxt: Prototxt, wanted: Sequence[str] = ()) -> Network
             needed.update(spec.bottoms)
             layers.append(spec)
     inputs = [top for spec in specs if not spec.bottoms for top in spec.tops if top in needed]
-    return Network(tuple(inputs), tuple(reversed(layers)), tuple(outputs), tuple(wanted))
+    return CaffeNetwork(tuple(inputs), tuple(reversed(layers)), tuple(outputs), tuple(wanted))
 
 
 def _connected(prototxt: Prototxt) -> list[Spec]:

@@ -16,7 +16,7 @@ from netkiln.formats.caffe.caffemodel import SavedLayer, read_caffemodel, weight
 from netkiln.formats.caffe.inputs import read_input, with_bias_after
 from netkiln.formats.caffe.layer import Layer, Weights
 from netkiln.formats.caffe.layers import LAYERS, WITH_BLOBS
-from netkiln.formats.caffe.network import Network, Spec, inference_network
+from netkiln.formats.caffe.network import CaffeNetwork, Spec, inference_network
 from netkiln.formats.caffe.prototxt import Prototxt, SolverFile, parse
 from netkiln.formats.caffe.snapshot_check import check_for_snapshot
 from netkiln.formats.labels import with_labels_beside
@@ -99,7 +99,7 @@ def network_file(path: Path, *, follow_solver: bool = True) -> NetworkFile:
     return network_file(net, follow_solver=False)
 
 
-def _refuse_unknown_settings(prototxt: Prototxt, network: Network) -> None:
+def _refuse_unknown_settings(prototxt: Prototxt, network: CaffeNetwork) -> None:
     """Each Caffe refuses what it does not know, so such a field meant something to the fork that the file is for."""
     computing = {spec.message.name: spec for spec in network.layers if spec.type in LAYERS}
     feeding = {top.layer.message.name: top.layer for top in network.inputs}
@@ -122,7 +122,7 @@ def _saved_layers(path: Path, prototxt: Prototxt, *, chosen: bool) -> list[Saved
     return saved
 
 
-def _refuse_dropped_norms(saved: list[SavedLayer], path: Path, prototxt: Prototxt, network: Network) -> None:
+def _refuse_dropped_norms(saved: list[SavedLayer], path: Path, prototxt: Prototxt, network: CaffeNetwork) -> None:
     """Catches the weights from before folding under the prototxt from after it."""
     names, used = {layer.name for layer in prototxt.net.layer}, {spec.message.name for spec in network.layers}
     for before, layer in itertools.pairwise(saved):
@@ -139,7 +139,7 @@ def _refuse_dropped_norms(saved: list[SavedLayer], path: Path, prototxt: Prototx
             )
 
 
-def _blobs_by_layer(saved: list[SavedLayer], network: Network) -> dict[str, list[Array]]:
+def _blobs_by_layer(saved: list[SavedLayer], network: CaffeNetwork) -> dict[str, list[Array]]:
     """Matches saved layers to the network's by name; layers that share a name pair up in order."""
     queues = defaultdict(list)
     for layer in saved:

@@ -11,7 +11,7 @@ from netkiln.formats.caffe.build import build, is_per_channel
 from netkiln.formats.caffe.caffemodel import CAFFEMODEL, PROTOTXT, encode_caffemodel
 from netkiln.formats.caffe.layer import Layer, Weights
 from netkiln.formats.caffe.layers import CONVOLUTIONS
-from netkiln.formats.caffe.network import Network, Spec, inference_network
+from netkiln.formats.caffe.network import CaffeNetwork, Spec, inference_network
 from netkiln.formats.caffe.prototxt import Prototxt, parse
 from netkiln.formats.caffe.reader import CARD_COMMENT, FORMAT
 from netkiln.formats.caffe.schema import Message, choice, new
@@ -83,7 +83,7 @@ def _require_real_numbers(model: Model, path: Path, fold: bool) -> None:
             )
 
 
-def _rebuilt(model: Model, network: Network, nodes: dict[str, ir.Node], path: Path) -> dict[Spec, Layer]:
+def _rebuilt(model: Model, network: CaffeNetwork, nodes: dict[str, ir.Node], path: Path) -> dict[Spec, Layer]:
     """Builds the source again, which shows where each blob lies, and that the Model is still that network."""
     advice = "Caffe files are written from a model as it was loaded or trained. Write an .onnx file instead."
     if [top.blob for top in network.inputs] != list(model.input_shapes):
@@ -172,7 +172,7 @@ def _constant(node: ir.Node, index: int) -> Array:
     return array
 
 
-def fold_layers(network: Network, blobs: dict[Spec, list[Array]]) -> None:
+def fold_layers(network: CaffeNetwork, blobs: dict[Spec, list[Array]]) -> None:
     """Updates `blobs` and the layers' messages. An absorbed layer leaves `blobs`; every BN must be in INFERENCE mode.
 
     A layer is absorbed only if nothing else reads the result before it.

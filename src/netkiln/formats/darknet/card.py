@@ -7,7 +7,7 @@ from netkiln.data.paths import locate
 from netkiln.errors import ModelError, UnsupportedError, warn
 from netkiln.formats.darknet.cfg import Section
 from netkiln.formats.darknet.layer import Layer
-from netkiln.formats.darknet.network import Network
+from netkiln.formats.darknet.network import DarknetNetwork
 from netkiln.model import Card, Decoding, Head, Preprocessing
 from netkiln.model.card import Task
 from netkiln.model.graph import shape_of
@@ -18,14 +18,14 @@ _DEFAULT_BETA = 0.6
 _MOST_ANCHORS = 1000
 
 
-def card_of(network: Network, cfg: Path) -> Card:
+def card_of(network: DarknetNetwork, cfg: Path) -> Card:
     """The Card without its labels."""
     decoding = _decoding(network.heads, cfg) if network.heads else None
     convention = Card(preprocessing=preprocessing_of(network)).credited("format")
     return convention.replace(task=_task(network), decoding=decoding)
 
 
-def class_count(network: Network) -> int | None:
+def class_count(network: DarknetNetwork) -> int | None:
     if network.heads:
         return _classes(network.heads[-1].section)
     return shape_of(network.outputs[0])[1] if _task(network) else None
@@ -36,7 +36,7 @@ def box_count(section: Section) -> int:
     return section.integer("side", 7, least=1) ** 2 if section.kind == "detection" else len(mask_of(section))
 
 
-def preprocessing_of(network: Network) -> Preprocessing | None:
+def preprocessing_of(network: DarknetNetwork) -> Preprocessing | None:
     shape = shape_of(network.layers[0].network_input)
     letterbox = network.net.flag("letter_box")
     if len(shape) != 4 or shape[1] not in (1, 3):
@@ -49,7 +49,7 @@ def preprocessing_of(network: Network) -> Preprocessing | None:
     )
 
 
-def _task(network: Network) -> Task | None:
+def _task(network: DarknetNetwork) -> Task | None:
     if network.heads:
         return "detect"
     last = next((layer for layer in reversed(network.layers) if layer.section.kind != "cost"), network.layers[-1])
@@ -137,7 +137,7 @@ def all_anchors(section: Section) -> tuple[tuple[float, float], ...]:
     return tuple(zip(sizes[::2], sizes[1::2], strict=False))[: max(section.integer("num", 1), max(mask) + 1)]
 
 
-def check_masks(network: Network, *, is_trained: bool) -> bool:
+def check_masks(network: DarknetNetwork, *, is_trained: bool) -> bool:
     """Whether boxes can be decoded. Past num, Darknet's anchors are stray memory, so trained sizes mean nothing."""
     for section in (layer.section for layer in network.heads):
         if (needed := max(mask_of(section)) + 1) > section.integer("num", 1):

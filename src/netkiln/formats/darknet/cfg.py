@@ -27,7 +27,7 @@ _SHOWN = 200
 
 
 @dataclass(frozen=True)
-class Entry:
+class CfgEntry:
     key: str
     value: str
     line: int
@@ -42,7 +42,7 @@ class Section:
     index: int
     origin: str
     line: int
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[CfgEntry] = field(default_factory=list)
     # The keys that were asked for, each with the answer.
     used: dict[str, object] = field(default_factory=dict, compare=False)
 
@@ -90,7 +90,7 @@ class Section:
     def invalid(self, key: str, problem: str, *details: str) -> ModelError:
         return ModelError(f"{self.describe(key)} {problem}", *details)
 
-    def _entry(self, key: str) -> Entry:
+    def _entry(self, key: str) -> CfgEntry:
         for entry in self.entries:
             if entry.key == key:
                 return entry
@@ -152,6 +152,6 @@ def _lines(text: str, *, keep_spaces: bool = False) -> Iterator[tuple[int, str]]
 def _add_entry(section: Section, number: int, line: str) -> None:
     key, equals, value = line.partition("=")
     if equals:
-        section.entries.append(Entry(key.strip(), value.strip(), number))
+        section.entries.append(CfgEntry(key.strip(), value.strip(), number))
     else:
         warn(f"{section.origin} line {number}: {line[:40]} is not key=value, and is passed over")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from netkiln.errors import UsageError, warn
-from netkiln.formats.darknet.network import Network
+from netkiln.formats.darknet.network import DarknetNetwork
 from netkiln.keywords import Keyword
 from netkiln.model.graph import Array, constant_of
 
@@ -40,7 +40,7 @@ def variance_for_file(variance: Array, dialect: str) -> Array:
     return np.asarray((np.sqrt(variance.astype(np.float64) + _REDMON_GUARD**2) - _REDMON_GUARD) ** 2)
 
 
-def warn_of_tiny_variances(network: Network, origin: str) -> None:
+def warn_of_tiny_variances(network: DarknetNetwork, origin: str) -> None:
     counts = {}
     for layer in network.layers:
         scale, variance = (constant_of(layer.parameters.get(role)) for role in ("scale", "variance"))

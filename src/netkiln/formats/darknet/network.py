@@ -16,7 +16,7 @@ from netkiln.ops.shapes import ShapeError
 
 
 @dataclass(frozen=True)
-class Network:
+class DarknetNetwork:
     net: Section
     builder: GraphBuilder
     layers: tuple[Layer, ...]
@@ -30,7 +30,7 @@ class Network:
         return [layer.output for layer in self.heads or self.layers[-1:]]
 
 
-def build_network(sections: list[Section], name: str, size: tuple[int, int] | None, epsilon: float) -> Network:
+def build_network(sections: list[Section], name: str, size: tuple[int, int] | None, epsilon: float) -> DarknetNetwork:
     net, *layer_sections = sections
     for section in layer_sections:
         refuse_unsupported(section)
@@ -51,7 +51,7 @@ def build_network(sections: list[Section], name: str, size: tuple[int, int] | No
                 f"{section} does not fit its input", str(cause), f"Try a larger {Keyword('size')}."
             ) from cause
         layers.append(layer)
-    return Network(net, builder, tuple(layers))
+    return DarknetNetwork(net, builder, tuple(layers))
 
 
 def _input_shape(net: Section, size: tuple[int, int] | None) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from netkiln.files import read_bytes
 from netkiln.formats.darknet.card import box_count
 from netkiln.formats.darknet.dialects import variance_for_graph
 from netkiln.formats.darknet.layer import Layer
-from netkiln.formats.darknet.network import Network
+from netkiln.formats.darknet.network import DarknetNetwork
 from netkiln.formats.darknet.sections import STATISTICS
 from netkiln.keywords import Keyword
 from netkiln.model.graph import MISSING, Array, shape_of
@@ -59,7 +59,7 @@ def read_weights(path: Path) -> WeightsFile:
     return WeightsFile(path, len(raw), header.size, header.unpack_from(raw)[3], unversioned, values)
 
 
-def fill(network: Network, file: WeightsFile | None, dialect: str, seed: int) -> None:
+def fill(network: DarknetNetwork, file: WeightsFile | None, dialect: str, seed: int) -> None:
     """Gives each parameter its values from the file, or else a placeholder, and marks the nodes that hold those."""
     stored = dict(_stored_arrays(network, file, dialect)) if file else {}
     for layer in network.layers:
@@ -72,7 +72,7 @@ def fill(network: Network, file: WeightsFile | None, dialect: str, seed: int) ->
             value.const_value = ir.Tensor(array, name=value.name)
 
 
-def _stored_arrays(network: Network, file: WeightsFile, dialect: str) -> Iterator[tuple[ir.Value, Array]]:
+def _stored_arrays(network: DarknetNetwork, file: WeightsFile, dialect: str) -> Iterator[tuple[ir.Value, Array]]:
     start = 0
     for layer in _layers_in(file, network):
         for role, value in _stored_parameters(layer).items():
@@ -98,7 +98,7 @@ def _stored_bytes(layer: Layer) -> int:
     return sum(math.prod(shape_of(value)) for value in _stored_parameters(layer).values()) * FLOAT.itemsize
 
 
-def _layers_in(file: WeightsFile, network: Network) -> tuple[Layer, ...]:
+def _layers_in(file: WeightsFile, network: DarknetNetwork) -> tuple[Layer, ...]:
     """All the layers, or the first ones if the file ends between two, as those of `darknet partial` do."""
     ends = file.header_size + np.cumsum([_stored_bytes(layer) for layer in network.layers])
     needed, count = int(ends[-1]), int(np.searchsorted(ends, file.size, side="right"))
@@ -116,7 +116,7 @@ def _layers_in(file: WeightsFile, network: Network) -> tuple[Layer, ...]:
     )
 
 
-def _reason(file: WeightsFile, network: Network, needed: int) -> str:
+def _reason(file: WeightsFile, network: DarknetNetwork, needed: int) -> str:
     """The likeliest cause of a wrong length."""
     surplus = file.size - needed
     classes, bytes_per_class = _class_cost(network)
@@ -137,7 +137,7 @@ def _reason(file: WeightsFile, network: Network, needed: int) -> str:
     return "The file may be cut short, or be that of another network."
 
 
-def _class_cost(network: Network) -> tuple[int, int]:
+def _class_cost(network: DarknetNetwork) -> tuple[int, int]:
     """The number of classes, and the bytes that each adds to the layers that score them."""
     classes = cost = 0
     for end in network.heads or network.layers[-1:]:

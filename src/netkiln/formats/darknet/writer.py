@@ -12,7 +12,7 @@ from netkiln.formats.darknet.card import preprocessing_of
 from netkiln.formats.darknet.cfg import Section
 from netkiln.formats.darknet.dialects import DEFAULT, EPSILONS, dialect_of, variance_for_file
 from netkiln.formats.darknet.layer import Layer, layer_name
-from netkiln.formats.darknet.network import Network, build_network
+from netkiln.formats.darknet.network import DarknetNetwork, build_network
 from netkiln.formats.darknet.reader import already_reported, is_darknet, sections_of, with_keys
 from netkiln.formats.darknet.weights import FLOAT, HEADER, SEEN
 from netkiln.jobs import blank_stamp, write_outputs
@@ -52,7 +52,7 @@ def write(model: Model, path: Path, *, fold: bool = False, force: bool = False) 
     return list(contents)
 
 
-def _preprocessing_keys(model: Model, network: Network, path: Path) -> dict[str, int]:
+def _preprocessing_keys(model: Model, network: DarknetNetwork, path: Path) -> dict[str, int]:
     """The keys of [net] that give the Model's preprocessing. Darknet fixes all of it but a detector's letterbox."""
     wanted, fixed = model.card.preprocessing, preprocessing_of(network)
     if wanted is None or fixed is None:
@@ -73,7 +73,7 @@ def _preprocessing_keys(model: Model, network: Network, path: Path) -> dict[str,
     return {} if wanted.resize == fixed.resize else {"letter_box": int(wanted.resize == "letterbox")}
 
 
-def _network_of(model: Model, nodes: dict[str, ir.Node], path: Path) -> Network:
+def _network_of(model: Model, nodes: dict[str, ir.Node], path: Path) -> DarknetNetwork:
     """The network of the Model's cfg, once it is sure that the Model's graph is still that network."""
     if not is_darknet(model):
         raise UnsupportedError(f"{path}: only a model that came from Darknet can be written as one", "Write ONNX.")

@@ -46,7 +46,7 @@ _SIZE_REFERENCE = re.compile(r"\[([^\[\]]+)\]_(?:Nb|Outputs|Channels)")
 
 
 @dataclass
-class Network:
+class CellNetwork:
     builder: GraphBuilder
     outputs: list[ir.Value] = field(default_factory=list)
     # The settings of the cells that have weights, by their nodes' names.
@@ -72,7 +72,7 @@ def set_classes(ini: Ini, count: int) -> Section | None:
     return changed[0] if changed else None
 
 
-def build(ini: Ini, stimuli: Stimuli, options: ReadOptions) -> Network:
+def build(ini: Ini, stimuli: Stimuli, options: ReadOptions) -> CellNetwork:
     """The cells that lead to the targets, or to the outputs that `options` name. Weights hold their fillers' values."""
     cells = _cells(ini)
     ends = _ends(ini, cells, options.outputs)
@@ -82,7 +82,7 @@ def build(ini: Ini, stimuli: Stimuli, options: ReadOptions) -> Network:
     if not options.outputs and (idle := [name for name, section in cells.items() if section not in needed]):
         warn(f"{ini.path}: {len(idle)} cell(s) lead to no target and are left out, such as [{idle[0]}]")
 
-    network, random = Network(GraphBuilder(ini.path.stem)), np.random.default_rng(options.seed)
+    network, random = CellNetwork(GraphBuilder(ini.path.stem)), np.random.default_rng(options.seed)
     values = dict.fromkeys(IMAGE_NAMES, stimuli.add_input(network.builder))
     lasts: dict[str, list[ir.Value]] = {}
     nodes: dict[str, ir.Node | None] = {}

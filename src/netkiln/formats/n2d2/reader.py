@@ -11,7 +11,7 @@ from netkiln.data.datasets.n2d2 import labels_of
 from netkiln.data.ini import Ini, NotComputedError, Section, read_ini
 from netkiln.errors import DataError, ModelError, UsageError, warn
 from netkiln.formats.n2d2.cell import image_shape
-from netkiln.formats.n2d2.network import OLD_DIALECT, Network, build, set_classes, targets_of
+from netkiln.formats.n2d2.network import OLD_DIALECT, CellNetwork, build, set_classes, targets_of
 from netkiln.formats.n2d2.statistics import complete
 from netkiln.formats.n2d2.stimuli import Stimuli, kind_of, read_stimuli
 from netkiln.formats.n2d2.weights import SUFFIX, load_weights
@@ -35,7 +35,7 @@ class Reading:
     model: Model
     ini: Ini
     stimuli: Stimuli
-    network: Network
+    network: CellNetwork
 
 
 def read(path: Path, options: ReadOptions) -> Model:
@@ -149,7 +149,7 @@ def _fit_head(ini: Ini, classes: int) -> Section | None:
     return set_classes(ini, classes)
 
 
-def _card(ini: Ini, preprocessing: Preprocessing | None, network: Network, stored: Card, *, whole: bool) -> Card:
+def _card(ini: Ini, preprocessing: Preprocessing | None, network: CellNetwork, stored: Card, *, whole: bool) -> Card:
     card = Card(preprocessing=preprocessing)
     if whole and any(target.flag("DataAsTarget") for target in targets_of(ini)):
         return card.replace(undecodable="a reconstruction of its input")

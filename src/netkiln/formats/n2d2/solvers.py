@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from netkiln.data.ini import Section
 from netkiln.errors import UnsupportedError
-from netkiln.formats.n2d2.weights import Stored
+from netkiln.formats.n2d2.weights import StoredWeights
 from netkiln.model.graph import name_of
 from netkiln.model.recipe import LayerRule, Optimizer, Recipe, Role, Schedule, literal
 
@@ -46,7 +46,7 @@ class _Solver:
 
 
 def recipe_of_solvers(
-    cells: Sequence[Stored], settings: Mapping[str, Section], batch: int, notices: list[str]
+    cells: Sequence[StoredWeights], settings: Mapping[str, Section], batch: int, notices: list[str]
 ) -> Recipe:
     solvers = [
         _Solver(name_of(cell.node), role, _solver_settings(settings[name_of(cell.node)], prefix))

@@ -27,7 +27,7 @@ _ROLES = {
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredWeights:
     """A cell with weights, and how they lie in its files."""
 
     node: ir.Node
@@ -102,10 +102,10 @@ class Stored:
         return np.asarray(pairs[np.lexsort((output, channel + output // (outputs // self._groups) * per_group))])
 
 
-def stored_cells(graph: ir.Graph) -> Iterator[Stored]:
+def stored_cells(graph: ir.Graph) -> Iterator[StoredWeights]:
     for node in graph:
         if (mark := mark_of(node)) and mark.type in _ROLES:
-            yield Stored(node, mark)
+            yield StoredWeights(node, mark)
 
 
 def load_weights(graph: ir.Graph, folder: Path, ini: Path) -> list[str]:
@@ -118,7 +118,7 @@ def load_weights(graph: ir.Graph, folder: Path, ini: Path) -> list[str]:
     return [name_of(cell.node) for cell, _ in found]
 
 
-def _arrays_of(cell: Stored, folder: Path, ini: Path) -> dict[str, Array]:
+def _arrays_of(cell: StoredWeights, folder: Path, ini: Path) -> dict[str, Array]:
     def numbers(path: Path, count: int) -> Array:
         if len(array := _read_numbers(path)) != count:
             raise ModelError(

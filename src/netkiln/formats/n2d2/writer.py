@@ -11,7 +11,7 @@ from netkiln.formats.n2d2.cell import image_shape
 from netkiln.formats.n2d2.network import build, set_classes
 from netkiln.formats.n2d2.reader import CARD_FILE, FORMAT, own_folder
 from netkiln.formats.n2d2.stimuli import read_stimuli
-from netkiln.formats.n2d2.weights import SUFFIX, Stored, stored_cells
+from netkiln.formats.n2d2.weights import SUFFIX, StoredWeights, stored_cells
 from netkiln.formats.options import ReadOptions
 from netkiln.jobs import Job, blank_stamp, objection, stamped, write_outputs
 from netkiln.keywords import Keyword
@@ -67,7 +67,7 @@ def check_folder(folder: Path, job: Job | None = None, *, force: bool = False) -
             raise OutputError(f"{path} {reason}", f"Move {folder} away, or add {Keyword('force', True)}.")
 
 
-def _file_text(cell: Stored, role: str, folder: Path) -> bytes:
+def _file_text(cell: StoredWeights, role: str, folder: Path) -> bytes:
     array = constant_of(cell.values[role])
     if array is None or array.dtype != np.float32 or ABSORBED in cell.node.metadata_props:
         raise UnsupportedError(f"{folder}: layer {cell.node.name} has been folded or quantized", _AS_ONNX)
