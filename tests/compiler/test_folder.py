@@ -13,7 +13,7 @@ from netkiln.compiler import make_plan
 from netkiln.compiler.emit import emit_artifact
 from netkiln.compiler.targets import TARGETS
 from netkiln.errors import OutputError
-from netkiln.formats.options import ReadOptions
+from netkiln.formats import ReadOptions
 from netkiln.packaging.folder import emit_folder
 
 from support import require, toys

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from netkiln.data.mjpeg import split_jpegs
 from netkiln.data.pipeline import ahead, newest
+from netkiln.data.sources import split_jpegs
 from netkiln.data.video import VideoWriter, is_our_video, read_video
 from netkiln.errors import DataError
 

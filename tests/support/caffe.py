@@ -6,8 +6,7 @@ import cv2
 import numpy as np
 
 from netkiln.engines.reference import ReferenceEngine
-from netkiln.formats import caffe
-from netkiln.formats.options import ReadOptions
+from netkiln.formats import ReadOptions, caffe
 
 
 def layer(kind, name, bottoms, settings="", tops=None):

@@ -5,7 +5,7 @@ import onnx
 import onnx_ir as ir
 
 from netkiln import zoo
-from netkiln.formats.options import ReadOptions
+from netkiln.formats import ReadOptions
 
 from support.onnx_text import run_onnx
 

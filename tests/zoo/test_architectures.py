@@ -5,7 +5,7 @@ from netkiln import zoo
 from netkiln.api.inspect import inspect
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import NetkilnError, NetkilnWarning, UsageError
-from netkiln.formats.options import ReadOptions
+from netkiln.formats import ReadOptions
 from netkiln.ops import flops
 from netkiln.zoo.mobilenet import mobilenet_v1
 from netkiln.zoo.resnet import resnet

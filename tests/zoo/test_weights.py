@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 from netkiln import zoo
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import ModelError, NetkilnWarning
-from netkiln.formats.options import ReadOptions
+from netkiln.formats import ReadOptions
 from netkiln.tasks.samples import prepare_image
 from netkiln.zoo.weights import imagenet_labels
 

@@ -9,7 +9,7 @@ import onnx
 
 from netkiln import zoo
 from netkiln.files import StrPath
-from netkiln.formats.options import ReadOptions
+from netkiln.formats import ReadOptions
 from netkiln.loading.describe import describe
 from netkiln.loading.sources import checked_size, origin_of, read_model
 from netkiln.model import Card, Model

@@ -12,7 +12,7 @@ from netkiln.api.load import load
 from netkiln.data.datasets import Dataset, open_dataset
 from netkiln.errors import DataError, NetkilnWarning, SeededWeightsWarning, UnsupportedError, UsageError, install_hint
 from netkiln.files import StrPath
-from netkiln.formats.options import ReadOptions
+from netkiln.formats import ReadOptions
 from netkiln.formats.training import TrainingRequest, TrainingSetup
 from netkiln.loading.sources import checked_size, is_zoo_name
 from netkiln.model import Model

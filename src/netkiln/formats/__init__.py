@@ -11,7 +11,6 @@ from pydantic import ValidationError
 
 from netkiln.errors import ModelError, UsageError
 from netkiln.formats.identify import refuse_foreign, starts_like_onnx, tensorflow_kind
-from netkiln.formats.options import ReadOptions
 from netkiln.keywords import Keyword
 from netkiln.limits import NetworkLimitError
 from netkiln.model import Model
@@ -23,6 +22,23 @@ if TYPE_CHECKING:
     from netkiln.formats.training import TrainingRequest, TrainingSetup
 
 __all__ = ["FORMATS", "Format", "ReadOptions", "files_of", "format_to_write", "read", "read_training", "write"]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What a user can tell an importer."""
+
+    # None: the one obvious file beside the model, or else seeded placeholders marked as missing.
+    weights: Path | None = None
+    # (width, height); None keeps the file's own.
+    size: tuple[int, int] | None = None
+    # Names of layers or tensors to cut the graph at. `formats.read` makes the cut; an importer may use them to leave
+    # out parts that it cannot read.
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    seed: int = 0
+    # A fork's name where forks of a format compute differently.
+    dialect: str | None = None
 
 
 @dataclass(frozen=True)

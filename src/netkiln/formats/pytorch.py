@@ -10,8 +10,8 @@ import onnx
 import torch
 
 from netkiln.errors import ModelError, UsageError
+from netkiln.formats import ReadOptions
 from netkiln.formats.onnx import from_proto
-from netkiln.formats.options import ReadOptions
 from netkiln.model import Model
 
 # The newest that the tracing exporter writes.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from netkiln.data.datasets import Dataset
-from netkiln.formats.options import ReadOptions
+from netkiln.formats import ReadOptions
 from netkiln.model import Model
 from netkiln.model.recipe import Recipe
 

@@ -12,8 +12,8 @@ import onnx
 from netkiln import formats, zoo
 from netkiln.errors import ModelError, UsageError
 from netkiln.files import StrPath
+from netkiln.formats import ReadOptions
 from netkiln.formats.onnx import from_proto
-from netkiln.formats.options import ReadOptions
 from netkiln.jobs import Job
 from netkiln.model import Model
 from netkiln.ops.shapes import ShapeError

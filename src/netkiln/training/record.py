@@ -7,8 +7,8 @@ from statistics import fmean
 
 from netkiln.data.datasets import Finding
 from netkiln.errors import DataError, ModelError, OutputError, UsageError, warn
+from netkiln.formats import ReadOptions
 from netkiln.formats.onnx import read as read_onnx
-from netkiln.formats.options import ReadOptions
 from netkiln.formats.training import Snapshot, SnapshotKind, SnapshotWriter
 from netkiln.keywords import Keyword
 from netkiln.model import Model

@@ -3,7 +3,7 @@
 import re
 
 from netkiln.errors import SeededWeightsWarning, UsageError, warn
-from netkiln.formats.options import ReadOptions
+from netkiln.formats import ReadOptions
 from netkiln.model import Model
 from netkiln.passes.seed import seed_missing
 from netkiln.passes.size import set_size

@@ -5,7 +5,7 @@ They are spelled as prototxt, so that they take caffemodels and can be written a
 
 from pathlib import Path
 
-from netkiln.formats.options import ReadOptions
+from netkiln.formats import ReadOptions
 from netkiln.model import Card, Model, Preprocessing
 
 SEGNETS = ("segnet", "segnet-basic")

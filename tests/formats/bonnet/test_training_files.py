@@ -8,8 +8,8 @@ from PIL import Image
 
 import netkiln
 from netkiln.auditing.audit import audit_dataset
+from netkiln.formats import ReadOptions
 from netkiln.formats.bonnet import read_training
-from netkiln.formats.options import ReadOptions
 from netkiln.formats.training import TrainingRequest
 from netkiln.progress import no_progress
 from netkiln.training.losses import class_loss, class_weights

@@ -12,9 +12,9 @@ from torch.nn import functional
 import netkiln
 from netkiln import zoo
 from netkiln.data.masks import IGNORE
+from netkiln.formats import ReadOptions
 from netkiln.formats.caffe import read_training
 from netkiln.formats.caffe.caffemodel import read_caffemodel
-from netkiln.formats.options import ReadOptions
 from netkiln.formats.training import TrainingRequest
 from netkiln.training.schedule import Time, rate_factor
 

@@ -7,8 +7,7 @@ import cv2
 import numpy as np
 
 from netkiln.engines.reference import ReferenceEngine
-from netkiln.formats import darknet
-from netkiln.formats.options import ReadOptions
+from netkiln.formats import ReadOptions, darknet
 
 NET = "[net] width=12 height=8 channels=3"
 CONV = "[convolutional] filters=8 size=3 pad=1 activation=leaky"

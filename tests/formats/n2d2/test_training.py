@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from PIL import Image
 
 import netkiln
+from netkiln.formats import ReadOptions
 from netkiln.formats.n2d2 import read_training
-from netkiln.formats.options import ReadOptions
 from netkiln.formats.training import TrainingRequest
 from netkiln.training.schedule import Time, rate_factor
 

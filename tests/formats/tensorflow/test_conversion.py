@@ -8,7 +8,7 @@ import pytest
 
 import netkiln
 from netkiln.errors import ModelError, UsageError
-from netkiln.formats.options import ReadOptions
+from netkiln.formats import ReadOptions
 from netkiln.formats.tensorflow import conversion
 from netkiln.formats.tensorflow.exchange import RESULT, Conversion
 from netkiln.formats.tensorflow.locate import request_for

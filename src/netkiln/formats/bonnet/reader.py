@@ -5,9 +5,9 @@ from pathlib import Path
 from netkiln.data.datasets import Classes
 from netkiln.data.datasets.bonnet import read_classes
 from netkiln.errors import ModelError, UsageError, warn
+from netkiln.formats import ReadOptions
 from netkiln.formats.bonnet.networks import WidthError, build
 from netkiln.formats.bonnet.settings import DataSettings, ImageSettings, NetSettings, beside, kind_of, read_settings
-from netkiln.formats.options import ReadOptions
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 

@@ -7,13 +7,12 @@ import onnx_ir as ir
 from google.protobuf import text_format
 
 from netkiln.errors import UnsupportedError, UsageError, warn
-from netkiln.formats.caffe.build import build, is_per_channel
 from netkiln.formats.caffe.caffemodel import CAFFEMODEL, PROTOTXT, encode_caffemodel
 from netkiln.formats.caffe.layer import Layer, Weights
 from netkiln.formats.caffe.layers import CONVOLUTIONS
 from netkiln.formats.caffe.network import CaffeNetwork, Spec, inference_network
 from netkiln.formats.caffe.prototxt import Prototxt, parse
-from netkiln.formats.caffe.reader import CARD_COMMENT, FORMAT
+from netkiln.formats.caffe.reader import CARD_COMMENT, FORMAT, build, is_per_channel
 from netkiln.formats.caffe.schema import Message, choice, new
 from netkiln.jobs import blank_stamp, write_outputs
 from netkiln.keywords import Keyword

@@ -4,9 +4,8 @@ from typing import Any
 
 from netkiln.errors import ModelError, UnsupportedError, warn
 from netkiln.formats.darknet.cfg import Section, read_cfg
-from netkiln.formats.darknet.companions import find_weights
 from netkiln.formats.darknet.layer import HEADS, layer_name
-from netkiln.formats.darknet.reader import already_reported
+from netkiln.formats.darknet.reader import already_reported, find_weights
 from netkiln.formats.darknet.weights import SEEN
 from netkiln.formats.darknet.writer import write
 from netkiln.formats.training import Snapshot, TrainingRequest, TrainingSetup

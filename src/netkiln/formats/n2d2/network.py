@@ -13,11 +13,11 @@ import onnx_ir as ir
 from netkiln import limits
 from netkiln.data.ini import Ini, Section
 from netkiln.errors import ModelError, UnsupportedError, UsageError, warn
-from netkiln.formats.n2d2 import elementwise, pooling, weighted
+from netkiln.formats import ReadOptions
+from netkiln.formats.n2d2 import unweighted, weighted
 from netkiln.formats.n2d2.cell import Cell, image_shape, refuse_quantizers, refuse_unread, with_config
 from netkiln.formats.n2d2.onnx_cell import splice
 from netkiln.formats.n2d2.stimuli import IMAGE_NAMES, Stimuli
-from netkiln.formats.options import ReadOptions
 from netkiln.keywords import Keyword
 from netkiln.model.graph import name_of
 from netkiln.ops.builder import GraphBuilder
@@ -28,14 +28,14 @@ CELLS: dict[str, Callable[[Cell], ir.Value]] = {
     "Deconv": weighted.convolution,
     "Fc": weighted.fully_connected,
     "BatchNorm": weighted.batch_norm,
-    "Pool": pooling.pool,
-    "Unpool": pooling.unpool,
-    "Resize": pooling.resize,
-    "Padding": pooling.padding,
-    "ElemWise": elementwise.element_wise,
-    "Softmax": elementwise.softmax,
-    "Dropout": elementwise.dropout,
-    "LRN": elementwise.local_response,
+    "Pool": unweighted.pool,
+    "Unpool": unweighted.unpool,
+    "Resize": unweighted.resize,
+    "Padding": unweighted.padding,
+    "ElemWise": unweighted.element_wise,
+    "Softmax": unweighted.softmax,
+    "Dropout": unweighted.dropout,
+    "LRN": unweighted.local_response,
 }
 WEIGHTED = ("Conv", "Deconv", "Fc", "BatchNorm")
 # Until May 2021, a cell with weights and no ActivationFunction had Tanh.
@@ -137,7 +137,7 @@ def _built(cell: Cell, dialect: str | None) -> ir.Value:
     result = CELLS[cell.type](cell)
     made = image_shape(result)[0]
     cell.require(made == cell.outputs, f"has NbOutputs={cell.outputs}, and gives {made} channels", key="NbOutputs")
-    result = elementwise.activated(cell, result, "Tanh" if dialect and cell.type in WEIGHTED else "Linear")
+    result = unweighted.activated(cell, result, "Tanh" if dialect and cell.type in WEIGHTED else "Linear")
     assert cell.main is not None
     # A cell's name stands for its output after the activation.
     if result is not (raw := cell.main.outputs[0]):

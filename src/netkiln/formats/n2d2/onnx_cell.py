@@ -8,10 +8,10 @@ import onnx
 import onnx_ir as ir
 
 from netkiln.data.ini import Section
+from netkiln.formats import ReadOptions
 from netkiln.formats.n2d2.cell import Cell, Mark, with_config
 from netkiln.formats.onnx import from_proto
 from netkiln.formats.onnx.parse import parse
-from netkiln.formats.options import ReadOptions
 from netkiln.model import Model
 from netkiln.model.graph import MISSING, attribute, constant_of, input_of, name_of, shape_of, sole_consumer
 from netkiln.ops.builder import Operand

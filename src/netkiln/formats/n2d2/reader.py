@@ -10,12 +10,12 @@ from netkiln.data.datasets import Dataset, open_dataset
 from netkiln.data.datasets.n2d2 import labels_of
 from netkiln.data.ini import Ini, NotComputedError, Section, read_ini
 from netkiln.errors import DataError, ModelError, UsageError, warn
+from netkiln.formats import ReadOptions
 from netkiln.formats.n2d2.cell import image_shape
 from netkiln.formats.n2d2.network import OLD_DIALECT, CellNetwork, build, set_classes, targets_of
 from netkiln.formats.n2d2.statistics import complete
 from netkiln.formats.n2d2.stimuli import Stimuli, kind_of, read_stimuli
 from netkiln.formats.n2d2.weights import SUFFIX, load_weights
-from netkiln.formats.options import ReadOptions
 from netkiln.keywords import Keyword
 from netkiln.model import Card, Model, Preprocessing, Source
 from netkiln.passes.dead import remove_dead

@@ -7,12 +7,12 @@ import numpy as np
 
 from netkiln.data.ini import Entry, parse_ini
 from netkiln.errors import NetkilnWarning, OutputError, UnsupportedError, UsageError
+from netkiln.formats import ReadOptions
 from netkiln.formats.n2d2.cell import image_shape
 from netkiln.formats.n2d2.network import build, set_classes
 from netkiln.formats.n2d2.reader import CARD_FILE, FORMAT, own_folder
 from netkiln.formats.n2d2.stimuli import read_stimuli
 from netkiln.formats.n2d2.weights import SUFFIX, StoredWeights, stored_cells
-from netkiln.formats.options import ReadOptions
 from netkiln.jobs import Job, blank_stamp, objection, stamped, write_outputs
 from netkiln.keywords import Keyword
 from netkiln.model import Model

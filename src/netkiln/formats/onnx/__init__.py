@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from netkiln.errors import UsageError
+from netkiln.formats import ReadOptions
 from netkiln.formats.labels import with_labels_beside
 from netkiln.formats.onnx.importer import from_proto
 from netkiln.formats.onnx.parse import parse
-from netkiln.formats.options import ReadOptions
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.passes import simplify

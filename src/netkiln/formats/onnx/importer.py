@@ -9,12 +9,11 @@ import onnx
 import onnx_ir as ir
 
 from netkiln.errors import ModelError, UnsupportedError, UsageError
+from netkiln.formats import ReadOptions
 from netkiln.formats.evidence.ultralytics import card_from_metadata
 from netkiln.formats.onnx import inputs
-from netkiln.formats.onnx.parse import external_tensors
+from netkiln.formats.onnx.parse import FILE_OPSET, external_tensors, tidy_graph
 from netkiln.formats.onnx.resolve import resolve
-from netkiln.formats.onnx.tidy import FILE_OPSET, tidy_graph
-from netkiln.formats.options import ReadOptions
 from netkiln.model import Card, Model, Source
 from netkiln.model.graph import OPSET, constant_of, dtype_of, input_of, name_of, shape_of
 from netkiln.model.model import CARD_KEY, SOURCE_KEY

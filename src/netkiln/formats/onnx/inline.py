@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from netkiln.formats.onnx.opset_rules import NotConvertible
-from netkiln.formats.onnx.tidy import FILE_OPSET
+from netkiln.formats.onnx.parse import FILE_OPSET
 from netkiln.model.graph import OPSET, attribute, constant_of, input_of, name_of, shape_of
 from netkiln.passes.dead import discard
 from netkiln.passes.editor import Editor

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from netkiln.formats.onnx.opset_rules import RULES, NotConvertible
-from netkiln.formats.onnx.tidy import FILE_OPSET
+from netkiln.formats.onnx.parse import FILE_OPSET
 from netkiln.model.graph import OPSET, Array, attribute, dtype_of, set_attributes
 from netkiln.passes.editor import Editor
 

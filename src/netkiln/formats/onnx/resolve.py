@@ -13,7 +13,7 @@ from netkiln.errors import ModelError
 from netkiln.formats.onnx.inline import expand, slice_instead_of_sequence, take_branch
 from netkiln.formats.onnx.opset_rules import NotConvertible
 from netkiln.formats.onnx.opsets import convert, schema_of
-from netkiln.formats.onnx.tidy import decode
+from netkiln.formats.onnx.parse import decode
 from netkiln.model.graph import OPSET, WEIGHT_COUNT, Array, attribute, constant_of, count_weights, name_of, shape_of
 from netkiln.ops import infer_shapes
 from netkiln.ops.shapes import DynamicShapeError, ShapeError

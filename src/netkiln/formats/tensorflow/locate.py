@@ -6,8 +6,8 @@ from pathlib import Path
 
 from netkiln.errors import ModelError, UsageError
 from netkiln.files import read_bytes
+from netkiln.formats import ReadOptions
 from netkiln.formats.identify import TensorFlowKind, refuse_foreign, tensorflow_kind
-from netkiln.formats.options import ReadOptions
 from netkiln.formats.tensorflow.exchange import Request
 from netkiln.keywords import Keyword
 

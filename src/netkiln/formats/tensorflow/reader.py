@@ -10,10 +10,10 @@ import onnx_ir as ir
 from onnx import helper
 
 from netkiln.errors import ModelError, UnknownNameError, warn
+from netkiln.formats import ReadOptions
 from netkiln.formats.evidence.ultralytics import card_from_metadata, tensorflow_metadata
 from netkiln.formats.labels import with_labels_beside
 from netkiln.formats.onnx import from_proto
-from netkiln.formats.options import ReadOptions
 from netkiln.formats.tensorflow.conversion import convert
 from netkiln.formats.tensorflow.exchange import UNNAMED, Conversion, is_channels_last
 from netkiln.formats.tensorflow.layout import make_channels_first

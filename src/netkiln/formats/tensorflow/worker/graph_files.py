@@ -11,9 +11,8 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from netkiln.errors import ModelError, UsageError
 from netkiln.formats.tensorflow.exchange import Conversion, Request
 from netkiln.formats.tensorflow.worker.ends import listed
-from netkiln.formats.tensorflow.worker.functions import flatten
 from netkiln.formats.tensorflow.worker.graphs import Signature, convert_graph
-from netkiln.formats.tensorflow.worker.nodes import NodeDef, Nodes, operands, port_of, source_of
+from netkiln.formats.tensorflow.worker.nodes import NodeDef, Nodes, flatten, operands, port_of, source_of
 from netkiln.keywords import Keyword
 
 _MESSAGES = {"graph": tf.compat.v1.GraphDef, "meta": tf.compat.v1.MetaGraphDef, "saved_model": SavedModel}

@@ -14,10 +14,9 @@ import tensorflow as tf
 
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats.tensorflow.exchange import Conversion, Request
-from netkiln.formats.tensorflow.worker.functions import flatten
 from netkiln.formats.tensorflow.worker.graphs import Signature, convert_graph
 from netkiln.formats.tensorflow.worker.keras.config import modernize, refuse_code
-from netkiln.formats.tensorflow.worker.nodes import make_node, port_of
+from netkiln.formats.tensorflow.worker.nodes import flatten, make_node, port_of
 from netkiln.formats.tensorflow.worker.to_onnx import spatial_axes
 from netkiln.keywords import Keyword
 
