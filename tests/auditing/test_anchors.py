@@ -83,7 +83,7 @@ def test_tiny_boxes_come_with_the_size_that_keeps_them(tmp_path):
     # 1.7 pixels at 64 are 4.25 at 160, and 3.4 at 128.
     boxes = boxes_of([0, 10, 10, 1.7, 8], *([image, 30, 30, 14, 14] for image in range(19)))
     assert warnings_for(tmp_path, boxes) == [
-        "at 64x64, 1 of 20 boxes (5%) shrink to under 4 pixels. --size 160x160 would keep them all."
+        "at 64x64, 1 of 20 boxes (5%) shrink to under 4 pixels. `size=(160, 160)` would keep them all."
     ]
 
 
@@ -91,7 +91,7 @@ def test_boxes_in_one_slot_come_with_the_size_that_parts_them(tmp_path):
     boxes = boxes_of([0, 9, 9, 8, 8], [0, 14, 9, 8, 8])
     (warning,) = warnings_for(tmp_path, boxes)
     assert "1 of 2 boxes (50%) are lost to another box" in warning
-    assert not warnings_for(tmp_path, boxes, int(re.search(r"--size (\d+)", warning)[1]))
+    assert not warnings_for(tmp_path, boxes, int(re.search(r"size=\((\d+)", warning)[1]))
     assert "No larger size" in warnings_for(tmp_path, boxes_of(*[[0, 9, 9, 8, 8]] * 2))[0]
 
 

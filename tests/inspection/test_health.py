@@ -7,8 +7,7 @@ import pytest
 import netkiln
 from netkiln import zoo
 from netkiln.errors import ModelError
-from netkiln.inspection.health import findings, require_healthy
-from netkiln.inspection.untrained import looks_drawn
+from netkiln.inspection.health import findings, looks_drawn, require_healthy
 from netkiln.model.graph import MISSING
 from netkiln.ops.builder import GraphBuilder
 

@@ -11,7 +11,7 @@ from netkiln.building.views import build_page
 from netkiln.checking.views.page import check_page
 from netkiln.evaluation.confusion import confusion_section
 from netkiln.evaluation.page import eval_page
-from netkiln.inspection.page import inspect_page
+from netkiln.inspection.views import inspect_page
 from netkiln.model import Card
 from netkiln.ops.builder import GraphBuilder
 from netkiln.profiling.views import profile_page

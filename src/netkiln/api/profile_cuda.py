@@ -1,10 +1,10 @@
 """`profile_cuda`: the cuda engine's time, eager beside replayed."""
 
-from netkiln.api.profile import profiled_inputs
 from netkiln.compress.fp16 import is_fp16, repair_fp16
 from netkiln.model import Model
-from netkiln.passes.seed import SEEDED, seed_missing
+from netkiln.passes.seed import SEEDED
 from netkiln.profiling.cuda import CudaProfile, time_engine, time_layers
+from netkiln.profiling.timing import what_to_time
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.samples import SampleSource
 
@@ -24,8 +24,7 @@ def profile_cuda(
     from netkiln.engines.cuda import CudaEngine, Gpu
 
     device = Gpu(gpu)
-    inputs, paths = profiled_inputs(model, samples, seconds, seed)
-    subject = seed_missing(model, seed) if model.missing else model
+    subject, inputs, paths = what_to_time(model, samples, seconds, seed)
     seeded = SEEDED in subject.graph.metadata_props
     if fp16 and not is_fp16(subject):
         subject = repair_fp16(subject, inputs, progress=progress).model

@@ -14,6 +14,7 @@ from netkiln.errors import DataError, NetkilnWarning, SeededWeightsWarning, Unsu
 from netkiln.files import StrPath
 from netkiln.formats import ReadOptions
 from netkiln.formats.training import TrainingRequest, TrainingSetup
+from netkiln.keywords import Keyword
 from netkiln.loading.sources import checked_size, is_zoo_name
 from netkiln.model import Model
 from netkiln.model.recipe import LENGTHS, Recipe, is_recipe_file, read_changes
@@ -75,11 +76,11 @@ def train(
         raise UnsupportedError(f"training needs {cause.name}, which is not installed", install_hint("train")) from cause
     folder = None if out is None else Path(out).expanduser()
     if folder is None and not dry_run:
-        raise UsageError("training needs a folder for its results", "Add -o RUN.")
+        raise UsageError("training needs a folder for its results", f"Add {Keyword('out', 'RUN')}.")
     if folder is not None and not dry_run:
         RunFolder(folder).require_usable(resume=resume)
     if memory is not None and not 0 < memory < 1e6:
-        raise UsageError(f"--memory {memory} is not a number of gigabytes")
+        raise UsageError(f"{Keyword('memory', memory)} is not a number of gigabytes")
     if first_step < 0 or (save_every is not None and save_every < 1):
         raise UsageError("first_step must be 0 or more, and save_every 1 or more")
     is_resumed = resume and folder is not None and (folder / CHECKPOINT).exists()
@@ -164,5 +165,7 @@ def _setup(
 
 def _opened(data: StrPath | None, model: Model) -> Dataset:
     if data is None:
-        raise UsageError(f"{model.name} does not name its training data", "Add --data with a labelled data set.")
+        raise UsageError(
+            f"{model.name} does not name its training data", f"Add {Keyword('data')} with a labelled data set."
+        )
     return open_dataset(Path(data).expanduser(), task=task_of(model))

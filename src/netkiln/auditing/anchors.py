@@ -11,6 +11,7 @@ from netkiln.data.datasets.splits import spread
 from netkiln.data.images import image_size
 from netkiln.errors import DataError, UsageError
 from netkiln.formats.darknet.heads import Anchors, RegionHead, trained_heads, with_anchors
+from netkiln.keywords import Keyword
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import Array
 from netkiln.passes.size import Size, size_text
@@ -149,14 +150,14 @@ def box_warnings(model: Model, boxes: Boxes) -> Iterator[str]:
     """What keeps the Model from learning these boxes, each with its cure."""
     if not len(boxes):
         return
-    heads, size = _heads_of(model), image_size_of(model)
+    heads, size, refit = _heads_of(model), image_size_of(model), Keyword("fit_anchors", True)
     used = {index: head.anchors[index] for head in heads for index in head.mask}
     cover = _overlaps(boxes.sizes * size, np.array(list(used.values()))).max(axis=1)
     if (poor := int((cover < _POOR_IOU).sum())) > _POOR_SHARE * len(boxes):
         fit = fit_anchors(boxes, min(len(used), len(boxes)), size)
         yield (
             f"the anchors cover the boxes badly: {_share(poor, boxes)} have an IoU under {_POOR_IOU} with every "
-            f"anchor, and the mean is {cover.mean():.2f}. Add --fit-anchors for a mean of {fit.mean_iou:.2f}."
+            f"anchor, and the mean is {cover.mean():.2f}. Add {refit} for a mean of {fit.mean_iou:.2f}."
         )
 
     def tiny(at: Size) -> int:
@@ -176,7 +177,7 @@ def box_warnings(model: Model, boxes: Boxes) -> Iterator[str]:
     if unclaimed > limit:
         yield (
             f"{_share(unclaimed, boxes)} are never learnt, because their best anchor is in no head's mask. "
-            "Add --fit-anchors, or put that anchor in a mask."
+            f"Add {refit}, or put that anchor in a mask."
         )
 
 
@@ -198,7 +199,7 @@ def _cure(count_at: Callable[[Size], int], size: Size, limit: float) -> str:
     for side in range(longest // _SIZE_STEP + 1, _LARGEST_GROWTH * longest // _SIZE_STEP + 1):
         width, height = (-(-length * side // longest) * _SIZE_STEP for length in size)
         if (count := count_at((width, height))) <= limit:
-            return f"--size {width}x{height} would keep {f'all but {count:,}' if count else 'them all'}."
+            return f"{Keyword('size', (width, height))} would keep {f'all but {count:,}' if count else 'them all'}."
     return "No larger size would keep them; check their labels."
 
 

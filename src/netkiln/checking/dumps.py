@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from netkiln.checking.sides import Side, Stored, side_of
+from netkiln.checking.sides import Side, StoredTensor, side_of
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, OutputError
 from netkiln.files import Files
@@ -122,7 +122,7 @@ class DumpReader:
             inputs = [self._input(index, place, photo) for place in range(len(self._side.model.graph.inputs))]
             yield replace(photo, inputs=inputs) if photo else Sample(folder.name, inputs)
 
-    def tensor(self, index: int, stored: Stored, expected: Array) -> Array | None:
+    def tensor(self, index: int, stored: StoredTensor, expected: Array) -> Array | None:
         """The true values. Where the file's layout or scale is in doubt, the reading nearest to `expected` wins."""
         if (path := self._path(index, stored.tensor)) is None:
             return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.checking.sides import Side, Stored
+from netkiln.checking.sides import Side, StoredTensor
 from netkiln.checking.ties import choosers_of
 from netkiln.errors import UsageError
 from netkiln.keywords import Keyword
@@ -26,7 +26,7 @@ _MOSTLY = 0.5
 class Tap:
     """A tensor that both sides have."""
 
-    stored: Stored
+    stored: StoredTensor
     # The reference's name for it.
     counterpart: str
     is_output: bool

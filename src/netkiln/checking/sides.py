@@ -19,7 +19,7 @@ from netkiln.passes.integer.true_units import true_grids
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredTensor:
     """A tensor as an engine stores it."""
 
     value: ir.Value
@@ -59,7 +59,7 @@ class Side:
     model: Model
     precision: Precision
     # By the names that `Engine.trace` yields, in the order of computing. No two stand for the same tensor.
-    stored: Mapping[str, Stored]
+    stored: Mapping[str, StoredTensor]
 
     def true_tensors(self, inputs: Iterable[Array], trace: Iterable[tuple[str, Array]]) -> dict[str, Array]:
         """A run's inputs and tensors in their true scale, by the FP32 names."""
@@ -77,7 +77,7 @@ class Side:
 class Replacements(Mapping[str, Array]):
     """True values as `Engine.trace` takes them. Each is converted when it is read, so that no copies pile up."""
 
-    def __init__(self, true_values: Iterable[tuple[Stored, Array]]) -> None:
+    def __init__(self, true_values: Iterable[tuple[StoredTensor, Array]]) -> None:
         self._entries = {name_of(stored.value): (stored, array) for stored, array in true_values}
 
     def __getitem__(self, name: str) -> Array:
@@ -105,13 +105,13 @@ def side_of(model: Model) -> Side:
         while layer is not None and layer.name in copies and layer.inputs[0] is not None:
             layer = layer.inputs[0].producer()
         if name not in copies:
-            stored[name] = Stored(value, name, layer, scales.get(name, 1.0))
+            stored[name] = StoredTensor(value, name, layer, scales.get(name, 1.0))
     return Side(model, precision_of(model), stored)
 
 
 def _integer_side(model: Model) -> Side:
     integer, grids = to_integer(model), true_grids(model)
-    stored: dict[str, Stored] = {}
+    stored: dict[str, StoredTensor] = {}
     for value in _computed(integer.graph):
         name, layer = name_of(value), value.producer()
         tensor, grid = grids.get(name, (name, None))
@@ -122,7 +122,7 @@ def _integer_side(model: Model) -> Side:
             continue
         # Of a float tensor and its integers, the integers are what later layers see.
         if grid or (tensor not in stored and dtype_of(value) not in (np.uint8, np.uint16)):
-            stored[tensor] = Stored(value, tensor, layer, grid=grid)
+            stored[tensor] = StoredTensor(value, tensor, layer, grid=grid)
     order = {value: index for index, value in enumerate(_computed(integer.graph))}
     entries = sorted(stored.values(), key=lambda entry: order[entry.value])
     return Side(model, "int8", {name_of(entry.value): entry for entry in entries})

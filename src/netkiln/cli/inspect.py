@@ -14,8 +14,7 @@ def inspect(source: ModelOptions, page: PageOptions, json: Json = False) -> None
     Example: netkiln inspect resnet18 --size 320x240
     """
     from netkiln.api.inspect import inspect as inspect_model
-    from netkiln.inspection.page import inspect_page
-    from netkiln.inspection.views import print_inspection
+    from netkiln.inspection.views import inspect_page, print_inspection
     from netkiln.report.terminal import print_json
 
     result = inspect_model(source.load(need_weights=False))

@@ -43,7 +43,6 @@ def profile(
     from netkiln.loading.sources import named_origin
     from netkiln.profiling.cuda.views import cuda_profile_page, print_cuda_profile
     from netkiln.profiling.trace import write_trace
-    from netkiln.profiling.training import print_training_profile
     from netkiln.profiling.views import print_profile, profile_page
     from netkiln.report.terminal import print_json, progress_bar
 
@@ -68,7 +67,7 @@ def profile(
         require_replaceable([trace], job, force=page.force)
     model = source.load(need_weights=False, images=images)
     if engine == "torch":
-        from netkiln.profiling.training import profile_training
+        from netkiln.profiling.training import print_training_profile, profile_training
 
         with progress_bar() as progress:
             passes = profile_training(model, batch=batch, iterations=iterations, threads=threads, progress=progress)

@@ -8,16 +8,18 @@ def targets(as_json: Json = False) -> None:
 
     Example: netkiln targets
     """
-    from netkiln.building.targets import targets as list_targets
+    from netkiln.compiler.targets import TARGETS, find_target
+    from netkiln.engines.emulated import why_not_run
     from netkiln.report.terminal import print_json, print_table, say
 
-    found = list_targets()
+    found, rows = [], []
+    for target in TARGETS.values():
+        reason, is_host = why_not_run(target), target is find_target("host")
+        runs = "natively" if target.runs_here else "no" if reason else "emulated"
+        found.append({"name": target.name, "devices": target.devices, "host": is_host, "runs": runs, "why_not": reason})
+        rows.append((target.name + " (host)" * is_host, target.devices, f"no: {reason}" if reason else runs))
     if as_json:
         print_json({"targets": found})
         return
-    rows = [
-        (f"{t.name} (host)" if t.host else t.name, t.devices, f"no: {t.why_not}" if t.why_not else t.runs)
-        for t in found
-    ]
     print_table(["Target", "For", "Runs here"], rows)
     say("`host`, the default, is the fastest that runs natively.")

@@ -14,7 +14,7 @@ from netkiln.ops.weights import parameters_of, real_values
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerCost:
     name: str
     op: str
     # Of the first output. After an NMS inside the graph a length may be None, and such a tensor counts as empty.
@@ -29,7 +29,7 @@ class Layer:
     largest_weight: float | None
 
 
-def layer_costs(model: Model) -> list[Layer]:
+def layer_costs(model: Model) -> list[LayerCost]:
     """A row for each node that reads the input, directly or not."""
     counted: set[ir.Value | None] = set()
     layers = []
@@ -37,7 +37,7 @@ def layer_costs(model: Model) -> list[Layer]:
         fresh = {stored_form(value) for value in parameters_of(node)} - counted
         counted |= fresh
         layers.append(
-            Layer(
+            LayerCost(
                 name=name_of(node),
                 op=node.op_type,
                 shape=lengths_of(node.outputs[0]),

@@ -8,12 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.errors import ModelError, warn
-from netkiln.inspection.untrained import looks_drawn
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import MISSING, Array, attribute, dtype_of, name_of, sole_consumer
 from netkiln.ops import stored_form
 from netkiln.ops.weights import filters_of, parameters_of, real_values
 from netkiln.passes.seed import SEEDED
+from netkiln.text import some
 
 Kind = Literal[
     "missing",
@@ -38,18 +39,22 @@ _NO_VARIANCE = 1e-12
 _UNEVEN = 16
 # The share of layers that must look drawn at random for the network to look untrained.
 _MOSTLY = 0.8
-_LAYERS_NAMED = 5
 
 _ADVICE: dict[Kind, str] = {
-    "missing": "Give the weights with --weights, or seed them with --random-weights.",
+    "missing": "Give the weights with {}, or seed them with {}.",
     "non-finite": "Training diverged, or the file is damaged. Use an earlier checkpoint.",
     "negative-variance": "The file is damaged, or its weights belong to another network.",
     "untrained": "Use the weights that were saved after training.",
 }
+# Smaller layers cannot be told apart, and a sample of a larger one is enough.
+_FEWEST_VALUES = 200
+_MOST_VALUES = 200_000
+# Standard errors by which a statistic may stray from what independent draws give.
+_CHANCE = 4.0
 
 
 @dataclass(frozen=True)
-class Finding:
+class WeightFinding:
     # None for the network as a whole.
     layer: str | None
     kind: Kind
@@ -58,14 +63,14 @@ class Finding:
     message: str
 
 
-def findings(model: Model) -> list[Finding]:
+def findings(model: Model) -> list[WeightFinding]:
     """Errors first, then warnings; each in the order of the layers."""
     found = []
     norms, filled, drawn = [], [], []
     with np.errstate(all="ignore"):
         for node in model.graph:
             if lacks := node.metadata_props.get(MISSING):
-                found.append(Finding(name_of(node), "missing", "error", f"its {lacks} are missing"))
+                found.append(WeightFinding(name_of(node), "missing", "error", f"its {lacks} are missing"))
             elif broken := _non_finite(node):
                 found.append(broken)
             else:
@@ -92,7 +97,8 @@ def require_healthy(model: Model) -> None:
     """
     groups = grouped(findings(model))
     if errors := [group for group in groups if group[0].severity == "error"]:
-        details = [line for group in errors for line in (summary(group), _ADVICE[group[0].kind])]
+        options = Keyword("weights"), Keyword("random_weights", True)
+        details = [line for group in errors for line in (summary(group), _ADVICE[group[0].kind].format(*options))]
         raise ModelError(f"{model.name} cannot be used: {details[0]}", *details[1:])
     by_kind = {group[0].kind: summary(group) for group in groups}
     topics: list[list[Kind]] = [["untrained"], ["zero-variance", "dead-channels"]]
@@ -101,23 +107,19 @@ def require_healthy(model: Model) -> None:
             warn(f"{model.name}: " + "\n  ".join(lines))
 
 
-def grouped(found: Sequence[Finding]) -> list[list[Finding]]:
+def grouped(found: Sequence[WeightFinding]) -> list[list[WeightFinding]]:
     """The findings of each kind and severity together, in order of first appearance."""
-    groups: dict[tuple[str, str], list[Finding]] = {}
+    groups: dict[tuple[str, str], list[WeightFinding]] = {}
     for finding in found:
         groups.setdefault((finding.kind, finding.severity), []).append(finding)
     return list(groups.values())
 
 
-def summary(group: Sequence[Finding]) -> str:
+def summary(group: Sequence[WeightFinding]) -> str:
     """Findings of one kind in one line: the first in full, then the other layers' names."""
     first, *others = group
     line = first.message if first.layer is None else f"layer {first.layer}: {first.message}"
-    if not others:
-        return line
-    names = ", ".join(str(finding.layer) for finding in others[:_LAYERS_NAMED])
-    rest = len(others) - _LAYERS_NAMED
-    return f"{line} (likewise {names}{f' and {rest} more' if rest > 0 else ''})"
+    return f"{line} (likewise {some([str(finding.layer) for finding in others])})" if others else line
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,7 @@ def _batch_norm(node: ir.Node | None) -> _BatchNorm | None:
     return _BatchNorm(node, variance, epsilon, scale / np.sqrt(variance + epsilon))
 
 
-def _non_finite(node: ir.Node) -> Finding | None:
+def _non_finite(node: ir.Node) -> WeightFinding | None:
     if stored_form(node.outputs[0]) is not None:
         return None  # The layer that reads the converted constant reports it.
     learned = parameters_of(node)
@@ -152,22 +154,22 @@ def _non_finite(node: ir.Node) -> Finding | None:
         bad = ~np.isfinite(values) if value in learned else np.isnan(values)
         count += int(np.count_nonzero(bad & (values != -np.inf) if node.op_type == "Add" else bad))
     message = f"{count:,} of its weights {'is' if count == 1 else 'are'} NaN or infinite"
-    return Finding(name_of(node), "non-finite", "error", message) if count else None
+    return WeightFinding(name_of(node), "non-finite", "error", message) if count else None
 
 
-def _variances(norm: _BatchNorm, none_has_variance: bool) -> Iterator[Finding]:
+def _variances(norm: _BatchNorm, none_has_variance: bool) -> Iterator[WeightFinding]:
     name, channels = name_of(norm.node), norm.variance.size
     source = norm.node.inputs[0].producer() if norm.node.inputs[0] else None
     filters = None if source is None else filters_of(source)
     # Weight decay can kill a whole branch of a trained network; its variances are then rightly zero.
     is_dead = not norm.gain.any() or (filters is not None and np.abs(filters).max() < _DEAD)
     if not norm.variance.any() and (none_has_variance or (channels > 1 and not is_dead)):
-        yield Finding(name, "untrained", "error", "it is untrained: every batch-norm variance is zero")
+        yield WeightFinding(name, "untrained", "error", "it is untrained: every batch-norm variance is zero")
     elif count := np.count_nonzero(norm.variance + norm.epsilon <= 0):
         message = f"variance plus epsilon is not positive in {count} of {channels} channels, so they give NaN"
-        yield Finding(name, "negative-variance", "error", message)
+        yield WeightFinding(name, "negative-variance", "error", message)
     elif count := np.count_nonzero(norm.variance < _NO_VARIANCE):
-        yield Finding(name, "zero-variance", "warning", f"zero variance in {count} of {channels} channels")
+        yield WeightFinding(name, "zero-variance", "warning", f"zero variance in {count} of {channels} channels")
 
 
 def _channel_ranges(node: ir.Node, filters: Array) -> Array:
@@ -184,33 +186,59 @@ def _channel_ranges(node: ir.Node, filters: Array) -> Array:
     return ranges
 
 
-def _channels(node: ir.Node, filters: Array) -> Iterator[Finding]:
+def _channels(node: ir.Node, filters: Array) -> Iterator[WeightFinding]:
     ranges = _channel_ranges(node, filters)
     live = ranges[ranges > _DEAD * ranges.max()]
     if dead := ranges.size - live.size:
         message = f"dead channels, which ignore their input: {dead} of {ranges.size}"
-        yield Finding(name_of(node), "dead-channels", "warning", message)
+        yield WeightFinding(name_of(node), "dead-channels", "warning", message)
     is_quantized = np.issubdtype(dtype_of(stored_form(node.inputs[1])), np.integer)
     if live.size and not is_quantized and (ratio := live.max() / np.median(live)) > _UNEVEN:
         message = f"its widest channel has {ratio:,.0f} times the median's range, which hurts INT8 with a shared scale"
-        yield Finding(name_of(node), "int8-range", "warning", message)
+        yield WeightFinding(name_of(node), "int8-range", "warning", message)
 
 
-def _fp16_range(node: ir.Node, filters: Array | None) -> Iterator[Finding]:
+def _fp16_range(node: ir.Node, filters: Array | None) -> Iterator[WeightFinding]:
     arrays = [values for value in parameters_of(node) if (values := real_values(value)) is not None]
     stored = max((np.abs(values).max(initial=0, where=np.isfinite(values)) for values in arrays), default=0)
     folded = 0 if filters is None else _channel_ranges(node, filters).max()
     if max(stored, folded) > FP16_LARGEST:
         when = "" if stored >= folded else " once batch norm is folded in"
         message = f"a weight reaches {max(stored, folded):,.6g}{when}, past FP16's largest value of 65,504"
-        yield Finding(name_of(node), "fp16-range", "warning", message)
+        yield WeightFinding(name_of(node), "fp16-range", "warning", message)
 
 
-def _whole_network(model: Model, filled: list[bool], drawn: list[bool]) -> Iterator[Finding]:
+def _whole_network(model: Model, filled: list[bool], drawn: list[bool]) -> Iterator[WeightFinding]:
     if SEEDED in model.graph.metadata_props:
-        yield Finding(None, "seeded", "warning", "it has seeded weights, so its answers mean nothing")
+        yield WeightFinding(None, "seeded", "warning", "it has seeded weights, so its answers mean nothing")
     elif filled and not any(filled):
-        yield Finding(None, "untrained", "error", "it is untrained: every weight is zero")
+        yield WeightFinding(None, "untrained", "error", "it is untrained: every weight is zero")
     elif drawn and sum(drawn) >= _MOSTLY * len(drawn):
         message = f"it looks untrained: the weights of {sum(drawn)} of {len(drawn)} layers look freshly initialised"
-        yield Finding(None, "untrained", "warning", message)
+        yield WeightFinding(None, "untrained", "warning", message)
+
+
+def looks_drawn(filters: Array) -> bool | None:
+    """Whether the weights, one row to a filter, pass for independent draws; None if they are too few to say.
+
+    Training gives each filter and each input its own mean and strength, and makes neighbouring taps alike.
+    """
+    if filters.size < _FEWEST_VALUES:
+        return None
+    sample = filters[: max(2, _MOST_VALUES // filters.shape[1])].astype(np.float64)
+    if sample.min() == sample.max():
+        return True
+    sample = (sample - sample.mean()) / sample.std()
+    flat = sample.ravel()
+    neighbours = abs(np.mean(flat[1:] * flat[:-1])) * flat.size**0.5
+    spreads = [_excess_spread(rows) for moment in (sample, sample**2) for rows in (moment, moment.T)]
+    return bool(max(neighbours, *spreads) < _CHANCE)
+
+
+def _excess_spread(rows: Array) -> float:
+    """How much more the rows' means differ than chance explains, in standard errors of a chi-squared statistic."""
+    count, length = rows.shape
+    if count < 2 or length < 2 or not rows.var():
+        return 0.0
+    ratio = rows.mean(axis=1).var(ddof=1) * length / rows.var()
+    return float((ratio - 1) * ((count - 1) / 2) ** 0.5)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from netkiln.formats.n2d2.counts import Counts
-from netkiln.inspection.cost import Layer
-from netkiln.inspection.health import Finding
+from netkiln.inspection.cost import LayerCost
+from netkiln.inspection.health import WeightFinding
 from netkiln.model.card import Task
 
 
@@ -26,7 +26,7 @@ class Inspection:
     healthy: bool
     # None if it can be compiled to C. Otherwise the compiler's error, which names every layer that it cannot take.
     unsupported: str | None
-    findings: tuple[Finding, ...]
-    layers: tuple[Layer, ...]
+    findings: tuple[WeightFinding, ...]
+    layers: tuple[LayerCost, ...]
     # For a network from an INI file, its size as N2D2 counts it.
     n2d2: Counts | None = None

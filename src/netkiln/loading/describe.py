@@ -12,6 +12,7 @@ from netkiln.errors import ModelError, UsageError
 from netkiln.files import StrPath
 from netkiln.formats.evidence import Claims, settle
 from netkiln.formats.labels import read_labels_for
+from netkiln.keywords import Keyword
 from netkiln.model import Card, Model
 from netkiln.model.card import Origin, Task, validation_problems
 from netkiln.model.documents import read_yaml
@@ -53,7 +54,7 @@ def describe(
 
 def _photo_flags(preset: str | None, given: dict[str, Any]) -> dict[str, Any]:
     if preset is not None and preset not in PRESETS:
-        raise UsageError(f"--preprocess {preset} is not one of {', '.join(PRESETS)}")
+        raise UsageError(f"{Keyword('preprocess', preset)} is not one of {', '.join(PRESETS)}")
     fields = dict(PRESETS[preset][0]) if preset else {}
     if len(fields.get("mean", ())) == 3 and given["channels"] not in (None, "gray", fields.get("channels", "rgb")):
         # Each colour keeps its own figures.

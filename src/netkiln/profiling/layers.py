@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,8 +15,9 @@ from netkiln.model.graph import Array, name_of
 from netkiln.ops import flops
 from netkiln.profiling.arena import ArenaUse
 from netkiln.profiling.peaks import Peaks
+from netkiln.profiling.timing import turns
 
-_FEWEST_RUNS, _MOST_RUNS = 3, 2000
+_MOST_RUNS = 2000
 _SHORTEST = 1e-9
 # The cost of a call from Python, which is taken off each time, varies by about half of this.
 _RESOLUTION_MS = 1e-3
@@ -96,8 +96,7 @@ def time_network(engine: NativeEngine, inputs: Sequence[Array], seconds: float) 
     engine(*inputs)
     wholes: list[list[float]] = []
     steps = []
-    end = time.perf_counter() + seconds
-    while len(wholes) < _FEWEST_RUNS or (time.perf_counter() < end and len(wholes) < _MOST_RUNS):
+    for _ in turns(seconds, _MOST_RUNS):
         wholes.append([engine.time_run(*inputs)])
         steps.append(engine.time_steps(*inputs))
     total, by_step = (np.maximum(_undisturbed(runs), _SHORTEST) * 1e3 for runs in (wholes, steps))

@@ -2,6 +2,7 @@
 
 from rich.filesize import decimal
 
+from netkiln.keywords import Keyword
 from netkiln.profiling.arena import arena_section
 from netkiln.profiling.layers import LayerProfile, Profile
 from netkiln.report.html.blocks import Bar, Bars, Chart, Facts, Notes, Page, Section, Table, Tone
@@ -109,7 +110,7 @@ def _is_above_peak(layer: LayerProfile, result: Profile) -> bool:
 
 def _bottleneck(result: Profile) -> str:
     if not result.stages:
-        return "add --images to time reading, preprocessing, decoding and drawing too"
+        return f"add {Keyword('samples')} to time reading, preprocessing, decoding and drawing too"
     whole, slowest = sum(result.stages.values()), max(result.stages, key=result.stages.__getitem__)
     share = f"{result.stages[slowest] / whole:.0%} of {whole:.2f} ms an image (medians of {result.images})"
     if slowest == "network":

@@ -10,9 +10,9 @@ from netkiln.api.compile import compile
 from netkiln.api.profile import profile as profile_model
 from netkiln.api.quantize import quantize
 from netkiln.checking.agreement import Precision
-from netkiln.checking.figures import ErrorTally
 from netkiln.checking.results import NCSDK_LIMITS, Errors
 from netkiln.checking.sides import precision_of
+from netkiln.checking.tally import ErrorTally
 from netkiln.checking.views.terminal import verdict
 from netkiln.cli.legacy.flags import note
 from netkiln.cli.page_options import PageOptions

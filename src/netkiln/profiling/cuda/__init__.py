@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from netkiln.data.images import read_image
 from netkiln.errors import UnsupportedError, UsageError, warn
 from netkiln.model.graph import Array
-from netkiln.profiling.timing import Clock
+from netkiln.profiling.timing import Stopwatch, turns
 from netkiln.progress import Progress
 from netkiln.tasks.decode import limits_for
 from netkiln.tasks.draw import draw, palette
@@ -85,13 +85,12 @@ def time_layers(engine: "CudaEngine", inputs: Sequence[Array]) -> tuple[CudaLaye
 def _time_network(launch: Callable[[], Callable[[], object]], seconds: float) -> dict[str, float]:
     for _ in range(_SETTLING):
         launch()()
-    clock, runs, end = Clock(), 0, time.perf_counter() + seconds
-    while runs < _FEWEST_RUNS or time.perf_counter() < end:
+    clock = Stopwatch()
+    for _ in turns(seconds):
         with clock("network"):
             with clock("launch"):
                 wait = launch()
             wait()
-        runs += 1
     return clock.medians_ms()
 
 
@@ -102,11 +101,11 @@ def _time_stages(engine: "CudaEngine", paths: Sequence[Path], progress: Progress
     except (UnsupportedError, UsageError) as error:
         warn(f"the stages are not timed: {error}")
         return {}
-    colors, timed = palette(len(labels), model.card.colors), Clock()
+    colors, timed = palette(len(labels), model.card.colors), Stopwatch()
     for done, path in enumerate(paths):
         progress("timing stages", done, len(paths))
         # Each photo may have a size of its own, and so a graph of its own.
-        for clock in [Clock()] * _SETTLING + [timed] * _FEWEST_RUNS:
+        for clock in [Stopwatch()] * _SETTLING + [timed] * _FEWEST_RUNS:
             with clock("read"):
                 rgb = read_image(path)
             with clock("launch"):

@@ -2,6 +2,7 @@
 
 from rich.filesize import decimal
 
+from netkiln.keywords import Keyword
 from netkiln.profiling.cuda import CudaProfile, CudaTimes
 from netkiln.report.html.blocks import Page, Section, Table
 from netkiln.report.html.charts import bar_chart
@@ -50,7 +51,7 @@ def verdict(result: CudaProfile) -> str:
 def explanation(result: CudaProfile) -> list[str]:
     lines = _gains(result.eager, result.replay) if result.replay else [f"There is no replay: {result.no_replay}."]
     if not result.images:
-        lines.append("Add --images to see how much of that is left from file to drawing.")
+        lines.append(f"Add {Keyword('samples')} to see how much of that is left from file to drawing.")
     if result.seeded_weights:
         lines.append("The weights are seeded. The network's time is real, but NMS and drawing depend on the answers.")
     return lines

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from netkiln.checking.figures import ErrorTally
+from netkiln.checking.tally import ErrorTally
 from netkiln.tasks.samples import Sample
 
 
