@@ -34,6 +34,7 @@ def test_float64_is_the_arithmetic_of_the_graph():
     np.testing.assert_allclose(Float64Engine(model)(x)[0], expected, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["y = Identity(c)", "y = ArgMax<axis=1>(c)"])
 def test_amplified_rounding_is_no_fault(tmp_path, ending):
     model, samples = amplifying(ending), arrays(16, shape=SHAPE)
@@ -52,6 +53,7 @@ def test_a_wrong_kernel_is_not_excused_as_rounding(tmp_path, monkeypatch):
     assert report.passed is False and report.verification.reference_error > 1e-4
 
 
+@pytest.mark.slow
 def test_one_image_cannot_show_that_a_quantized_build_holds(tmp_path):
     report = netkiln.build(chain(), tmp_path, arrays(1), precision="int8", target="portable")
     assert (report.verification.passed, report.passed, report.images_needed) == (True, None, 20)

@@ -35,6 +35,7 @@ def one_weight_set_to(value):
     return change
 
 
+@pytest.mark.slow
 def test_the_compiled_code_is_seen_layer_by_layer():
     model, samples = chain(), arrays(2)
     report = check(model, samples, engine="native", repeat=2)
@@ -90,6 +91,7 @@ def test_small_errors_that_add_up_fail_at_fp32():
     assert blamed(check(steps(1 + 6e-5), reference=steps(1)))[1] == "mismatch"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["reference", "native"])
 def test_overflow_is_named_with_its_worst_image_and_cure(engine):
     samples = arrays(3)

@@ -120,6 +120,7 @@ def test_another_tools_file(name, tmp_path):
     assert report.passed and len(report.layers) >= 5 and all(layer.own.snr_db > 25 for layer in report.layers)
 
 
+@pytest.mark.slow
 def test_the_compiled_code_has_every_bit_of_the_reference(quantized):
     samples = arrays(2, seed=1)
     native, plain = (

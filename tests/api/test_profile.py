@@ -32,6 +32,7 @@ def unet():
         return netkiln.profile(netkiln.load("unet-8-bn"), seconds=0)
 
 
+@pytest.mark.slow
 def test_mflops_are_ncsdks_plus_the_transposed_convolutions(unet):
     by_layer = Counter()
     for row in unet.layers:  # A layer has two rows where a chain computes it and another step reorders its result.
@@ -49,6 +50,7 @@ def test_every_step_is_in_one_row_and_fits_the_arena(unet):
     assert 24 * 128 * 128 * 4 <= max(step.arena_bytes for step in steps) <= unet.arena_bytes
 
 
+@pytest.mark.slow
 def test_bytes_count_each_operand_once_and_too_short_a_time_gives_no_rate():
     net = GraphBuilder("sum")
     total = net.op("Add", net.input("a", (1, 1000)), net.input("b", (1, 1000)), name="sum")
@@ -70,6 +72,7 @@ def test_the_winograd_saving_counts_every_part_of_a_window(form, per_output, une
     assert max(row.winograd_saving for row in rows) == pytest.approx(7 / per_output)
 
 
+@pytest.mark.slow
 def test_images_give_stages_and_the_trace_lays_steps_end_to_end(cli, tmp_path):
     model, trace = tmp_path / "model.onnx", tmp_path / "trace.json"
     color_segmenter(blur=3).save(model)

@@ -13,7 +13,7 @@ from support.compiling import make_test
 from support.onnx_text import onnx_model, saved, weights
 from support.small_networks import mobile_model, photos, tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore::netkiln.errors.NetkilnWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::netkiln.errors.NetkilnWarning")]
 
 
 def test_a_build_says_what_it_was_checked_against(cli, tmp_path):

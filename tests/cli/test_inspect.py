@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from netkiln.ops.builder import GraphBuilder
 from netkiln.passes.decoding import append_decoding
@@ -9,6 +10,7 @@ from support.onnx_text import onnx_model, saved
 from support.toys import fixed_detector, plain, save
 
 
+@pytest.mark.slow
 def test_the_table_has_layers_totals_and_findings(cli):
     outcome = cli("inspect", "unet-8-bn")
     assert outcome.code == 0

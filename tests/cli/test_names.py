@@ -48,6 +48,7 @@ def assert_text(outcome, code=0):
         assert not re.search(r"<script|[\x1b\x07]", page.read_text("utf-8"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
@@ -98,6 +99,7 @@ def test_in_caffe_and_n2d2(cli, project):
     assert_text(cli("n2d2", write_ini(Path(), SMALL_NETWORK, name=f"{STEM}.ini")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [(LINE, f"../{STEM}"), ("a/b", "a_b"), ("Cat", "cat"), ("é" * 200, "é" * 201)])
 def test_each_class_gets_a_result_file_of_its_own(cli, project, labels):
     write_darknet(labels)

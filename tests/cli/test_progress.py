@@ -10,6 +10,7 @@ def project(tmp_path, monkeypatch):
     enter_project(tmp_path, monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "stages"),
     [

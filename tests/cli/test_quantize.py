@@ -58,6 +58,7 @@ def test_settings_go_into_the_card(cli, folder):
     assert (settings.images, settings.kept_float) == (24, ("first", "lift"))
 
 
+@pytest.mark.slow
 def test_max_drop_keeps_only_the_layers_that_lose_the_answer(cli, folder):
     command = "quantize", "faint.onnx", "-o", "small.onnx", "--data", "data", "--engine", "reference", "--json"
     assert json.loads(cli(*command).out)["accuracy"]["quantized"] < 0.8

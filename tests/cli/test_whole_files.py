@@ -99,6 +99,7 @@ def run(line):
     return stop.value.code or 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", LINES)
 def test_no_result_is_ever_open_under_its_own_name(line):
     """So a kill can cut short only a hidden file."""
@@ -116,6 +117,7 @@ def test_no_result_is_ever_open_under_its_own_name(line):
     assert written and written <= set(renamed) and written.isdisjoint(opened)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", LINES)
 def test_a_full_disk_is_named_and_harms_no_earlier_result(line, capsys):
     given = files()

@@ -36,6 +36,7 @@ def compiled_sources(tmp_path, monkeypatch):
     return sources
 
 
+@pytest.mark.slow
 def test_code_is_cached_whatever_the_weights_and_a_damaged_entry_is_rebuilt(compiled_sources, tmp_path):
     for seed, compilations in ((1, 1), (2, 1), (3, 2)):
         if seed == 3:
@@ -45,6 +46,7 @@ def test_code_is_cached_whatever_the_weights_and_a_damaged_entry_is_rebuilt(comp
         assert compiled_sources.count("network.c") == compilations
 
 
+@pytest.mark.slow
 def test_engines_built_at_once_share_the_cache(compiled_sources):
     with ThreadPoolExecutor(3) as pool:
         engines = list(pool.map(lambda seed: netkiln.compile(netkiln.load(tiny(seed)), target="portable"), range(3)))
@@ -52,6 +54,7 @@ def test_engines_built_at_once_share_the_cache(compiled_sources):
         assert_close(engine(X)[0], run_onnx(tiny(seed), X)[0])
 
 
+@pytest.mark.slow
 def test_processes_that_build_at_once_share_the_cache(compiled_sources, tmp_path):
     sources = [saved(tiny(seed), tmp_path / f"{seed}.onnx") for seed in range(2)]
     command = [sys.executable, "-m", "netkiln", "build", "--target", "portable", "--name", "net"]
@@ -61,6 +64,7 @@ def test_processes_that_build_at_once_share_the_cache(compiled_sources, tmp_path
     assert "net_weights.c" in compiled_sources and "net.c" not in compiled_sources
 
 
+@pytest.mark.slow
 def test_emulated_code_never_gives_the_answer_to_an_interrupted_call_or_to_another_process(monkeypatch):
     engine = netkiln.compile(netkiln.load(tiny()), target="portable")
     engine.code = EmulatedCode(emit_artifact(engine.plan, "network"))
@@ -95,6 +99,7 @@ def test_where_a_loaded_library_cannot_be_deleted_they_do_not_pile_up(tmp_path, 
     assert [path.suffix for path in tmp_path.glob("netkiln-*/*")] == [".dll"]
 
 
+@pytest.mark.slow
 def test_python_goes_on_while_the_network_runs():
     proto = onnx_model((1, 32, 128, 128), "y = Conv<strides=[2,2]>(x, w)", w=weights(64, 32, 9, 9))
     engine, x = netkiln.compile(netkiln.load(proto), target="portable"), weights(1, 32, 128, 128)
@@ -161,6 +166,7 @@ def test_the_cc_extra_serves_where_there_is_no_compiler(tmp_path, monkeypatch):
     assert_close(netkiln.compile(netkiln.load(tiny()), threads=2)(X)[0], run_onnx(tiny(), X)[0])
 
 
+@pytest.mark.slow
 def test_an_input_of_the_wrong_shape_is_refused():
     with pytest.raises(UsageError, match=r"\(1, 3, 6, 6\)"):
         netkiln.compile(netkiln.load(tiny()))(weights(1, 3, 6, 7))

@@ -20,6 +20,7 @@ ENGINES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ENGINES)
 def test_calls_and_traces_from_several_threads_are_those_of_one(kind):
     require(*["qemu-system-arm"] * (kind == "emulated"))

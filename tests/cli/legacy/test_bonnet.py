@@ -55,6 +55,7 @@ def test_the_log_folder_has_the_settings_and_the_best_weights_by_each_score(fold
     assert is_last == (by_accuracy is rows[-1])
 
 
+@pytest.mark.slow
 def test_a_log_folder_is_never_wiped_and_can_be_the_start_of_another(folder, cli):
     again = cli(*REPORTED.split())
     assert again.code == 2 and "holds a run already" in again.err
@@ -64,6 +65,7 @@ def test_a_log_folder_is_never_wiped_and_can_be_the_start_of_another(folder, cli
     assert "layers from log/acc/model-best-acc.onnx" in tuned.err
 
 
+@pytest.mark.slow
 def test_an_edited_train_yaml_applies_on_resuming_and_is_named(folder, cli):
     before = (folder / "train_bonnet.yaml").read_text()
     edited = yaml.safe_dump(yaml.safe_load(before) | {"max_epochs": 6, "lr": 0.000123})
@@ -75,6 +77,7 @@ def test_an_edited_train_yaml_applies_on_resuming_and_is_named(folder, cli):
     assert [(folder / "log" / name).read_text() for name in ("train.yaml", "train.old1.yaml")] == [edited, before]
 
 
+@pytest.mark.slow
 def test_use_writes_a_colour_mask_at_the_networks_size_and_scores_it(folder, cli):
     outcome = cli("bonnet", "use", "-p", "log", "-i", PHOTO, "dataset/train/img/0.png", "-l", "out", "--label", LABEL)
     assert outcome.code == 0, outcome.err
@@ -97,6 +100,7 @@ def test_probabilities_and_code(folder, cli):
     assert np.loadtxt("out/0.txt").shape == (2 * 4 * 12,)
 
 
+@pytest.mark.slow
 def test_freeze_then_video(folder, cli):
     assert cli("bonnet", "freeze", "-p", "log", "-l", "frozen").code == 0
     nodes = yaml.safe_load((folder / "frozen/nodes.yaml").read_text())

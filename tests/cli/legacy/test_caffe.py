@@ -48,6 +48,7 @@ def rates(log):
     return {int(step): float(rate) for step, rate in re.findall(r"\] Iteration (\d+), lr = (\S+)", log)}
 
 
+@pytest.mark.slow
 def test_train_go_on_and_test(folder, cli):
     trained = cli("caffe", "train", "--solver=solver.prototxt")
     assert trained.code == 0, trained.err
@@ -111,6 +112,7 @@ def test_rolling_back_starts_at_the_named_snapshot_and_keeps_the_later_one(folde
     assert rates(go_on(cli, "20.old1").err) == {20: 0.0125}
 
 
+@pytest.mark.slow
 def test_the_snapshots_alone_are_enough_to_end_as_an_unbroken_run(folder, cli, monkeypatch):
     cli("caffe", "train", "-solver", "solver.prototxt")
     unbroken = (folder / "snapshots/colors_iter_20.caffemodel").read_bytes()

@@ -59,6 +59,7 @@ def darknet(cli, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_paths_on_stdin_give_darknets_lines_and_json(darknet):
     line = f"detector test {MODEL} -ext_output -dont_show -out results.json"
     for _ in range(2):  # It may replace its own results.
@@ -107,6 +108,7 @@ def test_the_short_form_with_a_threshold(darknet):
     assert "note: -i 0 is passed over" in result.err
 
 
+@pytest.mark.slow
 def test_demo(darknet):
     writer = cv2.VideoWriter("test.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 10, (64, 64))
     for _ in range(3):
@@ -166,6 +168,7 @@ def test_valid_writes_voc_and_coco_results(darknet):
     assert last == {"image_id": 2, "category_id": 1, "bbox": [36, 40, 24, 16], "score": pytest.approx(RED_SCORE, 1e-4)}
 
 
+@pytest.mark.slow
 def test_classifier(darknet):
     words = "[net] width=8 height=8 channels=3 [avgpool] [connected] output=2 activation=linear [softmax]"
     save(Path("c.cfg"), words.replace(" ", "\n"))

@@ -80,6 +80,7 @@ def test_a_longer_run_keeps_its_steps_where_the_cfg_has_them(train):
     assert rates(train(f"max_batches=4 {policy}", LAST)) == {3: 0.001, 4: 0.0001}
 
 
+@pytest.mark.slow
 def test_after_ctrl_c_it_ends_as_an_unbroken_run(train, monkeypatch):
     train("max_batches=5")
     unbroken = backup()
@@ -91,6 +92,7 @@ def test_after_ctrl_c_it_ends_as_an_unbroken_run(train, monkeypatch):
     assert backup() == unbroken
 
 
+@pytest.mark.slow
 def test_rolling_back_starts_from_the_named_snapshot_and_loses_no_later_one(train):
     train("max_batches=6")
     before = backup()
@@ -103,6 +105,7 @@ def test_rolling_back_starts_from_the_named_snapshot_and_loses_no_later_one(trai
     assert list(rates(train("max_batches=5", "backup/small_4.old1.weights"))) == [5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_killed_at_a_random_step_it_goes_on_from_backup_alone(train, monkeypatch, seed):
     save(Path("small.data"), DATA + "savelast=2")
@@ -147,6 +150,7 @@ def test_with_backup_alone_the_best_weights_stay_until_they_are_beaten(train, mo
     assert backup()["best"] == best and backup().keys() == {"2", "4", "last", "best", "final"}
 
 
+@pytest.mark.slow
 def test_a_run_at_its_end_writes_its_final_weights_and_says_how_to_train_on(train):
     train("max_batches=2")
     shutil.rmtree("runs")

@@ -42,6 +42,7 @@ def assert_both_messages(outcome):
     assert "DNeuro is a closed FPGA format" in outcome.err and "-export C is the way" in outcome.err
 
 
+@pytest.mark.slow
 def test_the_reported_line_says_both_things_and_learning_cures_the_first(small, folder, cli):
     assert_both_messages(cli(*REPORTED.split()))
     assert not list(folder.glob("export_*"))
@@ -62,6 +63,7 @@ def test_the_reported_line_says_both_things_and_learning_cures_the_first(small, 
     assert [engine.predict(f"photos/{name}/00.png").classes[0].label for name in COLORS] == list(COLORS)
 
 
+@pytest.mark.slow
 def test_other_data_replaces_a_database_that_netkiln_lacks_and_resizes_the_head(folder, cli):
     write_color_classes(folder / "photos")
     network = SMALL_NETWORK.replace("NbOutputs=3", "NbOutputs=43")
@@ -79,6 +81,7 @@ def test_n2d2s_own_weights_are_not_replaced(small, folder, cli):
     assert not (folder / "runs").exists()
 
 
+@pytest.mark.slow
 def test_an_edited_ini_applies_on_resuming_and_is_named(small, folder, cli):
     assert cli("n2d2", small, "-learn", 16).code == 0
     (folder / small).write_text((folder / small).read_text().replace("BatchSize=8", "BatchSize=4"))
@@ -90,6 +93,7 @@ def test_an_edited_ini_applies_on_resuming_and_is_named(small, folder, cli):
     assert [path.name for path in folder.glob("*.old1")] == ["weights.old1"]
 
 
+@pytest.mark.slow
 def test_another_run_does_not_replace_the_weights_of_the_first(small, folder, cli):
     assert cli("n2d2", small, "-learn", 16).code == 0
     first = (folder / "weights/conv1_weights.syntxt").read_bytes()

@@ -12,6 +12,8 @@ from support import assert_close
 from support.tensorflow import tf  # noqa: F401
 from support.toys import plain, save
 
+pytestmark = pytest.mark.slow
+
 LINE = re.compile(r"^Obtained (.+): ([^%\s]+)(?:% \(max allowed=(\d)%\), (Pass|Fail))?$", re.MULTILINE)
 LABELS = ["Min Pixel Accuracy", "Average Pixel Accuracy", "Percentage of wrong values", "Pixel-wise L2 error"]
 
@@ -86,7 +88,6 @@ def test_compile_repairs_and_says_that_it_is_no_blob(cli, photos):
     assert_close(netkiln.compile(model, "reference")(x)[0], 1000 * x, 2e-3)
 
 
-@pytest.mark.slow
 def test_the_reported_checkpoint_line(cli, tf):  # noqa: F811
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as session:

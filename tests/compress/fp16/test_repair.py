@@ -73,6 +73,7 @@ def test_scale_passes_through(name, gain):
     assert_holds(repair, model, brighter=4)
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(-7, 7), min_size=3, max_size=3))
 def test_any_gains_are_repaired_and_change_no_bit_in_fp32(powers):
     model, (x,) = chain(*(10.0**power for power in powers)), arrays(1)

@@ -255,6 +255,7 @@ def test_narrow_weights_use_their_bits_and_no_more(bits):
     assert decibels(*outputs_of(network("residual"), model)) > 3.5 * bits
 
 
+@pytest.mark.slow
 def test_a_filter_too_long_for_full_weights_cannot_overflow():
     proto = onnx_model((1, 70_000), "y = Gemm(x, w)", w=np.ones((70_000, 1), np.float32))
     with pytest.MonkeyPatch.context() as patch:

@@ -34,6 +34,7 @@ def tensors(model, count):
     return [sample.inputs[0] for sample in seeded_samples(model, count)]
 
 
+@pytest.mark.slow
 def test_replays_follow_their_inputs_and_earlier_results_stay(any_gpu, detector):
     engine, inputs = netkiln.compile(detector, "cuda"), tensors(detector, CALLS)
     results = [engine(x) for x in inputs]

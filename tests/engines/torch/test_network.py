@@ -140,6 +140,7 @@ def test_an_unknown_operator_is_named():
         TorchNetwork(netkiln.load(onnx_model((1, 3), "[odd] y = Atan(x)")))
 
 
+@pytest.mark.slow
 def test_without_torch_the_error_names_the_extra():
     code = "import sys; sys.modules['torch'] = None; import netkiln.api.compile, netkiln.engines.torch"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

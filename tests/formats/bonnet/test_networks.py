@@ -90,6 +90,7 @@ def test_each_architecture_computes_what_its_definition_says(tmp_path, net):
     assert_close(netkiln.compile(model, "reference")(x)[0], expected.numpy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "name", "total", "trainable"),
     [

@@ -87,6 +87,7 @@ def test_keys_that_are_passed_over_are_named(tmp_path):
     assert "sets adversarial_lr, which" in notice
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::netkiln.NetkilnWarning")
 def test_every_published_cfg_gives_a_recipe():
     recipes = {path.stem: recipe_of(read_cfg(path)) for path in shared("formats", "darknet").glob("*.cfg")}
