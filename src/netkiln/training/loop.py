@@ -15,6 +15,7 @@ from accelerate.utils import broadcast_object_list, gather_object
 from netkiln.errors import DataError, OutputError, TrainingError, warn
 from netkiln.keywords import Keyword
 from netkiln.progress import Progress
+from netkiln.text import some
 from netkiln.training.checkpoint import State
 from netkiln.training.clock import Clock
 from netkiln.training.learner import Learner
@@ -258,6 +259,4 @@ class Loop:
 
 
 def _named(images: Sequence[str]) -> str:
-    names = list(dict.fromkeys(images))
-    more = f" and {len(names) - _IMAGES_NAMED:,} more" if len(names) > _IMAGES_NAMED else ""
-    return f"The batch holds {', '.join(names[:_IMAGES_NAMED])}{more}."
+    return f"The batch holds {some(list(dict.fromkeys(images)), _IMAGES_NAMED)}."

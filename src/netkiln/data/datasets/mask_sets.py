@@ -9,6 +9,7 @@ from netkiln.data.datasets.base import Classes, Dataset, Finding, Sample, Size, 
 from netkiln.data.datasets.names import CAMVID, COLOR_FILES, find_classes, find_file, read_colored_classes, voc_color
 from netkiln.data.masks import IGNORE, Color, MaskCode, Shade, StoredMask, read_mask, read_stored
 from netkiln.errors import DataError
+from netkiln.text import some
 
 Pair = tuple[Path, Path, str]  # image, mask, split
 
@@ -182,11 +183,10 @@ def _read_truth(file: Path, code: MaskCode, size: Size) -> Truth:
 
 def _stray_problem(file: Path, unknown: list[Shade], code: MaskCode) -> str:
     by_color = code.by_color or any(shade.value is None for shade in unknown)
-    shown = ", ".join(str(shade.color if by_color else shade.value) for shade in unknown[:5])
-    more = f" and {len(unknown) - 5:,} more" if len(unknown) > 5 else ""
+    shown = some([str(shade.color if by_color else shade.value) for shade in unknown])
     pixels = sum(shade.pixels for shade in unknown)
     extent = f"{pixels:,} pixel{'s' if pixels > 1 else ''}"
-    problem = f"holds {'colours' if by_color else 'values'} that are no class: {shown}{more} ({extent})"
+    problem = f"holds {'colours' if by_color else 'values'} that are no class: {shown} ({extent})"
     if file.suffix.lower() in (".jpg", ".jpeg"):
         return f"{problem}; JPEG changes values, so save masks as PNG"
     return f"{problem}; it may have been resized with interpolation" if len(unknown) > 10 else problem

@@ -11,11 +11,10 @@ from google.protobuf import text_format
 from netkiln import limits
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats.caffe.schema import V1_TYPES, Message, choice, new
-from netkiln.text import require_unicode
+from netkiln.text import require_unicode, some
 
 _OPENERS, _CLOSERS = ("{", "<"), ("}", ">")
 _SOLVER_FIELDS = {"net", "train_net", "net_param", "train_net_param", "base_lr"}
-_LINES_SHOWN = 5
 _Numbers = dict[str, list[int]]
 # protobuf takes a number for a field's name too.
 _NAME = re.compile(r"\w")
@@ -90,9 +89,7 @@ def parse_solver(text: str, origin: str) -> tuple[Message, list[str]] | None:
 def _places(origin: str, unknown: dict[str, list[int]]) -> list[str]:
     places = []
     for name, lines in unknown.items():
-        more = f" and {len(lines) - _LINES_SHOWN} more" if len(lines) > _LINES_SHOWN else ""
-        listed = ", ".join(map(str, lines[:_LINES_SHOWN]))
-        places.append(f"{origin} line{'s' * (len(lines) > 1)} {listed}{more}: the unknown field {name}")
+        places.append(f"{origin} line{'s' * (len(lines) > 1)} {some(list(map(str, lines)))}: the unknown field {name}")
     return places
 
 

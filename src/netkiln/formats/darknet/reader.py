@@ -20,7 +20,7 @@ from netkiln.keywords import Keyword
 from netkiln.model import Model, Source
 from netkiln.model.graph import MISSING
 from netkiln.model.names import read_labels
-from netkiln.text import read_text
+from netkiln.text import read_text, some
 
 FORMAT = "darknet"
 
@@ -99,7 +99,8 @@ def find_weights(cfg: Path) -> Path | None:
         or (beside if len(_files(cfg.parent, ".cfg")) <= 1 else [])
     )
     if len(candidates) > 1:
-        warn(f"{cfg} has several weights beside it ({_listed(candidates)}); choose one with {Keyword('weights')}")
+        names = some([path.name for path in candidates])
+        warn(f"{cfg} has several weights beside it ({names}); choose one with {Keyword('weights')}")
     return candidates[0] if len(candidates) == 1 else None
 
 
@@ -116,7 +117,7 @@ def find_labels(cfg: Path, weights: Path | None, classes: int) -> tuple[str, ...
         return next(iter(fitting.values()))
     if fitting:
         warn(
-            f"{cfg} has several lists of {classes} names beside it ({_listed(list(fitting))}); "
+            f"{cfg} has several lists of {classes} names beside it ({some([path.name for path in fitting])}); "
             f"choose with {Keyword('labels')}"
         )
     elif len(own or lists) == 1 or own:
@@ -147,7 +148,3 @@ def _files(folder: Path, *suffixes: str) -> list[Path]:
     # A leading dot marks macOS's ._ companions and half-written files.
     matching = (path for path in folder.glob("[!.]*") if path.suffix.lower() in suffixes)
     return sorted(path for path in matching if path.is_file())
-
-
-def _listed(paths: list[Path]) -> str:
-    return ", ".join(path.name for path in paths[:5]) + (", ..." if len(paths) > 5 else "")

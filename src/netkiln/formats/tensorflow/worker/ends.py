@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from tensorflow.python.framework import op_def_registry
 
@@ -19,6 +19,7 @@ from netkiln.formats.tensorflow.worker.nodes import (
     reference_to,
 )
 from netkiln.keywords import Keyword
+from netkiln.text import some
 
 _BACKWARD = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
 _SCORES = {"Softmax", "Sigmoid", "Tanh", "LogSoftmax"}
@@ -27,18 +28,12 @@ _HEAD = {
     *("BiasAdd", "Add", "AddV2", "Identity", "Switch", "Merge", "Relu", "Relu6", "LeakyRelu", "Elu", "AvgPool"),
     *("ResizeBilinear", "ResizeNearestNeighbor", "DepthToSpace", "BatchToSpaceND", "Squeeze", "ConcatV2", *BATCH_NORMS),
 }
-_NAMES_SHOWN = 12
-
-
-def listed(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else "")
 
 
 def require_known(name: str, known: Collection[str], option: str, origin: str) -> None:
     if name not in known:
         close = difflib.get_close_matches(name, known, n=5)
-        advice = f"Similar names: {', '.join(close)}" if close else f"Its last ones are {listed(list(known)[-5:])}."
+        advice = f"Similar names: {', '.join(close)}" if close else f"Its last ones are {some(list(known)[-5:])}."
         raise UnknownNameError(f"{Keyword(option, name)}: {origin} has no layer or tensor of that name", advice)
 
 
@@ -85,7 +80,7 @@ def find_outputs(nodes: Nodes, starts: Collection[str], origin: str) -> tuple[li
     if not candidates:
         raise UsageError(f"{origin} has no clear output", f"Name one with {Keyword('outputs')}.")
     raise UsageError(
-        f"{origin} is a training graph, and its output could be any of {listed(candidates)}",
+        f"{origin} is a training graph, and its output could be any of {some(candidates, 12)}",
         f"Choose one or more, as in {Keyword('outputs', candidates[0])}",
     )
 

@@ -10,10 +10,10 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from netkiln.errors import ModelError, UsageError
 from netkiln.formats.tensorflow.exchange import Conversion, Request
-from netkiln.formats.tensorflow.worker.ends import listed
 from netkiln.formats.tensorflow.worker.graphs import Signature, convert_graph
 from netkiln.formats.tensorflow.worker.nodes import NodeDef, Nodes, flatten, operands, port_of, source_of
 from netkiln.keywords import Keyword
+from netkiln.text import some
 
 _MESSAGES = {"graph": tf.compat.v1.GraphDef, "meta": tf.compat.v1.MetaGraphDef, "saved_model": SavedModel}
 
@@ -53,7 +53,7 @@ def _signature(meta: Any, request: Request) -> Signature:
     if chosen is None:
         if signatures and not request.outputs:
             choices = [
-                f"{key}: {listed(info.name for info in item.outputs.values())}" for key, item in signatures.items()
+                f"{key}: {some([info.name for info in item.outputs.values()])}" for key, item in signatures.items()
             ]
             raise UsageError(
                 f"{request.path} has several signatures; choose with {Keyword('outputs')}", *sorted(choices)

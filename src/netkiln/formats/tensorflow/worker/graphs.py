@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from netkiln.errors import UsageError
 from netkiln.formats.tensorflow.exchange import UNNAMED, Conversion, Request
-from netkiln.formats.tensorflow.worker.ends import find_outputs, find_port, first_layer_inputs, listed
+from netkiln.formats.tensorflow.worker.ends import find_outputs, find_port, first_layer_inputs
 from netkiln.formats.tensorflow.worker.inference import set_to_inference
 from netkiln.formats.tensorflow.worker.nodes import (
     LAYERS,
@@ -23,6 +23,7 @@ from netkiln.formats.tensorflow.worker.nodes import (
 from netkiln.formats.tensorflow.worker.specialize import Gone, MisfitError, Specialized, needed
 from netkiln.formats.tensorflow.worker.to_onnx import fixed_shape, refuse, sample, spatial_axes, to_onnx
 from netkiln.keywords import Keyword
+from netkiln.text import some
 
 # An input's type and declared shape.
 _Declared = tuple[Any, list[int | None]]
@@ -69,7 +70,7 @@ def convert_graph(
     fed = {names_of.get(port, reference_to(port)): value for port, value in built.fed.items() if value.op.name in used}
     if starts and (differing := set(fed) ^ set(starts)):
         raise UsageError(
-            f"{origin}: {Keyword('inputs')} and the inputs that the outputs need differ in {listed(sorted(differing))}",
+            f"{origin}: {Keyword('inputs')} and the inputs that the outputs need differ in {some(sorted(differing))}",
             "Name one tensor on every path from the inputs to the outputs.",
         )
     with built.graph.as_default():
@@ -160,7 +161,7 @@ def _refuse(built: Specialized, ends: list[Port]) -> NoReturn:
 def _norm_warnings(norms: dict[str, bool]) -> list[str]:
     fates = {True: "their moving statistics", False: "each image's own statistics, as in TensorFlow"}
     return [
-        f"these batch norms were saved in training mode, and use {fate}: {listed(names)}"
+        f"these batch norms were saved in training mode, and use {fate}: {some(names)}"
         for moving, fate in fates.items()
         if (names := [name for name in norms if norms[name] == moving])
     ]

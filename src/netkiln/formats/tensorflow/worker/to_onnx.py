@@ -13,9 +13,9 @@ from tf2onnx import handler, tfonnx
 
 from netkiln.errors import FreeSizeError, UnsupportedError
 from netkiln.formats.tensorflow.exchange import UNNAMED, is_channels_last
-from netkiln.formats.tensorflow.worker.ends import listed
 from netkiln.formats.tensorflow.worker.nodes import NodeDef
 from netkiln.keywords import Keyword
+from netkiln.text import some
 
 _OPSET = 17
 # What tf2onnx adds to the name of a quantized layer, and of a product that it joins with its bias.
@@ -52,7 +52,7 @@ def refuse(origin: str, layers: Iterable[tuple[str, str, str]], cuts: Mapping[st
     groups = defaultdict(list)
     for name, operator, reason in layers:
         groups[operator, reason].append(name)
-    lines = [f"{operator} ({listed(names)}): {reason}" for (operator, reason), names in groups.items()]
+    lines = [f"{operator} ({some(names)}): {reason}" for (operator, reason), names in groups.items()]
     if options := " ".join(str(Keyword(option, list(names))) for option, names in cuts.items() if names):
         lines.append(f"To leave them out, add: {options}")
     count = sum(map(len, groups.values()))

@@ -11,7 +11,7 @@ from tf2onnx import handler
 
 from netkiln.errors import ModelError, UnsupportedError, UsageError
 from netkiln.formats.tensorflow.exchange import Conversion, Request
-from netkiln.formats.tensorflow.worker.ends import listed, require_known
+from netkiln.formats.tensorflow.worker.ends import require_known
 from netkiln.formats.tensorflow.worker.lite.graph import LiteGraph
 from netkiln.formats.tensorflow.worker.lite.metadata import card_of
 from netkiln.formats.tensorflow.worker.lite.rewrites import (
@@ -23,6 +23,7 @@ from netkiln.formats.tensorflow.worker.lite.rewrites import (
 )
 from netkiln.formats.tensorflow.worker.to_onnx import convertible, fixed_shape, refuse, sample, spatial_axes, to_onnx
 from netkiln.keywords import Keyword
+from netkiln.text import some
 
 _FOLDED = {"DENSIFY", "BROADCAST_ARGS"}
 _NMS = ("TFLite_Detection_PostProcess", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
@@ -69,7 +70,7 @@ def _cut(graph: LiteGraph, request: Request) -> None:
     needed = graph.prune()
     if uncut := [graph.name(index) for index in needed if index not in graph.inputs]:
         raise UsageError(
-            f"the outputs of {request.path} also depend on {listed(uncut)}, which {Keyword('inputs')} leaves out"
+            f"the outputs of {request.path} also depend on {some(uncut)}, which {Keyword('inputs')} leaves out"
         )
     graph.inputs = [index for index in graph.inputs if index in needed]
     if both := [graph.name(index) for index in graph.outputs if index in graph.inputs]:
