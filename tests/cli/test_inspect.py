@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from netkiln.ops.builder import GraphBuilder
-from netkiln.passes.decoding import append_decoding
+from netkiln.tasks.tail import append_decoding
 
 from support.onnx_text import onnx_model, saved
 from support.toys import fixed_detector, plain, save

@@ -118,7 +118,7 @@ def test_classes_agree_with_python(build, output, last):
 
 def test_any_label_stays_text(build):
     labels = ('say "hi"\\', "*/ %s ??/", "naïve 猫1", "", "a\nb", "\x01F", "z")
-    library = build(fixed_model([LOGITS], Card(labels=labels, preprocessing=Preprocessing()))).library
+    library = build(fixed_model([LOGITS], Card(task="classify", labels=labels, preprocessing=Preprocessing()))).library
     library.net_label.restype = ctypes.c_char_p
     assert [library.net_label(index) for index in range(-1, 8)] == [None, *(text.encode() for text in labels), None]
 

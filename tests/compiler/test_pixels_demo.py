@@ -46,7 +46,9 @@ def build_demo(folder, model, outputs, rgb):
 
 
 def test_the_demo_prints_classes(tmp_path):
-    model = fixed_model([LOGITS], Card(labels=("a", "b", "c"), preprocessing=Preprocessing(interpolation="area")))
+    model = fixed_model(
+        [LOGITS], Card(task="classify", labels=("a", "b", "c"), preprocessing=Preprocessing(interpolation="area"))
+    )
     build_demo(tmp_path, model, [LOGITS], photo(301, 17))
     assert run(tmp_path, "photo.ppm").stdout == "c 0.500\nb 0.375\na 0.125\n"
     for arguments, message in [((), "usage:"), (("absent.ppm",), "error: absent.ppm: No such file")]:
@@ -80,7 +82,7 @@ def test_the_demo_writes_a_mask_over_nothing_but_its_own(tmp_path):
 @pytest.fixture(scope="module")
 def reader(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reader")
-    write_entry(folder, fixed_model([LOGITS], Card(preprocessing=Preprocessing())), [LOGITS])
+    write_entry(folder, fixed_model([LOGITS], Card(task="classify", preprocessing=Preprocessing())), [LOGITS])
     (folder / "reader.c").write_text(READER)
     compile_c(folder, *SANITIZED, "reader.c", "-o", "demo")
     return folder

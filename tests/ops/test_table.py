@@ -34,7 +34,7 @@ MAY_LIST_OPERATORS = (
     # Patterns that a pass looks for.
     *("passes/constants.py", "passes/identities.py", "passes/seed.py", "passes/transposes.py"),
     *("passes/integer/movers.py", "training/heads.py", "training/logits.py", "training/detection/heads.py"),
-    "formats/evidence/boxes.py",
+    "tasks/detect/evidence.py",
 )
 
 

@@ -7,7 +7,7 @@ import pytest
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import NetkilnWarning, UsageError
 from netkiln.model import Card, Preprocessing
-from netkiln.passes.decoding import append_decoding
+from netkiln.tasks.tail import append_decoding
 
 from support.heads import DETECTORS, SIZE, as_rows, assert_same_boxes, expected_boxes, fixed_model, photo
 

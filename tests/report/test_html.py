@@ -16,7 +16,7 @@ from netkiln.model import Card
 from netkiln.ops.builder import GraphBuilder
 from netkiln.profiling.views import profile_page
 from netkiln.report.html.render import write_page
-from netkiln.tasks.scores.base import Confusion
+from netkiln.tasks.scoring import Confusion
 
 from support.browser import browse
 from support.toys import UNIT, color_classifier, fixed_detector, painted, plain, save, stripes, voc_xml

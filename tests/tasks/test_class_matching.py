@@ -4,7 +4,7 @@ import pytest
 
 from netkiln.data.datasets import Classes, Dataset
 from netkiln.errors import DataError
-from netkiln.tasks.scores.matching import match_classes
+from netkiln.tasks.matching import match_classes
 
 
 def match(labels, classes, task="classify"):

@@ -9,7 +9,7 @@ from faster_coco_eval import COCO, COCOeval_faster
 import netkiln
 from netkiln.data.images import read_image
 from netkiln.engines.reference import ReferenceEngine
-from netkiln.passes.decoding import append_decoding
+from netkiln.tasks.tail import append_decoding
 
 from support import shared
 from support.heads import as_rows, assert_same_boxes

@@ -8,15 +8,15 @@ from netkiln.data.datasets import Dataset, open_dataset
 from netkiln.data.datasets.splits import select
 from netkiln.files import StrPath
 from netkiln.model import Preprocessing
-from netkiln.model.card import Task
 from netkiln.progress import Progress, no_progress
+from netkiln.task_names import TaskName
 
 
 def audit(
     data: StrPath | Dataset,
     *,
     split: str | None = None,
-    task: Task | None = None,
+    task: TaskName | None = None,
     anchors: int | None = None,
     size: tuple[int, int] = (416, 416),
     letterbox: bool = False,

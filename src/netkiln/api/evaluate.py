@@ -1,21 +1,28 @@
 """`evaluate`: a model's accuracy on a labelled data set."""
 
-from netkiln.api.limits import warn_of_unused_limits
 from netkiln.data.datasets import HELD_OUT, Dataset, open_dataset
 from netkiln.data.datasets.splits import held_out, select, spread
 from netkiln.engines.base import Engine
 from netkiln.engines.choose import engine_for, model_of
-from netkiln.errors import DataError, UsageError, warn
-from netkiln.evaluation.scoring import AP_BOXES, AP_SCORE, Evaluation, Exam, take_exam
+from netkiln.errors import UsageError, warn
+from netkiln.evaluation.scoring import Evaluation, Exam, take_exam
 from netkiln.evaluation.search import search_preprocessing
 from netkiln.files import StrPath
 from netkiln.formats.evidence import settle
 from netkiln.model import Model
 from netkiln.progress import Progress, no_progress
-from netkiln.tasks.conventions import as_flags, preprocessing_of, task_of
-from netkiln.tasks.decode import limits_for
-from netkiln.tasks.layouts import layout_of, no_task
-from netkiln.tasks.scores.matching import match_classes
+from netkiln.tasks import (
+    labels_wanted,
+    limits_for,
+    require_fitting,
+    scorer_of,
+    task_of,
+    task_type,
+    warn_of_unused_limits,
+)
+from netkiln.tasks.base import no_task
+from netkiln.tasks.conventions import as_flags, preprocessing_of
+from netkiln.tasks.matching import match_classes
 from netkiln.text import some
 
 
@@ -42,21 +49,17 @@ def evaluate(
     if limit is not None and limit < 1:
         raise UsageError(f"--limit {limit} must be at least 1")
     subject = model_of(model, "evaluate")
-    task = task_of(subject)
-    dataset = data if isinstance(data, Dataset) else open_dataset(data, split or HELD_OUT, task)
+    dataset = data if isinstance(data, Dataset) else open_dataset(data, split or HELD_OUT, labels_wanted(subject))
     dataset = select(dataset, split or held_out(dataset))
-    if task is None:
+    if not task_type(subject).decodes:
         # Labelled data is evidence of the task, unless the outputs are known to be something else.
         if subject.card.origins.get("task", "default") != "default":
             raise no_task(subject)
         subject = settle(subject, [("labels", {"task": dataset.task})])
-    elif task != dataset.task:
-        raise DataError(f"{dataset.path} is labelled to {dataset.task}, and the task of {subject.name} is to {task}")
-    to_data = match_classes(subject.name, layout_of(subject).labels, dataset, named=bool(subject.card.labels))
+    require_fitting(dataset, subject)
+    to_data = match_classes(subject.name, task_of(subject).labels, dataset, named=bool(subject.card.labels))
     warn_of_unused_limits(subject, score, iou, max_boxes)
-    if dataset.task == "detect":
-        score, max_boxes = AP_SCORE if score is None else score, AP_BOXES if max_boxes is None else max_boxes
-    limits = limits_for(subject, score, iou, max_boxes)
+    limits = limits_for(subject, score, iou, max_boxes, scorer_of(dataset.task).limits)
     progress("Compiling", 0, None)
     exam = Exam(engine_for(model, engine, threads, cuda_graph), subject, dataset, to_data, limits, progress)
 

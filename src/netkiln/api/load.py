@@ -13,9 +13,9 @@ from netkiln.formats import ReadOptions
 from netkiln.loading.describe import describe
 from netkiln.loading.sources import checked_size, origin_of, read_model
 from netkiln.model import Card, Model
-from netkiln.model.card import Task
 from netkiln.passes.cut import cut
 from netkiln.progress import Progress, no_progress
+from netkiln.task_names import TaskName
 
 if TYPE_CHECKING:
     import torch
@@ -28,7 +28,7 @@ def load(
     *,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
-    task: Task | None = None,
+    task: TaskName | None = None,
     labels: StrPath | Sequence[str] | None = None,
     preprocess: Literal["imagenet", "unit", "signed", "raw", "caffe"] | None = None,
     mean: Sequence[float] | float | None = None,

@@ -10,7 +10,7 @@ from typing import Any
 from netkiln import formats
 from netkiln.api.load import load
 from netkiln.data.datasets import Dataset, open_dataset
-from netkiln.errors import DataError, NetkilnWarning, SeededWeightsWarning, UnsupportedError, UsageError, install_hint
+from netkiln.errors import NetkilnWarning, SeededWeightsWarning, UnsupportedError, UsageError, install_hint
 from netkiln.files import StrPath
 from netkiln.formats import ReadOptions
 from netkiln.formats.training import TrainingRequest, TrainingSetup
@@ -20,7 +20,8 @@ from netkiln.model import Model
 from netkiln.model.recipe import LENGTHS, Recipe, is_recipe_file, read_changes
 from netkiln.passes.size import set_size
 from netkiln.progress import Progress, no_progress
-from netkiln.tasks.conventions import preprocessing_of, task_of
+from netkiln.tasks import labels_wanted, require_fitting
+from netkiln.tasks.conventions import preprocessing_of
 from netkiln.training.material import gather
 from netkiln.training.results import BEST, CHECKPOINT, Training, Watch, no_watch
 from netkiln.training.sizes import size_for
@@ -122,8 +123,7 @@ def train(
         preprocessing_of(subject)
 
     dataset = data if isinstance(data, Dataset) else setup.data or _opened(data, subject)
-    if (task := task_of(subject)) not in (None, dataset.task):
-        raise DataError(f"{dataset.path} is labelled to {dataset.task}, and the task of {subject.name} is to {task}")
+    require_fitting(dataset, subject)
     material = gather(dataset, split, val_split, skip_bad=skip_bad, progress=progress)
     if is_zoo_name(model) and options.get("size") is None:
         subject = set_size(subject, size_for(subject, material.photo_size))
@@ -168,4 +168,4 @@ def _opened(data: StrPath | None, model: Model) -> Dataset:
         raise UsageError(
             f"{model.name} does not name its training data", f"Add {Keyword('data')} with a labelled data set."
         )
-    return open_dataset(Path(data).expanduser(), task=task_of(model))
+    return open_dataset(Path(data).expanduser(), task=labels_wanted(model))

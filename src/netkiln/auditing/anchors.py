@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netkiln.data.datasets import Dataset
+from netkiln.data.datasets import Dataset, require_labels
 from netkiln.data.datasets.splits import spread
 from netkiln.data.images import image_size
 from netkiln.errors import DataError, UsageError
@@ -59,8 +59,7 @@ class Boxes:
 
 def boxes_in(dataset: Dataset, size: Size, preprocessing: Preprocessing | None = None) -> Boxes:
     """From up to 5,000 images, evenly spaced. Files that cannot be read are left to the audit."""
-    if dataset.task != "detect":
-        raise DataError(f"{dataset.path} ({dataset.layout}) has no boxes, which anchors are fitted to")
+    require_labels(dataset, "detect")
     rows: list[list[float]] = []
     for number, sample in enumerate(spread(dataset.samples, _MOST_IMAGES)):
         with suppress(DataError):

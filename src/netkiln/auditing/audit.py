@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from netkiln.auditing.anchors import AnchorFit
-from netkiln.data.datasets import Dataset, Finding, Sample, Truth
-from netkiln.data.masks import IGNORE
-from netkiln.model.card import Task
+from netkiln.data.datasets import Dataset, Finding, Sample
 from netkiln.model.graph import Array
 from netkiln.progress import Progress
+from netkiln.task_names import TaskName
+from netkiln.tasks import scorer_of, task_named
 
 # ENet's and Bonnet's class weight is 1 / ln(share + this).
 _LOG_OFFSET = 1.02
@@ -50,7 +50,7 @@ class SizeCount:
 class Audit:
     data: Path
     layout: str
-    task: Task
+    task: TaskName
     samples: int
     splits: dict[str, int]
     classes: tuple[ClassStatistics, ...]
@@ -136,23 +136,16 @@ def _summaries(dataset: Dataset, threads: int) -> Iterator[tuple[Sample, _Summar
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(dataset.samples), _BATCH):
             batch = dataset.samples[start : start + _BATCH]
-            yield from zip(batch, pool.map(partial(_summarize, classes=len(dataset.classes)), batch), strict=True)
+            yield from zip(batch, pool.map(partial(_summarize, dataset), batch), strict=True)
 
 
-def _summarize(sample: Sample, classes: int) -> _Summary:
+def _summarize(dataset: Dataset, sample: Sample) -> _Summary:
     photo, truth = sample.read_photo()
     if photo is None:
         return _Summary(truth.findings)
     # Of the pixels, so that a copy in another lossless format, or with other metadata, is found too.
     digest = hashlib.sha1(photo.pixels.tobytes(), usedforsecurity=False).digest()
-    return _Summary(truth.findings, photo.size, digest, _counts(truth, classes))
-
-
-def _counts(truth: Truth, classes: int) -> Array:
-    if truth.mask is not None:
-        return np.roll(np.bincount(truth.mask.ravel() - IGNORE, minlength=classes + 1), IGNORE)
-    indices = [box.index for box in truth.boxes] if truth.label is None else [truth.label]
-    return np.bincount(np.array(indices, int), minlength=classes + 1)
+    return _Summary(truth.findings, photo.size, digest, scorer_of(dataset.task).count(truth, len(dataset.classes)))
 
 
 def _duplicate(sample: Sample, twin: Sample) -> Finding:
@@ -164,7 +157,7 @@ def _duplicate(sample: Sample, twin: Sample) -> Finding:
 
 
 def _empty_classes(dataset: Dataset, whole: _Totals, train: _Totals) -> Iterator[Finding]:
-    noun = {"classify": "images", "segment": "pixels", "detect": "boxes"}[dataset.task]
+    noun = scorer_of(dataset.task).counted.lower()
     for index in np.flatnonzero(train.counts[:-1] == 0):
         problem = f"class {dataset.classes.names[index]} has no {noun}{' in train' if whole.counts[index] else ''}"
         yield Finding(dataset.classes.source or dataset.path, "empty-class", problem, fatal=False)
@@ -173,7 +166,8 @@ def _empty_classes(dataset: Dataset, whole: _Totals, train: _Totals) -> Iterator
 def _class_statistics(dataset: Dataset, whole: _Totals, train: _Totals) -> tuple[ClassStatistics, ...]:
     counts, everything = train.counts[:-1], max(train.counts.sum(), 1)
     # Eigen and Fergus, whom SegNet follows, take a class's frequency within the images that show it.
-    frequencies = counts / (np.maximum(train.where_present[:-1], 1) if dataset.task == "segment" else everything)
+    per_pixel = task_named(dataset.task).per_pixel
+    frequencies = counts / (np.maximum(train.where_present[:-1], 1) if per_pixel else everything)
     median = np.median(frequencies[counts > 0]) if counts.any() else 0.0
     labelled = max(whole.counts[:-1].sum(), 1)
     return tuple(

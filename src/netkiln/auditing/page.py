@@ -1,21 +1,17 @@
 """The page of `data`, and what the page of `eval` shares with it."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-import numpy as np
-
 from netkiln.auditing.audit import Audit
-from netkiln.auditing.views import COUNTED, class_table, description, verdict
-from netkiln.data.datasets import Classes, Dataset, Finding, Truth
+from netkiln.auditing.views import class_table, description, verdict
+from netkiln.data.datasets import Dataset, Finding
 from netkiln.data.datasets.splits import spread
-from netkiln.model.graph import Array
-from netkiln.report.html.blocks import Bar, Bars, Block, Figure, Gallery, Page, Picture, Section, Table, Tone
+from netkiln.report.html.blocks import Bar, Bars, Block, Figure, Gallery, Page, Section, Table, Tone
 from netkiln.report.html.pictures import picture
+from netkiln.tasks import scorer_of, task_named
 from netkiln.tasks.draw import palette, short_label
-from netkiln.tasks.results import Box, Prediction
 
 Item = TypeVar("Item")
 
@@ -27,12 +23,12 @@ _EXAMPLES = 8
 def data_page(audit: Audit) -> Page:
     kinds = Counter(finding.kind for finding in audit.findings)
     details = [", ".join(f"{kind}: {count:,}" for kind, count in kinds.most_common())] if kinds else []
-    counted, total = COUNTED[audit.task], sum(row.count for row in audit.classes)
+    counted, total = scorer_of(audit.task).counted, sum(row.count for row in audit.classes)
     figures = {"Images": f"{audit.samples:,}", "Classes": f"{len(audit.classes):,}"}
-    if audit.task == "detect":
-        figures["Boxes"] = f"{total:,}"
-    if audit.task == "segment":
+    if task_named(audit.task).per_pixel:
         figures["Pixels of no class"] = f"{audit.ignored_share:.1%}"
+    else:
+        figures.setdefault(counted, f"{total:,}")
     commonest = sorted(audit.classes, key=lambda row: -row.count)
     shares = [
         Bar(short_label(row.name), row.share, f"{row.count:,} ({row.share:.1%})") for row in at_both_ends(commonest)
@@ -79,20 +75,10 @@ def findings_section(title: str, findings: Sequence[Finding]) -> Section:
     return Section(title, blocks, " ".join(notes))
 
 
-def truth_picture(caption: str, rgb: Array, truth: Truth, classes: Classes) -> Picture:
-    if truth.label is not None:
-        return picture(f"{caption}: {short_label(classes.names[truth.label])}", rgb)
-    if truth.mask is not None:
-        # An ignored pixel becomes the largest value, which is not tinted.
-        answer = Prediction("segment", mask=truth.mask.astype(np.uint16))
-    else:
-        boxes = (Box(classes.names[box.index], box.index, math.nan, box.xyxy) for box in truth.boxes)
-        answer = Prediction("detect", boxes=tuple(boxes))
-    return picture(caption, rgb, answer, classes.names, palette(len(classes), classes.colors))
-
-
 def _examples(dataset: Dataset) -> Iterator[Figure]:
+    names, colors = dataset.classes.names, palette(len(dataset.classes), dataset.classes.colors)
     for sample in spread(dataset.samples, _EXAMPLES):
         rgb, truth = sample.read()
         if rgb is not None:
-            yield Figure(sample.short_name, [truth_picture(sample.split, rgb, truth, dataset.classes)])
+            answer = scorer_of(dataset.task).as_answer(truth, names)
+            yield Figure(sample.short_name, [picture(sample.split, rgb, answer, names, colors)])

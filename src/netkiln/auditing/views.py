@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from netkiln.auditing.audit import Audit, ClassStatistics
 from netkiln.report.terminal import print_table, say
+from netkiln.tasks import scorer_of, task_named
 
-COUNTED = {"classify": "Images", "segment": "Pixels", "detect": "Boxes"}
 _MOST_CLASS_ROWS = 100
 _MOST_EMPTY_CLASSES = 20
 _SIZES_SHOWN = 3
@@ -16,7 +16,7 @@ def print_audit(audit: Audit) -> None:
     sizes = ", ".join(f"{size.width}x{size.height} ({size.images:,})" for size in audit.sizes[:_SIZES_SHOWN])
     more = f" and {audit.distinct_sizes - _SIZES_SHOWN:,} more" if audit.distinct_sizes > _SIZES_SHOWN else ""
     say(f"Sizes: {sizes or 'none could be read'}{more}")
-    if audit.task == "segment":
+    if task_named(audit.task).per_pixel:
         say(f"Pixels of no class: {audit.ignored_share:.1%}")
     say()
     _print_classes(audit)
@@ -56,7 +56,7 @@ def _print_classes(audit: Audit) -> None:
 
 
 def class_table(audit: Audit, classes: Sequence[ClassStatistics]) -> tuple[list[str], list[list[str]]]:
-    counted = [] if audit.task == "classify" else [f">{COUNTED[audit.task]}"]
+    counted = list({f">{scorer_of(audit.task).counted}"} - {">Images"})
     rows = [
         [
             "" if row.id is None else str(row.id),

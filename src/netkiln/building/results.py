@@ -5,7 +5,6 @@ from pathlib import Path
 
 from netkiln.building.code import Compiled
 from netkiln.checking.agreement import Agreement, Precision
-from netkiln.checking.agreement.confidence import all_hold
 from netkiln.checking.sides import precision_of
 from netkiln.checking.verify import Verification
 from netkiln.compiler.plan import Plan
@@ -14,6 +13,7 @@ from netkiln.model import Model
 from netkiln.ops.evaluate import open_session
 from netkiln.profiling.timing import median_ms
 from netkiln.quantizing.results import QuantizeReport
+from netkiln.tasks.agreement import all_hold
 from netkiln.tasks.samples import Sample
 
 

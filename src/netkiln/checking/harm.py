@@ -6,8 +6,6 @@ Noise alone misleads: a detector's head may clip scores far below any threshold,
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from netkiln.checking.agreement import AgreementTally
 from netkiln.model import Model
 from netkiln.model.graph import Array
@@ -21,14 +19,5 @@ def harm_to_answers(
     tally = AgreementTally(*models, "int8")
     tally.add(sample, actual, expected)
     agreement = tally.result()
-    answers = agreement.worst[0].answers
-    if answers is None:
-        return math.pow(10, -agreement.value / 20)
-    answer, wanted = answers
-    if answer is None or wanted is None:
-        return math.inf
-    if answer.probabilities is not None and wanted.probabilities is not None:
-        return float(np.abs(answer.probabilities - wanted.probabilities).sum()) / 2
-    scores = zip(answer.boxes, wanted.boxes, strict=False)
-    lost = 0 if agreement.measure == "snr_db" else 1 - agreement.value
-    return lost + sum(abs(ours.score - theirs.score) for ours, theirs in scores) / max(len(wanted.boxes), 1)
+    harm = agreement.worst[0].harm
+    return math.pow(10, -agreement.value / 20) if harm is None else harm

@@ -29,12 +29,12 @@ def convert(
     Example: netkiln convert yolov4-tiny.cfg -o yolov4-tiny.onnx --fold
     """
     from netkiln import formats
-    from netkiln.api.limits import warn_of_unused_limits
     from netkiln.jobs import require_replaceable
     from netkiln.loading.sources import named_origin
     from netkiln.passes import simplify
-    from netkiln.passes.decoding import append_decoding
     from netkiln.report.terminal import print_json, say, waiting
+    from netkiln.tasks import warn_of_unused_limits
+    from netkiln.tasks.tail import append_decoding
 
     if not decode and (score, iou, max_boxes) != (None, None, None):
         raise UsageError("--score, --iou and --max-boxes apply only with --decode")

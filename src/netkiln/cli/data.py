@@ -8,15 +8,14 @@ from netkiln.cli.options import Json, Split
 from netkiln.cli.page_options import PageOptions
 from netkiln.errors import UsageError
 from netkiln.jobs import Job
+from netkiln.task_names import LabelledTask
 
 
 def data(
     path: Annotated[Path, Argument(metavar="DATA", help="A data set's folder, or its .data, YAML, JSON or list file.")],
     page: PageOptions,
     split: Split = None,
-    task: Annotated[
-        Literal["classify", "segment", "detect"] | None, Option(help="Which labels to read, where it has several.")
-    ] = None,
+    task: Annotated[LabelledTask | None, Option(help="Which labels to read, where it has several.")] = None,
     anchors: Annotated[
         int | None, Option(min=1, max=100, metavar="N", help="Also fit N anchors to the training boxes.")
     ] = None,

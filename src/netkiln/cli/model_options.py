@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from netkiln.errors import UsageError
+from netkiln.task_names import TaskName
 
 if TYPE_CHECKING:
     from netkiln.model import Model
@@ -20,9 +21,7 @@ class ModelOptions:
     size: Annotated[str | None, Option(metavar="WxH", help="The input's width and height.")] = None
     inputs: Annotated[list[str] | None, Option(metavar="NAMES", help="Start the graph at these tensors.")] = None
     outputs: Annotated[list[str] | None, Option(metavar="NAMES", help="End the graph at these layers.")] = None
-    task: Annotated[
-        Literal["classify", "segment", "detect", "raw"] | None, Option(help="What the network does. raw: no decoding.")
-    ] = None
+    task: Annotated[TaskName | None, Option(help="What the network does. raw: no decoding.")] = None
     labels: Annotated[Path | None, Option(metavar="FILE", help="Class names, one per line.")] = None
     preprocess: Annotated[
         Literal["imagenet", "unit", "signed", "raw", "caffe"] | None,

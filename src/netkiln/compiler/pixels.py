@@ -2,26 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from importlib.resources import files
 
 import numpy as np
 
 from netkiln.compiler.c import render, source_text
 from netkiln.compiler.tensor import aligned
+from netkiln.data.levels import in_sensor_units
 from netkiln.errors import UnsupportedError, UsageError, warn
 from netkiln.model import Model
 from netkiln.model.graph import dtype_of, shape_of
-from netkiln.tasks.conventions import image_size_of, preprocessing_of, task_of
-from netkiln.tasks.decode import TOP_CLASSES, limits_for
-from netkiln.tasks.layouts import BoxLayout, ClassLayout, Layout, MaskLayout, layout_of
-from netkiln.tasks.levels import in_sensor_units
+from netkiln.tasks import task_of, task_type
+from netkiln.tasks.conventions import image_size_of, preprocessing_of
 
 _FLOAT_BYTES = 4
 # What runtime/ needs for scratch. The generated file asserts that these are enough.
 _RESIZE_BYTES_PER_COLUMN = 40
-_MASK_BYTES_PER_COLUMN = 8
-_CANDIDATE_BYTES = 1024 * 16
-_MASK_CLASSES = 255
-_HEADERS = {ClassLayout: (), MaskLayout: ("mask.h",), BoxLayout: ("boxes.h",)}
 
 
 @dataclass(frozen=True)
@@ -48,10 +44,13 @@ class _Output:
 
 def pixel_entry(model: Model, name: str) -> PixelEntry | None:
     """None where the Card has no preprocessing, or the outputs cannot be decoded."""
-    if model.card.preprocessing is None or task_of(model) is None:
+    if model.card.preprocessing is None or not task_type(model).decodes:
         return None
     try:
-        preprocessing, layout = preprocessing_of(model), _layout_for_c(model)
+        preprocessing, task = preprocessing_of(model), task_of(model)
+        task_scratch = task.c_scratch_bytes(model)
+        if any(dtype_of(value).kind == "f" and dtype_of(value) != np.float32 for value in model.graph.outputs):
+            raise UnsupportedError(f"{model.name} gives floats that are not float32")
         if preprocessing.channels == "rgba" or in_sensor_units(preprocessing):
             raise UnsupportedError(f"{model.name} takes more than the 8-bit grey or colour pixels that the entry reads")
     except (UnsupportedError, UsageError) as error:
@@ -62,21 +61,11 @@ def pixel_entry(model: Model, name: str) -> PixelEntry | None:
     width, height = image_size_of(model)
     channels = preprocessing.channel_count
     scratch_at = input_at + aligned(channels * height * width * _FLOAT_BYTES)
-    scratch = max(
-        width * _RESIZE_BYTES_PER_COLUMN,
-        layout.width * _MASK_BYTES_PER_COLUMN if isinstance(layout, MaskLayout) else 0,
-        _CANDIDATE_BYTES if isinstance(layout, BoxLayout) else 0,
-    )
-    workspace_bytes = scratch_at + aligned(scratch)
-    grids = layout.grids if isinstance(layout, BoxLayout) else ()
+    workspace_bytes = scratch_at + aligned(max(width * _RESIZE_BYTES_PER_COLUMN, task_scratch))
     constants = {
         "name": name,
         "NAME": name.upper(),
-        "task": task_of(model),
-        "layout": layout,
-        "trees": list(dict.fromkeys(grid.parents for grid in grids if grid.parents)),
-        "limits": limits_for(model, None, None, None),
-        "top_classes": TOP_CLASSES,
+        "task": task,
         "preprocessing": preprocessing,
         "mean": np.resize(preprocessing.mean, channels).tolist(),
         "scale": [1 / std for std in np.resize(preprocessing.std, channels)],
@@ -88,8 +77,9 @@ def pixel_entry(model: Model, name: str) -> PixelEntry | None:
         "workspace_bytes": workspace_bytes,
     }
     # In a folder of their own, so that a model may be called `mask` or `boxes`.
-    needed = ("pixels.h", "scores.h", *_HEADERS[type(layout)])
-    headers = {f"pixels/{header}": source_text("runtime", header) for header in needed}
+    headers = {f"pixels/{header}": source_text("runtime", header) for header in ("pixels.h", "scores.h")}
+    own = (file for file in files(type(task).__module__).iterdir() if file.name.endswith(".h"))
+    headers |= {f"pixels/{file.name}": file.read_text(encoding="utf-8") for file in own}
     headers["pixels/libc.h"] = source_text("kernels", "libc.h")
     demo_headers = {header: source_text("runtime", header) for header in ("ppm.h", "nk_print.h")}
     return PixelEntry(
@@ -97,19 +87,8 @@ def pixel_entry(model: Model, name: str) -> PixelEntry | None:
         files={f"{name}_{part}.c": render(f"{part}.c", constants) for part in ("pixels", "labels")} | headers,
         demo_files={"demo.c": render("pixels_demo.c", constants), **demo_headers},
         workspace_bytes=workspace_bytes,
-        label_bytes=sum(len(label.encode(errors="replace")) + 5 for label in layout.labels),
+        label_bytes=sum(len(label.encode(errors="replace")) + 5 for label in task.labels),
     )
-
-
-def _layout_for_c(model: Model) -> Layout:
-    layout = layout_of(model)
-    if isinstance(layout, MaskLayout) and len(layout.labels) > _MASK_CLASSES:
-        raise UnsupportedError(f"{model.name} has {len(layout.labels)} classes, and a mask in C holds {_MASK_CLASSES}")
-    if isinstance(layout, BoxLayout) and not layout.grids:
-        raise UnsupportedError(f"{model.name} decodes its boxes inside the graph")
-    if any(dtype_of(value).kind == "f" and dtype_of(value) != np.float32 for value in model.graph.outputs):
-        raise UnsupportedError(f"{model.name} gives floats that are not float32")
-    return layout
 
 
 def _place_outputs(model: Model) -> tuple[list[_Output], int]:

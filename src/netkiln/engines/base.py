@@ -10,11 +10,12 @@ from netkiln.errors import UsageError
 from netkiln.files import StrPath
 from netkiln.model import Model
 from netkiln.model.graph import Array, dtype_of, shape_of
+from netkiln.tasks import decode, limits_for
+from netkiln.tasks.base import Limits
 from netkiln.tasks.results import Prediction
 
 if TYPE_CHECKING:
     from netkiln.data.photo import Photo
-    from netkiln.tasks.decode import Limits
 
 
 class Engine(ABC):
@@ -38,13 +39,12 @@ class Engine(ABC):
     ) -> Prediction:
         """The classes, mask or boxes in a photo (a file, or height x width x channels, RGB), in its own pixels."""
         # Imported here so that running on tensors does not load the image libraries.
-        from netkiln.tasks.decode import decode
         from netkiln.tasks.samples import prepare_image
 
         tensor, placement = prepare_image(image, self.model)
-        return decode(self.model, self(tensor), placement, score=score, iou=iou, max_boxes=max_boxes)
+        return decode(self.model, self(tensor), placement, limits_for(self.model, score, iou, max_boxes))
 
-    def submit(self, rgb: Array, limits: "Limits") -> Callable[[], Prediction] | None:
+    def submit(self, rgb: Array, limits: Limits) -> Callable[[], Prediction] | None:
         """Starts `predict` on the engine's own device, and gives what waits for it. None: it has no such device."""
         return None
 

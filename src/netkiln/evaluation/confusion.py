@@ -7,7 +7,7 @@ import numpy as np
 from netkiln.evaluation.views import commonest_mistakes
 from netkiln.report.html.blocks import Cell, Matrix, Section, Table
 from netkiln.tasks.draw import short_label
-from netkiln.tasks.scores.base import Confusion
+from netkiln.tasks.scoring import Confusion
 
 _LARGEST_MATRIX = 24
 _MOST_MISTAKES = 10

@@ -3,28 +3,20 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from netkiln.auditing.page import at_both_ends, findings_section, truth_picture
-from netkiln.auditing.views import COUNTED
+from netkiln.auditing.page import at_both_ends, findings_section
 from netkiln.evaluation.confusion import confusion_section
 from netkiln.evaluation.scoring import Evaluation
 from netkiln.evaluation.views import NAMES, class_table, description, fraction, trial_table
 from netkiln.report.html.blocks import Bar, Bars, Figure, Gallery, Page, Section, Table
-from netkiln.report.html.pictures import best_classes, picture
+from netkiln.report.html.pictures import beside_truth
+from netkiln.tasks import scorer_of
 from netkiln.tasks.draw import palette, short_label
-from netkiln.tasks.scores import HEADLINE
-from netkiln.tasks.scores.base import ClassResult
-from netkiln.tasks.scores.boxes import CONFIDENT
+from netkiln.tasks.scoring import ClassResult
 from netkiln.text import some
-
-_IMAGE_SCORES = {
-    "classify": "the probability of the true class",
-    "segment": "the share of right pixels",
-    "detect": f"the F1 of the boxes that score above {CONFIDENT}",
-}
 
 
 def eval_page(result: Evaluation) -> Page:
-    headline = HEADLINE[result.task]
+    scorer = scorer_of(result.task)
     details = [description(result), f"{'Best preprocessing' if result.trials else 'With'} {result.preprocessing}"]
     if result.unscored_classes:
         details.append(f"Not scored, because the model lacks them: {some(result.unscored_classes)}.")
@@ -32,15 +24,15 @@ def eval_page(result: Evaluation) -> Page:
     return Page(
         verb="eval",
         subject=result.model,
-        verdict=f"{NAMES[headline]} {fraction(result.metrics[headline])}",
+        verdict=f"{NAMES[scorer.headline]} {fraction(result.metrics[scorer.headline])}",
         tone="warn" if result.skipped else "main",
         details=details,
         figures={NAMES[key]: fraction(value) for key, value in result.metrics.items()},
         sections=[
             Section("Preprocessing that was tried", [Table(*trial_table(result))] if result.trials else []),
             by_class_section(result.classes),
-            confusion_section(result.confusion, COUNTED[result.task]),
-            Section("Worst images", [Gallery(worst)] if worst else [], f"By {_IMAGE_SCORES[result.task]}."),
+            confusion_section(result.confusion, scorer.counted),
+            Section("Worst images", [Gallery(worst)] if worst else [], f"By {scorer.image_score}."),
             findings_section("Problems in the data", result.findings),
             Section("Classes", [Table(*class_table(result.classes, result.task))]),
         ],
@@ -64,9 +56,5 @@ def _worst(result: Evaluation) -> Iterator[Figure]:
         if rgb is None:
             continue
         caption = f"{image.sample.short_name} ({image.score:.3f})"
-        pictures = [truth_picture("Truth", rgb, truth, classes)]
-        if result.task == "classify":
-            caption = f"Taken for {best_classes(image.answer)}. {caption}"
-        else:
-            pictures.append(picture(result.model, rgb, image.answer, classes.names, colors))
-        yield Figure(caption, pictures)
+        true = scorer_of(result.task).as_answer(truth, classes.names)
+        yield beside_truth(caption, rgb, true, (result.model, image.answer), classes.names, colors)

@@ -10,19 +10,15 @@ from netkiln.data.pipeline import ahead
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError
 from netkiln.model import Model, Preprocessing
-from netkiln.model.card import Task
 from netkiln.model.graph import Array
 from netkiln.progress import Progress
+from netkiln.task_names import TaskName
+from netkiln.tasks import decode, scorer_of
+from netkiln.tasks.base import Limits
 from netkiln.tasks.conventions import image_size_of
-from netkiln.tasks.decode import Limits, decode
 from netkiln.tasks.preprocess import Placement, preprocess
 from netkiln.tasks.results import Prediction
-from netkiln.tasks.scores import scorer_for
-from netkiln.tasks.scores.base import ClassResult, Confusion, Scorer
-
-# AP needs the unsure boxes too. These are Darknet's score and COCO's count.
-AP_SCORE = 0.005
-AP_BOXES = 100
+from netkiln.tasks.scoring import ClassResult, Confusion, Scorer
 
 _WORST = 8
 
@@ -50,7 +46,7 @@ class Evaluation:
     model: str
     data: Path
     splits: tuple[str, ...]
-    task: Task
+    task: TaskName
     # The images that were scored, and those that a fault kept out.
     samples: int
     skipped: int
@@ -103,8 +99,8 @@ class Tally:
 
 def take_exam(exam: Exam, samples: Sequence[Sample], choices: Sequence[Preprocessing], stage: str) -> list[Tally]:
     """A tally for each preprocessing. Each image is read once."""
-    dataset, limits = exam.dataset, exam.limits
-    tallies = [Tally(scorer_for(dataset.task, dataset.classes.names, exam.to_data)) for _ in choices]
+    dataset = exam.dataset
+    tallies = [Tally(scorer_of(dataset.task)(dataset.classes.names, exam.to_data)) for _ in choices]
     prepared = ahead(_prepared(samples, choices, image_size_of(exam.model)))
     try:
         for step, (sample, truth, network_input) in enumerate(prepared):
@@ -115,11 +111,7 @@ def take_exam(exam: Exam, samples: Sequence[Sample], choices: Sequence[Preproces
                 tally.skipped += 1
                 continue
             tensor, placement = network_input
-            outputs = exam.engine(tensor)
-            answer = decode(
-                exam.model, outputs, placement, score=limits.score, iou=limits.iou, max_boxes=limits.max_boxes
-            )
-            tally.add(sample, answer, truth)
+            tally.add(sample, decode(exam.model, exam.engine(tensor), placement, exam.limits), truth)
     finally:
         prepared.close()
     if not tallies[0].scored:

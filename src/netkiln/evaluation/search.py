@@ -8,8 +8,8 @@ from netkiln.data.datasets.splits import spread
 from netkiln.evaluation.scoring import Exam, Trial, take_exam
 from netkiln.formats.evidence import settle
 from netkiln.model import Model, Preprocessing
+from netkiln.tasks import scorer_of
 from netkiln.tasks.conventions import as_flags, preprocessing_of
-from netkiln.tasks.scores import HEADLINE
 
 _TORCH_MEAN, _TORCH_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 _CAFFE_MEAN = (103.939, 116.779, 123.68)
@@ -25,16 +25,13 @@ _COLOR = (
 )
 # The last is PyTorch's MNIST example.
 _GREY = tuple(("gray", mean, std) for mean, std in (*_SCALES, ((33.3,), (78.6,))))
-_RESIZES = {"classify": ("crop", "stretch"), "segment": ("stretch", "letterbox"), "detect": ("letterbox", "stretch")}
-# Images in the first round and in the later ones. A class per image says far less than a mask or boxes do.
-_ROUNDS = {"classify": (64, 500), "segment": (8, 48), "detect": (16, 128)}
 _FINALISTS = 3
 
 
 def search_preprocessing(exam: Exam, samples: Sequence[Sample]) -> tuple[Preprocessing, tuple[Trial, ...]]:
     """The best preprocessing, and each one's last trial, best first."""
-    task = exam.dataset.task
-    few, many = (spread(samples, count) for count in _ROUNDS[task])
+    scorer = scorer_of(exam.dataset.task)
+    few, many = (spread(samples, count) for count in scorer.rounds)
     trials: dict[Preprocessing, Trial] = {}
 
     def play(choices: list[Preprocessing], images: Sequence[Sample]) -> list[Preprocessing]:
@@ -43,14 +40,14 @@ def search_preprocessing(exam: Exam, samples: Sequence[Sample]) -> tuple[Preproc
             stage = f"Trying {len(untried)} conventions"
             tallies = take_exam(exam, images, [_as_flags_give(exam.model, choice) for choice in untried], stage)
             for choice, tally in zip(untried, tallies, strict=True):
-                score = tally.scorer.scores().metrics[HEADLINE[task]]
+                score = tally.scorer.scores().metrics[scorer.headline]
                 trials[choice] = Trial(as_flags(choice), len(images), 0.0 if math.isnan(score) else score)
         return sorted(trials, key=lambda choice: (-trials[choice].samples, -trials[choice].score))
 
     # Flags change these four fields and leave the rest of a Card's preprocessing alone, so the search does too.
     base = exam.model.card.preprocessing or Preprocessing()
     is_grey = next(iter(exam.model.input_shapes.values()))[1] == 1
-    first_resize, second_resize = _RESIZES[task]
+    first_resize, second_resize = scorer.resizes
     conventions = [
         base.replace(channels=channels, mean=mean, std=std, resize=first_resize)
         for channels, mean, std in (_GREY if is_grey else _COLOR)

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from netkiln.auditing.views import COUNTED
 from netkiln.evaluation.scoring import Evaluation
-from netkiln.model.card import Task
 from netkiln.report.terminal import print_table, say
+from netkiln.task_names import TaskName
+from netkiln.tasks import scorer_of
 from netkiln.tasks.draw import short_label
-from netkiln.tasks.scores import HEADLINE
-from netkiln.tasks.scores.base import ClassResult, Confusion
+from netkiln.tasks.scoring import ClassResult, Confusion
 
 NAMES = {
     "top1": "Top-1",
@@ -41,12 +40,12 @@ _MOST_CONFUSIONS = 8
 def print_evaluation(result: Evaluation) -> None:
     """The details first, so that the figures are what stays on the screen."""
     print_class_scores(result.classes, result.task)
-    _print_confusion(result.confusion, COUNTED[result.task])
+    _print_confusion(result.confusion, scorer_of(result.task).counted)
     if result.trials:
         print_table(*trial_table(result))
         say()
     say(description(result), "bold")
-    print_metrics(result.metrics, HEADLINE[result.task])
+    print_metrics(result.metrics, scorer_of(result.task).headline)
     if result.trials:
         say(f"Best preprocessing: {result.preprocessing}", "bold")
 
@@ -57,12 +56,12 @@ def description(result: Evaluation) -> str:
     return f"{result.model} on {result.data} ({', '.join(result.splits)}): {images}{skipped}"
 
 
-def class_table(classes: Sequence[ClassResult], task: Task) -> tuple[list[str], list[list[str]]]:
+def class_table(classes: Sequence[ClassResult], task: TaskName) -> tuple[list[str], list[list[str]]]:
     rows = [[row.name, f"{row.count:,}", *map(fraction, row.metrics.values())] for row in classes]
-    return ["Class", f">{COUNTED[task]}", *(f">{NAMES[key]}" for key in classes[0].metrics)], rows
+    return ["Class", f">{scorer_of(task).counted}", *(f">{NAMES[key]}" for key in classes[0].metrics)], rows
 
 
-def print_class_scores(classes: Sequence[ClassResult], task: Task) -> None:
+def print_class_scores(classes: Sequence[ClassResult], task: TaskName) -> None:
     if 0 < len(classes) <= _MOST_CLASS_ROWS:
         print_table(*class_table(classes, task))
         say()
@@ -75,7 +74,7 @@ def print_metrics(metrics: Mapping[str, float], headline: str) -> None:
 
 def trial_table(result: Evaluation) -> tuple[list[str], list[list[str]]]:
     rows = [[trial.flags, f"{trial.samples:,}", fraction(trial.score)] for trial in result.trials]
-    return ["Preprocessing", ">Images", f">{NAMES[HEADLINE[result.task]]}"], rows
+    return ["Preprocessing", ">Images", f">{NAMES[scorer_of(result.task).headline]}"], rows
 
 
 def commonest_mistakes(confusion: Confusion, most: int) -> list[list[str]]:

@@ -4,10 +4,9 @@ from pathlib import Path
 
 from netkiln.data.paths import children
 from netkiln.errors import ModelError, NetkilnError, warn
-from netkiln.formats.evidence.boxes import class_counts
 from netkiln.model import Model
 from netkiln.model.names import read_labels
-from netkiln.tasks.layouts import label_counts
+from netkiln.tasks import all_tasks, task_type
 
 _SUFFIXES = (".names", ".labels")
 _FILES = ("labels.txt", "classes.txt", "synset_words.txt")
@@ -44,4 +43,5 @@ def with_labels_beside(model: Model, path: Path) -> Model:
 
 
 def _counts(model: Model) -> set[int]:
-    return label_counts(model) | (set() if model.card.decoding else class_counts(model) - {0})
+    tasks = [task_type(model)] if model.card.decoding else all_tasks()
+    return {count for task in tasks for count in task.possible_label_counts(model)}

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from netkiln.formats.n2d2.counts import Counts
 from netkiln.inspection.cost import LayerCost
 from netkiln.inspection.health import WeightFinding
-from netkiln.model.card import Task
+from netkiln.task_names import TaskName
 
 
 @dataclass(frozen=True)
 class Inspection:
     name: str
-    task: Task | None
+    task: TaskName | None
     inputs: dict[str, tuple[int, ...]]
     outputs: dict[str, tuple[int, ...]]
     # Every learned value; `running_statistics` of them are batch-norm means and variances.

@@ -10,14 +10,16 @@ from pydantic import ValidationError
 
 from netkiln.errors import ModelError, UsageError
 from netkiln.files import StrPath
-from netkiln.formats.evidence import Claims, settle
+from netkiln.formats.evidence import settle
 from netkiln.formats.labels import read_labels_for
 from netkiln.keywords import Keyword
 from netkiln.model import Card, Model
-from netkiln.model.card import Origin, Task, validation_problems
+from netkiln.model.card import Origin, validation_problems
 from netkiln.model.documents import read_yaml
+from netkiln.task_names import TaskName
+from netkiln.tasks import task_type
 from netkiln.tasks.conventions import PRESETS, in_fractions, preprocessing_of, refuse_fractions
-from netkiln.tasks.layouts import label_counts
+from netkiln.tasks.evidence import Claims
 from netkiln.text import read_text
 
 
@@ -25,7 +27,7 @@ def describe(
     model: Model,
     card: Card | StrPath | None,
     *,
-    task: Task | None,
+    task: TaskName | None,
     labels: StrPath | Sequence[str] | None,
     preprocess: str | None,
     **preprocessing: Any,
@@ -93,10 +95,8 @@ def _read_labels(labels: StrPath | Sequence[str], model: Model) -> tuple[str, ..
 
 def _check_label_count(model: Model, origin: str) -> None:
     """Labels that name the classes of no output are the wrong ones, unless the outputs are meant to stay raw."""
-    card, counts = model.card, label_counts(model)
-    is_chosen = card.origins["task"] != "default" or len(model.graph.outputs) > 1
-    is_raw = card.undecodable or (card.task == "raw" and is_chosen)
-    if counts and len(card.labels) not in counts and not is_raw and (card.decoding or card.task != "detect"):
+    card, counts = model.card, task_type(model).label_counts(model)
+    if counts and len(card.labels) not in counts and not card.undecodable:
         hint = " If its first class is a background, add a line for that." * (len(card.labels) + 1 in counts)
         raise UsageError(
             f"{origin} has {len(card.labels)} labels, and {model.name} has {min(counts)} classes",

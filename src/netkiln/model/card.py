@@ -17,6 +17,7 @@ from pydantic import (
 
 from netkiln.errors import ModelError
 from netkiln.model.documents import parse_json
+from netkiln.task_names import TaskName
 from netkiln.text import storable
 
 CARD_VERSION = 2
@@ -24,7 +25,6 @@ _PROBLEMS_SHOWN = 20
 # The records in a Card whose fields may each come from another source.
 _PARTS = ("preprocessing", "decoding")
 
-Task = Literal["classify", "segment", "detect", "raw"]
 # Where a field came from, the highest authority first. A default stands only until there is evidence.
 Origin = Literal["flags", "card", "file", "format", "graph", "labels", "default"]
 Rescale = Literal["fixed", "shift", "double-shift"]
@@ -122,7 +122,7 @@ class Quantization(_Record):
 
 class Card(_Record):
     version: Literal[2] = 2
-    task: Task | None = None
+    task: TaskName | None = None
     labels: tuple[Text, ...] = ()
     # RGB, one per label.
     colors: tuple[tuple[Byte, Byte, Byte], ...] = ()

@@ -12,12 +12,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.random import Generator
 
+from netkiln.data.seeded import seeded_inputs
 from netkiln.model import Model
 from netkiln.model.graph import MISSING, Array, attribute, constant_of, dtype_of, input_of, shape_of
 from netkiln.ops import PRODUCTS
 from netkiln.ops.evaluate import evaluate
 from netkiln.ops.weights import connection_mask
-from netkiln.tasks.samples import seeded_samples
 
 # Graph metadata, JSON: {"seed": the seed, "layers": how many were seeded}.
 SEEDED = "netkiln.seeded"
@@ -42,7 +42,7 @@ def seed_missing(model: Model, seed: int = 0) -> Model:
     nodes = nodes[: nodes.index(missing[-1]) + 1]
     head = next((node for node in reversed(model.graph) if node.op_type in PRODUCTS), None)
     random = np.random.default_rng(seed)
-    live = dict(zip(model.graph.inputs, seeded_samples(model, 1, seed)[0].inputs, strict=True))
+    live = dict(zip(model.graph.inputs, seeded_inputs(model, seed), strict=True))
     readers = Counter(value for node in nodes for value in node.inputs)
     fitted: set[ir.Value | None] = set()
     for node in nodes:

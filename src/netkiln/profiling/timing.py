@@ -17,10 +17,9 @@ from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.passes.seed import seed_missing
 from netkiln.progress import Progress
+from netkiln.tasks import decode, decoded_task_of, limits_for
 from netkiln.tasks.conventions import image_size_of, preprocessing_of
-from netkiln.tasks.decode import decode
 from netkiln.tasks.draw import draw, palette
-from netkiln.tasks.layouts import layout_of
 from netkiln.tasks.preprocess import preprocess
 from netkiln.tasks.samples import Sample, SampleSource, open_samples, seeded_samples
 
@@ -73,13 +72,13 @@ def time_stages(engine: Engine, paths: Sequence[Path], progress: Progress) -> di
         if not decodable:
             continue
         try:
+            labels = decoded_task_of(model).labels
             with stage("decode"):
-                prediction = decode(model, outputs, placement)
+                prediction = decode(model, outputs, placement, limits_for(model))
         except (ModelError, UnsupportedError, UsageError) as error:
             warn(f"decoding and drawing are not timed: {error}")
             decodable = False
             continue
-        labels = layout_of(model).labels
         colors = palette(len(labels), model.card.colors)
         with stage("draw"):
             draw(photo.viewable(), prediction, labels, colors)

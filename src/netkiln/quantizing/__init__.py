@@ -9,7 +9,6 @@ from pydantic import ValidationError
 
 from netkiln.api.evaluate import evaluate
 from netkiln.checking.agreement import FEWEST_ASKED, Precision, measure_agreement
-from netkiln.checking.agreement.confidence import all_hold
 from netkiln.checking.sides import precision_of
 from netkiln.compress.fp16 import is_fp16, plain_fp16, repair_fp16, widen
 from netkiln.compress.int8 import Quantizer, meet_score, summarise
@@ -25,8 +24,9 @@ from netkiln.passes.integer import is_quantized
 from netkiln.progress import Progress, no_progress
 from netkiln.quantizing.calibration import HELD_OUT_EVERY, calibration_samples, dataset_for, hold_out, warn_if_few
 from netkiln.quantizing.results import SLACK, Accuracy, QuantizeReport
+from netkiln.tasks import scorer_of
+from netkiln.tasks.agreement import all_hold
 from netkiln.tasks.samples import Sample, SampleSource
-from netkiln.tasks.scores import HEADLINE
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ def _accuracy(model: Model, goal: AccuracyGoal, progress: Progress) -> Accuracy:
     # Only the reference engine rounds to FP16 as a device does.
     engine = "reference" if is_fp16(model) else goal.engine
     found = evaluate(model, goal.data, split=goal.split, engine=engine, threads=goal.threads, progress=progress)
-    metric = HEADLINE[found.task]
+    metric = scorer_of(found.task).headline
     return Accuracy(metric, found.metrics[metric], found.metrics[metric], goal.max_drop, found.samples)
 
 

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from netkiln.checking.agreement import fingerprint
-from netkiln.checking.agreement.confidence import ENOUGH, FEWEST
 from netkiln.data.datasets import Dataset, open_dataset
 from netkiln.data.datasets.splits import select, spread
 from netkiln.errors import DataError, warn
 from netkiln.files import StrPath
 from netkiln.keywords import Keyword
 from netkiln.model import Model
-from netkiln.tasks.conventions import preprocessing_of, task_of
+from netkiln.tasks import labels_wanted
+from netkiln.tasks.agreement import ENOUGH, FEWEST
+from netkiln.tasks.conventions import preprocessing_of
 from netkiln.tasks.samples import Sample, SampleSource, open_samples, picked, prepare_image
 
 _MOST_FROM_DATA = 500
@@ -69,4 +70,4 @@ def warn_if_few(samples: Sequence[Sample]) -> None:
 
 
 def dataset_for(model: Model, data: StrPath | Dataset | None) -> Dataset | None:
-    return data if data is None or isinstance(data, Dataset) else open_dataset(data, task=task_of(model))
+    return data if data is None or isinstance(data, Dataset) else open_dataset(data, task=labels_wanted(model))

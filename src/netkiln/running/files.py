@@ -197,11 +197,7 @@ class ResultFiles:
         return files
 
     def _contents(self, result: Result) -> dict[str, Array | dict[str, Array]]:
-        if result.outputs:
-            return {"npz": result.outputs}
-        contents: dict[str, Array | dict[str, Array]] = {}
-        if result.prediction and result.prediction.mask is not None:
-            contents["mask"] = result.prediction.mask
+        contents = dict(result.summary.files)
         if result.uncertainty is not None:
             # White is the most that samples can disagree: certain each time, and spread evenly over the classes.
             most = (len(self._labels) - 1) / len(self._labels) ** 2

@@ -8,15 +8,52 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from netkiln.data.levels import is_rgb_bytes, pixels_for
 from netkiln.data.photo import Photo
 from netkiln.data.pipeline import ahead, newest
 from netkiln.data.sources import Frame, MediaSource, failing, frames_of
-from netkiln.errors import DataError
+from netkiln.engines.base import Engine
+from netkiln.errors import DataError, UsageError
 from netkiln.model import Model
 from netkiln.model.graph import Array
-from netkiln.running.predict import Answer, Predictor
+from netkiln.tasks import decode, task_of
 from netkiln.tasks.array_files import Tensors, inputs_in, require_numbers
+from netkiln.tasks.base import Answer, Limits, ManyPasses, Summary
+from netkiln.tasks.conventions import image_size_of, preprocessing_of
+from netkiln.tasks.placement import Placement
+from netkiln.tasks.preprocess import to_input
 from netkiln.tasks.results import Prediction
+
+
+@dataclass(frozen=True)
+class Predictor:
+    engine: Engine
+    model: Model
+    limits: Limits
+    # For tiles or sampling.
+    passes: ManyPasses | None = None
+
+    def prepare(self, given: Photo | Tensors) -> Callable[[], Callable[[], Answer]]:
+        """Works in three stages, each of which gives the next, so that each can have a thread of its own.
+
+        This call does what it can while the network is busy; the second runs the network; the third decodes.
+        """
+        if not isinstance(given, Photo):
+            if self.passes:
+                raise UsageError("--tile or --samples is for photos, not preprocessed arrays")
+            return partial(self._infer, given, None)
+        preprocessing = preprocessing_of(self.model)
+        pixels = pixels_for(given, preprocessing)
+        if self.passes:
+            return partial(self.passes, self.engine, pixels)
+        if is_rgb_bytes(pixels) and (pending := self.engine.submit(pixels, self.limits)):
+            return lambda: lambda: (pending(), None)
+        tensor, placement = to_input(pixels, preprocessing, image_size_of(self.model))
+        return partial(self._infer, [tensor], placement)
+
+    def _infer(self, inputs: Tensors, placement: Placement | None) -> Callable[[], Answer]:
+        outputs = self.engine(*inputs)
+        return lambda: (decode(self.model, outputs, placement, self.limits), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,16 +67,23 @@ class Result:
     # None for a preprocessed array.
     photo: Photo | None = field(default=None, repr=False)
     prediction: Prediction | None = None
-    # For a mask: the share of the photo that each class present covers.
-    shares: dict[str, float] = field(default_factory=dict)
-    # For the raw task: the arrays by name.
-    outputs: dict[str, Array] = field(default_factory=dict, repr=False)
+    summary: Summary = field(default=Summary([], {}), repr=False)
     # When sampling: each pixel's variance, as a mean over the classes.
     uncertainty: Array | None = field(default=None, repr=False)
     # What was written for it: "overlay", "mask", "uncertainty" and "npz".
     files: dict[str, Path] = field(default_factory=dict)
     # From a camera or a pipe, which has no end but being stopped.
     live: bool = False
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """For a mask: the share of the photo that each class present covers."""
+        return dict(self.summary.record.get("shares", {}))
+
+    @property
+    def outputs(self) -> dict[str, Array]:
+        """For the raw task: the arrays by name."""
+        return dict(self.summary.files.get("npz", {}))
 
     @cached_property
     def rgb(self) -> Array | None:
@@ -53,15 +97,7 @@ class Result:
             return record | {"error": self.error.message if self.error else None}
         if self.photo:
             record["width"], record["height"] = self.photo.size
-        if self.prediction.task == "classify":
-            record["classes"] = [vars(found) for found in self.prediction.classes]
-        elif self.prediction.task == "detect":
-            boxes = self.prediction.boxes
-            record["boxes"] = [vars(box) | {"xyxy": [round(side, 2) for side in box.xyxy]} for box in boxes]
-        elif self.prediction.task == "segment":
-            record |= {"mask": None, "shares": self.shares}
-        else:
-            record |= {"outputs": {name: list(array.shape) for name, array in self.outputs.items()}, "npz": None}
+        record |= self.summary.record
         if self.uncertainty is not None:
             record["mean_uncertainty"] = float(self.uncertainty.mean())
         return record | {kind: str(path) for kind, path in self.files.items()}
@@ -78,7 +114,7 @@ def run_sources(
         frames = (frame for one in group for frame in _frames(one, predictor.model, max_frames, drop_stale=is_live))
         decoded = (_decode(frame, predictor) for frame in frames)
         # A live frame is taken only when the network is free: one that waited in a queue would be stale.
-        with closing(ahead(_infer(decoded if is_live else ahead(decoded)), depth=1)) as inferred:
+        with closing(ahead(_infer(decoded if is_live else ahead(decoded), predictor.model), depth=1)) as inferred:
             for frame, finish in inferred:
                 yield frame, finish()
 
@@ -109,15 +145,15 @@ def _decode(frame: Frame, predictor: Predictor) -> _Decoded:
         return frame, None, error
 
 
-def _infer(decoded: Iterable[_Decoded]) -> Iterator[tuple[Frame, Callable[[], Result]]]:
+def _infer(decoded: Iterable[_Decoded], model: Model) -> Iterator[tuple[Frame, Callable[[], Result]]]:
     for frame, photo, infer in decoded:
         if isinstance(infer, DataError):
             yield frame, partial(Result, frame.source.name, frame.index, error=infer, live=frame.source.live)
         else:
-            yield frame, partial(_result, frame, photo, infer())
+            yield frame, partial(_result, model, frame, photo, infer())
 
 
-def _result(frame: Frame, photo: Photo | None, answer: Callable[[], Answer]) -> Result:
+def _result(model: Model, frame: Frame, photo: Photo | None, answer: Callable[[], Answer]) -> Result:
     prediction, variance = answer()
-    source = frame.source
-    return Result(source.name, frame.index, photo=photo, prediction=prediction, uncertainty=variance, live=source.live)
+    source, summary = frame.source, task_of(model).summarize(prediction)
+    return Result(source.name, frame.index, None, photo, prediction, summary, variance, live=source.live)

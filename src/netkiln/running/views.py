@@ -6,12 +6,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from netkiln.model.graph import Array
 from netkiln.report.text import error_text, printable
 from netkiln.running.pipeline import Result
-from netkiln.tasks.draw import short_label
-
-_SHARES_SHOWN = 6
 
 
 def print_results(results: Iterable[Result], output: Path | None, *, as_json: bool) -> int:
@@ -53,23 +49,7 @@ def _note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def _summary(array: Array) -> str:
-    shape = "x".join(map(str, array.shape)) or "scalar"
-    return f"{shape}, from {float(array.min()):.6g} to {float(array.max()):.6g}" if array.size else shape
-
-
 def _lines(result: Result) -> list[str]:
-    assert result.prediction is not None
     name = result.image if result.frame is None else f"{result.image} frame {result.frame}"
-    if result.prediction.task == "raw":
-        return [f"{name}:", *(f"{output} {_summary(array)}" for output, array in result.outputs.items())]
-    if result.prediction.task == "classify":
-        return [
-            f"{name}: " + ", ".join(f"{short_label(one.label)} {one.score:.3f}" for one in result.prediction.classes)
-        ]
-    if result.prediction.task == "segment":
-        largest = list(result.shares.items())[:_SHARES_SHOWN]
-        return [f"{name}: " + ", ".join(f"{label} {share:.1%}" for label, share in largest)]
-    boxes = result.prediction.boxes
-    lines = (f"{box.label} {box.score:.3f} at {', '.join(str(round(side)) for side in box.xyxy)}" for box in boxes)
-    return [f"{name}: {len(boxes)} box{'' if len(boxes) == 1 else 'es'}", *lines]
+    first, *others = result.summary.lines
+    return [f"{name}: {first}".rstrip(), *others]

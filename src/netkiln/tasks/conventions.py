@@ -1,11 +1,10 @@
-"""What a Model's Card says about its photos and its task, and what to do where it is silent."""
+"""What a Model's Card says about its photos, and what to do where it is silent."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from netkiln.errors import UnsupportedError, UsageError
 from netkiln.model import Model, Preprocessing
-from netkiln.model.card import Task
 
 _IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 _CHANNELS = {1: "gray", 3: "rgb or bgr", 4: "rgba"}
@@ -17,12 +16,6 @@ PRESETS: dict[str, tuple[dict[str, Any], str]] = {
     "raw": ({"mean": (0.0,), "std": (1.0,)}, "x, from 0 to 255: YOLOX and SegNet, both with --channels bgr"),
     "caffe": ({"channels": "bgr", "mean": (103.939, 116.779, 123.68), "std": (1.0,)}, "BGR less its mean: Caffe, VGG"),
 }
-
-
-def task_of(model: Model) -> Task | None:
-    """None where the outputs are raw."""
-    task = model.card.task or ("detect" if model.card.decoding else "raw")
-    return None if task == "raw" else task
 
 
 def image_size_of(model: Model) -> tuple[int, int]:

@@ -43,6 +43,11 @@ def place(source_size: tuple[int, int], preprocessing: Preprocessing, size: tupl
     )
 
 
+def unmoved(size: tuple[int, int]) -> Placement:
+    """For an answer in the input's own pixels."""
+    return place(size, Preprocessing(), size)
+
+
 def _place_axis(source: int, size: int, other_source: int, other_size: int, preprocessing: Preprocessing) -> Axis:
     darknet = preprocessing.interpolation == "darknet"
     # This axis's length when the other one fills the input exactly.

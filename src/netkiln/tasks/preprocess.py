@@ -3,10 +3,10 @@
 import cv2
 import numpy as np
 
+from netkiln.data.levels import pixels_for
 from netkiln.data.photo import Photo
 from netkiln.model import Preprocessing
 from netkiln.model.graph import Array
-from netkiln.tasks.levels import pixels_for
 from netkiln.tasks.placement import Axis, Placement, place
 
 __all__ = ["Placement", "preprocess", "to_input"]

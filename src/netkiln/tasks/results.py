@@ -1,12 +1,9 @@
 """What a network answers about a photo."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from netkiln.errors import NetkilnError
-from netkiln.model.card import Task
 from netkiln.model.graph import Array
+from netkiln.task_names import TaskName
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Box:
 class Prediction:
     """The answer of one task; the other tasks' fields are empty."""
 
-    task: Task
+    task: TaskName
     # The five likeliest classes, best first, and the probability of every class.
     classes: tuple[ClassScore, ...] = ()
     probabilities: Array | None = field(default=None, repr=False)
@@ -40,20 +37,3 @@ class Prediction:
     boxes: tuple[Box, ...] = ()
     # The network's arrays, in the order of its outputs.
     outputs: tuple[Array, ...] = field(default=(), repr=False)
-
-
-class RawPrediction(Prediction):
-    """Empty classes or boxes would pass for an answer, so asking for them raises `refusal`."""
-
-    _refusal: NetkilnError
-
-    def __init__(self, outputs: Sequence[Array], refusal: NetkilnError) -> None:
-        vars(self).update(task="raw", outputs=tuple(outputs), _refusal=refusal)
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in ("classes", "probabilities", "mask", "boxes"):
-            raise self._refusal
-        return super().__getattribute__(name)
-
-    def __repr__(self) -> str:
-        return f"Prediction(task='raw', outputs of shapes {[output.shape for output in self.outputs]})"

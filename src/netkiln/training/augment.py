@@ -4,10 +4,10 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
+from netkiln.data.levels import in_sensor_units
 from netkiln.model import Preprocessing
 from netkiln.model.graph import Array
 from netkiln.model.recipe import Augmentation
-from netkiln.tasks.levels import in_sensor_units
 
 _LEVELS = np.arange(256, dtype=np.float32)
 _TO_CHANNELS = {"bgr": cv2.COLOR_RGB2BGR, "gray": cv2.COLOR_RGB2GRAY}

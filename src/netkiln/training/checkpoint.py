@@ -17,7 +17,7 @@ from netkiln.errors import ModelError
 from netkiln.files import writing
 from netkiln.keywords import Keyword
 from netkiln.model.recipe import Recipe
-from netkiln.tasks.scores.base import ClassResult, Confusion, Scores
+from netkiln.tasks.scoring import ClassResult, Confusion, Scores
 from netkiln.training.results import Point
 
 CHECKPOINT_VERSION = 1

@@ -1,10 +1,12 @@
 """The Objectives that choose a class: for the whole image, or for each pixel."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from netkiln.data.datasets import Truth
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.model.recipe import Recipe
@@ -15,7 +17,7 @@ from netkiln.training.logits import find_logits
 from netkiln.training.losses import at_size, class_loss, class_weights
 from netkiln.training.material import Material
 from netkiln.training.objective import Draw, Objective, Situation, Size
-from netkiln.training.window import draw_window
+from netkiln.training.window import Window, draw_window
 
 
 class _Labelling(Objective):
@@ -35,8 +37,10 @@ class _Labelling(Objective):
         pixels = window.of_photo(photo, preprocessing, padded=preprocessing.resize == "letterbox")
         pixels = recolored(pixels, augment, draw.rng) if has_colors(preprocessing) else pixels
         pixels = blurred(pixels, augment, draw.rng)
-        target = np.array(truth.label) if truth.mask is None else window.of_mask(truth.mask)
-        return normalized(pixels, preprocessing), target
+        return normalized(pixels, preprocessing), self._target(truth, window)
+
+    @abstractmethod
+    def _target(self, truth: Truth, window: Window) -> Array: ...
 
     def loss(self, outputs: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], size: Size) -> torch.Tensor:
         labels = targets[0].long()
@@ -52,8 +56,15 @@ class Classification(_Labelling):
     def default_recipe(cls, situation: Situation) -> Recipe:
         return defaults.for_classifier(situation)
 
+    def _target(self, truth: Truth, window: Window) -> Array:
+        return np.array(truth.label)
+
 
 class Segmentation(_Labelling):
     @classmethod
     def default_recipe(cls, situation: Situation) -> Recipe:
         return defaults.for_segmenter(situation)
+
+    def _target(self, truth: Truth, window: Window) -> Array:
+        assert truth.mask is not None
+        return window.of_mask(truth.mask)

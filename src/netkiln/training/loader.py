@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from netkiln.data.datasets import Finding, Sample, Truth
+from netkiln.data.levels import pixels_for
 from netkiln.data.photo import Photo
 from netkiln.errors import DataError, NetkilnError
 from netkiln.keywords import Keyword
 from netkiln.model.graph import Array
-from netkiln.tasks.levels import pixels_for
 from netkiln.training.objective import Draw, Objective, Size
 
 # The examples that one task of a thread makes. Fewer would cost more in handing over than in making.
@@ -70,7 +70,7 @@ class Photos:
         raise DataError(f"none of the training images can be read any more; the first is {self.faults[0]}")
 
     def _keep(self, place: int, stamp: object, photo: Photo, truth: Truth) -> None:
-        size = photo.pixels.nbytes + (0 if truth.mask is None else truth.mask.nbytes)
+        size = photo.pixels.nbytes + sum(getattr(part, "nbytes", 0) for part in vars(truth).values())
         if size <= self._budget:
             self._budget -= size
             self._kept[place] = stamp, photo, truth

@@ -10,8 +10,9 @@ from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import attribute, name_of, shape_of
 from netkiln.ops import CARRIERS, INDEXING, SOFTMAXES, THRESHOLDS
-from netkiln.tasks.layouts import MaskLayout, layout_of
+from netkiln.tasks import task_type
 from netkiln.tasks.origins import comes_from, holds_probabilities
+from netkiln.tasks.segment import Segment
 
 _DECISIONS = SOFTMAXES | {"Sigmoid", "ArgMax"}
 _SMALLEST_PROBABILITY = 1e-12
@@ -37,12 +38,11 @@ class Logits:
 
 def find_logits(model: Model) -> Logits:
     trail, axis = _trail(model.graph.outputs[0])
-    if model.card.task == "classify":
+    if not task_type(model).per_pixel:
         value = trail[0]
         count = max(shape_of(value), default=1)
         return Logits(name_of(value), count, None, _are_probabilities(model, value))
-    layout = layout_of(model)
-    assert isinstance(layout, MaskLayout)
+    layout = Segment.of(model).layout
     count = shape_of(trail[0])[axis] if layout.indices and axis is not None else layout.maps
     for place, shape in ((1, (count, layout.height, layout.width)), (3, (layout.height, layout.width, count))):
         for value in trail:

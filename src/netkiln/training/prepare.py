@@ -10,7 +10,6 @@ import numpy as np
 from accelerate import Accelerator
 from rich.filesize import decimal
 
-from netkiln.data.datasets import Truth
 from netkiln.engines.torch import TorchNetwork, Weight
 from netkiln.errors import TrainingError, UsageError
 from netkiln.keywords import Keyword
@@ -19,9 +18,8 @@ from netkiln.model.graph import name_of
 from netkiln.model.recipe import LENGTHS, Recipe
 from netkiln.ops import PRODUCTS
 from netkiln.passes.size import set_size
+from netkiln.tasks import scorer_of, task_named
 from netkiln.tasks.conventions import PRESETS, image_size_of, preprocessing_of
-from netkiln.tasks.results import Prediction
-from netkiln.tasks.scores import HEADLINE, scorer_for
 from netkiln.text import some
 from netkiln.training import defaults, memory
 from netkiln.training.hardware import choose_precision, on_gpu
@@ -87,13 +85,10 @@ def chosen_recipe(model: Model, material: Material, given: Recipe, changes: Chan
 
 def _require_scorable(recipe: Recipe, material: Material) -> None:
     task, classes = material.train.task, material.train.classes.names
-    if recipe.unscored and task != "segment":
+    if recipe.unscored and not task_named(task).per_pixel:
         raise UsageError("the recipe has `unscored` classes, which only a segmenter's scores can leave out")
     if recipe.metric:
-        scorer = scorer_for(task, classes, np.arange(len(classes)))
-        if task == "detect":
-            # COCO's scorer needs an image.
-            scorer.add(Prediction(task), Truth())
+        scorer = scorer_of(task)(classes, np.arange(len(classes)))
         if recipe.metric not in (metrics := scorer.scores().metrics):
             raise UsageError(f"{recipe.metric} is not a metric of this task", f"Those are: {', '.join(metrics)}.")
 
@@ -174,7 +169,7 @@ def make_plan(
         device=accelerator.device.type,
         precision=recipe.precision,
         memory=Memory(available, need.at(per_pass), tuple(BatchMemory(n, need.at(n)) for n in batches), largest),
-        metric=recipe.metric or HEADLINE[material.train.task],
+        metric=recipe.metric or scorer_of(material.train.task).headline,
         recipe=recipe.replace(passes=passes).to_yaml(),
         notices=tuple(notices),
         skipped=material.skipped,

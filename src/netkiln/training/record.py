@@ -14,7 +14,7 @@ from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.draw import palette
-from netkiln.tasks.scores.base import Scores
+from netkiln.tasks.scoring import Scores
 from netkiln.training import scoring
 from netkiln.training.checkpoint import Checkpoint, Inputs, State, write_checkpoint
 from netkiln.training.folder import Board, RunFolder

@@ -7,10 +7,10 @@ from typing import Literal
 
 from netkiln.data.datasets import Finding
 from netkiln.data.masks import Color
-from netkiln.model.card import Task
 from netkiln.model.graph import Array
+from netkiln.task_names import TaskName
 from netkiln.tasks.results import Prediction
-from netkiln.tasks.scores.base import ClassResult, Confusion
+from netkiln.tasks.scoring import ClassResult, Confusion
 
 # What a run folder holds.
 BEST, LAST, CHECKPOINT, RECIPE = "best.onnx", "last.onnx", "checkpoint.safetensors", "recipe.yaml"
@@ -39,7 +39,7 @@ class Memory:
 @dataclass(frozen=True)
 class Plan:
     model: str
-    task: Task
+    task: TaskName
     data: Path
     folder: Path | None
     # (width, height) of the Model's input, and of the windows that it is trained on.

@@ -1,30 +1,25 @@
 """Scores a Model during training as `evaluate` does, in float32, without touching the training state."""
 
-import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 
-from netkiln.data.datasets import Dataset, Finding, Sample, Truth
+from netkiln.data.datasets import Dataset, Finding
 from netkiln.data.datasets.splits import spread
-from netkiln.data.masks import IGNORE
 from netkiln.data.photo import Photo
 from netkiln.engines.base import Engine
 from netkiln.engines.torch import TorchNetwork
 from netkiln.engines.torch.precision import full_float32
-from netkiln.evaluation.scoring import AP_BOXES, AP_SCORE, Exam, take_exam
+from netkiln.evaluation.scoring import Exam, take_exam
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute
 from netkiln.progress import Progress
-from netkiln.tasks.decode import limits_for
-from netkiln.tasks.results import Box, ClassScore, Prediction
+from netkiln.tasks import limits_for, scorer_of
 from netkiln.tasks.samples import prepare_image
-from netkiln.tasks.scores.base import Scores
+from netkiln.tasks.scoring import Scores
 from netkiln.training.results import Example
-
-_EXAMPLES = {"classify": 12, "segment": 6, "detect": 6}
 
 
 class _OnDevice(Engine):
@@ -45,7 +40,7 @@ def score(
 ) -> tuple[Scores, list[Finding]]:
     """The scores, and the faults that kept images out of them."""
     assert model.card.preprocessing is not None
-    limits = limits_for(model, *((AP_SCORE, None, AP_BOXES) if dataset.task == "detect" else (None, None, None)))
+    limits = limits_for(model, usual=scorer_of(dataset.task).limits)
     exam = Exam(_OnDevice(model, device), model, dataset, np.arange(len(dataset.classes)), limits, progress)
     (tally,) = take_exam(exam, dataset.samples, [model.card.preprocessing], "Scoring")
     counts, left_out = tally.scorer.counts, [index for index in unscored if index < len(dataset.classes)]
@@ -85,27 +80,13 @@ def with_measured_statistics(
 
 
 def examples(model: Model, dataset: Dataset, device: torch.device) -> tuple[Example, ...]:
-    engine = _OnDevice(model, device)
-    read: Iterator[tuple[Sample, Photo | None, Truth]] = (
-        (sample, *sample.read_photo()) for sample in spread(dataset.samples, _EXAMPLES[dataset.task])
-    )
-    return tuple(
-        Example(sample.name, photo.viewable(), _as_prediction(truth, dataset, model.card.labels), engine.predict(photo))
-        for sample, photo, truth in read
-        if photo is not None and not any(finding.fatal for finding in truth.findings)
-    )
-
-
-def _as_prediction(truth: Truth, dataset: Dataset, labels: Sequence[str]) -> Prediction:
-    boxes = tuple(Box(labels[box.index], box.index, 1.0, box.xyxy) for box in truth.boxes)
-    prediction = Prediction(dataset.task, boxes=boxes)
-    if truth.label is not None:
-        return dataclasses.replace(prediction, classes=(ClassScore(labels[truth.label], truth.label, 1.0),))
-    if truth.mask is not None:
-        return dataclasses.replace(
-            prediction, mask=np.where(truth.mask == IGNORE, len(labels), truth.mask).astype(np.uint16)
-        )
-    return prediction
+    engine, scorer, found = _OnDevice(model, device), scorer_of(dataset.task), []
+    for sample in spread(dataset.samples, scorer.examples):
+        photo, truth = sample.read_photo()
+        is_sound = not any(finding.fatal for finding in truth.findings)
+        if photo is not None and is_sound and (true := scorer.as_answer(truth, model.card.labels)):
+            found.append(Example(sample.name, photo.viewable(), true, engine.predict(photo)))
+    return tuple(found)
 
 
 def _as_batch(images: Array, device: torch.device) -> torch.Tensor:

@@ -4,6 +4,7 @@ import math
 
 from netkiln.model import Model
 from netkiln.passes.size import FIXED_SIZE
+from netkiln.tasks import task_type
 
 # Every zoo network runs at multiples of this.
 _STRIDE = 32
@@ -17,7 +18,7 @@ def size_for(model: Model, photo: tuple[int, int]) -> tuple[int, int]:
     assert model.size is not None
     if FIXED_SIZE in model.graph.metadata_props:
         return model.size
-    if model.card.task == "segment":
+    if task_type(model).per_pixel:
         scale = min(1, math.sqrt(_MOST_SEGMENTED_PIXELS / math.prod(photo)))
         return _rounded(scale * photo[0]), _rounded(scale * photo[1])
     side = _rounded(min(photo))

@@ -11,6 +11,7 @@ from netkiln.model.graph import MISSING, Array, constant_of, dtype_of, input_of,
 from netkiln.ops import PRODUCTS
 from netkiln.ops.weights import parameters_of, real_values
 from netkiln.passes.seed import SEEDED, seed_missing
+from netkiln.tasks import task_type
 from netkiln.text import some
 
 # A new head starts quiet, so that its first errors do not tear at the trained layers before it.
@@ -88,7 +89,7 @@ def initialised(model: Model, seed: int) -> Model:
             node.metadata_props[MISSING] = "statistics"
     model = seed_missing(model, seed)
     head = next((node for node in reversed(model.graph) if node.op_type in PRODUCTS), None)
-    if head is not None and head.name in new and model.card.task != "detect":
+    if head is not None and head.name in new and task_type(model).gives_class_scores:
         for value in (head.inputs[1], input_of(head, 2)):
             if (array := constant_of(value)) is not None:
                 _set(value, array * _HEAD_GAIN)

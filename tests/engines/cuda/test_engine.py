@@ -12,7 +12,7 @@ from netkiln.engines.cuda import CudaEngine, answers, graphs
 from netkiln.engines.cuda.pixels import preprocessor
 from netkiln.errors import ModelError, NetkilnWarning, UsageError
 from netkiln.model import Decoding, Preprocessing
-from netkiln.tasks.decode import limits_for
+from netkiln.tasks import limits_for
 from netkiln.tasks.placement import place
 from netkiln.tasks.preprocess import preprocess
 from netkiln.tasks.samples import seeded_samples

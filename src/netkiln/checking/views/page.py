@@ -15,14 +15,13 @@ from netkiln.report.html.blocks import Chart, Figure, Gallery, Multiples, Notes,
 from netkiln.report.html.charts import Columns, grid, line, log_scale, rectangle, text
 from netkiln.report.html.pictures import picture
 from netkiln.report.text import shortened
+from netkiln.tasks import task_of
 from netkiln.tasks.draw import palette
-from netkiln.tasks.layouts import layout_of
 from netkiln.tasks.results import Prediction
 
 _TONES: dict[Status, Tone] = {"failed": "bad", "inherited": "warn", "harmless": "plain"}
 _MOST_HISTOGRAMS = 18
 _DIFFERENCE_COLORS = (0, 0, 0), (255, 255, 0)
-_MEASURES = {"top1": "Same top-1", "pixels": "Equal pixels", "boxes": "Matched boxes", "snr_db": "Output SNR"}
 _HEADINGS = (
     *(">#", "Layer", "Operator", "Status", ">Lowest", ">Highest", ">Non-finite", ">Own error", ">Accumulated"),
     *(">SNR, dB", ">Cosine", ">Max %", ">Mean %", ">Wrong %", ">L2 %", ">Sum", "NCSDK"),
@@ -44,7 +43,10 @@ def check_page(report: CheckReport, model: Model) -> Page:
         "Layers": f"{len(layers):,}",
         "Layers at fault": f"{sum(layer.status == 'failed' for layer in layers):,}",
     }
-    figures |= {_MEASURES[agreement.measure]: _spelled(agreement, agreement.value)} if agreement else {}
+    if agreement and agreement.comparison:
+        figures[agreement.comparison.title] = f"{agreement.value:.2%}"
+    elif agreement:
+        figures["Output SNR"] = f"{agreement.value:.1f} dB"
     if report.bit_exact is not None:
         figures["Integer reference"] = "every bit equal" if report.bit_exact else "bits differ"
     if runs := report.repeatability:
@@ -159,30 +161,27 @@ def _clipping_section(report: CheckReport) -> Section:
 def _worst_images(agreement: Agreement, model: Model) -> Iterator[Figure]:
     for sample in agreement.worst:
         subject, reference = sample.answers or (None, None)
-        known = reference or subject
-        if known and sample.path:
+        if not (known := reference or subject):
+            continue
+        task = task_of(model)
+        differing = task.differing_pixels(subject or known, known)
+        if sample.path:
             rgb = read_image(sample.path)
-        elif known and known.mask is not None:
-            rgb = np.full((*known.mask.shape, 3), 128, np.uint8)
+        elif differing is not None:
+            rgb = np.full((*differing.shape, 3), 128, np.uint8)
         else:
             continue
-        labels = layout_of(model).labels
-        colors = palette(len(labels), model.card.colors)
+        labels, colors = task.labels, palette(len(task.labels), model.card.colors)
         pictures = [
             picture(side if answer else f"{side}: outputs not finite", rgb, answer, labels, colors)
             for side, answer in (("Reference", reference), ("Subject", subject))
         ]
-        if subject and reference and subject.mask is not None:
-            differing = Prediction("segment", mask=np.asarray(subject.mask != reference.mask, np.uint8))
-            pictures.append(picture("Where they differ", rgb // 2, differing, ("", "differs"), _DIFFERENCE_COLORS))
-        value = f"{_MEASURES[agreement.measure].lower()} {_spelled(agreement, sample.value)}"
-        if agreement.measure == "top1":
-            value = "the same top-1" if sample.value else "another top-1"
+        if subject and reference and differing is not None:
+            marked = Prediction("segment", mask=differing.astype(np.uint8))
+            pictures.append(picture("Where they differ", rgb // 2, marked, ("", "differs"), _DIFFERENCE_COLORS))
+        comparison = agreement.comparison
+        value = comparison.caption(sample.value) if comparison else f"output snr {sample.value:.1f} dB"
         yield Figure(f"{sample.name}: {value}", pictures)
-
-
-def _spelled(agreement: Agreement, value: float) -> str:
-    return f"{value:.1f} dB" if agreement.measure == "snr_db" else f"{value:.2%}"
 
 
 def _cells(number: int, layer: LayerCheck) -> list[str]:

@@ -26,9 +26,9 @@ from netkiln.report.terminal import say, waiting
 from netkiln.running.files import save_picture
 from netkiln.running.pipeline import Result
 from netkiln.running.views import print_results
-from netkiln.tasks.conventions import image_size_of, task_of
+from netkiln.tasks import require_task, task_of
+from netkiln.tasks.conventions import image_size_of
 from netkiln.tasks.draw import palette
-from netkiln.tasks.layouts import layout_of
 from netkiln.tasks.samples import prepare_image
 
 _MAT_HEADER = b"MATLAB 5.0 MAT-file, written by netkiln".ljust(116) + bytes(8) + struct.pack("<H2s", 0x100, b"IM")
@@ -83,8 +83,7 @@ def write_nodes(path: Path, target: Path, *, force: bool) -> None:
 
 
 def _segmenter(path: Path) -> Model:
-    if task_of(model := load(path)) != "segment":
-        raise UsageError(f"{path} is not a segmenter", "Use `netkiln run`.")
+    require_task(model := load(path), "segment", path)
     return model
 
 
@@ -97,9 +96,9 @@ def _code_of(model: Model) -> str:
 
 def _with_masks(results: Iterable[Result], model: Model, folder: Path, force: bool) -> Iterator[Result]:
     size, taken = image_size_of(model), set[str]()
-    colors = np.array(palette(len(layout_of(model).labels), model.card.colors), np.uint8)
+    colors = np.array(palette(len(task_of(model).labels), model.card.colors), np.uint8)
     for result in results:
-        if result.rgb is not None and result.prediction and result.prediction.mask is not None:
+        if result.rgb is not None and result.prediction:
             mask = cv2.resize(colors[result.prediction.mask], size, interpolation=cv2.INTER_NEAREST_EXACT)
             if result.frame is None:
                 source = Path(result.image)

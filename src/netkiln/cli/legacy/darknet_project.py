@@ -11,9 +11,9 @@ from netkiln.data.paths import locate
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, UsageError
 from netkiln.formats.darknet import Section, read_data
-from netkiln.model.card import Task
 from netkiln.report.terminal import waiting
-from netkiln.tasks.conventions import task_of
+from netkiln.task_names import TaskName
+from netkiln.tasks import require_task
 
 # Darknet has no limit on an image's boxes. This one is far above what a trained network gives.
 MOST_BOXES = 1000
@@ -53,12 +53,10 @@ class Project:
         own = {"weights": self.weights, "labels": labels, "resize": resize, "threads": self.given.get("--threads")}
         return Command(verb, self.cfg, *arguments, **own, **options)
 
-    def engine(self, command: Command, task: Task) -> Engine:
+    def engine(self, command: Command, task: TaskName) -> Engine:
         """Prints the command, and compiles its model."""
         command.announce()
         model = command.model_options().load()
-        if task_of(model) != task:
-            kind = "detector" if task == "detect" else "classifier"
-            raise UsageError(f"{self.cfg} is not a {kind}", "`netkiln run` takes a network of any task.")
+        require_task(model, task, self.cfg)
         with waiting("Compiling"):
             return compile(model, threads=self.given.get("--threads", 1))

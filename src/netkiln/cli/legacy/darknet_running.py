@@ -26,8 +26,8 @@ from netkiln.loading.sources import named_origin
 from netkiln.model.graph import Array
 from netkiln.report.text import error_text, printable
 from netkiln.running.files import encode_picture
+from netkiln.tasks import task_of
 from netkiln.tasks.draw import draw, palette
-from netkiln.tasks.layouts import layout_of
 from netkiln.tasks.results import Box, Prediction
 
 _NMS = 0.45
@@ -57,7 +57,7 @@ def _detect(project: Project, named: list[str], score: float) -> None:
         require_replaceable([given["-out"]], job, force=force)
     command = project.command("run", *named or ["IMAGE..."], score=score, iou=_NMS, max_boxes=MOST_BOXES)
     engine = project.engine(command, "detect")
-    labels, draws = layout_of(engine.model).labels, force or not objection(_PICTURE, _SHOWING)
+    labels, draws = task_of(engine.model).labels, force or not objection(_PICTURE, _SHOWING)
     if not draws:
         note(f"{_PICTURE} is left as it is, because netkiln did not write it; --force replaces it")
     frames: list[str] = []
@@ -86,7 +86,7 @@ def _detect(project: Project, named: list[str], score: float) -> None:
 def predict(given: Arguments) -> None:
     project, named = Project.of(given), given.positional[3:]
     engine = project.engine(project.command("run", *named or ["IMAGE..."]), "classify")
-    labels, faults = layout_of(engine.model).labels, list[str]()
+    labels, faults = task_of(engine.model).labels, list[str]()
     for *_, prediction in _answers(named, engine.predict, faults):
         assert prediction.probabilities is not None
         for index in (-prediction.probabilities).argsort()[: given.get("-t") or project.data.integer("top", 1)]:

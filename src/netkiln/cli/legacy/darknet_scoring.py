@@ -16,16 +16,15 @@ from netkiln.data.datasets import Finding, Truth, open_dataset
 from netkiln.data.images import find_images, read_photo
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, UnsupportedError, warn
-from netkiln.evaluation.scoring import AP_SCORE
 from netkiln.jobs import Job, replacing, require_replaceable
 from netkiln.loading.sources import named_origin
 from netkiln.model.graph import Array
 from netkiln.passes.size import size_text
 from netkiln.report.terminal import progress_bar
 from netkiln.report.text import printable
-from netkiln.tasks.layouts import layout_of
+from netkiln.tasks import task_of
+from netkiln.tasks.detect.scoring import BoxScorer, darknet_ap, darknet_verdicts, overlaps_of
 from netkiln.tasks.results import Box
-from netkiln.tasks.scores.boxes import darknet_ap, darknet_verdicts, overlaps_of
 
 # COCO numbers its 80 categories from 1 to 90.
 _COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
@@ -38,7 +37,7 @@ def _detections(project: Project, score: float, iou: float) -> tuple[Engine, Ite
     split = "val" if "valid" in project.data else "train"
     dataset = open_dataset(project.data.origin, split, "detect")
     engine = project.engine(project.command("eval", data=dataset.path, split=split, **limits), "detect")
-    if len(dataset.classes) != (count := len(layout_of(engine.model).labels)):
+    if len(dataset.classes) != (count := len(task_of(engine.model).labels)):
         raise DataError(f"{dataset.path} has {len(dataset.classes)} classes, and {project.cfg} has {count}")
 
     def each() -> Iterator[tuple[Array, Array, Truth]]:
@@ -62,8 +61,8 @@ def _leave_out(fault: Finding, given: Arguments) -> None:
 
 
 def mean_ap(given: Arguments) -> None:
-    engine, images = _detections(Project.of(given), AP_SCORE, 0.45)
-    labels = layout_of(engine.model).labels
+    engine, images = _detections(Project.of(given), BoxScorer.limits.score, 0.45)
+    labels = task_of(engine.model).labels
     least, match, points = given.get("-thresh", 0.25), given.get("-iou_thresh", 0.5), given.get("-points", 0)
     rows, wanted = [np.empty((0, 4))], np.zeros(len(labels), int)
     with progress_bar() as progress:
@@ -111,7 +110,7 @@ def valid(given: Arguments) -> None:
     listed = project.require("valid")
     command = project.command("run", listed, score=0.001, iou=0.6, max_boxes=MOST_BOXES, json=True)
     engine, images = project.engine(command, "detect"), find_images(listed)
-    labels = layout_of(engine.model).labels
+    labels = task_of(engine.model).labels
     start, taken = given.get("-out", "comp4_det_test_"), set[str]()
     names = [free_name(start + safe_stem(label), ".txt", taken) for label in labels]
     names = [f"{given.get('-out', 'coco_results')}.json"] * len(labels) if kind == "coco" else names

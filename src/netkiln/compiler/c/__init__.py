@@ -43,7 +43,7 @@ def render(template: str, fields: Mapping[str, Any], package: str = __name__) ->
 @cache
 def _environment(package: str) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(package),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(package), jinja2.PackageLoader("netkiln", "tasks")]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,

@@ -22,7 +22,7 @@ from netkiln.ops.channels import Coupling, DisjointSets, compact
 from netkiln.ops.weights import channel_axis
 from netkiln.passes.integer.epilogue import strip_clips
 from netkiln.passes.integer.movers import moved_inputs
-from netkiln.tasks.conventions import task_of
+from netkiln.tasks import task_type
 
 # More than this is a flattened map, whose elements are too rarely seen to have ranges of their own.
 _MOST_CHANNELS = 8192
@@ -66,10 +66,6 @@ class Channels:
     clusters: Array
 
 
-def gives_class_scores(model: Model) -> bool:
-    return task_of(model) in ("classify", "segment")
-
-
 def gate_of(unit: Unit) -> ir.Value | None:
     """The factor of a Mul that is read in true units, so that the other's ranges pass on to the product."""
     if unit.kind != "arithmetic" or unit.head.op_type != "Mul":
@@ -97,7 +93,7 @@ def find_channels(model: Model, units: Sequence[Unit], own_tables: Collection[Un
     for value in model.graph.outputs:
         if value in numbers:
             ties.join_across(numbers[value], *_widest_axis(ties.roots()[numbers[value]]))
-    if gives_class_scores(model) and model.graph.outputs[0] in numbers:
+    if task_type(model).gives_class_scores and model.graph.outputs[0] in numbers:
         # A class that calibration never showed needs as much room as any other.
         for source in sources:
             if (given_out := np.intersect1d(source.numbers, numbers[model.graph.outputs[0]])).size:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compress.int8.channels import Source, gives_class_scores
+from netkiln.compress.int8.channels import Source
 from netkiln.compress.int8.gradients import Gradients, pass_back
 from netkiln.compress.int8.statistics import Statistics
 from netkiln.compress.int8.units import computed_inputs, is_real
@@ -21,6 +21,7 @@ from netkiln.ops import INDEXING
 from netkiln.ops.evaluate import Evaluator
 from netkiln.passes.editor import values_of
 from netkiln.progress import Progress
+from netkiln.tasks import task_type
 from netkiln.tasks.samples import Sample
 
 # A large map averages over its own positions, so the number of samples goes by the elements that each computes.
@@ -67,7 +68,7 @@ def _gradients(
 ) -> Iterator[tuple[ir.Value, Array]]:
     pending = {}
     for value in filter(tensors.__contains__, _ends(model.graph)):
-        sizes = 1 if gives_class_scores(model) else _field_sizes(tensors[value])
+        sizes = 1 if task_type(model).gives_class_scores else _field_sizes(tensors[value])
         pending[value] = _random(random, tensors[value] / sizes, 1) / sizes
     for node in reversed(model.graph):
         given = {value: pending.pop(value) for value in node.outputs if value in pending}

@@ -19,21 +19,12 @@ from netkiln.model.card import Quantization
 from netkiln.model.graph import Array, shape_of
 from netkiln.ops.channels import compact
 from netkiln.passes.integer.grids import Grid
-from netkiln.tasks.conventions import task_of
+from netkiln.tasks import task_type
 
 # The floors of equalisation that are tried: from nearly every channel having its own range, to none.
 _FLOORS = (0.4, 1.0, 2.5, 1e9)
 _WIDE_STEPS = 65535
 _SMALLEST_STEP = 1e-20
-
-
-def clipping_weight(model: Model) -> float:
-    """What a squared error of clipping counts for, beside one of rounding.
-
-    A class or a box rests on the strongest features, so clipping them costs more than its size says. In a mask it
-    spoils the few pixels where it happens, however large it is, while rounding touches them all.
-    """
-    return 0.3 if task_of(model) == "segment" else 4.0
 
 
 @dataclass(frozen=True)
@@ -62,7 +53,7 @@ class Ranges:
     ) -> None:
         method = settings.calibration
         self._model, self._channels, self._method = model, channels, method
-        weight = clipping_weight(model)
+        weight = task_type(model).clipping_weight
         trimmed = statistics.trimmed(weight) if method == "auto" else statistics
         equaliser = Equaliser(model.graph.outputs, channels, trimmed, importance)
         options = np.stack([equaliser.gains(floor, columns) for floor in _FLOORS])

@@ -12,13 +12,13 @@ from netkiln.data.paths import subfolders
 from netkiln.data.split_names import is_split
 from netkiln.errors import DataError
 from netkiln.files import StrPath
-from netkiln.model.card import Task
+from netkiln.task_names import TaskName
 
-__all__ = ["HELD_OUT", "Classes", "Dataset", "Finding", "Sample", "TrueBox", "Truth", "open_dataset"]
+__all__ = ["HELD_OUT", "Classes", "Dataset", "Finding", "Sample", "TrueBox", "Truth", "open_dataset", "require_labels"]
 
 # Each reader, with the tasks that it can give, returns None for a path that is not in its layout.
 # Layouts that a file spells out come before those that are told from folders alone.
-_READERS: tuple[tuple[Callable[[Path], Dataset | None], tuple[Task, ...]], ...] = (
+_READERS: tuple[tuple[Callable[[Path], Dataset | None], tuple[TaskName, ...]], ...] = (
     (yolo.read_darknet, ("detect", "classify")),
     (yolo.read_ultralytics, ("detect",)),
     (bonnet.read, ("segment",)),
@@ -37,7 +37,7 @@ _PART_NAMES = ("images", "img", "jpegimages", "leftimg8bit", "annotations", "lab
 _LABELS = {"classify": "a class per image", "segment": "masks", "detect": "boxes"}
 
 
-def open_dataset(path: StrPath, split: str | None = None, task: Task | None = None) -> Dataset:
+def open_dataset(path: StrPath, split: str | None = None, task: TaskName | None = None) -> Dataset:
     """The data set at `path`: all of it, or one split, which may be HELD_OUT.
 
     `task` chooses where it has both boxes and masks.
@@ -58,15 +58,20 @@ def open_dataset(path: StrPath, split: str | None = None, task: Task | None = No
             "Those are: a folder per class, MNIST IDX, image and mask folders, list files, Cityscapes, Bonnet, N2D2,",
             "Pascal VOC, COCO JSON, and YOLO text with or without .data or data.yaml.",
         )
-    if task and dataset.task != task:
-        raise DataError(f"{path} ({dataset.layout}) has {_LABELS[dataset.task]}, and {task} needs {_LABELS[task]}")
+    require_labels(dataset, task or dataset.task)
     if not dataset.samples:
         raise DataError(f"{path} ({dataset.layout}) has no labelled images", *map(str, dataset.findings[:3]))
     dataset = with_absences(dataset)
     return select(dataset, split) if split else dataset
 
 
-def _recognise(path: Path, task: Task | None, split: str | None) -> Dataset | None:
+def require_labels(dataset: Dataset, task: TaskName) -> None:
+    if dataset.task != task:
+        has, needs = _LABELS[dataset.task], _LABELS[task]
+        raise DataError(f"{dataset.path} ({dataset.layout}) has {has}, and {task} needs {needs}")
+
+
+def _recognise(path: Path, task: TaskName | None, split: str | None) -> Dataset | None:
     for root in _roots(path):
         # Where the path is one split's folder inside the data set, that split is all that is needed.
         needed = path.name if is_split(path.name) and root != path and path not in root.parents else split

@@ -10,8 +10,8 @@ from netkiln.data.masks import Color
 from netkiln.data.paths import exists
 from netkiln.data.photo import Photo
 from netkiln.errors import DataError
-from netkiln.model.card import Task
 from netkiln.model.graph import Array
+from netkiln.task_names import TaskName
 
 Size = tuple[int, int]  # width, height
 Kind = Literal[
@@ -125,7 +125,7 @@ class Classes:
 class Dataset:
     path: Path
     layout: str
-    task: Task
+    task: TaskName
     classes: Classes
     samples: tuple[Sample, ...]
     # Faults that belong to no sample, such as a file without its partner.

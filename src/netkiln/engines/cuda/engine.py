@@ -3,14 +3,16 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from netkiln.data.levels import is_rgb_bytes, pixels_for
 from netkiln.data.photo import Photo
 from netkiln.engines.base import Engine
-from netkiln.engines.cuda.answers import decoder, finish
+from netkiln.engines.cuda.answers import Decoder
 from netkiln.engines.cuda.gpu import Function, Gpu
 from netkiln.engines.cuda.graphs import Graphs
 from netkiln.engines.cuda.pixels import preprocessor
@@ -22,9 +24,9 @@ from netkiln.model import Model
 from netkiln.model.graph import Array, dtype_of
 from netkiln.passes import simplify
 from netkiln.passes.editor import is_used, values_of
+from netkiln.tasks import limits_for
+from netkiln.tasks.base import Limits
 from netkiln.tasks.conventions import image_size_of, preprocessing_of
-from netkiln.tasks.decode import Limits, limits_for
-from netkiln.tasks.levels import is_rgb_bytes, pixels_for
 from netkiln.tasks.placement import Placement, place
 from netkiln.tasks.results import Prediction
 
@@ -86,10 +88,14 @@ class CudaEngine(Engine):
             wait = self.gpu.download(outputs)
 
         def answer(arrays: list[Array]) -> Prediction:
-            quick = finish(self.model, arrays, placement, limits)
+            quick = self._decoder.finish(arrays, placement, limits)
             return quick or Engine.predict(self, rgb, **dataclasses.asdict(limits))
 
         return Pending(wait, answer)
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self.model)
 
     def network_function(self, *inputs: Tensor) -> list[Tensor]:
         """What a graph for tensors records."""
@@ -98,7 +104,7 @@ class CudaEngine(Engine):
     def photo_function(self, placement: Placement) -> Function:
         """What a graph for one size of photo records: preprocessing, the network and decoding."""
         prepare = preprocessor(preprocessing_of(self.model), placement, self.gpu.device)
-        decode = decoder(self.model, self.gpu.device)
+        decode = self._decoder.on(self.gpu.device)
         return lambda rgb: decode(*self.network_function(*prepare(rgb)))
 
     def resident(self, inputs: Sequence[Array]) -> Callable[[], Callable[[], object]]:

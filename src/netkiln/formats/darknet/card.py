@@ -9,8 +9,8 @@ from netkiln.formats.darknet.cfg import Section
 from netkiln.formats.darknet.layer import Layer
 from netkiln.formats.darknet.network import DarknetNetwork
 from netkiln.model import Card, Decoding, Head, Preprocessing
-from netkiln.model.card import Task
 from netkiln.model.graph import shape_of
+from netkiln.task_names import TaskName
 from netkiln.text import read_names, whole_number
 
 # greedynms is DIoU suppression with this exponent, whatever beta_nms says.
@@ -44,12 +44,12 @@ def preprocessing_of(network: DarknetNetwork) -> Preprocessing | None:
     return Preprocessing(
         channels="rgb" if shape[1] == 3 else "gray",
         std=(255.0,),
-        resize="crop" if _task(network) == "classify" else "letterbox" if letterbox else "stretch",
+        resize="crop" if _task(network) and not network.heads else "letterbox" if letterbox else "stretch",
         interpolation="darknet",
     )
 
 
-def _task(network: DarknetNetwork) -> Task | None:
+def _task(network: DarknetNetwork) -> TaskName | None:
     if network.heads:
         return "detect"
     last = next((layer for layer in reversed(network.layers) if layer.section.kind != "cost"), network.layers[-1])

@@ -11,8 +11,8 @@ from netkiln.compiler.c import render, source_text
 from netkiln.compiler.emit import Artifact, board_files
 from netkiln.compiler.plan import Plan
 from netkiln.files import Files
-from netkiln.model.card import Task
 from netkiln.model.graph import Array
+from netkiln.task_names import TaskName
 
 # As MAX_RANK in layers.c.
 _MAX_RANK = 8
@@ -22,7 +22,7 @@ _MAX_RANK = 8
 class Labelled:
     """Photos with their truth, for `make test` to score. accuracy.h.jinja has the types."""
 
-    task: Task
+    task: TaskName
     # The data's class for each of the model's, and how many the data has.
     to_data: Sequence[int]
     classes: int

@@ -12,9 +12,8 @@ from netkiln.errors import UnsupportedError, UsageError, warn
 from netkiln.model.graph import Array
 from netkiln.profiling.timing import Stopwatch, turns
 from netkiln.progress import Progress
-from netkiln.tasks.decode import limits_for
+from netkiln.tasks import decoded_task_of, limits_for
 from netkiln.tasks.draw import draw, palette
-from netkiln.tasks.layouts import layout_of
 
 if TYPE_CHECKING:
     from netkiln.engines.cuda import CudaEngine
@@ -97,7 +96,7 @@ def _time_network(launch: Callable[[], Callable[[], object]], seconds: float) ->
 def _time_stages(engine: "CudaEngine", paths: Sequence[Path], progress: Progress) -> dict[str, float]:
     model = engine.model
     try:
-        labels, limits = layout_of(model).labels, limits_for(model, None, None, None)
+        labels, limits = decoded_task_of(model).labels, limits_for(model)
     except (UnsupportedError, UsageError) as error:
         warn(f"the stages are not timed: {error}")
         return {}

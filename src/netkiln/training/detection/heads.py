@@ -11,7 +11,7 @@ from netkiln.formats.darknet.heads import head_sections, with_class_count
 from netkiln.model import Head, Model
 from netkiln.model.graph import MISSING, Array, attribute, constant_of, input_of, name_of, shape_of
 from netkiln.ops import infer_shapes
-from netkiln.tasks.decode_boxes import logit
+from netkiln.tasks.class_scores import logit
 from netkiln.text import some
 
 # An untrained head starts this sure of an object. At Darknet's 0.5, the first steps only learn that most cells are

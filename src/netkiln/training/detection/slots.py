@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from netkiln.tasks.decode_boxes import LARGEST_LOG_SIZE
+from netkiln.tasks.detect.decode import LARGEST_LOG_SIZE
 
 
 @dataclass(frozen=True)

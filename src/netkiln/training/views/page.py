@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
 from netkiln.auditing.page import findings_section
-from netkiln.auditing.views import COUNTED
 from netkiln.evaluation.confusion import confusion_section
 from netkiln.evaluation.page import by_class_section
 from netkiln.evaluation.views import NAMES, class_table, fraction
 from netkiln.report.html.blocks import Chart, Facts, Figure, Gallery, Notes, Page, Section, Shape, Table, Tone
 from netkiln.report.html.charts import grid, line, linear_scale, percent, text
-from netkiln.report.html.pictures import best_classes, picture
+from netkiln.report.html.pictures import beside_truth
+from netkiln.tasks import scorer_of
 from netkiln.training.results import Point, Training
 from netkiln.training.views.terminal import cautions, duration, effort, plan_facts
 
@@ -47,7 +47,7 @@ def train_page(result: Training) -> Page:
             Section("Loss by step", _chart("Loss", _thinned(result.history, lambda point: point.loss), result.steps)),
             *([by_class_section(result.classes)] if result.classes else []),
             Section("Predictions", [Gallery(examples)] if examples else [], "On evenly spaced validation images."),
-            *([confusion_section(result.confusion, COUNTED[plan.task])] if result.confusion else []),
+            *([confusion_section(result.confusion, scorer_of(plan.task).counted)] if result.confusion else []),
             Section("Rate by step", _chart("Rate", _thinned(result.history, lambda point: point.rate), result.steps)),
             Section("Run", [Facts(plan_facts(plan)), Notes(notes)], "recipe.yaml has every setting."),
             findings_section("Files that were left out", result.skipped),
@@ -84,12 +84,7 @@ def _chart(name: str, curve: Curve, steps: int, *, dots: bool = False) -> list[C
 def _examples(result: Training) -> Iterator[Figure]:
     labels, colors = result.plan.labels, result.colors
     for example in result.examples:
-        pictures = [picture("Truth", example.photo, example.truth, labels, colors)]
-        if example.answer.task == "classify":
-            truth = picture(f"Truth: {example.truth.classes[0].label}", example.photo)
-            yield Figure(f"Taken for {best_classes(example.answer)}. {example.name}", [truth])
-        else:
-            yield Figure(example.name, [*pictures, picture("best.onnx", example.photo, example.answer, labels, colors)])
+        yield beside_truth(example.name, example.photo, example.truth, ("best.onnx", example.answer), labels, colors)
 
 
 def _scorings(scored: Sequence[Point]) -> Table:

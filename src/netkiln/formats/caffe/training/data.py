@@ -18,6 +18,7 @@ from netkiln.errors import DataError, UsageError
 from netkiln.formats.caffe.inputs import LISTS
 from netkiln.formats.caffe.training.phase import Phase
 from netkiln.keywords import Keyword
+from netkiln.tasks import task_named
 
 
 def listed_data(train: Phase, test: Phase) -> Dataset:
@@ -46,7 +47,7 @@ def listed_data(train: Phase, test: Phase) -> Dataset:
 def given_data(path: Path, phase: Phase) -> Dataset:
     dataset = open_dataset(path, task="segment" if phase.data.type == "DenseImageData" else None)
     classes = dataset.classes
-    if dataset.task != "segment" or phase.ignore_label not in (classes.ids or ()):
+    if not task_named(dataset.task).per_pixel or phase.ignore_label not in (classes.ids or ()):
         return dataset
     index = (classes.ids or ()).index(phase.ignore_label)
     if index == len(classes) - 1 == phase.classes:
@@ -81,6 +82,7 @@ class _Ignoring:
 
     def __call__(self, size: Size) -> Truth:
         truth = self.read(size)
-        if truth.mask is None:
+        if any(finding.fatal for finding in truth.findings):
             return truth
+        assert truth.mask is not None
         return dataclasses.replace(truth, mask=np.where(truth.mask == self.index, IGNORE, truth.mask))

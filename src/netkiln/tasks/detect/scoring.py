@@ -1,14 +1,17 @@
 """A detector's scores: COCO's AP, Darknet's mAP, and the confusion of its confident boxes."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from netkiln.data.datasets import TrueBox, Truth
 from netkiln.model.graph import Array
+from netkiln.tasks.base import Limits
 from netkiln.tasks.results import Box, Prediction
-from netkiln.tasks.scores.base import ClassResult, Scorer, Scores, mean, ratio
+from netkiln.tasks.scoring import ClassResult, Scorer, Scores, mean, ratio
 
 MATCH_IOU = 0.5
 # Precision, recall and the confusion matrix count the boxes above this score, as Darknet's do.
@@ -28,9 +31,15 @@ class _Image:
 
 
 class BoxScorer(Scorer):
+    headline, image_score, counted = "ap50", f"the F1 of the boxes that score above {CONFIDENT}", "Boxes"
+    # AP needs the unsure boxes too. These are Darknet's score and COCO's count.
+    limits: ClassVar[Limits] = Limits(score=0.005, max_boxes=100)
+    resizes, rounds = ("letterbox", "stretch"), (16, 128)
+
     def __init__(self, names: tuple[str, ...], to_data: Array) -> None:
         super().__init__(names, to_data)
-        self._images: list[_Image] = []
+        # COCO's scorer needs an image, so an empty one comes first.
+        self._images = [_Image((), np.zeros((0, 4)), *np.zeros((3, 0), int))]
 
     def add(self, prediction: Prediction, truth: Truth) -> float | None:
         truths = tuple(box for box in truth.boxes if self.shared[box.index])
@@ -86,6 +95,19 @@ class BoxScorer(Scorer):
         }
         return Scores(metrics, tuple(results), self._confusion("(nothing)"))
 
+    @staticmethod
+    def count(truth: Truth, classes: int) -> Array:
+        return np.bincount(np.array([box.index for box in truth.boxes], int), minlength=classes + 1)
+
+    @staticmethod
+    def as_answer(truth: Truth, names: Sequence[str]) -> Prediction | None:
+        boxes = (Box(names[box.index], box.index, math.nan, box.xyxy) for box in truth.boxes)
+        return Prediction("detect", boxes=tuple(boxes))
+
+    @staticmethod
+    def as_test_vector(truth: Truth, known: Sequence[int]) -> Array | None:
+        return np.array([(box.index, *box.xyxy) for box in truth.boxes if box.index in known and not box.crowd], "<f4")
+
     def _count_confusion(self, overlaps: Array, classes: Array, truths: tuple[TrueBox, ...]) -> None:
         """Pairs boxes one to one: those of the same class first, then by overlap."""
         found = dict(enumerate(classes.tolist()))
@@ -104,11 +126,11 @@ def _counts(box: TrueBox) -> bool:
 
 
 def overlaps_of(first: Array, second: Array) -> Array:
-    """IoU of each of the first boxes with each of the second, which are not empty."""
+    """IoU of each of the first boxes with each of the second. A box with no area overlaps nothing."""
     sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
     common = sides.clip(0).prod(axis=2)
     first_areas, second_areas = ((boxes[:, 2:] - boxes[:, :2]).prod(axis=1) for boxes in (first, second))
-    return np.asarray(common / (first_areas[:, None] + second_areas - common))
+    return np.asarray(common / np.where(common > 0, first_areas[:, None] + second_areas - common, 1))
 
 
 def darknet_verdicts(overlaps: Array, classes: Array, truths: tuple[TrueBox, ...], match: float = MATCH_IOU) -> Array:

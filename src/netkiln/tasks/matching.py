@@ -11,6 +11,7 @@ import numpy as np
 from netkiln.data.datasets import Dataset
 from netkiln.errors import DataError
 from netkiln.model.graph import Array
+from netkiln.tasks import task_named
 from netkiln.text import some
 
 _SYNONYMS = {
@@ -106,12 +107,11 @@ def _by_id(model: str, labels: Sequence[str], dataset: Dataset) -> Array:
     if len(ids) == count <= max(ids) and classes.named:
         return np.argsort(ids)
     # Masks without a list of names may end in a void class, as CamVid's do.
-    ends_in_void = dataset.task == "segment" and not classes.named and max(ids) == count
+    per_pixel = task_named(dataset.task).per_pixel
+    ends_in_void = per_pixel and not classes.named and max(ids) == count
     # A model may have one class past the data's: a mask's void, or one that unnamed data happens not to show.
     # But that class may also be a background in front, which would shift all the others.
-    may_shift = (
-        dataset.task != "segment" and 0 in ids and (classes.named or count == 1001 or _plain(labels[0]) in _NONE)
-    )
+    may_shift = not per_pixel and 0 in ids and (classes.named or count == 1001 or _plain(labels[0]) in _NONE)
     if (max(ids) >= count and not ends_in_void) or count > max(ids) + (1 if may_shift else 2):
         raise DataError(
             f"{dataset.path} has {len(ids):,} classes, numbered {min(ids)} to {max(ids)}, and {model} has {count:,}",

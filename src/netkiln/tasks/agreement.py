@@ -1,9 +1,18 @@
-"""What a few images show about all the others. Each test gives True, False, or None where they are too few."""
+"""How two engines' answers are compared, and what a few images show about all the others.
+
+Each test gives True, False, or None where the images are too few.
+"""
 
 import math
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean, stdev
+from typing import Any, ClassVar
+
+from netkiln.model.graph import Array
+from netkiln.tasks.placement import Placement
+from netkiln.tasks.results import Prediction
 
 # How often chance alone may fail a sound network, and pass one that is just over the limit.
 _FALSE_ALARMS, _FALSE_PASSES = 0.01, 0.05
@@ -12,6 +21,46 @@ _LEAST_VARIATION = 0.4
 FEWEST = 2
 # With this many images the measured distance decides, or a network at the limit would never be judged.
 ENOUGH = 100
+
+
+@dataclass(frozen=True)
+class Compared:
+    """One image. A mask counts as one answer."""
+
+    # The subject's and the reference's. One that is missing came from outputs that are not finite.
+    answers: tuple[Prediction | None, Prediction | None]
+    same: float
+    total: int
+    # Euclidean lengths: of the difference between the two sides' scores, and of the reference's scores.
+    error: float
+    spread: float
+    # Zero for the same answers. Unlike `same`, it moves before any answer has changed.
+    harm: float
+
+
+class Comparison(ABC):
+    """Compares one task's answers, image by image."""
+
+    # What is counted: in JSON, in a sentence, and as a heading.
+    measure: ClassVar[str]
+    words: ClassVar[str]
+    title: ClassVar[str]
+    # The share that a sound network gets the same over many images, by precision.
+    expected: ClassVar[Mapping[str, float]]
+
+    def __init__(self, task: Any, precision: str) -> None:
+        self.task, self.precision = task, precision
+
+    @abstractmethod
+    def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared: ...
+    def judge(self, same: float, total: int) -> tuple[float, bool | None]:
+        """The share that passes, and whether `same` of `total` does."""
+        return judge_count(round(same), total, self.expected[self.precision])
+
+    @classmethod
+    def caption(cls, share: float) -> str:
+        """For one image."""
+        return f"{cls.title.lower()} {share:.2%}"
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
-"""What the three tasks' scorers share."""
+"""What a task does with a labelled data set: scores answers against its truth, and counts, shows and stores that."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from netkiln.data.datasets import Truth
 from netkiln.model.graph import Array
+from netkiln.tasks.base import Limits
 from netkiln.tasks.results import Prediction
 
 
@@ -36,7 +39,20 @@ class Scores:
 class Scorer(ABC):
     """Sums up predictions one image at a time. The data's classes that the model lacks are not scored."""
 
+    # The one metric that stands for the task, what `add` gives, and what the data's classes are counted in.
+    headline: ClassVar[str]
+    image_score: ClassVar[str]
+    counted: ClassVar[str]
+    # Those to score at, where they are not the task's usual ones.
+    limits: ClassVar[Limits | None] = None
+    # For the search for a preprocessing: the resizing to try first and second; the images in the first round and later.
+    resizes: ClassVar[tuple[str, str]]
+    rounds: ClassVar[tuple[int, int]]
+    # How many answers a training run's page shows.
+    examples: ClassVar[int] = 6
+
     def __init__(self, names: tuple[str, ...], to_data: Array) -> None:
+        """`names` are the data's classes; `to_data` gives each of the model's classes its index there, or -1."""
         self.names = names
         # The index after the data's classes stands for any other answer.
         self.other = len(names)
@@ -50,6 +66,21 @@ class Scorer(ABC):
 
     @abstractmethod
     def scores(self) -> Scores: ...
+
+    @staticmethod
+    @abstractmethod
+    def count(truth: Truth, classes: int) -> Array:
+        """How much there is of each class, and then of none."""
+
+    @staticmethod
+    @abstractmethod
+    def as_answer(truth: Truth, names: Sequence[str]) -> Prediction | None:
+        """For showing, with scores of NaN. None where the labels could not be read."""
+
+    @staticmethod
+    @abstractmethod
+    def as_test_vector(truth: Truth, known: Sequence[int]) -> Array | None:
+        """As entry.jinja's `truth`, with the `known` classes alone. None where that leaves nothing to score."""
 
     def as_scored(self, prediction: Prediction) -> Prediction:
         """The prediction in the terms that `add` judges it in, for showing beside the truth."""

@@ -1,4 +1,4 @@
-"""From a detector's outputs to boxes. compiler/runtime/boxes.h does the same."""
+"""From a detector's outputs to boxes. boxes.h does the same."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from netkiln.model.graph import Array
-from netkiln.tasks.grids import Grid, sibling_groups
-from netkiln.tasks.layouts import BoxLayout
-from netkiln.tasks.nms import suppress
+from netkiln.tasks.base import Limits
+from netkiln.tasks.class_scores import logit, sigmoid, softmax
+from netkiln.tasks.detect.layout import Boxes, Grid, sibling_groups
+from netkiln.tasks.detect.nms import suppress
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Box
 
@@ -22,36 +23,18 @@ LARGEST_LOG_SIZE = 30.0
 _FIRST_TRY = 4
 
 
-def sigmoid(values: Array) -> Array:
-    with np.errstate(over="ignore"):
-        return np.asarray(1 / (1 + np.exp(-values)))
-
-
-def softmax(values: Array) -> Array:
-    powers = np.exp(values - values.max(axis=-1, keepdims=True))
-    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
-
-
-def logit(probability: float) -> float:
-    if not 0 < probability < 1:
-        return math.inf if probability else -math.inf
-    return math.log(probability / (1 - probability))
-
-
-def decode_boxes(
-    layout: BoxLayout, outputs: Sequence[Array], placement: Placement, score: float, iou: float, max_boxes: int
-) -> tuple[Box, ...]:
+def decode_boxes(layout: Boxes, outputs: Sequence[Array], placement: Placement, limits: Limits) -> tuple[Box, ...]:
     if not layout.grids:
-        kept = np.flatnonzero(outputs[1][0, : outputs[3].item()] > score)
+        kept = np.flatnonzero(outputs[1][0, : outputs[3].item()] > limits.score)
         corners, scores, classes = (output[0, kept] for output in outputs[:3])
-        return _surviving(layout, corners, scores, classes, placement, iou, max_boxes)
+        return surviving(layout, corners, scores, classes, placement, limits)
     flat = [output.reshape(-1).astype(np.float32, copy=False) for output in outputs]
-    found = [_likely_cells(grid, flat[grid.output], score, layout.ultralytics) for grid in layout.grids]
+    found = [_likely_cells(grid, flat[grid.output], limits.score, layout.best_class_only) for grid in layout.grids]
     corners, table = (np.concatenate(parts) for parts in zip(*found, strict=True))
-    for candidates in _best_then_all(table.ravel(), score, _FIRST_TRY * max_boxes):
+    for candidates in _best_then_all(table.ravel(), limits.score, _FIRST_TRY * limits.max_boxes):
         cells, classes = np.divmod(candidates, table.shape[1])
-        boxes = _surviving(layout, corners[cells], table[cells, classes], classes, placement, iou, max_boxes)
-        if len(boxes) == max_boxes:
+        boxes = surviving(layout, corners[cells], table[cells, classes], classes, placement, limits)
+        if len(boxes) == limits.max_boxes:
             break
     return boxes
 
@@ -64,17 +47,16 @@ def _best_then_all(scores: Array, lowest: float, count: int) -> Iterator[Array]:
     yield np.flatnonzero(passed)
 
 
-def _surviving(
-    layout: BoxLayout, corners: Array, scores: Array, classes: Array, placement: Placement, iou: float, max_boxes: int
+def surviving(
+    layout: Boxes, corners: Array, scores: Array, classes: Array, placement: Placement, limits: Limits
 ) -> tuple[Box, ...]:
     # Darknet measures distances for NMS in fractions of the photo.
     fractions = np.empty_like(corners)
     for index, axis in enumerate((placement.x, placement.y)):
         pixels = axis.start + (corners[:, index::2] - axis.box_offset) * (axis.length / axis.scaled)
         fractions[:, index::2] = pixels / axis.source
-    beta = layout.decoding.nms_beta if layout.decoding.nms == "diou" else None
-    best = suppress(fractions, scores, classes, iou, max_boxes, beta)
-    xyxy = (fractions[best].clip(0, 1) if layout.ultralytics else fractions[best]) * (placement.source_size * 2)
+    best = suppress(fractions, scores, classes, limits.iou, limits.max_boxes, layout.nms_beta)
+    xyxy = (fractions[best].clip(0, 1) if layout.clip else fractions[best]) * (placement.source_size * 2)
     return tuple(
         Box(layout.labels[index], index, value, tuple(edges))
         for index, value, edges in zip(classes[best].tolist(), scores[best].tolist(), xyxy.tolist(), strict=True)
@@ -124,9 +106,9 @@ def _corners(grid: Grid, flat: Array, cells: Array) -> Array:
     if grid.size_rule == "corners":
         return np.asarray(raw * (grid.stride * 2), np.float32)
     centres, sizes = raw[:, :2], raw[:, 2:]
-    if grid.columns:
+    if grid.points is not None:
         offsets = ((sigmoid(centres) if grid.logits else centres) - 0.5) * grid.scale_xy + 0.5
-        centres = np.stack([cells % grid.columns, cells // grid.columns], axis=1) + offsets
+        centres = grid.points[cells] + offsets
     centres = centres * grid.stride
     if grid.size_rule != "plain":
         sizes = np.exp(np.minimum(sizes, LARGEST_LOG_SIZE)) if grid.size_rule == "exp" else sizes * sizes

@@ -15,7 +15,7 @@ from netkiln.errors import UnsupportedError
 from netkiln.model import Decoding, Model
 from netkiln.model.graph import Array, dtype_of, name_of, shape_of
 from netkiln.ops.evaluate import open_session
-from netkiln.tasks.grids import cell_count
+from netkiln.tasks.detect.layout import cell_count
 from netkiln.tasks.origins import comes_from, origins
 
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32))

@@ -3,15 +3,13 @@
 import heapq
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from netkiln.checking.agreement.answers import ANSWERS, Answers, Compared, Measure
-from netkiln.checking.agreement.confidence import Distance, all_hold
-from netkiln.checking.agreement.raw import RawOutputs
 from netkiln.checking.ties import has_jumps
 from netkiln.engines.base import Engine
 from netkiln.errors import NetkilnError
@@ -19,9 +17,9 @@ from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.passes.seed import SEEDED
 from netkiln.progress import Progress, no_progress
-from netkiln.tasks.conventions import task_of
-from netkiln.tasks.decode import decode
-from netkiln.tasks.layouts import layout_of
+from netkiln.tasks import task_of, task_type
+from netkiln.tasks.agreement import Compared, Comparison, Distance, all_hold
+from netkiln.tasks.raw.agreement import RawOutputs
 from netkiln.tasks.results import Prediction
 from netkiln.tasks.samples import Sample
 
@@ -35,7 +33,6 @@ _LEAST_DB = {"fp32": 50.0, "fp16": 30.0, "int8": 12.0}
 # Fewer than this settle only clear cases, so it is the least that is asked for.
 FEWEST_ASKED = 4
 _WORST_KEPT = 4
-_WORDS = {"top1": "the same top-1 class", "pixels": "equal pixels", "boxes": "matched boxes"}
 
 
 @dataclass(frozen=True)
@@ -46,8 +43,9 @@ class SampleAgreement:
     value: float
     # The subject's answer and the reference's, as in `Compared`. None where the network has no task.
     answers: tuple[Prediction | None, Prediction | None] | None = field(
-        default=None, repr=False, compare=False, metadata={"json": False}
+        repr=False, compare=False, metadata={"json": False}
     )
+    harm: float | None = field(repr=False, metadata={"json": False})
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Agreement:
     Where there is no task, or no box to match, both are the ratio of the worst `part` of the outputs.
     """
 
-    measure: Measure
+    measure: str
     value: float
     threshold: float
     scores_db: float
@@ -69,12 +67,14 @@ class Agreement:
     part: str | None
     # The samples that agree least, the worst first.
     worst: tuple[SampleAgreement, ...]
+    # None where the measure is that ratio.
+    comparison: type[Comparison] | None = field(repr=False, metadata={"json": False})
 
     def __str__(self) -> str:
         ratio = f"{self.scores_db:.1f} dB (needs {self.scores_threshold:.0f})"
-        if self.measure == "snr_db":
+        if self.comparison is None:
             return f"signal-to-noise ratio of the worst output, {self.part}: {ratio}"
-        share = f"{_WORDS[self.measure]}: {self.value:.2%} (needs {self.threshold:.2%})"
+        share = f"{self.comparison.words}: {self.value:.2%} (needs {self.threshold:.2%})"
         return f"{share}; signal-to-noise ratio of the scores: {ratio}"
 
 
@@ -98,8 +98,12 @@ class AgreementTally:
     """`measure_agreement`, for a caller who has the outputs already."""
 
     def __init__(self, subject: Model, reference: Model, precision: str) -> None:
-        model = reference if task_of(reference) else subject
-        self._answers, self._raw = _answers_of(model, precision), RawOutputs(reference)
+        self._answers: Comparison | None = None
+        model = reference if task_type(reference).decodes else subject
+        with suppress(NetkilnError):
+            task = task_of(model)
+            self._answers = task.comparison(task, precision) if task.comparison else None
+        self._raw, self._is_seeded = RawOutputs(reference), SEEDED in model.graph.metadata_props
         self._least_db = _LEAST_DB["int8" if has_jumps(reference) else precision]
         self._same, self._total = 0.0, 0
         self._errors: list[float] = []
@@ -116,12 +120,12 @@ class AgreementTally:
         self._samples += 1
 
     def result(self) -> Agreement:
-        measure: Measure = "snr_db"
-        if self._answers and self._total:
+        answers = self._answers if self._total else None
+        if answers:
             distance, part = Distance.of(self._errors, self._spreads), None
-            measure, value = self._answers.measure, self._same / self._total
-            threshold, are_same = self._answers.judge(self._same, self._total)
-            if SEEDED in self._answers.model.graph.metadata_props:
+            value = self._same / self._total
+            threshold, are_same = answers.judge(self._same, self._total)
+            if self._is_seeded:
                 threshold, are_same = 0.0, True  # Its answers are all near-ties, and mean nothing.
         else:
             distance, part = self._raw.worst()
@@ -135,7 +139,7 @@ class AgreementTally:
         # Images that showed nothing will be as common among further ones.
         needed = math.ceil(distance.images_needed(limit) * len(self._seen) / max(distance.images, 1))
         return Agreement(
-            measure=measure,
+            measure=answers.measure if answers else "snr_db",
             value=value,
             threshold=threshold,
             scores_db=_in_decibels(distance.value if self._finite else math.inf),
@@ -144,7 +148,8 @@ class AgreementTally:
             samples=self._samples,
             samples_needed=max(needed, 2 * len(self._seen), FEWEST_ASKED) if passed is None else None,
             part=part,
-            worst=tuple(entry for _, entry in self._worst[measure == "snr_db"]),
+            worst=tuple(entry for _, entry in self._worst[not answers]),
+            comparison=type(answers) if answers else None,
         )
 
     def is_among_worst(self, index: int) -> bool:
@@ -159,9 +164,9 @@ class AgreementTally:
         if self._answers and all(finite):
             found = self._answers.compare(actual, expected, sample.placement)
         elif self._answers:
-            ours = decode(self._answers.model, actual, sample.placement) if finite[0] else None
-            theirs = decode(self._answers.model, expected, sample.placement) if finite[1] else None
-            found = Compared((ours, theirs), 0, 1, 0, 0)
+            task, sides = self._answers.task, zip((actual, expected), finite, strict=True)
+            ours, theirs = (task.decode(side, sample.placement, task.limits) if fine else None for side, fine in sides)
+            found = Compared((ours, theirs), 0, 1, 0, 0, math.inf)
         if found:
             self._same, self._total = self._same + found.same, self._total + found.total
             self._errors.append(found.error)
@@ -171,10 +176,8 @@ class AgreementTally:
 
     def _remember(self, sample: Sample, rank: tuple[float, ...], found: Compared | None, *, by_snr: bool) -> None:
         """`rank` is the sample's agreement, and then what breaks a tie."""
-        entry = (
-            rank,
-            SampleAgreement(sample.name, sample.path, self._samples, rank[0], found.answers if found else None),
-        )
+        answers, harm = (found.answers, found.harm) if found else (None, None)
+        entry = rank, SampleAgreement(sample.name, sample.path, self._samples, rank[0], answers, harm)
         self._worst[by_snr] = heapq.nsmallest(_WORST_KEPT, [*self._worst[by_snr], entry], key=lambda pair: pair[0])
 
 
@@ -192,10 +195,3 @@ def decibels(signal: float, noise: float) -> float:
 
 def _in_decibels(distance: float) -> float:
     return 2 * decibels(1, distance)
-
-
-def _answers_of(model: Model, precision: str) -> Answers | None:
-    try:
-        return ANSWERS[type(layout_of(model))](model, precision)
-    except NetkilnError:
-        return None

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.checking.agreement.confidence import Distance, variation_of
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, name_of, shape_of
 from netkiln.ops import CARRIERS
+from netkiln.tasks.agreement import Distance, variation_of
 from netkiln.tasks.origins import holds_probabilities
 
 # Fields differ in scale where, in order of size, one is this many times the one before.

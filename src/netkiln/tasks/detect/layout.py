@@ -4,7 +4,10 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
+
+import numpy as np
 
 from netkiln.errors import ModelError
 from netkiln.model import Decoding, Head, Model
@@ -42,9 +45,9 @@ class Fields:
 
 @dataclass(frozen=True)
 class Grid:
-    """One anchor of one head: a candidate box for each cell. In input pixels:
+    """Candidate boxes that are coded alike: one anchor of one head, or rows that lie on no grid. In input pixels:
 
-    centre = (cell + scale_xy * (xy - 0.5) + 0.5) * stride, size = size_rule(wh) * anchor,
+    centre = (point + scale_xy * (xy - 0.5) + 0.5) * stride, size = size_rule(wh) * anchor,
     score = objectness * class * (1 - mean uncertainty).
     """
 
@@ -65,6 +68,28 @@ class Grid:
     # plain: probabilities as they are. unbounded: as they are, and possibly above 1. tree: see `parents`.
     class_rule: Literal["plain", "unbounded", "sigmoid", "softmax", "tree"] = "plain"
     parents: tuple[int, ...] = ()
+
+    @cached_property
+    def points(self) -> Array | None:
+        """Candidates x 2: the place, in strides, that each centre is measured from. None: it is given outright."""
+        return np.stack(np.divmod(np.arange(self.box.table.cells), self.columns)[::-1], 1) if self.columns else None
+
+
+@dataclass(frozen=True)
+class Boxes:
+    labels: tuple[str, ...]
+    input_size: tuple[int, int]
+    # Empty where the graph decodes for itself.
+    grids: tuple[Grid, ...]
+    best_class_only: bool
+    # Whether boxes are clipped to the photo.
+    clip: bool
+    # For distance-IoU NMS.
+    nms_beta: float | None
+
+    @property
+    def trees(self) -> list[tuple[int, ...]]:
+        return list(dict.fromkeys(grid.parents for grid in self.grids if grid.parents))
 
 
 def sibling_groups(parents: Sequence[int]) -> list[int]:

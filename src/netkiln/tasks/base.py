@@ -1,0 +1,168 @@
+"""What every task provides."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args
+
+from netkiln.errors import ModelError, NetkilnError, UnsupportedError, UsageError
+from netkiln.model import Model
+from netkiln.model.graph import Array
+from netkiln.task_names import LabelledTask, TaskName
+from netkiln.tasks.placement import Placement
+from netkiln.tasks.results import Prediction
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from netkiln.data.masks import Color
+    from netkiln.tasks.agreement import Comparison
+    from netkiln.tasks.evidence import Evidence
+    from netkiln.tasks.scoring import Scorer
+    from netkiln.tasks.tail import Tail
+
+# A prediction and, when sampling dropout, each pixel's variance as a mean over the classes.
+Answer = tuple[Prediction, Array | None]
+# Takes an engine and a photo's pixels, runs the engine as often as it needs, and gives what decodes the result.
+ManyPasses = Callable[[Callable[..., list[Array]], Array], Callable[[], Answer]]
+
+
+@dataclass(frozen=True)
+class Limits:
+    # What a box, or a pixel of a one-map segmenter, must exceed.
+    score: float = 0.25
+    iou: float = 0.45
+    max_boxes: int = 300
+
+
+@dataclass(frozen=True)
+class Summary:
+    """An answer as `run` gives it: lines of text, the first beside the image's name; JSON fields; files, by kind."""
+
+    lines: list[str]
+    record: dict[str, Any]
+    files: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """An instance says what one Model's outputs mean. Its C is entry.jinja and the headers in its folder."""
+
+    name: ClassVar[TaskName]
+    # For such a network, with its article.
+    noun: ClassVar[str]
+    comparison: ClassVar["type[Comparison] | None"]
+    scorer: ClassVar["type[Scorer] | None"]
+    # Whether its answer is more than the outputs themselves.
+    decodes: ClassVar[bool] = True
+    limits: ClassVar[Limits] = Limits()
+    # Whether answers and labels are given for each pixel.
+    per_pixel: ClassVar[bool] = False
+    # Whether the first output holds class scores alone, all on one scale.
+    gives_class_scores: ClassVar[bool] = False
+    # For INT8: what a squared error of clipping counts for, beside one of rounding. Most answers rest on the
+    # strongest features, so clipping them costs more than its size says.
+    clipping_weight: ClassVar[float] = 4.0
+
+    labels: tuple[str, ...]
+
+    @classmethod
+    @abstractmethod
+    def settle(cls, model: Model, found: "Evidence") -> None:
+        """Adds what the graph and the labels show of this task. It is asked while no other task is settled."""
+
+    @classmethod
+    @abstractmethod
+    def label_counts(cls, model: Model) -> set[int]:
+        """The numbers of labels that would name each class. Empty where the outputs do not tell."""
+
+    @classmethod
+    def possible_label_counts(cls, model: Model) -> set[int]:
+        """`label_counts`, before the Card is settled."""
+        return cls.label_counts(model)
+
+    @classmethod
+    @abstractmethod
+    def of(cls, model: Model) -> Self:
+        """Raises a NetkilnError where the outputs do not fit."""
+
+    @property
+    def limits_used(self) -> Collection[str]:
+        """The fields of Limits that the answers depend on."""
+        return ()
+
+    @abstractmethod
+    def decode(self, outputs: Sequence[Array], placement: Placement | None, limits: Limits) -> Prediction:
+        """One photo's answer, in its own pixels; without a `placement`, in the input's."""
+
+    @abstractmethod
+    def decode_in_graph(self, tail: "Tail", limits: Limits) -> "tuple[list[ir.Value], dict[str, Any]]":
+        """The outputs that hold the answer, and the fields of the Card that change with them."""
+
+    def condense(self, tail: "Tail") -> "tuple[list[ir.Value], ir.Value | None]":
+        """The part of decoding that has fixed shapes and no limits, so that a GPU sends less back. Empty: none.
+
+        With a second result, of candidates x scores, the first hold a row for each candidate. Only the rows of the
+        best scores come back, followed by those scores and their columns.
+        """
+        return [], None
+
+    def decode_condensed(
+        self, parts: list[Array], placement: Placement, limits: Limits, cut: float
+    ) -> Prediction | None:
+        """Finishes `condense`. Scores up to `cut` may have been left behind: None where those could count."""
+        return self.decode(parts, placement, limits)
+
+    def many_passes(self, model: Model, limits: Limits, *, tile: bool, samples: int | None, seed: int) -> ManyPasses:
+        """For an answer from tiles, or from samples of the network's dropout."""
+        raise UsageError(f"--{'tile' if tile else 'samples'} is for segmenters, and {model.name} is not one")
+
+    def c_scratch_bytes(self, model: Model) -> int:
+        """What its C decodes in. Raises UnsupportedError where the C cannot decode this Model."""
+        return 0
+
+    @abstractmethod
+    def summarize(self, answer: Prediction) -> Summary: ...
+
+    @staticmethod
+    @abstractmethod
+    def draw(
+        canvas: Array, answer: Prediction, labels: Sequence[str], colors: "Sequence[Color]", text_size: int
+    ) -> None: ...
+
+    @staticmethod
+    def caption(answer: Prediction) -> str:
+        """The words that a page shows in place of a drawing, for an answer that has no place in the photo."""
+        return ""
+
+    @staticmethod
+    def resized(answer: Prediction, factor: float, size: tuple[int, int]) -> Prediction:
+        """For the photo at `factor` times its sides, which makes `size`."""
+        return answer
+
+    @staticmethod
+    def differing_pixels(answer: Prediction, other: Prediction) -> Array | None:
+        return None
+
+
+def no_task(model: Model) -> NetkilnError:
+    """The error for asking a Model whose outputs are raw for classes, a mask or boxes."""
+    if model.card.undecodable:
+        return UnsupportedError(
+            f"{model.name} is {model.card.undecodable}, which netkiln does not decode",
+            "It can still be built, checked and timed, and its raw outputs used.",
+        )
+    *names, last = get_args(LabelledTask)
+    return UsageError(
+        f"{model.name} does not say what its task is, so its outputs are raw",
+        f"Add --task {', '.join(names)} or {last}, or --labels with a name for each class.",
+    )
+
+
+def require_finite(model: Model, name: str, output: Array) -> None:
+    """Minus infinity is let through: it is a fair way to rule a class out."""
+    largest = output.max()
+    if not largest < math.inf:
+        fault = "NaN" if math.isnan(largest) else "infinity"
+        raise ModelError(f"output {name} of {model.name} holds {fault}", "`netkiln check` finds the layer at fault.")

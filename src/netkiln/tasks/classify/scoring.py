@@ -1,0 +1,76 @@
+"""Judges a classifier: against labels by top-1, top-5 and class accuracy; against an engine by its best class."""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from netkiln.data.datasets import Truth
+from netkiln.model.graph import Array
+from netkiln.tasks.agreement import Compared, Comparison
+from netkiln.tasks.class_scores import class_distance
+from netkiln.tasks.placement import Placement
+from netkiln.tasks.results import ClassScore, Prediction
+from netkiln.tasks.scoring import ClassResult, Scorer, Scores, mean, ratio
+
+
+class ClassScorer(Scorer):
+    headline, image_score, counted = "top1", "the probability of the true class", "Images"
+    # A class per image says far less than a mask or boxes do.
+    resizes, rounds, examples = ("crop", "stretch"), (64, 500), 12
+    top5_hits = 0
+
+    def add(self, prediction: Prediction, truth: Truth) -> float | None:
+        assert truth.label is not None and prediction.probabilities is not None
+        if not self.shared[truth.label]:
+            return None
+        answers = [self.to_data[found.index] for found in prediction.classes[:5]]
+        self.counts[truth.label, answers[0]] += 1
+        self.top5_hits += truth.label in answers
+        return float(prediction.probabilities[self.to_data == truth.label].sum())
+
+    def scores(self) -> Scores:
+        hits, totals = self.counts.diagonal(), self.counts.sum(axis=1)
+        classes = tuple(
+            ClassResult(name, int(total), {"top1": ratio(hit, total)})
+            for name, hit, total in zip(self.names, hits, totals, strict=False)
+            if total
+        )
+        metrics = {
+            "top1": ratio(hits.sum(), totals.sum()),
+            "top5": ratio(self.top5_hits, totals.sum()),
+            "class_accuracy": mean([result.metrics["top1"] for result in classes]),
+        }
+        return Scores(metrics, classes, self._confusion("(other)"))
+
+    @staticmethod
+    def count(truth: Truth, classes: int) -> Array:
+        return np.bincount(np.array([] if truth.label is None else [truth.label], int), minlength=classes + 1)
+
+    @staticmethod
+    def as_answer(truth: Truth, names: Sequence[str]) -> Prediction | None:
+        if truth.label is None:
+            return None
+        return Prediction("classify", classes=(ClassScore(names[truth.label], truth.label, math.nan),))
+
+    @staticmethod
+    def as_test_vector(truth: Truth, known: Sequence[int]) -> Array | None:
+        return np.array([truth.label], "<i4") if truth.label in known else None
+
+
+class SameClass(Comparison):
+    measure, words, title = "top1", "the same top-1 class", "Same top-1"
+    expected: ClassVar = {"fp32": 0.9999, "fp16": 0.99, "int8": 0.85}
+
+    def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
+        ours, theirs = (self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
+        scores, wanted = actual[0].reshape(-1), expected[0].reshape(-1)
+        logits = not np.array_equal(theirs.probabilities[-len(wanted) :], wanted)
+        same = ours.classes[0].index == theirs.classes[0].index
+        harm = float(np.abs(ours.probabilities - theirs.probabilities).sum()) / 2
+        return Compared((ours, theirs), same, 1, *class_distance(scores, wanted, logits=logits), harm)
+
+    @classmethod
+    def caption(cls, share: float) -> str:
+        return "the same top-1" if share else "another top-1"

@@ -1,0 +1,150 @@
+"""Detection: a box, a class and a score for each object."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import cv2
+import numpy as np
+import onnx_ir as ir
+
+from netkiln.data.masks import Color
+from netkiln.errors import UnsupportedError, UsageError, warn
+from netkiln.model import Card, Decoding, Model
+from netkiln.model.graph import Array, integers
+from netkiln.tasks.base import Limits, Summary, Task
+from netkiln.tasks.class_scores import class_names
+from netkiln.tasks.conventions import image_size_of
+from netkiln.tasks.detect.agreement import SameBoxes
+from netkiln.tasks.detect.decode import decode_boxes, surviving
+from netkiln.tasks.detect.evidence import class_counts, read_boxes
+from netkiln.tasks.detect.layout import Boxes, grids_of
+from netkiln.tasks.detect.scoring import BoxScorer
+from netkiln.tasks.detect.tail import candidates, detections
+from netkiln.tasks.draw import paste, scored_label, text_tag
+from netkiln.tasks.evidence import Evidence
+from netkiln.tasks.placement import Placement, unmoved
+from netkiln.tasks.results import Prediction
+from netkiln.tasks.tail import Tail
+
+_Rectangle = tuple[int, int, int, int]
+
+# These give a box its best class alone and clip it to the photo. The Card must also say how their boxes are coded.
+_ULTRALYTICS = ("yolov5", "yolov8")
+_BOX_CODING = {"decoding.boxes", "decoding.units"}
+_C_CANDIDATE_BYTES = 1024 * 16
+
+
+@dataclass(frozen=True)
+class Detect(Task):
+    name, noun, comparison, scorer = "detect", "a detector", SameBoxes, BoxScorer
+
+    layout: Boxes
+
+    @classmethod
+    def settle(cls, model: Model, found: Evidence) -> None:
+        claims, layout = found.claims, found.claims.get("decoding.layout")
+        is_open = layout in _ULTRALYTICS and not claims.keys() >= _BOX_CODING if layout else "undecodable" not in claims
+        classes = claims.get("decoding.classes", len(claims.get("labels", ())))
+        if is_open and (decoding := read_boxes(model, classes, is_detector="task" in claims)):
+            found.add("graph", Card(decoding=decoding).claims())
+
+    @classmethod
+    def label_counts(cls, model: Model) -> set[int]:
+        return {model.card.decoding.classes} if model.card.decoding else set()
+
+    @classmethod
+    def possible_label_counts(cls, model: Model) -> set[int]:
+        return cls.label_counts(model) or class_counts(model) - {0}
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        if (decoding := model.card.decoding) is None:
+            raise _not_boxes(model)
+        size, is_ultralytics = image_size_of(model), decoding.layout in _ULTRALYTICS
+        grids = () if decoding.layout == "decoded" else grids_of(model, decoding, size)
+        labels, beta = class_names(model, decoding.classes), decoding.nms_beta if decoding.nms == "diou" else None
+        return cls(labels, Boxes(labels, size, grids, is_ultralytics, is_ultralytics, beta))
+
+    @property
+    def limits_used(self) -> Collection[str]:
+        return vars(self.limits)
+
+    def decode(self, outputs: Sequence[Array], placement: Placement | None, limits: Limits) -> Prediction:
+        placement = placement or unmoved(self.layout.input_size)
+        return Prediction("detect", boxes=decode_boxes(self.layout, outputs, placement, limits))
+
+    def decode_in_graph(self, tail: Tail, limits: Limits) -> tuple[list[ir.Value], dict[str, Any]]:
+        if not self.layout.grids:
+            raise UsageError(f"{tail.name} already decodes its boxes", "Leave out --decode.")
+        if self.layout.nms_beta:
+            warn(f"{tail.name} asks for distance-IoU NMS, which ONNX lacks; plain IoU may drop a few more close boxes")
+        return detections(tail, self.layout, limits), {"decoding": Decoding(layout="decoded", classes=len(self.labels))}
+
+    def condense(self, tail: Tail) -> tuple[list[ir.Value], ir.Value | None]:
+        if not self.layout.grids or self.layout.trees:
+            return [], None
+        parts = candidates(tail, self.layout, self.limits.score)
+        corners, scores = (tail("Transpose", tail("Concat", *part, axis=1)) for part in parts)
+        if not self.layout.best_class_only:
+            return [corners], scores
+        return [corners, tail("ArgMax", scores, axis=1, keepdims=0)], tail("ReduceMax", scores, integers(1))
+
+    def decode_condensed(
+        self, parts: list[Array], placement: Placement, limits: Limits, cut: float
+    ) -> Prediction | None:
+        *rows, scores, columns = (part[parts[-2] > limits.score] for part in parts)
+        classes = rows[1] if self.layout.best_class_only else columns
+        boxes = surviving(self.layout, rows[0], scores, classes, placement, limits)
+        return None if cut > limits.score and len(boxes) < limits.max_boxes else Prediction("detect", boxes=boxes)
+
+    def c_scratch_bytes(self, model: Model) -> int:
+        if not self.layout.grids:
+            raise UnsupportedError(f"{model.name} decodes its boxes inside the graph")
+        return _C_CANDIDATE_BYTES
+
+    def summarize(self, answer: Prediction) -> Summary:
+        boxes = answer.boxes
+        lines = (f"{box.label} {box.score:.3f} at {', '.join(str(round(side)) for side in box.xyxy)}" for box in boxes)
+        records = [vars(box) | {"xyxy": [round(side, 2) for side in box.xyxy]} for box in boxes]
+        return Summary([f"{len(boxes)} box{'' if len(boxes) == 1 else 'es'}", *lines], {"boxes": records})
+
+    @staticmethod
+    def draw(canvas: Array, answer: Prediction, labels: Sequence[str], colors: Sequence[Color], text_size: int) -> None:
+        boxes, (height, width) = answer.boxes, canvas.shape[:2]
+        frames = [np.clip(box.xyxy, 0, (width - 1, height - 1) * 2).round().astype(int).tolist() for box in boxes]
+        for box, (left, top, right, bottom) in reversed(list(zip(boxes, frames, strict=True))):
+            cv2.rectangle(canvas, (left, top), (right, bottom), colors[box.index], max(1, round(text_size / 7)))
+        # The best box chooses first. A tag with no free place is left out, since one on top of another hides both.
+        taken: list[_Rectangle] = []
+        for box, (left, top, right, bottom) in zip(boxes, frames, strict=True):
+            tag = text_tag(scored_label(box), colors[box.index], text_size)
+            tall, wide = tag.shape[:2]
+            columns = [max(0, min(x, width - wide)) for x in (left, right - wide)]
+            rows = [max(0, min(y, height - tall)) for y in (top - tall, top, bottom, bottom - tall, top + tall)]
+            places = ((x, y, x + wide, y + tall) for x in columns for y in rows)
+            if place := next((place for place in places if not any(_touch(place, other) for other in taken)), None):
+                taken.append(place)
+                paste(canvas, tag, *place[:2])
+
+    @staticmethod
+    def resized(answer: Prediction, factor: float, size: tuple[int, int]) -> Prediction:
+        boxes = (replace(box, xyxy=tuple(np.multiply(box.xyxy, factor))) for box in answer.boxes)
+        return replace(answer, boxes=tuple(boxes))
+
+
+TASK = Detect
+
+
+def _not_boxes(model: Model) -> UnsupportedError:
+    shapes = ", ".join("x".join(map(str, shape)) for shape in model.output_shapes.values())
+    labels = f" with {len(model.card.labels)} labels" if model.card.labels else ""
+    return UnsupportedError(
+        f"the outputs of {model.name} ({shapes}){labels} are not recognisable as plain boxes",
+        "netkiln decodes Darknet, YOLOX, YOLOv5 and YOLOv8 heads, without masks, keypoints or angles.",
+        "If it is one of these, give its `decoding` in a Card (--card). --task raw gives its outputs as they are.",
+    )
+
+
+def _touch(first: _Rectangle, second: _Rectangle) -> bool:
+    return first[0] < second[2] and second[0] < first[2] and first[1] < second[3] and second[1] < first[3]

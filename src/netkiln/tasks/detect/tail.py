@@ -1,0 +1,118 @@
+"""Box decoding in ONNX operators.
+
+The graph then gives `boxes` (1 x max_boxes x 4: left, top, right, bottom in input pixels), `scores`, `classes` and
+`count`, best first; rows from `count` on hold zeros and class -1.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import numpy as np
+import onnx_ir as ir
+
+from netkiln.model.graph import integers, shape_of
+from netkiln.tasks.base import Limits
+from netkiln.tasks.detect.decode import LARGEST_LOG_SIZE, TREE_THRESHOLD
+from netkiln.tasks.detect.layout import Boxes, Fields, Grid, Table, sibling_groups
+from netkiln.tasks.tail import FLOAT, INT64, Tail
+
+
+def candidates(tail: Tail, layout: Boxes, score: float) -> tuple[list[ir.Value], list[ir.Value]]:
+    """For each Grid: 4 x candidates, and classes x candidates. Only a class tree's scores depend on `score`."""
+
+    @cache
+    def by_field(output: int, table: Table) -> ir.Value:
+        flat = tail("Reshape", tail.floats(output), integers(-1))
+        stored = tail.pick(flat, range(table.start, table.start + table.cells * table.fields))
+        rows = tail("Reshape", stored, integers(table.fields if table.planar else table.cells, -1))
+        return rows if table.planar else tail("Transpose", rows)
+
+    def read(output: int, fields: Fields) -> ir.Value:
+        return tail.pick(by_field(output, fields.table), fields.picked)
+
+    corners = [_corners(tail, grid, read(grid.output, grid.box)) for grid in layout.grids]
+    return corners, [_scores(tail, grid, partial(read, grid.output), score) for grid in layout.grids]
+
+
+def detections(tail: Tail, layout: Boxes, limits: Limits) -> list[ir.Value]:
+    corners, scores = candidates(tail, layout, limits.score)
+    if layout.best_class_only:
+        scores = [tail("Mul", part, tail("Hardmax", part, axis=0)) for part in scores]
+    # One more candidate, empty and with score 0, is what the padding points at.
+    all_corners = tail("Transpose", tail("Concat", *corners, np.zeros((4, 1)), axis=1))
+    all_scores = tail("Unsqueeze", tail("Concat", *scores, np.zeros((len(layout.labels), 1)), axis=1), integers(0))
+    padding = np.tile(integers(0, 0, shape_of(all_corners)[0] - 1), (limits.max_boxes, 1))
+
+    max_boxes = tail.constant("decode/max_boxes", integers(limits.max_boxes))
+    iou = tail.constant("decode/iou", np.array([limits.iou], np.float32))
+    score = tail.constant("decode/score", np.array([limits.score], np.float32))
+    operands = [tail("Unsqueeze", all_corners, integers(0)), all_scores, max_boxes, iou, score]
+    # Rows of (batch, class, candidate).
+    selected = tail.declared("NonMaxSuppression", operands, [None, 3], INT64)
+    padded = tail.declared("Concat", [selected, tail.constant("decode/padding", padding)], [None, 3], INT64, axis=0)
+    padded_scores = tail.declared("GatherND", [all_scores, padded], [None], FLOAT)
+    order = tail.declared("TopK", [padded_scores, max_boxes], [limits.max_boxes], FLOAT, INT64)
+    best = tail("Unsqueeze", tail.declared("Gather", [padded, order], [limits.max_boxes, 3], INT64), integers(0))
+
+    boxes = tail("Gather", all_corners, tail("Gather", best, np.array(2), axis=2), name="boxes")
+    best_scores = tail("GatherND", all_scores, best, name="scores")
+    real = tail("Greater", best_scores, score)
+    classes = tail("Where", real, tail("Gather", best, np.array(1), axis=2), np.array(-1), name="classes")
+    count = tail("ReduceSum", tail("Cast", real, to=INT64), integers(1), keepdims=0, name="count")
+    return [boxes, best_scores, classes, count]
+
+
+def _corners(tail: Tail, grid: Grid, raw: ir.Value) -> ir.Value:
+    stride = np.array(grid.stride, float)[:, None]
+    if grid.size_rule == "corners":
+        return tail("Mul", raw, np.tile(stride, (2, 1)))
+    centres, sizes = tail.pick(raw, range(2)), tail.pick(raw, range(2, 4))
+    if grid.points is not None:
+        scaled = tail("Mul", tail("Sigmoid", centres) if grid.logits else centres, grid.scale_xy * stride)
+        centres = tail("Add", scaled, (grid.points.T + (1 - grid.scale_xy) / 2) * stride)
+    else:
+        centres = tail("Mul", centres, stride)
+    if grid.size_rule == "exp":
+        sizes = tail("Exp", tail("Min", sizes, LARGEST_LOG_SIZE))
+    elif grid.size_rule == "square":
+        sizes = tail("Mul", sizes, sizes)
+    halves = tail("Mul", sizes, np.array(grid.anchor, float)[:, None] / 2)
+    return tail("Concat", tail("Sub", centres, halves), tail("Add", centres, halves), axis=0)
+
+
+def _scores(tail: Tail, grid: Grid, read: Callable[[Fields], ir.Value], score: float) -> ir.Value:
+    scores = read(grid.classes)
+    if grid.class_rule == "sigmoid":
+        scores = tail("Sigmoid", scores)
+    elif grid.class_rule == "softmax":
+        scores = tail("Softmax", scores, axis=0)
+    elif grid.class_rule == "tree":
+        scores = _deepest_likely_class(tail, scores, grid.parents)
+    if grid.uncertainty:
+        doubt = tail("ReduceMean", tail("Sigmoid", read(grid.uncertainty)), integers(0))
+        scores = tail("Mul", scores, tail("Sub", 1.0, doubt))
+    if grid.objectness is None:
+        return scores
+    objectness = read(grid.objectness)
+    objectness = tail("Sigmoid", objectness) if grid.logits else objectness
+    if grid.class_rule == "tree":
+        return tail("Where", tail("Greater", objectness, float(score)), scores, 0.0)
+    return tail("Mul", scores, objectness)
+
+
+def _deepest_likely_class(tail: Tail, raw: ir.Value, parents: Sequence[int]) -> ir.Value:
+    count, starts = len(parents), integers(*sibling_groups(parents))
+    group = np.searchsorted(starts, np.arange(count), side="right") - 1
+    highest = tail("ScatterND", tail("Gather", raw, starts), group[:, None], raw, reduction="max")
+    powers = tail("Exp", tail("Sub", raw, tail("Gather", highest, group)))
+    totals = tail("ScatterND", tail("Mul", highest, 0.0), group[:, None], powers, reduction="add")
+    # A last row of ones stands above the roots. Each round doubles the length of path that a row has multiplied.
+    paths = tail("Pad", tail("Div", powers, tail("Gather", totals, group)), integers(0, 0, 1, 0), 1.0)
+    ancestors = integers(*parents, -1)
+    while ancestors.max() >= 0:
+        paths = tail("Mul", paths, tail("Gather", paths, ancestors))
+        ancestors = ancestors[ancestors]
+    paths = tail.pick(paths, range(count))
+    likely = tail("Where", tail("Greater", paths, TREE_THRESHOLD), paths, 0.0)
+    ranks = tail("Mul", tail("Sign", likely), np.arange(1.0, count + 1)[:, None])
+    return tail("Mul", likely, tail("Hardmax", ranks, axis=0))
