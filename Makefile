@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 # Each core has a worker, so a library's own threads would only spin against the other workers.
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
+# Without bytecode, each process that a test starts would compile netkiln again.
+PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --dist worksteal
 
 demo: $(VENV)/.installed
 	$(BIN)/netkiln build resnet18
