@@ -89,6 +89,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(
     st.lists(st.tuples(st.sampled_from(STEPS), st.sampled_from([0, 0, 0, 1]), st.integers(0, 3)), min_size=3), st.data()

@@ -84,6 +84,7 @@ def shapes(page, chart, style):
     return [shape for shape in page["charts"][chart] if shape["style"] == style]
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_nothing_is_loaded(seen):
     for page in seen.values():
         assert not {"script", "link", "a", "b", "i", "u", "iframe"} & set(page["tags"])
@@ -94,6 +95,7 @@ def test_names_stay_text_and_nothing_is_loaded(seen):
     assert "<u>lone.png" in seen["data masks"]["text"]
 
 
+@pytest.mark.slow
 def test_no_page_is_wider_than_a_screen_or_a_phone(files, seen):
     on_phone = dict(zip(files, browse(*files.values(), width=380), strict=True))
     assert [name for name in files if seen[name]["overflow"] or on_phone[name]["overflow"]] == []

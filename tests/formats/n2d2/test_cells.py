@@ -130,6 +130,7 @@ POOL = "Input=sp | Type=Pool | PoolDims=3 2"
 MAXIMA, MEANS = F.max_pool2d(X, (2, 3), 1), F.avg_pool2d(X, (2, 3), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["reference", "native"])
 @pytest.mark.parametrize(
     ("keys", "expected"),

@@ -109,6 +109,7 @@ def squeezenet(x, weights):
     return weights.conv("conv10", x, 1000, 1).relu().mean((2, 3), keepdim=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes", "scores", "by_hand"),
     [

@@ -60,6 +60,7 @@ def test_a_file_cut_off_anywhere_is_called_truncated(tmp_path):
             netkiln.load(path)
 
 
+@pytest.mark.slow
 def test_a_changed_byte_gives_a_model_or_one_of_our_errors(tmp_path):
     content, path, chance = network().SerializeToString(), tmp_path / "a.onnx", random.Random(0)
     refused = 0
