@@ -4,7 +4,7 @@ import pytest
 
 import netkiln
 from netkiln.compiler.select import direct, winograd
-from netkiln.engines.float64 import Float64Engine
+from netkiln.engines.reference import Float64Engine
 from netkiln.errors import ModelError, UnsupportedError
 
 from support.checking import arrays, chain, network

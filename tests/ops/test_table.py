@@ -9,7 +9,7 @@ import pytest
 
 import netkiln
 from netkiln.compiler.lower import OPERATORS as LOWERINGS
-from netkiln.engines.integer_operators import OPERATORS as INTEGER_FUNCTIONS
+from netkiln.engines.integer import OPERATORS as INTEGER_FUNCTIONS
 from netkiln.engines.torch.operators import OPERATORS as TORCH_FUNCTIONS
 from netkiln.errors import UnsupportedError
 from netkiln.model.graph import constant_of, dtype_of, shape_of
@@ -29,7 +29,7 @@ MAY_LIST_OPERATORS = (
     *("formats/caffe/", "formats/darknet/", "formats/n2d2/", "formats/onnx/", "formats/tensorflow/"),
     # An engine's own functions, and what it fuses.
     *("compiler/lower", "engines/torch/arithmetic.py", "engines/torch/layer.py", "engines/torch/operators.py"),
-    *("engines/float64.py", "engines/integer_operators.py", "passes/integer/functions.py"),
+    *("engines/reference.py", "engines/integer.py", "passes/integer/tables.py"),
     "compress/int8/gradients.py",
     # Patterns that a pass looks for.
     *("passes/constants.py", "passes/identities.py", "passes/seed.py", "passes/transposes.py"),

@@ -35,7 +35,7 @@ def test_the_card_keeps_what_is_still_true(model):
         ([], ["poool"], "Similar names: pool"),
         ([], ["x"], "is an input"),
         (["b"], [], "also depend on x"),
-        (["a", "c"], [], "depends on --inputs a"),
+        (["a", "c"], [], r"depends on `inputs=\['a'\]`"),
     ],
 )
 def test_a_cut_that_cannot_be_made_says_why(model, inputs, outputs, message):

@@ -12,7 +12,7 @@ import numpy as np
 
 from netkiln.checking.agreement import TOLERANCES
 from netkiln.checking.ties import choosers_of
-from netkiln.engines.float64 import Float64Engine
+from netkiln.engines.reference import Float64Engine
 from netkiln.model import Model
 from netkiln.model.graph import Array, name_of
 

@@ -18,7 +18,7 @@ from netkiln.errors import UnsupportedError, UsageError
 from netkiln.model import Model
 from netkiln.passes import simplify
 from netkiln.passes.constants import fold_constants
-from netkiln.passes.dead import remove_dead
+from netkiln.passes.editor import remove_dead
 from netkiln.passes.integer import is_quantized, to_integer
 from netkiln.passes.seed import SEEDED
 

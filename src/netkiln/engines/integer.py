@@ -1,16 +1,24 @@
-"""The `reference` engine for INT8: integer arithmetic in numpy, which every target must equal bit for bit."""
+"""The `reference` engine for INT8: integer arithmetic in numpy, which every target must equal bit for bit.
 
-from collections.abc import Iterator, Mapping
+Sums of integers use floats only where those hold them exactly.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
 from netkiln.engines.base import Engine
-from netkiln.engines.integer_operators import OPERATORS
+from netkiln.engines.sliding import convolve, convolve_transposed, padded, taps
 from netkiln.model import Model
-from netkiln.model.graph import Array, constant_of, dtype_of, name_of
+from netkiln.model.graph import Array, attribute, constant_of, dtype_of, name_of, shape_of
+from netkiln.model.integer import fixed_weights
+from netkiln.model.resampling import resize_taps
+from netkiln.model.windows import window_of
 from netkiln.ops import QUANTIZATION
 from netkiln.ops.evaluate import evaluate
+from netkiln.ops.weights import to_rows
 from netkiln.passes.integer import to_integer
 from netkiln.passes.integer.grids import grid_of
 
@@ -58,3 +66,128 @@ def run_node(node: ir.Node, arrays: list[Array]) -> list[Array]:
         array.astype(dtype_of(value)) if value.name else array
         for value, array in zip(node.outputs, results, strict=True)
     ]
+
+
+def _centred(node: ir.Node, x: Array, zero: str = "x_zero") -> Array:
+    return x.astype(np.int64) - int(attribute(node, zero))
+
+
+def _finish(node: ir.Node, values: Array) -> Array:
+    clipped = np.clip(values + attribute(node, "y_zero"), attribute(node, "low"), attribute(node, "high"))
+    return np.asarray(clipped, dtype_of(node.outputs[0]))
+
+
+def _rescale(node: ir.Node, sums: Array, multiplier: Array | int, shift: Array | int) -> Array:
+    shift = np.asarray(shift, np.int64)
+    return _finish(node, (sums * multiplier + (1 << (shift - 1))) >> shift)
+
+
+def _rescale_all(node: ir.Node, sums: Array) -> Array:
+    return _rescale(node, sums, attribute(node, "multiplier"), attribute(node, "shift"))
+
+
+def _rescale_channels(node: ir.Node, products: Array, bias: Array, axes_after: int) -> Array:
+    def shaped(array: Array) -> Array:
+        return array.astype(np.int64).reshape(-1, *[1] * axes_after)
+
+    sums, multipliers = products.astype(np.int64) + shaped(bias), shaped(attribute(node, "multipliers"))
+    if (negative := attribute(node, "negative_multipliers")) is not None:
+        multipliers = np.where(sums < 0, shaped(negative), multipliers)
+    return _rescale(node, sums, multipliers, shaped(attribute(node, "shifts")))
+
+
+def conv(node: ir.Node, x: Array, weights: Array, bias: Array) -> Array:
+    rows = to_rows(node, weights).astype(np.float32)
+    # No partial sum, in any order, passes this bound; float32 holds every integer up to 2**24.
+    exact = np.float32 if 255 * np.abs(rows).sum(axis=1, dtype=np.float64).max() <= 2**24 else np.float64
+    slide = convolve if node.op_type == "IntegerConv" else convolve_transposed
+    images, size = np.subtract(x, attribute(node, "x_zero"), dtype=exact), shape_of(node.outputs[0])[2:]
+    products = slide(images, rows.astype(exact, copy=False), attribute(node, "group", 1), window_of(node), size)
+    return _rescale_channels(node, products, bias, len(size))
+
+
+def matmul(node: ir.Node, x: Array, weights: Array, bias: Array) -> Array:
+    right = weights.astype(np.float64) - attribute(node, "weights_zero", 0)
+    return _rescale_channels(node, _centred(node, x).astype(np.float64) @ right, bias, 0)
+
+
+def add(node: ir.Node, a: Array, b: Array) -> Array:
+    left = _centred(node, a, "a_zero") * attribute(node, "a_multiplier")
+    right = _centred(node, b, "b_zero") * attribute(node, "b_multiplier")
+    return _rescale(node, left + right, 1, attribute(node, "shift"))
+
+
+def mul(node: ir.Node, a: Array, b: Array) -> Array:
+    return _rescale_all(node, _centred(node, a, "a_zero") * _centred(node, b, "b_zero"))
+
+
+def lookup(node: ir.Node, x: Array, table: Array) -> Array:
+    rows = 0 if table.ndim == 1 else 256 * np.arange(len(table)).reshape(-1, *[1] * (x.ndim - 2))
+    return np.asarray(table.take(np.add(x, rows, dtype=np.intp)))
+
+
+def average_pool(node: ir.Node, x: Array) -> Array:
+    window, size = window_of(node), shape_of(node.outputs[0])[2:]
+    sums = sum(taps(padded(_centred(node, x), window, size), window, size))
+    counted = np.ones((1, 1, *x.shape[2:]), np.int64)
+    if attribute(node, "count_include_pad"):
+        pads = [(0, 0), (0, 0), *zip(window.pads_begin, window.pads_end, strict=True)]
+        counted = np.pad(counted, pads, constant_values=1)
+        window = dataclasses.replace(window, pads_begin=(0,) * len(size))
+    divisors = sum(taps(padded(counted, window, size), window, size))
+    return _rescale(
+        node, np.asarray(sums), attribute(node, "multipliers")[divisors], attribute(node, "shifts")[divisors]
+    )
+
+
+def reduce_sum(node: ir.Node, x: Array, axes: Array) -> Array:
+    return _rescale_all(node, _centred(node, x).sum(tuple(axes), keepdims=bool(attribute(node, "keepdims", 1))))
+
+
+def resize(node: ir.Node, x: Array, *_: Array) -> Array:
+    sums = _centred(node, x)
+    for axis, found in resize_taps(node).items():
+        weights = fixed_weights(found.weights).T.reshape(found.weights.shape[1], -1, *[1] * (x.ndim - axis - 1))
+        terms = zip(found.indices.T, weights, strict=True)
+        sums = np.asarray(sum(sums.take(indices, axis) * weight for indices, weight in terms))
+    return _rescale_all(node, sums)
+
+
+def softmax(node: ir.Node, x: Array, table: Array) -> Array:
+    axis = attribute(node, "axis")
+    powers = table.astype(np.int64)[x.max(axis, keepdims=True) - x]
+    total = powers.sum(axis, keepdims=True)
+    return _finish(node, (powers * attribute(node, "multiplier") + (total << 7)) // (total << 8))
+
+
+def max_unpool(node: ir.Node, x: Array, indices: Array, *_: Array) -> Array:
+    y = np.full(shape_of(node.outputs[0]), attribute(node, "zero", 0), x.dtype)
+    y.put(indices, x)
+    return y
+
+
+def quantize(node: ir.Node, x: Array, scale: Array, zero: Array) -> Array:
+    return np.asarray(np.clip(np.rint(x / scale) + zero, 0, 255), np.uint8)
+
+
+def dequantize(node: ir.Node, x: Array, *_: Array) -> Array:
+    grid = grid_of(node)
+    assert grid is not None
+    return np.asarray((x.astype(np.float32) - grid.zero.astype(np.float32)) * grid.scale.astype(np.float32))
+
+
+OPERATORS: dict[str, Callable[..., Array]] = {
+    "DequantizeLinear": dequantize,
+    "IntegerAdd": add,
+    "IntegerAveragePool": average_pool,
+    "IntegerConv": conv,
+    "IntegerConvTranspose": conv,
+    "IntegerLookup": lookup,
+    "IntegerMatMul": matmul,
+    "IntegerMul": mul,
+    "IntegerReduceSum": reduce_sum,
+    "IntegerResize": resize,
+    "IntegerSoftmax": softmax,
+    "MaxUnpool": max_unpool,
+    "QuantizeLinear": quantize,
+}

@@ -5,7 +5,7 @@ a time, and each tensor is rounded as it is stored.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -13,14 +13,18 @@ import onnx_ir as ir
 import onnxruntime
 
 from netkiln.engines.base import Engine
-from netkiln.engines.half_sums import sum_in_halves
+from netkiln.engines.sliding import convolve, convolve_transposed
+from netkiln.errors import UnsupportedError
 from netkiln.model import Model
-from netkiln.model.graph import Array, constant_of, dtype_of, name_of
-from netkiln.ops import PRODUCTS
+from netkiln.model.graph import Array, attribute, constant_of, dtype_of, name_of, shape_of
+from netkiln.model.windows import window_of
+from netkiln.ops import CONVOLUTIONS, PRODUCTS
 from netkiln.ops.evaluate import Evaluator, open_session
+from netkiln.ops.weights import to_rows
 from netkiln.passes.editor import is_used, values_of
 
 Accumulation = Literal["fp32", "fp16"]
+_CONVOLUTIONS = {"Conv": convolve, "ConvTranspose": convolve_transposed}
 
 
 class ReferenceEngine(Engine):
@@ -78,7 +82,7 @@ class ReferenceEngine(Engine):
         gives_halves = node.outputs[0].dtype == ir.DataType.FLOAT16
         if gives_halves and self._accumulate == "fp16" and node.op_type in PRODUCTS:
             with np.errstate(over="ignore", invalid="ignore"):
-                return [sum_in_halves(self._evaluate, node, arrays)]
+                return [_sum_in_halves(self._evaluate, node, arrays)]
         if node.op_type == "Sigmoid" and arrays[0] is not None:
             # ONNX Runtime's is off by up to 1e-7, which is much of a detector's scores where it sees nothing.
             with np.errstate(over="ignore"):
@@ -88,3 +92,59 @@ class ReferenceEngine(Engine):
 
 def _widened(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype == np.float16 else array
+
+
+def _sum_in_halves(evaluate: Evaluator, node: ir.Node, arrays: Sequence[Array | None]) -> Array:
+    """The node's output, from float32 operands. The bias starts the sum.
+
+    Devices with FP16 accumulators differ in the order of their sums. Here it is rounded after each input channel.
+    """
+    x, weights, *bias = (array for array in arrays if array is not None)
+    total = np.zeros((), np.float16)
+    for part, part_weights in _by_input_channel(node, x, weights):
+        (term,) = evaluate(node, [part, part_weights, *bias])
+        total = np.add(total, term, out=term).astype(np.float16)
+        bias = [np.zeros_like(array) for array in bias]
+    return total
+
+
+def _by_input_channel(node: ir.Node, x: Array, weights: Array) -> Iterator[tuple[Array, Array]]:
+    if node.op_type not in CONVOLUTIONS:
+        x_axis = 0 if attribute(node, "transA") else -1
+        weights_axis = -1 if attribute(node, "transB") or weights.ndim == 1 else -2
+        for channel in range(x.shape[x_axis]):
+            yield x.take([channel], x_axis), weights.take([channel], weights_axis)
+        return
+    per_group = x.shape[1] // attribute(node, "group", 1)
+    for channel in range(per_group):
+        in_each_group = slice(channel, None, per_group)
+        yield x[:, in_each_group], weights[:, [channel]] if node.op_type == "Conv" else weights[in_each_group]
+
+
+class Float64Engine(ReferenceEngine):
+    """The graph in float64, which tells rounding from a fault. ONNX Runtime has no convolutions for it.
+
+    The few other layers that lack it, such as Resize, run in float32. That is one rounding, where a sum has hundreds.
+    """
+
+    def _run(self, inputs: list[Array]) -> list[Array]:
+        return self._traced_outputs(inputs)
+
+    def _stored(self, array: Array, value: ir.Value) -> Array:
+        return _as(np.float64, np.asarray(array))
+
+    def _compute(self, node: ir.Node, arrays: list[Array | None]) -> list[Array]:
+        wide = [None if array is None else _as(np.float64, array) for array in arrays]
+        if node.op_type in _CONVOLUTIONS:
+            x, weights, *bias = (array for array in wide if array is not None)
+            size, rows = shape_of(node.outputs[0])[2:], to_rows(node, weights)
+            sums = _CONVOLUTIONS[node.op_type](x, rows, attribute(node, "group", 1), window_of(node), size)
+            return [sums + bias[0].reshape(-1, *[1] * len(size)) if bias else sums]
+        try:
+            return super()._compute(node, wide)
+        except UnsupportedError:
+            return super()._compute(node, [None if array is None else _as(np.float32, array) for array in arrays])
+
+
+def _as(dtype: type[np.floating], array: Array) -> Array:
+    return array.astype(dtype, copy=False) if array.dtype.kind == "f" else array

@@ -15,7 +15,7 @@ from netkiln.errors import DataError, ModelError
 from netkiln.model import Model
 from netkiln.model.graph import MISSING, Array, add_constant, constant_of, dtype_of, name_of, shape_of
 from netkiln.ops.evaluate import evaluate
-from netkiln.passes.dead import remove_dead
+from netkiln.passes.editor import remove_dead
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.samples import Sample
 

@@ -1,11 +1,10 @@
 """The axes that each operator works along, and which of its inputs may hold several samples."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
 from netkiln.model.graph import attribute, constant_of, input_of, shape_of
-from netkiln.model.resampling import resize_taps
 
 
 def none(node: ir.Node) -> Sequence[int]:
@@ -46,8 +45,12 @@ def reduced(node: ir.Node) -> Sequence[int]:
     return axes if axes or attribute(node, "noop_with_empty_axes") else every(node)
 
 
+def permutation(node: ir.Node) -> tuple[int, ...]:
+    return tuple(attribute(node, "perm") or every(node)[::-1])
+
+
 def permuted(node: ir.Node) -> Sequence[int]:
-    return [axis for axis, source in enumerate(attribute(node, "perm") or every(node)[::-1]) if axis != source]
+    return [axis for axis, source in enumerate(permutation(node)) if axis != source]
 
 
 def sliced(node: ir.Node) -> Sequence[int]:
@@ -55,28 +58,17 @@ def sliced(node: ir.Node) -> Sequence[int]:
     return [axis for axis in every(node) if before[axis] != after[axis] or (steps is not None and steps.min() < 0)]
 
 
-def padded(node: ir.Node) -> Sequence[int]:
+def padded(node: ir.Node) -> dict[int, tuple[int, int]]:
+    """What a Pad adds before and after each axis that it changes. Computed pads may change any."""
     pads, axes = constant_of(node.inputs[1]), constant_of(input_of(node, 3))
     if pads is None:
-        return every(node)
-    sides = zip(every(node) if axes is None else axes, pads.reshape(2, -1).T, strict=True)
-    return [every(node)[axis] for axis, pair in sides if pair.any()]
-
-
-def resized(node: ir.Node) -> Collection[int]:
-    return resize_taps(node).keys()
+        return dict.fromkeys(every(node), (0, 0))
+    sides = zip(every(node) if axes is None else axes, *pads.reshape(2, -1).tolist(), strict=False)
+    return {every(node)[axis]: (before, after) for axis, before, after in sides if before or after}
 
 
 def first_varies(node: ir.Node, varies: Sequence[bool]) -> bool:
     return not any(varies[1:])
-
-
-def all_vary(node: ir.Node, varies: Sequence[bool]) -> bool:
-    return all(varies)
-
-
-def unpool_batches(node: ir.Node, varies: Sequence[bool]) -> bool:
-    return all(varies[:2])
 
 
 def broadcasts(node: ir.Node, varies: Sequence[bool], start: int = 0) -> bool:
@@ -87,10 +79,6 @@ def broadcasts(node: ir.Node, varies: Sequence[bool], start: int = 0) -> bool:
         len(shape) == len(output) and shape[:1] == output[:1] if flag else len(shape) < len(output) or shape[:1] <= (1,)
         for shape, flag in operands[start:]
     )
-
-
-def gemm_batches(node: ir.Node, varies: Sequence[bool]) -> bool:
-    return first_varies(node, varies) and broadcasts(node, varies, 2)
 
 
 def matmul_batches(node: ir.Node, varies: Sequence[bool]) -> bool:

@@ -9,6 +9,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from netkiln.model.graph import attribute, lengths_of, shape_of
+from netkiln.model.resampling import resize_taps
 from netkiln.ops import axes, shapes
 
 # A function takes one tensor, element by element. Arithmetic and logic broadcast several.
@@ -128,15 +129,16 @@ _AFFINE: tuple[Role | None, ...] = (None, "scale", "bias")
 _ROWS = {
     "Conv ConvTranspose": _product(shape=shapes.convolution, flops=_per_filter, axes=axes.after_first,
                                    batches=axes.first_varies, limits=f"{_WINDOWS}; constant weights"),
-    "Gemm": _product(shape=shapes.gemm, flops=_per_product, axes=axes.summed, batches=axes.gemm_batches, limits=""),
+    "Gemm": _product(shape=shapes.gemm, flops=_per_product, axes=axes.summed, limits="",
+                     batches=lambda node, varies: not any(varies[1:]) and axes.broadcasts(node, varies, start=2)),
     "MatMul": _product(shape=shapes.inferred, flops=_per_product, axes=axes.summed, batches=axes.matmul_batches,
                        limits=""),
     "MaxPool": _window(flops=_per_tap(1), values="selected", int8=("mover",), fp16="direct", backward="inputs"),
     "AveragePool": _window(flops=_per_tap(2), values="averaged", int8=("arithmetic",), fp16="widened",
                            backward="inputs"),
-    "MaxUnpool": _window(shape=shapes.inferred, batches=axes.unpool_batches, flops=_free, values="selected",
-                         int8=("mover",), fp16="direct", backward="inputs"),
-    "Resize": _pooling(shape=shapes.resize, flops=_free, axes=axes.resized, batches=axes.first_varies,
+    "MaxUnpool": _window(shape=shapes.inferred, batches=lambda node, varies: all(varies[:2]), flops=_free,
+                         values="selected", int8=("mover",), fp16="direct", backward="inputs"),
+    "Resize": _pooling(shape=shapes.resize, flops=_free, axes=resize_taps, batches=axes.first_varies,
                        values="averaged", int8=("mover", "arithmetic"), fp16="direct", backward="nothing",
                        limits="Every coordinate mode; constant scales; cubic stays in float"),
     "Add": _sum(weights=("bias", "bias"), int8=("arithmetic", *_FUSED), fp16="direct"),
@@ -182,7 +184,7 @@ _ROWS = {
     "Flatten Squeeze Unsqueeze": _mover(kind="reshape", axes=axes.none),
     "Reshape": _mover(kind="reshape", shape=shapes.reshape, axes=axes.none),
     "Transpose": _mover(kind="transpose", axes=axes.permuted),
-    "Concat": _mover(axes=axes.one(0), batches=axes.all_vary, scale="all"),
+    "Concat": _mover(axes=axes.one(0), batches=lambda node, varies: all(varies), scale="all"),
     "Split": _mover(axes=axes.one(0)),
     "Gather": _mover(shape=shapes.gather, axes=axes.one(0)),
     "Slice": _mover(axes=axes.sliced),

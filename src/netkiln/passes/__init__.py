@@ -2,7 +2,7 @@
 
 from netkiln.model import Model
 from netkiln.passes.constants import fold_constants
-from netkiln.passes.dead import remove_dead
+from netkiln.passes.editor import remove_dead
 from netkiln.passes.identities import remove_identities
 from netkiln.passes.padding import fold_padding
 from netkiln.passes.scales import fold_scales

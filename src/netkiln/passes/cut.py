@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
@@ -10,10 +9,10 @@ from typing import NoReturn
 import onnx_ir as ir
 
 from netkiln.errors import UnsupportedError, UsageError
+from netkiln.keywords import Keyword
 from netkiln.model import Card, Model
 from netkiln.model.graph import name_of
-from netkiln.passes.dead import remove_dead, with_nested
-from netkiln.passes.editor import Editor, is_used, values_of
+from netkiln.passes.editor import Editor, is_used, remove_dead, values_of, with_nested
 
 _NAMES_SHOWN = 12
 
@@ -44,10 +43,12 @@ def cut_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
     """Ends the graph at these tensors or layers, in place."""
     if not names:
         return
-    values = _find(graph, names, "--outputs")
+    values = _find(graph, names, "outputs")
     for value in values:
         if value.producer() is None:
-            raise UsageError(f"--outputs {value.name} is an input or a constant of {graph.name}, not a layer")
+            raise UsageError(
+                f"{Keyword('outputs', [value.name])} is an input or a constant of {graph.name}, not a layer"
+            )
     graph.outputs.clear()
     graph.outputs.extend(values)
     remove_dead(graph)
@@ -61,9 +62,9 @@ def cut_inputs(graph: ir.Graph, names: Sequence[str]) -> None:
         return
     editor = Editor(graph)
     starts = []
-    for value in _find(graph, names, "--inputs"):
+    for value in _find(graph, names, "inputs"):
         if value.is_graph_output() or value.const_value is not None:
-            raise UsageError(f"--inputs {value.name} is an output or a constant of {graph.name}")
+            raise UsageError(f"{Keyword('inputs', [value.name])} is an output or a constant of {graph.name}")
         start = value if value.is_graph_input() else ir.Value(type=value.type, shape=value.shape)
         if start is not value:
             editor.take_over(value, start)
@@ -71,30 +72,30 @@ def cut_inputs(graph: ir.Graph, names: Sequence[str]) -> None:
     remove_dead(graph)
     if needed := [name_of(value) for value in graph.inputs if is_used(value) and value not in starts]:
         raise UsageError(
-            f"the outputs of {graph.name} also depend on {', '.join(needed)}, by a path that --inputs does not cut",
+            f"the outputs of {graph.name} also depend on {', '.join(needed)}, by a path that is not cut",
             "Name a tensor on every path from the inputs to the outputs.",
         )
     if unused := [name_of(value) for value in starts if not is_used(value)]:
-        raise UsageError(f"no output of {graph.name} depends on --inputs {', '.join(unused)}")
+        raise UsageError(f"no output of {graph.name} depends on {Keyword('inputs', unused)}")
     graph.inputs.clear()
     graph.inputs.extend(starts)
 
 
-def _find(graph: ir.Graph, names: Sequence[str], flag: str) -> list[ir.Value]:
+def _find(graph: ir.Graph, names: Sequence[str], option: str) -> list[ir.Value]:
     known = {name_of(node): node.outputs[0] for node in graph} | {name_of(value): value for value in values_of(graph)}
     for name in names:
         if name not in known:
             computed = [key for key, value in known.items() if value.const_value is None]
             close = difflib.get_close_matches(name, computed, n=5)
             raise UsageError(
-                f"{flag} {name}: {graph.name} has no layer or tensor of that name",
+                f"{Keyword(option, [name])}: {graph.name} has no layer or tensor of that name",
                 f"Similar names: {', '.join(close)}" if close else "`netkiln inspect` lists the layers.",
             )
     return list(dict.fromkeys(known[name] for name in names))
 
 
 def refuse_unsupported(graph: ir.Graph, reasons: Mapping[ir.Node, str], origin: str) -> NoReturn:
-    """Raises one error that lists every node in `reasons`, and the `--outputs` that leaves them all out."""
+    """Raises one error that lists every node in `reasons`, and the outputs that leave them all out."""
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for node, reason in reasons.items():
         groups[f"{node.domain}.{node.op_type}".lstrip("."), reason].append(name_of(node))
@@ -103,9 +104,9 @@ def refuse_unsupported(graph: ir.Graph, reasons: Mapping[ir.Node, str], origin: 
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         lines.append(f"{operator} ({', '.join(names[:_NAMES_SHOWN])}{more}): {reason}")
     if ends := _last_supported(graph, reasons):
-        lines.append(f"To keep the part before them, add: --outputs {shlex.quote(','.join(ends))}")
+        lines.append(f"To keep the part before them, add: {Keyword('outputs', ends)}")
     else:
-        lines.append("No layer comes before them, so --outputs cannot leave them out.")
+        lines.append(f"No layer comes before them, so {Keyword('outputs')} cannot leave them out.")
     count = f"{len(reasons)} layers" if len(reasons) > 1 else "1 layer"
     raise UnsupportedError(f"{origin} has {count} that netkiln does not support", *lines)
 

@@ -72,3 +72,28 @@ def make_identity(node: ir.Node, source: ir.Value) -> None:
 
 def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
+
+
+def remove_dead(graph: ir.Graph) -> None:
+    """Removes the nodes and constants that no output depends on. The graph keeps its inputs."""
+    for node in reversed(graph):
+        if not any(map(is_used, node.outputs)):
+            discard(graph, node)
+    for name, value in list(graph.initializers.items()):
+        if not is_used(value):
+            del graph.initializers[name]
+
+
+def discard(graph: ir.Graph, node: ir.Node) -> None:
+    """Removes a node, and the hold that it and its subgraphs have on other values."""
+    for reader in with_nested(node):
+        reader.resize_inputs(0)
+    graph.remove(node)
+
+
+def with_nested(node: ir.Node) -> Iterator[ir.Node]:
+    """The node, then those in its branches or body."""
+    yield node
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield from attribute.as_graph().all_nodes()

@@ -6,8 +6,9 @@ convolution works out its own padding from the input's size. Never for pooling, 
 
 import onnx_ir as ir
 
-from netkiln.model.graph import absorb, attribute, constant_of, input_of, set_attributes, shape_of
+from netkiln.model.graph import absorb, attribute, constant_of, input_of, set_attributes
 from netkiln.model.windows import window_of
+from netkiln.ops.axes import padded, spatial
 
 
 def fold_padding(graph: ir.Graph) -> None:
@@ -28,11 +29,7 @@ def _spatial_zeros(node: ir.Node) -> list[int] | None:
         return None
     if any(value is not None and value.const_value is None for value in node.inputs[1:]):
         return None
-    pads, fill, axes = (constant_of(input_of(node, index)) for index in (1, 2, 3))
-    if pads is None or (pads < 0).any() or (fill is not None and fill.any()):
+    pads, fill = padded(node), constant_of(input_of(node, 2))
+    if any(axis < 2 or min(sides) < 0 for axis, sides in pads.items()) or (fill is not None and fill.any()):
         return None
-    rank = len(shape_of(node.inputs[0]))
-    before, after = [0] * rank, [0] * rank
-    for axis, first, last in zip(range(rank) if axes is None else axes, *pads.reshape(2, -1).tolist(), strict=True):
-        before[axis], after[axis] = first, last
-    return None if any(before[:2] + after[:2]) else before[2:] + after[2:]
+    return [pads.get(axis, (0, 0))[side] for side in (0, 1) for axis in spatial(node)]

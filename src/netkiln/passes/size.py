@@ -5,6 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from netkiln.errors import ModelError, UsageError, warn
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import input_of, name_of, shape_of
 from netkiln.ops import infer_shapes
@@ -23,13 +24,13 @@ def set_size(model: Model, size: Size, origin: str | None = None) -> Model:
     origin = origin or model.name
     own = model.size
     if own is None:
-        raise UsageError(f"{origin} has no image input, so --size does not apply")
+        raise UsageError(f"{origin} has no image input, so {Keyword('size')} does not apply")
     if size == own:
         return model
     if FIXED_SIZE in model.graph.metadata_props:
         raise ModelError(
             f"{origin} was fixed at {size_text(own)} when it was first loaded, and cannot run at {size_text(size)}",
-            f"Load the original network with --size {size_text(size)}.",
+            f"Load the original network with {Keyword('size', size)}.",
         )
 
     def resized(to: Size) -> Model:
@@ -71,7 +72,8 @@ def warn_of_fixed_resizes(before: ir.Graph, after: ir.Graph, origin: str) -> Non
     old, new = resizes(before), resizes(after)
     fixed = [name for name in new if name in old and old[name][0] != new[name][0] and old[name][1] == new[name][1]]
     if fixed:
-        warn(f"{origin}: these layers resize to a fixed size, which --size does not change: {', '.join(fixed)}")
+        names = ", ".join(fixed)
+        warn(f"{origin}: these layers resize to a fixed size, which {Keyword('size')} does not change: {names}")
 
 
 def size_error(

@@ -8,8 +8,9 @@ transpose leads from the region back into it.
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.model.graph import absorb, attribute, constant_of, set_attributes, shape_of
+from netkiln.model.graph import absorb, constant_of, set_attributes, shape_of
 from netkiln.ops import ELEMENTWISE
+from netkiln.ops.axes import permutation
 from netkiln.passes.editor import Editor
 
 _BY_ELEMENT = ELEMENTWISE | {"Cast", "Identity"}
@@ -25,21 +26,17 @@ def cancel_transposes(graph: ir.Graph) -> None:
         assert source is not None
         leader = source.producer()
         if leader is not None and leader.op_type == "Transpose":
-            set_attributes(node, perm=[_order(leader)[axis] for axis in _order(node)] or None)
+            set_attributes(node, perm=[permutation(leader)[axis] for axis in permutation(node)] or None)
             node.replace_input_with(0, source := leader.inputs[0])
             absorb(node, leader)
         elif leader is not None and leader.op_type in _BY_ELEMENT and leader not in seen:
             region = _region(leader)
             seen.update(region)
-            if _is_enclosed(region, _order(node)):
-                _move_region(editor, region, _order(node))
+            if _is_enclosed(region, permutation(node)):
+                _move_region(editor, region, permutation(node))
                 continue
-        if source is not None and _order(node) == tuple(sorted(_order(node))):
+        if source is not None and permutation(node) == tuple(sorted(permutation(node))):
             editor.bypass(node, source)
-
-
-def _order(transpose: ir.Node) -> tuple[int, ...]:
-    return tuple(attribute(transpose, "perm") or reversed(range(len(shape_of(transpose.inputs[0])))))
 
 
 def _region(start: ir.Node) -> dict[ir.Node, None]:
@@ -56,7 +53,7 @@ def _region(start: ir.Node) -> dict[ir.Node, None]:
 
 def _is_enclosed(region: dict[ir.Node, None], order: tuple[int, ...]) -> bool:
     def inside_or_transposes(node: ir.Node | None, wanted: tuple[int, ...]) -> bool:
-        return node is not None and (node in region or (node.op_type == "Transpose" and _order(node) == wanted))
+        return node is not None and (node in region or (node.op_type == "Transpose" and permutation(node) == wanted))
 
     inverse = tuple(np.argsort(order).tolist())
     for node in region:

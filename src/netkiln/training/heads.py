@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from netkiln.data.datasets import Classes
 from netkiln.errors import UnsupportedError
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import (
     MISSING,
@@ -20,8 +21,7 @@ from netkiln.model.graph import (
 from netkiln.ops import NORMALISATIONS, PRODUCTS, infer_shapes
 from netkiln.ops.channels import couple
 from netkiln.ops.shapes import ShapeError
-from netkiln.passes.dead import remove_dead
-from netkiln.passes.editor import values_of
+from netkiln.passes.editor import remove_dead, values_of
 from netkiln.text import some
 from netkiln.training.logits import Logits, find_logits
 
@@ -49,7 +49,7 @@ def fit_head(model: Model, classes: Classes) -> tuple[Model, list[str]]:
     except ShapeError as cause:
         raise UnsupportedError(
             f"the head of {model.name} cannot be changed from {count:,} classes to the data's {len(names):,}: {cause}",
-            "End the graph at its last convolution or dense layer with --outputs, or export it with the new count.",
+            f"End the graph at its last layer with weights, by {Keyword('outputs')}, or export it with the new count.",
         ) from cause
     if all(name in model.missing for name in heads):
         return resized, []

@@ -3,7 +3,7 @@ from itertools import product
 from hypothesis import given
 from hypothesis import strategies as st
 
-from netkiln.compress.fp16.bounds import Bounds
+from netkiln.compress.fp16.exponents import DifferenceBounds
 
 UNKNOWNS, VALUES = 4, range(-3, 4)
 unknown = st.integers(0, UNKNOWNS - 1)
@@ -11,7 +11,7 @@ unknown = st.integers(0, UNKNOWNS - 1)
 
 @given(st.lists(st.tuples(unknown, unknown, st.floats(-4, 4)), min_size=4, max_size=12))
 def test_bounds_allow_what_trying_every_value_allows(wishes):
-    bounds, solutions = Bounds(UNKNOWNS), [(0, *rest) for rest in product(VALUES, repeat=UNKNOWNS - 1)]
+    bounds, solutions = DifferenceBounds(UNKNOWNS), [(0, *rest) for rest in product(VALUES, repeat=UNKNOWNS - 1)]
     for number in range(1, UNKNOWNS):
         assert bounds.limit(number, 0, max(VALUES)) and bounds.limit(0, number, -min(VALUES))
     for first, second, most in wishes:

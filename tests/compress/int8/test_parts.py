@@ -6,10 +6,8 @@ import pytest
 import netkiln
 from netkiln.compress.int8.clipping import METHODS
 from netkiln.compress.int8.gradients import pass_back
-from netkiln.compress.int8.max_drop import rank
-from netkiln.compress.int8.patches import Patches, positions_of
-from netkiln.compress.int8.quantizer import Harm
-from netkiln.compress.int8.rounding import round_filters
+from netkiln.compress.int8.quantizer import ErrorSource, rank
+from netkiln.compress.int8.rounding import Patches, positions_of, round_filters
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model.graph import constant_of
 from netkiln.ops.evaluate import Evaluator
@@ -107,5 +105,10 @@ def test_only_minmax_follows_a_rare_outlier():
 
 
 def test_layers_are_ranked_by_the_error_that_each_added_one_removes():
-    harms = [Harm(("a",), 1), Harm(("b",), 4), Harm(("a", "c", "d"), 6), Harm(("b", "e"), 3)]
-    assert rank(harms) == (("b",), ("b", "e"), ("a", "c", "d"))
+    error_sources = [
+        ErrorSource(("a",), 1),
+        ErrorSource(("b",), 4),
+        ErrorSource(("a", "c", "d"), 6),
+        ErrorSource(("b", "e"), 3),
+    ]
+    assert rank(error_sources) == (("b",), ("b", "e"), ("a", "c", "d"))

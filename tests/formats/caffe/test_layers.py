@@ -144,7 +144,7 @@ def test_every_layer_compiles(tmp_path):
 
 def test_a_model_that_unpools_is_never_resized_into_a_wrong_one(tmp_path):
     model = read(save(tmp_path, unpooling("stride: 2 kernel_size: 2")))
-    with pytest.raises(ModelError, match="--size 13x13"):
+    with pytest.raises(ModelError, match=r"size=\(13, 13\)"):
         set_size(model, (13, 13))
 
 

@@ -1,5 +1,5 @@
+import ast
 import re
-import shlex
 
 import numpy as np
 import onnx
@@ -183,9 +183,9 @@ def test_unsupported_layers_are_listed_at_once_with_a_cut_that_works():
         netkiln.load(proto)
     for part in ("4 layers", "custom.Magic (first, second)", "NonZero (where)", "Loop (again)"):
         assert part in str(caught.value)
-    [names] = shlex.split(re.search(r"--outputs (.*)", str(caught.value))[1])
+    names = ast.literal_eval(re.search(r"`outputs=(.*)`", str(caught.value))[1])
     expected = onnx_model(IMAGE, "c = Conv(x, w); r = Relu(c); z = Sigmoid(r)", outputs="c, r, z", w=KERNEL)
-    assert_same(netkiln.load(proto, outputs=names.split(",")), expected)
+    assert_same(netkiln.load(proto, outputs=names), expected)
     with pytest.raises(UsageError, match="no layer or tensor"):
         netkiln.load(proto, outputs=["typo"])
 

@@ -11,13 +11,15 @@ from netkiln.compiler.lower.elementwise import FUNCTIONS
 from netkiln.compiler.tensor import temporary
 from netkiln.model.card import Preprocessing
 from netkiln.model.graph import dtype_of, shape_of
+from netkiln.ops import CONVOLUTIONS, RESHAPES, SOFTMAXES, of_kind
 from netkiln.passes.cut import refuse_unsupported
 
 Lowering = Callable[[Context, ir.Node], None]
 
-# These only move elements, so they take any type and tensors with no elements.
-_MOVERS: dict[str, Lowering] = {
-    **dict.fromkeys(("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), movement.reshape),
+# These only move elements, so they take tensors that have none.
+_MOVERS = of_kind("reshape", "transpose", "mover", "cast")
+OPERATORS: dict[str, Lowering] = {
+    **dict.fromkeys(RESHAPES, movement.reshape),
     **dict.fromkeys(("Cast", "CastLike"), movement.cast),
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), movement.rearrange_blocks),
     "Concat": movement.concat,
@@ -29,16 +31,13 @@ _MOVERS: dict[str, Lowering] = {
     "Split": movement.split,
     "Tile": movement.tile,
     "Transpose": movement.transpose,
-}
-OPERATORS: dict[str, Lowering] = {
-    **_MOVERS,
     **dict.fromkeys(FUNCTIONS, elementwise.function),
     **dict.fromkeys(elementwise.OPERATIONS, elementwise.operation),
     **dict.fromkeys(reductions.REDUCTIONS, reductions.reduction),
     **dict.fromkeys(("ArgMax", "ArgMin"), reductions.argmax),
-    **dict.fromkeys(("Conv", "ConvTranspose"), convolutions.conv),
+    **dict.fromkeys(CONVOLUTIONS, convolutions.conv),
     **dict.fromkeys(("GroupNormalization", "InstanceNormalization"), reductions.group_norm),
-    **dict.fromkeys(("LogSoftmax", "Softmax"), reductions.softmax),
+    **dict.fromkeys(SOFTMAXES, reductions.softmax),
     "AveragePool": pooling.average_pool,
     "BatchNormalization": reductions.batch_norm,
     "Gemm": convolutions.gemm,

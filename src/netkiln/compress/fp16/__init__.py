@@ -1,22 +1,20 @@
 """FP16: the plain conversion that a device makes, and the repair that keeps every tensor within range."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from netkiln.compress.fp16.convert import is_fp16, to_half, widen
+from netkiln.compress.fp16.convert import apply_scaling, is_fp16, scaled_ports, to_half, unscale_ports, widen
 from netkiln.compress.fp16.exponents import choose_exponents
-from netkiln.compress.fp16.joins import loosen_joins
-from netkiln.compress.fp16.ranges import Range, measure_ranges
-from netkiln.compress.fp16.record import CONVERSION, KEPT, kept_in_fp32, scales_of
-from netkiln.compress.fp16.rescale import apply_scaling, scaled_ports, unscale_ports
-from netkiln.compress.fp16.results import Repair, describe_repair
+from netkiln.compress.fp16.groups import Range, loosen_joins, measure_ranges
+from netkiln.compress.fp16.record import CONVERSION, KEPT, kept_in_fp32, read_record, scales_of
+from netkiln.inspection.health import FP16_LARGEST
 from netkiln.model import Model
-from netkiln.model.graph import set_attributes
+from netkiln.model.graph import name_of, set_attributes
 from netkiln.passes import simplify
-from netkiln.passes.dead import remove_dead
-from netkiln.passes.editor import Editor
+from netkiln.passes.editor import Editor, remove_dead
 from netkiln.passes.identities import remove_identities
 from netkiln.passes.scales import affine_of
 from netkiln.progress import Progress, no_progress
@@ -35,11 +33,61 @@ __all__ = [
 ]
 
 
+@dataclass(frozen=True)
+class ScaledLayer:
+    name: str
+    tensor: str
+    # The largest true magnitude on the samples, and the power of two that the tensor is stored times.
+    peak: float
+    scale: float
+
+
+@dataclass(frozen=True)
+class KeptLayer:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Repair:
+    model: Model = field(repr=False, metadata={"json": False})
+    samples: int
+    # The layers whose true values pass 65,504 on the samples, in the order of computing.
+    overflowing: tuple[str, ...]
+    scaled: tuple[ScaledLayer, ...]
+    kept_in_fp32: tuple[KeptLayer, ...]
+    # How many times larger than on the samples the fullest FP16 tensor may grow. None if there is none but zeros.
+    headroom: float | None
+
+
+def _describe_repair(repaired: Model, original: Model, ranges: Mapping[str, Range], samples: int) -> Repair:
+    """`ranges` are those of the `original`."""
+    exponents, kept = read_record(repaired.graph).exponents, kept_in_fp32(repaired)
+    earlier = read_record(original.graph).exponents
+    # A layer keeps its name, though a conversion behind it may have taken that of its tensor.
+    stored = {node.name: node.outputs for node in repaired.graph}
+    layers = []
+    for node in original.graph:
+        for value, now in zip(node.outputs, stored.get(node.name, ()), strict=False):
+            if value.name and now.name:
+                peak = ranges[value.name].peak / 2.0 ** earlier.get(value.name, 0)
+                layers.append(ScaledLayer(name_of(node), value.name, peak, 2.0 ** exponents.get(now.name, 0)))
+    fullest = max((layer.peak * layer.scale for layer in layers if layer.name not in kept), default=0)
+    return Repair(
+        model=repaired,
+        samples=samples,
+        overflowing=tuple(dict.fromkeys(layer.name for layer in layers if layer.peak > FP16_LARGEST)),
+        scaled=tuple(layer for layer in layers if layer.scale != 1),
+        kept_in_fp32=tuple(KeptLayer(*item) for item in kept.items()),
+        headroom=FP16_LARGEST / fullest if fullest else None,
+    )
+
+
 def repair_fp16(model: Model, samples: Sequence[Sample], *, progress: Progress = no_progress) -> Repair:
     """An FP16 Model whose tensors fit on these samples, with room to spare. Inputs and outputs stay float32."""
     folded = _folded(model)
     ranges = measure_ranges(folded, samples, progress)
-    return describe_repair(to_half(_rescaled(folded, ranges)), folded, ranges, len(samples))
+    return _describe_repair(to_half(_rescaled(folded, ranges)), folded, ranges, len(samples))
 
 
 def plain_fp16(model: Model) -> Model:

@@ -1,23 +1,26 @@
-"""Changes a graph's type between FP32 and FP16, and nothing else."""
+"""Rewrites a graph: its type between FP32 and FP16, and its scales, which in FP32 changes no bit of any output."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from netkiln.compress.fp16.borders import convert_at_borders
-from netkiln.compress.fp16.record import CONVERSION, KEPT, extend_record
-from netkiln.compress.fp16.rules import is_float
+from netkiln.compress.fp16.exponents import Scaling
+from netkiln.compress.fp16.groups import is_float
+from netkiln.compress.fp16.record import CONVERSION, KEPT, extend_record, read_record
 from netkiln.model import Model
 from netkiln.model.graph import OPSET, attribute, constant_of, name_of, set_attributes
 from netkiln.ops import ELEMENTWISE, where
-from netkiln.passes.dead import remove_dead
-from netkiln.passes.editor import Editor, values_of
+from netkiln.passes.editor import Editor, remove_dead, values_of
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 # Only the first input of these is data; the other floats are settings, such as a Resize's scales.
 _WITH_SETTINGS = where(lambda record: record.scale == "first") - ELEMENTWISE
 # A tiny constant in one of these guards a division, so it must not become zero.
 _GUARDS = where(lambda record: record.scale == "all") & ELEMENTWISE
+# Given a tensor and whether it is entering the reduced part, the node that converts it.
+Converter = Callable[[ir.Value, bool], ir.Node]
 
 
 def is_fp16(model: Model) -> bool:
@@ -45,7 +48,7 @@ def to_half(model: Model) -> Model:
         node.outputs[0].dtype = dtype
         return node
 
-    extend_record(graph, {}, convert_at_borders(editor, floats, set(inside), cast))
+    extend_record(graph, {}, _convert_at_borders(editor, floats, set(inside), cast))
     remove_dead(graph)
     return model
 
@@ -99,3 +102,84 @@ def _has_half_form(node: ir.Node) -> bool:
     takes_halves = all("tensor(float16)" in formal.types for value, formal in pairs if is_float(value))
     settings = node.inputs[len(inputs) :]
     return takes_halves and all(constant_of(value) is not None for value in settings if is_float(value))
+
+
+def _convert_at_borders(
+    editor: Editor, values: Iterable[ir.Value], inside: Collection[ir.Node], converter: Converter
+) -> list[str]:
+    """The graph's inputs and outputs lie outside, and keep their names. Returns the names of the new tensors."""
+    graph, copies = editor.graph, []
+    for value in list(values):
+        producer = value.producer()
+        entering = producer not in inside
+        readers = [(node, index) for node, index in value.uses() if (node in inside) == entering]
+        leaves_graph = not entering and value.is_graph_output()
+        if not readers and not leaves_graph:
+            continue
+        node = converter(value, entering)
+        node.metadata_props[CONVERSION] = "true"
+        converted = node.outputs[0]
+        converted.shape = value.shape
+        copies.append(name_of(converted))
+        if producer:
+            graph.insert_after(producer, node)
+        else:
+            graph.insert_before(graph.node(0), node)
+        for reader, index in readers:
+            reader.replace_input_with(index, converted)
+        if leaves_graph:
+            graph.outputs[graph.outputs.index(value)] = converted
+            value.name, converted.name = converted.name, value.name
+    return copies
+
+
+def apply_scaling(graph: ir.Graph, scaling: Scaling) -> None:
+    """Edits the graph in place. Its inputs, its outputs and the layers kept in FP32 stay in the true scale."""
+    editor = Editor(graph)
+    for node, reason in scaling.kept.items():
+        node.metadata_props[KEPT] = reason
+    inside = [node for node in graph if node not in scaling.kept]
+    for node in inside:
+        _scale_constants(editor, node, scaling)
+    scaled = {value: exponent for value, exponent in scaling.exponents.items() if exponent}
+    copies = _scale_at_borders(editor, scaled, set(inside))
+    stored = {name_of(value): scaled[value] for node in inside for value in node.outputs if value in scaled}
+    extend_record(graph, stored, copies)
+    remove_dead(graph)
+
+
+def scaled_ports(graph: ir.Graph) -> dict[ir.Value, int]:
+    """The inputs and outputs that are not in their true scale, as when a repaired graph has been cut."""
+    exponents = read_record(graph).exponents
+    return {value: exponent for value in (*graph.inputs, *graph.outputs) if (exponent := exponents.get(name_of(value)))}
+
+
+def unscale_ports(graph: ir.Graph) -> None:
+    """Edits an FP32 graph in place."""
+    ports = scaled_ports(graph)
+    extend_record(graph, {name_of(value): -exponent for value, exponent in ports.items()}, [])
+    copies = _scale_at_borders(Editor(graph), ports, set(graph))
+    extend_record(graph, {name_of(value): ports[value] for value in ports if value.producer()}, copies)
+
+
+def _scale_at_borders(editor: Editor, exponents: Mapping[ir.Value, int], inside: set[ir.Node]) -> list[str]:
+    def multiply(value: ir.Value, entering: bool) -> ir.Node:
+        name = f"{value.name}.{'scaled' if entering else 'unscaled'}"
+        exponent = exponents[value] if entering else -exponents[value]
+        node = editor.node("Mul", [value, editor.constant(f"{name}.by", np.array(2.0**exponent, np.float32))], name)
+        node.outputs[0].dtype = ir.DataType.FLOAT
+        return node
+
+    return _convert_at_borders(editor, exponents, inside, multiply)
+
+
+def _scale_constants(editor: Editor, node: ir.Node, scaling: Scaling) -> None:
+    rule, exponents = scaling.rules[node], scaling.exponents
+    changes = dict.fromkeys(rule.shared, exponents.get(node.outputs[0], 0))
+    if rule.weights is not None and rule.source is not None and (source := node.inputs[rule.source]):
+        changes[rule.weights] = exponents[node.outputs[0]] - exponents[source]
+    for index, exponent in changes.items():
+        value = node.inputs[index]
+        if exponent and (array := constant_of(value)) is not None:
+            with np.errstate(over="ignore"):  # A bound of 3.4e38 stands for infinity anyway.
+                node.replace_input_with(index, editor.constant(f"{name_of(value)}.scaled", np.ldexp(array, exponent)))

@@ -11,10 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compress.fp16.bounds import Bounds
-from netkiln.compress.fp16.ranges import Range, peak_of
+from netkiln.compress.fp16.groups import Range, ScaleRule, is_float, peak_of, rule_of, terms_of, tied_by
 from netkiln.compress.fp16.record import LARGEST_EXPONENT
-from netkiln.compress.fp16.rules import Rule, is_float, rule_of, terms_of, tied_by
 from netkiln.inspection.health import FP16_LARGEST
 from netkiln.model.graph import constant_of, name_of
 from netkiln.ops import ELEMENTWISE, SELECTING
@@ -32,10 +30,45 @@ _PEAK_AFTER_MOVING = 256
 _BOUNDED = SELECTING & ELEMENTWISE
 
 
+class DifferenceBounds:
+    """Unknown 0 is zero itself, so a difference from it is a plain bound.
+
+    The tightest bound on every difference is kept (all-pairs shortest paths), so a contradiction shows at once, and
+    any value within an unknown's bounds leaves the others solvable.
+    """
+
+    def __init__(self, unknowns: int) -> None:
+        self._most = np.full((unknowns, unknowns), np.inf)
+        np.fill_diagonal(self._most, 0)
+
+    def limit(self, first: int, second: int, most: float) -> bool:
+        """Requires first - second <= most, unless earlier bounds rule that out. Returns whether it now holds."""
+        if most >= self._most[first, second]:
+            return True
+        most = math.floor(most)
+        if most + self._most[second, first] < 0:
+            return False
+        # Only paths that now reach `second` sooner, and leave `first` sooner, can change. That is rarely many of both.
+        arriving, leaving = self._most[:, first] + most, self._most[second]
+        rows, columns = np.ix_(arriving < self._most[:, second], most + leaving < self._most[first])
+        self._most[rows, columns] = np.minimum(self._most[rows, columns], arriving[rows] + leaving[columns])
+        return True
+
+    def allows(self, unknown: int, value: int) -> bool:
+        return bool(-self._most[0, unknown] <= value <= self._most[unknown, 0])
+
+    def settle(self, unknown: int, wanted: int) -> int:
+        """Fixes an unknown as near to `wanted` as its bounds allow."""
+        value = int(np.clip(wanted, -self._most[0, unknown], self._most[unknown, 0]))
+        self.limit(unknown, 0, value)
+        self.limit(0, unknown, -value)
+        return value
+
+
 @dataclass(frozen=True)
 class Scaling:
     exponents: Mapping[ir.Value, int]
-    rules: Mapping[ir.Node, Rule]
+    rules: Mapping[ir.Node, ScaleRule]
     # Layers that compute in FP32 and in the true scale, with the reason.
     kept: Mapping[ir.Node, str]
 
@@ -47,7 +80,7 @@ def choose_exponents(graph: ir.Graph, ranges: Mapping[str, Range]) -> Scaling:
     for value, group in groups.items():
         peaks[group] = max(peaks[group], ranges[name_of(value)].peak)
 
-    bounds = Bounds(len(peaks))
+    bounds = DifferenceBounds(len(peaks))
     for group, peak in enumerate(peaks):
         bounds.limit(0, group, LARGEST_EXPONENT)
         bounds.limit(group, 0, min(LARGEST_EXPONENT, _octaves(FP16_LARGEST / HEADROOM, peak)))
@@ -75,7 +108,7 @@ def choose_exponents(graph: ir.Graph, ranges: Mapping[str, Range]) -> Scaling:
     return Scaling({value: chosen[group] for value, group in groups.items()}, rules, kept)
 
 
-def _groups(graph: ir.Graph, rules: Mapping[ir.Node, Rule]) -> dict[ir.Value, int]:
+def _groups(graph: ir.Graph, rules: Mapping[ir.Node, ScaleRule]) -> dict[ir.Value, int]:
     """A number from 1 for each computed float tensor, in the order of computing."""
     values = [value for value in (*graph.inputs, *(out for node in graph for out in node.outputs)) if is_float(value)]
     coupling = Coupling()
@@ -85,7 +118,7 @@ def _groups(graph: ir.Graph, rules: Mapping[ir.Node, Rule]) -> dict[ir.Value, in
     return dict(zip(values, (np.unique(coupling.roots(), return_inverse=True)[1] + 1).tolist(), strict=True))
 
 
-def _fit_constants(bounds: Bounds, groups: Mapping[ir.Value, int], node: ir.Node, rule: Rule) -> bool:
+def _fit_constants(bounds: DifferenceBounds, groups: Mapping[ir.Value, int], node: ir.Node, rule: ScaleRule) -> bool:
     for index, value in enumerate(node.inputs):
         array = constant_of(value)
         if array is None or not is_float(value) or node.op_type in _BOUNDED:
@@ -98,9 +131,9 @@ def _fit_constants(bounds: Bounds, groups: Mapping[ir.Value, int], node: ir.Node
 
 
 def _lift(
-    bounds: Bounds,
+    bounds: DifferenceBounds,
     groups: Mapping[ir.Value, int],
-    rules: Mapping[ir.Node, Rule],
+    rules: Mapping[ir.Node, ScaleRule],
     ranges: Mapping[str, Range],
     least_value: float,
     least_weight: float,
@@ -121,7 +154,7 @@ def _lift(
             bounds.limit(groups[source], groups[output], _octaves(telling, least_weight))
 
 
-def _in_true_scale(node: ir.Node, rule: Rule) -> Iterator[ir.Value]:
+def _in_true_scale(node: ir.Node, rule: ScaleRule) -> Iterator[ir.Value]:
     """The tensors that the layer needs unscaled to compute in FP16."""
     for index, value in enumerate(node.inputs):
         if value and is_float(value) and value.const_value is None and index not in (*rule.shared, rule.source):
@@ -130,7 +163,7 @@ def _in_true_scale(node: ir.Node, rule: Rule) -> Iterator[ir.Value]:
         yield from filter(is_float, node.outputs)
 
 
-def _source_of(node: ir.Node, rule: Rule) -> ir.Value:
+def _source_of(node: ir.Node, rule: ScaleRule) -> ir.Value:
     source = None if rule.source is None else node.inputs[rule.source]
     assert source is not None
     return source

@@ -12,14 +12,13 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.compress.int8.channels import gate_of
-from netkiln.compress.int8.layer_fit import Fitted, channel_steps, shares_units
+from netkiln.compress.int8.fitting import Fitted, channel_steps, shares_units
 from netkiln.compress.int8.prepare import bias_slot
-from netkiln.compress.int8.ranges import Choice
+from netkiln.compress.int8.ranges import Encoding
 from netkiln.compress.int8.units import Unit
 from netkiln.model.graph import Array, attribute, name_of, shape_of
 from netkiln.ops.weights import from_rows
-from netkiln.passes.dead import remove_dead
-from netkiln.passes.editor import Editor, values_of
+from netkiln.passes.editor import Editor, remove_dead, values_of
 from netkiln.passes.integer.epilogue import clip_bounds
 from netkiln.passes.integer.true_units import GAIN, Meaning, record_meaning
 
@@ -28,10 +27,10 @@ _LINEAR = ("product", "arithmetic", "mover")
 
 
 def emit(
-    graph: ir.Graph, units: Sequence[Unit], choices: Mapping[ir.Value, Choice], fitted: Mapping[Unit, Fitted]
+    graph: ir.Graph, units: Sequence[Unit], encodings: Mapping[ir.Value, Encoding], fitted: Mapping[Unit, Fitted]
 ) -> ir.Graph:
     """A quantized copy of the graph."""
-    writer = _Writer(graph.clone(), choices)
+    writer = _Writer(graph.clone(), encodings)
     makers = {value: unit for unit in units for value in unit.outputs}
     readers: dict[ir.Value, list[Unit]] = {}
     for unit in units:
@@ -41,7 +40,7 @@ def emit(
             writer.write_weights(unit, fitted[unit])
         if unit.kind in ("product", "arithmetic"):
             writer.scale_clips(unit)
-    for value in choices:
+    for value in encodings:
         writer.quantize(value, makers.get(value), readers.get(value, []))
     for unit in units:
         if unit.kind in _LINEAR:
@@ -51,16 +50,16 @@ def emit(
     return writer.graph
 
 
-def _has_gain(choice: Choice) -> bool:
-    return bool((choice.gain != 1).any())
+def _has_gain(encoding: Encoding) -> bool:
+    return bool((encoding.gain != 1).any())
 
 
 class _Writer(Editor):
     """Takes the nodes and values of the original graph, and edits their copies."""
 
-    def __init__(self, graph: ir.Graph, choices: Mapping[ir.Value, Choice]) -> None:
+    def __init__(self, graph: ir.Graph, encodings: Mapping[ir.Value, Encoding]) -> None:
         super().__init__(graph)
-        self._choices = choices
+        self._choices = encodings
         self._nodes = {node.name: node for node in graph}
         self._values = {value.name: value for value in values_of(graph)}
 
@@ -81,13 +80,13 @@ class _Writer(Editor):
         self._nodes[slot[0].name].replace_input_with(slot[1], bias)
 
     def scale_clips(self, unit: Unit) -> None:
-        choice = self._choices[unit.outputs[0]]
+        encoding = self._choices[unit.outputs[0]]
         for node in unit.nodes:
             bounds = clip_bounds(node)
-            if node.op_type != "Clip" or bounds is None or not _has_gain(choice):
+            if node.op_type != "Clip" or bounds is None or not _has_gain(encoding):
                 continue
-            low, high = (bound / float(choice.gain.flat[0]) for bound in bounds)
-            if choice.gain.size > 1:
+            low, high = (bound / float(encoding.gain.flat[0]) for bound in bounds)
+            if encoding.gain.size > 1:
                 # No channel's range reaches past the upper bound, so saturation stands for it.
                 low, high = 0.0 if low == 0 else -math.inf, math.inf
             limit = np.finfo(np.float32).max
@@ -95,27 +94,30 @@ class _Writer(Editor):
                 self.set_input(self._nodes[node.name], index, role, np.array(np.clip(bound, -limit, limit), "f4"))
 
     def quantize(self, original: ir.Value, maker: Unit | None, readers: Sequence[Unit]) -> None:
-        choice, value, name = self._choices[original], self._values[original.name], name_of(original)
+        encoding, value, name = self._choices[original], self._values[original.name], name_of(original)
         is_float = maker is None or maker.kind == "float"
         if maker and maker.kind == "mover" and not value.is_graph_output() and all(r.kind == "mover" for r in readers):
             return
-        grid, stored_scale = choice.grid, np.array(choice.scale)
+        grid, stored_scale = encoding.grid, np.array(encoding.scale)
         if maker and maker.kind in _LINEAR:
             source, scale = value, stored_scale
         elif grid.scale.size == 1:
             source, scale = value, grid.scale
         else:
-            source, scale = self._add("Mul", [value, (1 / choice.gain).astype("f4")], f"{name}.equalised"), stored_scale
-        integers = self._border("QuantizeLinear", source, scale, choice, f"{name}.quantized")
+            source, scale = (
+                self._add("Mul", [value, (1 / encoding.gain).astype("f4")], f"{name}.equalised"),
+                stored_scale,
+            )
+        integers = self._border("QuantizeLinear", source, scale, encoding, f"{name}.quantized")
         node = integers.producer()
         assert node is not None
-        record_meaning(node, Meaning.of(name, grid.scale, choice.method))
+        record_meaning(node, Meaning.of(name, grid.scale, encoding.method))
 
-        stored = true = self._border("DequantizeLinear", integers, stored_scale, choice, f"{name}.dequantized")
-        if _has_gain(choice) and grid.scale.size == 1:
-            true = self._border("DequantizeLinear", integers, grid.scale, choice, f"{name}.true")
-        elif _has_gain(choice):
-            true = self._add("Mul", [stored, choice.gain.astype("f4")], f"{name}.true")
+        stored = true = self._border("DequantizeLinear", integers, stored_scale, encoding, f"{name}.dequantized")
+        if _has_gain(encoding) and grid.scale.size == 1:
+            true = self._border("DequantizeLinear", integers, grid.scale, encoding, f"{name}.true")
+        elif _has_gain(encoding):
+            true = self._add("Mul", [stored, encoding.gain.astype("f4")], f"{name}.true")
         for reader in readers:
             if is_float and reader.kind == "float":
                 continue
@@ -124,7 +126,7 @@ class _Writer(Editor):
                 for index in [index for index, operand in enumerate(layer.inputs) if operand is value]:
                     layer.replace_input_with(index, view)
         if value.is_graph_output() and not is_float:
-            result = self._border("DequantizeLinear", integers, grid.scale, choice, f"{name}.output")
+            result = self._border("DequantizeLinear", integers, grid.scale, encoding, f"{name}.output")
             for index in [index for index, output in enumerate(self.graph.outputs) if output is value]:
                 self.graph.outputs[index] = result
             value.name, result.name = self.fresh(f"{name}.float"), name
@@ -141,10 +143,10 @@ class _Writer(Editor):
         zeros = np.zeros(scales.shape, integers.dtype)
         return self._add("DequantizeLinear", [stored, scales, zeros], f"{name}.dequantized", axis=axis)
 
-    def _border(self, op_type: str, value: ir.Value, scale: Array, choice: Choice, name: str) -> ir.Value:
+    def _border(self, op_type: str, value: ir.Value, scale: Array, encoding: Encoding, name: str) -> ir.Value:
         shape, axis = ((), None) if scale.size == 1 else ((-1,), int(np.argmax(scale.shape)))
         scale = scale.astype(np.float32).reshape(shape)
-        zero = np.full(scale.shape, choice.grid.zero, choice.grid.dtype)
+        zero = np.full(scale.shape, encoding.grid.zero, encoding.grid.dtype)
         result = self._add(op_type, [value, scale, zero], name, **({} if axis is None else {"axis": axis}))
         if op_type == "QuantizeLinear":
             result.dtype = ir.DataType.from_numpy(zero.dtype)

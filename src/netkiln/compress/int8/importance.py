@@ -1,4 +1,4 @@
-"""Measures how much noise in each channel harms the outputs.
+"""Measures how much noise in each channel error_sources the outputs.
 
 A random change of the outputs is passed backwards. The mean square of a tensor's gradient is then the outputs'
 squared error, relative to their size, that independent noise of power 1 in that tensor would cause.
@@ -86,8 +86,8 @@ def _field_sizes(output: Array) -> Array:
     squares = np.square(output)
     least = min(1, squares.mean()) or 1
     axes = [tuple(other for other in range(output.ndim) if other != axis) for axis in range(output.ndim)]
-    choices = [np.maximum(squares.mean(others, keepdims=True), least) for others in axes or [()]]
-    return np.asarray(np.sqrt(max(choices, key=lambda sizes: float(np.log(sizes).std()))))
+    encodings = [np.maximum(squares.mean(others, keepdims=True), least) for others in axes or [()]]
+    return np.asarray(np.sqrt(max(encodings, key=lambda sizes: float(np.log(sizes).std()))))
 
 
 def _ends(graph: ir.Graph) -> list[ir.Value]:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from netkiln.compress.int8.channels import Channels, Family, Source, find_channels
 from netkiln.compress.int8.clipping import Bounds
-from netkiln.compress.int8.plateaus import is_sole_reader, whole_ranges
+from netkiln.compress.int8.tables import is_sole_reader, whole_ranges
 from netkiln.compress.int8.units import Unit, find_units, inner_values
 from netkiln.model import Model
 from netkiln.ops import SELECTING

@@ -4,14 +4,25 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model import Model
-from netkiln.model.graph import attribute, constant_of, dtype_of, input_of, set_attributes, shape_of, sole_consumer
-from netkiln.ops import PRODUCTS
+from netkiln.model.graph import (
+    attribute,
+    constant_of,
+    dtype_of,
+    input_of,
+    name_of,
+    set_attributes,
+    shape_of,
+    sole_consumer,
+)
+from netkiln.ops import OPERATORS, PRODUCTS, flops
 from netkiln.ops.weights import channel_axis
 from netkiln.passes import simplify
 from netkiln.passes.concats import hoist_over_concats
-from netkiln.passes.dead import remove_dead
-from netkiln.passes.editor import Editor
+from netkiln.passes.editor import Editor, is_used, remove_dead
 from netkiln.passes.integer.grids import along
+
+# Beyond this share of the network's operations in float, INT8 would gain too little speed.
+_MOST_IN_FLOAT = 0.25
 
 
 def prepare(model: Model) -> Model:
@@ -85,3 +96,30 @@ def _add_in_pairs(editor: Editor, node: ir.Node) -> None:
         node.resize_inputs(len(others) + 1)
         for index, value in enumerate([add.outputs[0], *others]):
             node.replace_input_with(index, value)
+
+
+def layers_before_indices(graph: ir.Graph) -> tuple[str, ...]:
+    """The layers with weights that decide the pooling indices, for as many poolings from the start as is affordable.
+
+    They stay in float. A decoder such as ENet's or SegNet's puts each value where the encoder's pooling found the
+    largest. In 8 bits over a quarter of those places change, through ties and near ties, and the mask's edges too.
+    """
+    kept: set[ir.Node] = set()
+    costs = {node: flops(node) for node in graph if node.op_type in OPERATORS}
+    for node in graph:
+        if node.op_type == "MaxPool" and any(map(is_used, node.outputs[1:])):
+            more = kept | _ancestors(node)
+            if sum(costs[layer] for layer in more & costs.keys()) > _MOST_IN_FLOAT * sum(costs.values()):
+                break
+            kept = more
+    return tuple(name_of(node) for node in graph if node in kept and has_weights(node))
+
+
+def _ancestors(node: ir.Node) -> set[ir.Node]:
+    found: set[ir.Node] = set()
+    pending = [node]
+    while pending:
+        earlier = set(pending.pop().predecessors()) - found
+        found |= earlier
+        pending += earlier
+    return found

@@ -1,9 +1,10 @@
-"""The stages of quantizing, in order."""
+"""The stages of quantizing, in order, and the search for few layers to keep in float."""
 
 import dataclasses
 import difflib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
@@ -11,18 +12,16 @@ import onnx_ir as ir
 from netkiln.compress.int8.channels import Channels, find_channels
 from netkiln.compress.int8.emit import emit
 from netkiln.compress.int8.equalisation import column_sizes
-from netkiln.compress.int8.fitting import fit_weights
+from netkiln.compress.int8.fitting import Fitted, fit_weights
 from netkiln.compress.int8.importance import measure_importance
-from netkiln.compress.int8.layer_fit import Fitted
 from netkiln.compress.int8.outputs import find_ends, separate_mixed_outputs
-from netkiln.compress.int8.prepare import prepare
+from netkiln.compress.int8.prepare import layers_before_indices, prepare
 from netkiln.compress.int8.ranges import Ranges
-from netkiln.compress.int8.runner import Runner
 from netkiln.compress.int8.statistics import Statistics, in_a_row, measure
 from netkiln.compress.int8.tables import shareable_tables, tables_worth_rows
-from netkiln.compress.int8.units import Unit, find_units
-from netkiln.compress.int8.unpooling import layers_before_indices
+from netkiln.compress.int8.units import Runner, Unit, find_units
 from netkiln.errors import UnsupportedError, UsageError
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.card import Quantization
 from netkiln.model.graph import Array, layer_names
@@ -31,10 +30,12 @@ from netkiln.tasks.samples import Sample
 
 # With so few bits, the weights' rounding costs more than the activations', and ranges are chosen for its sake.
 _NARROW = 6
+# Each try quantizes and scores the whole network again.
+_MOST_PRUNED = 4
 
 
 @dataclass(frozen=True)
-class Harm:
+class ErrorSource:
     """A relative squared error of the outputs, which goes away if all these layers stay in float."""
 
     layers: tuple[str, ...]
@@ -44,7 +45,7 @@ class Harm:
 @dataclass(frozen=True)
 class Quantized:
     model: Model
-    harms: tuple[Harm, ...] = ()
+    error_sources: tuple[ErrorSource, ...] = ()
 
 
 class Quantizer:
@@ -56,7 +57,7 @@ class Quantizer:
         if model.card.decoding and model.card.decoding.layout == "decoded":
             raise UnsupportedError(
                 f"{model.name} has box decoding and NMS inside its graph, whose shapes depend on the data",
-                "Quantize the model as it was before `convert --decode`.",
+                "Quantize the model as it was before they were put there.",
             )
         self._model, self._samples, self._settings, self._progress = prepare(model), samples, settings, progress
         _require_layers(self._model, settings.kept_float)
@@ -77,13 +78,13 @@ class Quantizer:
             return Quantized(model.copy())
         runners = [Runner(unit) for unit in units]
         channels, ranges = self._ranges(units, runners)
-        choices = ranges.choices(find_ends(units, channels))
-        fitted = fit_weights(graph.inputs, runners, choices, samples, settings, self._progress)
+        encodings = ranges.encodings(find_ends(units, channels))
+        fitted = fit_weights(graph.inputs, runners, encodings, samples, settings, self._progress)
         card = model.card.replace(quantization=settings)
         # A detector's cfg defines its loss, which fine-tuning needs.
         source = model.source if card.decoding else None
-        quantized = dataclasses.replace(model, graph=emit(graph, units, choices, fitted), card=card, source=source)
-        return Quantized(quantized, tuple(self._harms(units, channels, ranges, fitted)))
+        quantized = dataclasses.replace(model, graph=emit(graph, units, encodings, fitted), card=card, source=source)
+        return Quantized(quantized, tuple(self._error_sources(units, channels, ranges, fitted)))
 
     def _ranges(self, units: Sequence[Unit], runners: Sequence[Runner]) -> tuple[Channels, Ranges]:
         model, channels = self._model, find_channels(self._model, units)
@@ -107,17 +108,17 @@ class Quantizer:
                 return channels, ranges_for(channels)
         return channels, shared
 
-    def _harms(
+    def _error_sources(
         self, units: Sequence[Unit], channels: Channels, ranges: Ranges, fitted: Mapping[Unit, Fitted]
-    ) -> Iterator[Harm]:
+    ) -> Iterator[ErrorSource]:
         for unit, weights in fitted.items():
             (output,) = unit.outputs
             passed_on = self._importance[output] * self._statistics[output].activity
-            yield Harm((unit.name,), float(np.mean(weights.noise * passed_on) * len(passed_on)))
+            yield ErrorSource((unit.name,), float(np.mean(weights.noise * passed_on) * len(passed_on)))
         touched = {unit: {*unit.inputs, *unit.outputs} for unit in units if unit.kind not in ("mover", "float")}
         for family in channels.families:
             if layers := tuple(unit.name for unit, values in touched.items() if not values.isdisjoint(family.values)):
-                yield Harm(layers, float(ranges.errors[family.numbers].sum()))
+                yield ErrorSource(layers, float(ranges.errors[family.numbers].sum()))
 
 
 def _require_layers(model: Model, names: Sequence[str]) -> None:
@@ -126,4 +127,55 @@ def _require_layers(model: Model, names: Sequence[str]) -> None:
         if name not in known:
             close = difflib.get_close_matches(name, known)
             advice = f"Did you mean {' or '.join(close)}?" if close else "`netkiln inspect` lists its layers."
-            raise UsageError(f"--keep-float {name}: {model.name} has no such layer", advice)
+            raise UsageError(f"{Keyword('keep_float', [name])}: {model.name} has no such layer", advice)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    model: Model
+    score: float
+
+
+def meet_score(quantizer: Quantizer, score: Callable[[Model], float], least: float) -> Attempt:
+    """The Model with the fewest float layers found that scores at least `least`, else the one with all in float."""
+    first = quantizer.quantize()
+    best = Attempt(first.model, score(first.model))
+    if best.score >= least:
+        return best
+    steps = rank(first.error_sources)
+
+    @cache
+    def suffices(chosen: tuple[tuple[str, ...], ...]) -> bool:
+        """Each set that is tried after a success is smaller, so the last success is the best."""
+        nonlocal best
+        model = quantizer.quantize(list(dict.fromkeys(name for step in chosen for name in step))).model
+        attempt = Attempt(model, score(model))
+        if attempt.score >= least or chosen == steps:
+            best = attempt
+        return attempt.score >= least
+
+    too_few, enough = 0, 1
+    while not suffices(steps[:enough]):
+        if enough >= len(steps):
+            return best
+        too_few, enough = enough, min(2 * enough, len(steps))
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if suffices(steps[:middle]) else (middle, enough)
+    kept = steps[:enough]
+    for step in kept[-2::-1][:_MOST_PRUNED]:
+        fewer = tuple(other for other in kept if other is not step)
+        kept = fewer if suffices(fewer) else kept
+    return best
+
+
+def rank(error_sources: Sequence[ErrorSource]) -> tuple[tuple[str, ...], ...]:
+    """Groups of layers. Each removes the most error, for each layer that it adds to the float ones before it."""
+    steps: list[tuple[str, ...]] = []
+    kept: set[str] = set()
+    while left := [source for source in error_sources if not kept.issuperset(source.layers)]:
+        wanted = [(set(source.layers) - kept, source.error) for source in left]
+        worths = [sum(error for needs, error in wanted if needs <= added) / len(added) for added, _ in wanted]
+        steps.append(left[worths.index(max(worths))].layers)
+        kept.update(steps[-1])
+    return tuple(steps)

@@ -9,18 +9,22 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.compress.int8.channels import Channels, Family, clipping_of
-from netkiln.compress.int8.clipping import STEPS, Bounds
+from netkiln.compress.int8.clipping import METHODS, STEPS, Bounds, squared_errors
 from netkiln.compress.int8.equalisation import Equaliser, steps_for
 from netkiln.compress.int8.outputs import Ends
 from netkiln.compress.int8.statistics import Statistics
-from netkiln.compress.int8.trials import Trial
 from netkiln.model import Model
-from netkiln.model.card import Quantization
+from netkiln.model.card import Calibration, Quantization
 from netkiln.model.graph import Array, shape_of
 from netkiln.ops.channels import compact
 from netkiln.passes.integer.grids import Grid
 from netkiln.tasks import task_type
 
+# Multiples of the channels' own ranges. The larger ones leave room for what other photos will bring.
+_FACTORS = (0.7, 0.85, 1.0, 1.1, 1.25, 1.5, 2.0)
+_MERGED_BINS = 2048
+
+Candidates = Sequence[tuple[str, Bounds]]
 # The floors of equalisation that are tried: from nearly every channel having its own range, to none.
 _FLOORS = (0.4, 1.0, 2.5, 1e9)
 _WIDE_STEPS = 65535
@@ -28,7 +32,72 @@ _SMALLEST_STEP = 1e-20
 
 
 @dataclass(frozen=True)
-class Choice:
+class BoundsSearch:
+    """Measures what a family's possible ranges would cost. Each half of the samples is judged by the other's gains.
+
+    `gains` are [by the first half, by the second, by all][channel].
+    """
+
+    statistics: Statistics
+    # The same, with each channel clipped for its own least squared error.
+    trimmed: Statistics
+    importance: Array
+    clipping_weight: float
+
+    def extremes(self, gains: Array) -> Bounds:
+        return _extremes(self.statistics, gains)
+
+    def errors(self, gains: Array) -> Array:
+        """Each channel's error, at bounds that are quick to find and nearly the best."""
+        values, weights = self._crossed(gains)
+        _, (low, high) = self._least(values, weights, self._multiples(gains))
+        clipped = self.clipping_weight * np.square(values - values.clip(low, high))
+        return np.asarray((weights * (clipped + ((high - low) / STEPS) ** 2 / 12)).sum(axis=(0, 2)))
+
+    def best(self, gains: Array, method: Calibration) -> tuple[str, Bounds]:
+        """The bounds that a method gives, or with "auto" the best of any, and the name of the method."""
+        extremes = self.extremes(gains)
+        if method == "minmax" or extremes[0] == extremes[1] or not self.statistics.shares.any():
+            return "minmax", extremes
+        edges = np.linspace(*extremes, _MERGED_BINS + 1)
+        shares = self._merged(gains[-1], edges)
+        if method != "auto":
+            return method, METHODS[method](shares, edges)
+        candidates = [(name, choose(shares, edges)) for name, choose in METHODS.items()]
+        return self._least(*self._crossed(gains), [*candidates, *self._multiples(gains)])
+
+    def _multiples(self, gains: Array) -> Candidates:
+        low, high = _extremes(self.trimmed, gains)
+        return [("headroom" if factor > 1 else "mse", (factor * low, factor * high)) for factor in _FACTORS]
+
+    def _crossed(self, gains: Array) -> tuple[Array, Array]:
+        """Each bin's stored value, and what an error there costs."""
+        others = gains[1::-1, :, None].astype(np.float32)
+        costs = self.importance[:, None] * np.square(gains[1::-1, :, None])
+        return self.statistics.centres / others, self.statistics.shares * costs
+
+    def _least(self, values: Array, weights: Array, candidates: Candidates) -> tuple[str, Bounds]:
+        """The lower and the upper bound may come from different candidates. The wider side gives the name."""
+        lows, highs = np.array([bounds for _, bounds in candidates]).T
+        filled = weights > 0
+        errors = squared_errors(values[filled], weights[filled], lows, highs, self.clipping_weight)
+        low, high = divmod(int(errors.argmin()), len(highs))
+        return candidates[low if -lows[low] > highs[high] else high][0], (float(lows[low]), float(highs[high]))
+
+    def _merged(self, gains: Array, edges: Array) -> Array:
+        """One histogram of all channels, as they are stored."""
+        below = np.pad(self.statistics.shares.sum(axis=0, dtype=np.float64).cumsum(axis=1), [(0, 0), (1, 0)])
+        rows = zip(self.statistics.edges / gains[:, None], below, strict=True)
+        total = sum((np.interp(edges, own, shares) for own, shares in rows), np.zeros_like(edges))
+        return np.maximum(np.diff(total), 0)
+
+
+def _extremes(statistics: Statistics, gains: Array) -> Bounds:
+    return float((statistics.low / gains[-1]).min()), float((statistics.high / gains[-1]).max())
+
+
+@dataclass(frozen=True)
+class Encoding:
     """How a tensor is stored. The file has one `scale`; the grid has each channel's step in true units."""
 
     grid: Grid
@@ -58,14 +127,16 @@ class Ranges:
         equaliser = Equaliser(model.graph.outputs, channels, trimmed, importance)
         options = np.stack([equaliser.gains(floor, columns) for floor in _FLOORS])
 
-        self._trials = {}
+        self._searches = {}
         errors = np.zeros((len(options), len(importance)))
         is_varied = np.bincount(channels.clusters[np.unique(channels.ties)], minlength=len(importance)) > 1
         for family in channels.families:
             numbers = family.numbers
-            trial = self._trials[family] = Trial(statistics[numbers], trimmed[numbers], importance[numbers], weight)
+            search = self._searches[family] = BoundsSearch(
+                statistics[numbers], trimmed[numbers], importance[numbers], weight
+            )
             for index in range(len(options) if is_varied[channels.clusters[numbers[0]]] else 1):
-                errors[index:, numbers] = trial.errors(options[index][:, numbers])
+                errors[index:, numbers] = search.errors(options[index][:, numbers])
         totals = np.stack([np.bincount(channels.clusters, row, len(row)) for row in errors])
         best = totals.argmin(axis=0)[channels.clusters]
         self._gains = np.take_along_axis(options, best[None, None], axis=0)[0]
@@ -74,16 +145,16 @@ class Ranges:
         if _holds_pixels_exactly(model) and model.graph.inputs[0] in channels.numbers:
             self.errors[channels.numbers[model.graph.inputs[0]]] = 0
 
-    def choices(self, ends: Ends) -> dict[ir.Value, Choice]:
-        found: dict[ir.Value, Choice] = {}
-        for family in self._trials:
+    def encodings(self, ends: Ends) -> dict[ir.Value, Encoding]:
+        found: dict[ir.Value, Encoding] = {}
+        for family in self._searches:
             dtype = np.dtype(np.uint16 if family in ends.wide else np.uint8)
             found |= self._on_grid(family, *self._bounds(family, ends), dtype)
         return found
 
     def _bounds(self, family: Family, ends: Ends) -> tuple[str, Bounds]:
-        trial, gains = self._trials[family], self._gains[:, family.numbers]
-        extremes = trial.extremes(gains)
+        search, gains = self._searches[family], self._gains[:, family.numbers]
+        extremes = search.extremes(gains)
         if all(source.unit is None for source in family.sources):
             return "minmax", _input_bounds(self._model, family, extremes)
         needed = [self._stored(value, ends.known[value]) for value in family.values if value in ends.known]
@@ -91,7 +162,7 @@ class Ranges:
             return "function", _covering(needed)
         if family in ends.wide:
             return "headroom", _covering([(2 * extremes[0], 2 * extremes[1]), *needed])
-        method, bounds = trial.best(gains, self._method)
+        method, bounds = search.best(gains, self._method)
         if not ends.unclipped.isdisjoint(family.values):
             return "headroom" if method == "headroom" else "minmax", _covering([bounds, extremes, *needed])
         return method, bounds
@@ -100,7 +171,7 @@ class Ranges:
         gain = float(self._gains[-1, self._channels.numbers[value]].min())
         return bounds[0] / gain, bounds[1] / gain
 
-    def _on_grid(self, family: Family, method: str, bounds: Bounds, dtype: np.dtype[Any]) -> dict[ir.Value, Choice]:
+    def _on_grid(self, family: Family, method: str, bounds: Bounds, dtype: np.dtype[Any]) -> dict[ir.Value, Encoding]:
         top = _WIDE_STEPS if dtype == np.uint16 else STEPS
         scale, zero = _scale_and_zero(bounds, top)
         steps = self._gains[-1] * scale
@@ -108,7 +179,7 @@ class Ranges:
             if np.ptp(self._channels.ties[source.numbers]) and zero < top:
                 steps[source.numbers] = np.minimum(steps[source.numbers], clipping_of(source)[1] / (top - zero))
         return {
-            value: Choice(Grid(compact(steps[self._channels.numbers[value]]), np.array(zero), dtype), scale, method)
+            value: Encoding(Grid(compact(steps[self._channels.numbers[value]]), np.array(zero), dtype), scale, method)
             for value in family.values
         }
 

@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from netkiln.compress.int8.channels import Source
 from netkiln.compress.int8.clipping import STEPS
-from netkiln.compress.int8.plateaus import is_sole_reader, useful_range
-from netkiln.compress.int8.runner import Runner, trace
+from netkiln.compress.int8.tables import is_sole_reader, useful_range
+from netkiln.compress.int8.units import Runner, trace
 from netkiln.errors import DataError
 from netkiln.model.graph import Array
 from netkiln.progress import Progress

@@ -3,16 +3,30 @@
 Tensors are quantized between units and never inside one.
 """
 
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from netkiln.compress.int8.prepare import bias_slot, has_weights
-from netkiln.model.graph import attribute, constant_of, dtype_of, layer_names, name_of, shape_of, sole_consumer
+from netkiln.model.graph import (
+    IR_VERSION,
+    OPSET,
+    Array,
+    attribute,
+    constant_of,
+    dtype_of,
+    layer_names,
+    name_of,
+    shape_of,
+    sole_consumer,
+)
 from netkiln.ops import ARITHMETIC, TABULATED
+from netkiln.ops.evaluate import open_session
 from netkiln.ops.weights import channel_axis
 from netkiln.passes.editor import is_used
 from netkiln.passes.integer.arithmetic import has_integer_form
@@ -25,6 +39,9 @@ Kind = Literal["product", "arithmetic", "table", "softmax", "mover", "float"]
 
 # Spread over more positions than this, probabilities fall below one step of 8 bits and their mass is lost.
 _LONGEST_INNER_SOFTMAX = 64
+Tensors = dict[ir.Value, Array]
+
+_LARGEST_COPIED = 1024
 
 
 @dataclass(eq=False)
@@ -177,3 +194,43 @@ def quantized_values(units: Sequence[Unit]) -> list[ir.Value]:
     """The tensors that are stored as integers, or at least read as such."""
     touched = (value for unit in units if unit.kind != "float" for value in (*unit.inputs, *unit.outputs))
     return list(dict.fromkeys(value for value in touched if is_real(value) and is_used(value)))
+
+
+class Runner:
+    def __init__(self, unit: Unit, constants: Mapping[ir.Value, Array] | None = None) -> None:
+        """`constants` stand in for the unit's own."""
+        self.unit, self.inputs, self.outputs = unit, unit.inputs, unit.outputs
+        own = ((value, constant_of(value)) for node in unit.nodes for value in node.inputs if value)
+        weights = {value: array for value, array in own if array is not None} | dict(constants or {})
+        # Large weights are fed like inputs, so that the session holds no copy. Shapes and axes must be constants.
+        fed = [value for value, array in weights.items() if array.size > _LARGEST_COPIED and array.dtype == "f4"]
+        self._weights = {name_of(value): weights.pop(value) for value in fed}
+        graph = onnx.helper.make_graph(
+            [ir.serde.serialize_node(node) for node in unit.nodes],
+            f"layer {unit.name}",
+            [_declared(value) for value in (*self.inputs, *fed)],
+            [_declared(value) for value in self.outputs],
+            [onnx.numpy_helper.from_array(array, name_of(value)) for value, array in weights.items()],
+        )
+        opsets = [onnx.helper.make_opsetid("", OPSET)]
+        self._session = open_session(onnx.helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets))
+
+    def __call__(self, tensors: Mapping[ir.Value, Array]) -> Tensors:
+        feeds = {name_of(value): tensors[value] for value in self.inputs}
+        return dict(zip(self.outputs, self._session.run(None, feeds | self._weights), strict=True))
+
+
+def _declared(value: ir.Value) -> onnx.ValueInfoProto:
+    element = onnx.helper.np_dtype_to_tensor_dtype(dtype_of(value))
+    return onnx.helper.make_tensor_value_info(name_of(value), element, [None] * len(shape_of(value)))
+
+
+def trace(runners: Sequence[Runner], given: Mapping[ir.Value, Array]) -> Iterator[tuple[ir.Value, Array]]:
+    """Yields what is given, then each unit's outputs. Holds only what is still to be read."""
+    yield from given.items()
+    live, readers = dict(given), Counter(value for runner in runners for value in runner.inputs)
+    for runner in runners:
+        results = runner(live)
+        yield from results.items()
+        readers.subtract(runner.inputs)
+        live = {value: array for value, array in (live | results).items() if readers[value]}

@@ -1,11 +1,16 @@
-"""Operators that only move elements."""
+"""Operators that only move or convert elements.
+
+Quantized integers are held as floats, and gradients pass straight through rounding.
+"""
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from torch.nn import functional
 
-from netkiln.engines.torch.layer import CannotRun, Function, Layer, as_tensor, stacked_shape
-from netkiln.model.graph import DROPOUT, dtype_of, shape_of
+from netkiln.engines.torch.layer import CannotRun, Function, Layer, as_tensor, stacked_shape, with_gradient_of
+from netkiln.model.graph import DROPOUT, Array, attribute, constant_of, dtype_of, input_of, shape_of
+from netkiln.ops.axes import padded, permutation
 
 
 def reshape(layer: Layer) -> Function:
@@ -35,7 +40,7 @@ def dropout(layer: Layer) -> Function:
 
 
 def transpose(layer: Layer) -> Function:
-    order = tuple(layer.get("perm") or range(len(layer.shape))[::-1])
+    order = permutation(layer.node)
     return lambda x: x.permute(order)
 
 
@@ -89,15 +94,9 @@ def slice_(layer: Layer) -> Function:
     return lambda x, *_: (x.flip(backwards) if backwards else x)[index]
 
 
-def _pads_of(layer: Layer) -> dict[int, tuple[int, int]]:
-    """What a Pad adds before and after each axis that it changes."""
-    pads, rank = layer.constant(1), len(layer.shape)
-    found = zip(layer.constant(3, range(rank)), pads, pads[len(pads) // 2 :], strict=False)
-    return {axis % rank: (before, after) for axis, before, after in found if before or after}
-
-
 def pad(layer: Layer) -> Function:
-    pads, mode = _pads_of(layer), layer.get("mode", "constant")
+    layer.constant(1), layer.constant(3)  # Computed ones are refused.
+    pads, mode = padded(layer.node), layer.get("mode", "constant")
     if mode == "constant":
         sides = [side for axis in reversed(range(len(layer.shape))) for side in pads.get(axis, (0, 0))]
         value = np.ravel(layer.constant(2, 0)).item()
@@ -127,3 +126,45 @@ def space_to_depth(layer: Layer) -> Function:
     side, shape = layer.get("blocksize"), layer.output_shape[1:]
     blocks = (-1, layer.shape[1], shape[1], side, shape[2], side)
     return lambda x: x.reshape(blocks).permute(0, 3, 5, 1, 2, 4).reshape(-1, *shape)
+
+
+def _scale_and_zero(node: ir.Node) -> tuple[Array, Array]:
+    """Both as float32, shaped to broadcast against the node's first input."""
+    scale, given = constant_of(node.inputs[1]), input_of(node, 2)
+    zero = np.zeros(()) if given is None else constant_of(given)
+    if scale is None or zero is None or attribute(node, "block_size"):
+        raise CannotRun("it needs one constant scale and zero point for the tensor, or for each channel")
+    rank = len(shape_of(node.inputs[0]))
+    shape = (-1, *[1] * (rank - 1 - attribute(node, "axis", 1) % rank)) if scale.size > 1 else ()
+    return scale.astype(np.float32).reshape(shape), zero.astype(np.float32).reshape(shape)
+
+
+def range_of(value: ir.Value | None) -> tuple[int, int]:
+    assert value is not None and value.dtype is not None
+    if not value.dtype.is_integer():
+        raise CannotRun(f"{value.dtype} is not an integer type")
+    return int(value.dtype.min), int(value.dtype.max)
+
+
+def quantize(layer: Layer) -> Function:
+    (scale, zero), limits = map(layer.tensor, _scale_and_zero(layer.node)), range_of(layer.node.outputs[0])
+
+    def run(x: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+        steps = x.float() / scale
+        # Division keeps no result for its gradient, so this rounds in place, unseen by autograd.
+        steps.detach().round_()
+        return (steps + zero).clamp(*limits)
+
+    return run
+
+
+def dequantize(layer: Layer) -> Function:
+    (scale, zero), integers = map(layer.tensor, _scale_and_zero(layer.node)), layer.integers
+    if integers is None:
+        return lambda x, *_: (x - zero) * scale
+
+    def learned(parameter: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+        steps = parameter * integers.per_unit
+        return (with_gradient_of(steps, steps.round().clamp(integers.low, integers.high)) - zero) * scale
+
+    return learned

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.engines.torch.layer import Integers
-from netkiln.engines.torch.quantization import range_of
+from netkiln.engines.torch.movement import range_of
 from netkiln.model import Model
 from netkiln.model.graph import MISSING, MULTIPLIERS, Array, add_constant, constant_of, dtype_of, name_of, shape_of
 from netkiln.ops import ARITHMETIC, CARRIERS, OPERATORS, PRODUCTS

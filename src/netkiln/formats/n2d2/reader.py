@@ -18,7 +18,7 @@ from netkiln.formats.n2d2.stimuli import Stimuli, kind_of, read_stimuli
 from netkiln.formats.n2d2.weights import SUFFIX, load_weights
 from netkiln.keywords import Keyword
 from netkiln.model import Card, Model, Preprocessing, Source
-from netkiln.passes.dead import remove_dead
+from netkiln.passes.editor import remove_dead
 from netkiln.text import read_text
 
 FORMAT = "n2d2"

@@ -21,8 +21,7 @@ from netkiln.ops import infer_shapes
 from netkiln.ops.evaluate import open_session
 from netkiln.ops.shapes import ShapeError
 from netkiln.passes.cut import card_of_part, cut, cut_inputs, cut_outputs, refuse_unsupported
-from netkiln.passes.dead import remove_dead
-from netkiln.passes.editor import Editor, values_of
+from netkiln.passes.editor import Editor, remove_dead, values_of
 from netkiln.passes.size import Size, require_same_batch, set_size, size_error, warn_of_fixed_resizes
 
 # The input in which each of these operators holds the shape of its output.

@@ -11,8 +11,7 @@ import onnx_ir as ir
 from netkiln.formats.onnx.opset_rules import NotConvertible
 from netkiln.formats.onnx.parse import FILE_OPSET
 from netkiln.model.graph import OPSET, attribute, constant_of, input_of, name_of, shape_of
-from netkiln.passes.dead import discard
-from netkiln.passes.editor import Editor
+from netkiln.passes.editor import Editor, discard
 from netkiln.passes.size import FIXED_SIZE
 
 

@@ -16,8 +16,7 @@ from netkiln.errors import ModelError, UnsupportedError
 from netkiln.files import read_bytes
 from netkiln.formats.identify import starts_like_onnx
 from netkiln.model.graph import OPSET, unique_name
-from netkiln.passes.dead import remove_dead
-from netkiln.passes.editor import values_of
+from netkiln.passes.editor import remove_dead, values_of
 from netkiln.text import whole_number
 
 # In `Node.meta`, until the node has been converted: the opset that it was written for.

@@ -18,10 +18,8 @@ from netkiln.model.graph import OPSET, WEIGHT_COUNT, Array, attribute, constant_
 from netkiln.ops import infer_shapes
 from netkiln.ops.shapes import DynamicShapeError, ShapeError
 from netkiln.passes.constants import fold_constant
-from netkiln.passes.dead import remove_dead
-from netkiln.passes.editor import Editor, is_used, make_identity
-from netkiln.passes.integer.borders import shift_to_unsigned
-from netkiln.passes.integer.rewriter import Rewriter
+from netkiln.passes.editor import Editor, is_used, make_identity, remove_dead
+from netkiln.passes.integer.rewriter import Rewriter, shift_to_unsigned
 from netkiln.passes.size import FIXED_SIZE
 
 # Attributes and inputs come from the file, and may be of any wrong kind.

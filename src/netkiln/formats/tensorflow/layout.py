@@ -13,8 +13,7 @@ from netkiln.formats.tensorflow.layout_rules import Order, Sinker, inverse, orde
 from netkiln.model.graph import Array, attribute, constant_of, input_of, set_attributes, shape_of, sole_consumer
 from netkiln.ops.evaluate import evaluate
 from netkiln.passes.constants import fold_constant
-from netkiln.passes.dead import remove_dead
-from netkiln.passes.editor import Editor
+from netkiln.passes.editor import Editor, remove_dead
 from netkiln.passes.identities import remove_identities
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")

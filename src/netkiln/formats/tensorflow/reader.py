@@ -24,9 +24,8 @@ from netkiln.model import Card, Model
 from netkiln.model.graph import Array, dtype_of, name_of, shape_of
 from netkiln.ops.evaluate import open_session
 from netkiln.passes.cut import card_of_part, cut
-from netkiln.passes.dead import remove_dead
-from netkiln.passes.integer.borders import shift_to_unsigned
-from netkiln.passes.integer.rewriter import Rewriter
+from netkiln.passes.editor import remove_dead
+from netkiln.passes.integer.rewriter import Rewriter, shift_to_unsigned
 from netkiln.passes.size import FIXED_SIZE, set_size
 
 # Of the largest output. Rounding differs between TFLite's integer kernels and ours, and builds up over the layers.

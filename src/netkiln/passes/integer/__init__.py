@@ -10,14 +10,13 @@ from netkiln.model.graph import name_of, unique_name
 from netkiln.model.integer import WEIGHT_BITS
 from netkiln.ops import QUANTIZATION, of_kind, where
 from netkiln.passes.constants import fold_constants
-from netkiln.passes.dead import remove_dead
+from netkiln.passes.editor import remove_dead
 from netkiln.passes.identities import remove_identities
 from netkiln.passes.integer.arithmetic import match_arithmetic
-from netkiln.passes.integer.borders import settle_borders, shift_to_unsigned
 from netkiln.passes.integer.grids import grid_of
 from netkiln.passes.integer.movers import hoist_quantize, sink_dequantize
 from netkiln.passes.integer.products import match_product
-from netkiln.passes.integer.rewriter import Rewriter
+from netkiln.passes.integer.rewriter import Rewriter, settle_borders, shift_to_unsigned
 from netkiln.passes.integer.tables import match_lookup, match_softmax
 
 __all__ = ["is_quantized", "to_integer"]

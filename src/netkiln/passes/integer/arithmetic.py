@@ -11,8 +11,7 @@ from netkiln.model.integer import RESIZE_BITS
 from netkiln.model.resampling import resize_taps
 from netkiln.ops import ARITHMETIC, operator_of, where
 from netkiln.passes.integer.epilogue import strip_clips
-from netkiln.passes.integer.fixed_point import fixed_point, multiplier_bits, require_fits
-from netkiln.passes.integer.grids import Grid, Stored, activation, stored
+from netkiln.passes.integer.grids import Grid, Stored, activation, fixed_point, multiplier_bits, require_fits, stored
 from netkiln.passes.integer.rewriter import Rewriter
 
 # The integer operator, its operands and its attributes.

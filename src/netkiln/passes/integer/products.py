@@ -11,8 +11,18 @@ from netkiln.model.windows import window_of
 from netkiln.ops import PRODUCTS
 from netkiln.ops.weights import channel_axis, from_rows, input_channels, to_rows
 from netkiln.passes.integer.epilogue import linear_step, per_channel, slope_of, strip_clips
-from netkiln.passes.integer.fixed_point import as_shifts, fixed_point, multiplier_bits, require_fits
-from netkiln.passes.integer.grids import Grid, Stored, activation, along, real_constant, stored
+from netkiln.passes.integer.grids import (
+    Grid,
+    Stored,
+    activation,
+    along,
+    as_shifts,
+    fixed_point,
+    multiplier_bits,
+    real_constant,
+    require_fits,
+    stored,
+)
 from netkiln.passes.integer.rewriter import Rewriter
 
 _LARGEST_BIAS = 2**30

@@ -1,4 +1,4 @@
-"""The edits that the integer rewrites share."""
+"""The edits that the integer rewrites share, and the few forms of Q and DQ that the integer form allows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.card import Rescale
-from netkiln.model.graph import Array, absorb, name_of
+from netkiln.model.graph import Array, absorb, attribute, constant_of, dtype_of, input_of, name_of, set_attributes
+from netkiln.ops import QUANTIZATION
 from netkiln.passes.editor import Editor
+from netkiln.passes.integer.grids import Grid, grid_of, real_constant
 
 
 class Rewriter(Editor):
@@ -58,3 +60,65 @@ class Rewriter(Editor):
         self.take_over(quantize.outputs[0], node.outputs[0])
         self.graph.remove(quantize, safe=True)
         return node
+
+
+def shift_to_unsigned(rewriter: Rewriter, *, constants: bool = True) -> None:
+    """Moves int8 activations up by 128 wherever only DequantizeLinear reads them, and spells out absent zero points."""
+    for node in rewriter.graph:
+        if node.op_type != "QuantizeLinear" or not (constants or constant_of(node.inputs[0]) is None):
+            continue
+        value, pair = node.outputs[0], [node, *node.outputs[0].consumers()]
+        signed = dtype_of(value) == np.int8
+        if value.is_graph_output() or not (signed or dtype_of(value) == np.uint8):
+            continue
+        if any(reader.op_type != "DequantizeLinear" for reader in pair[1:]) or not all(map(grid_of, pair)):
+            continue
+        for member in pair:
+            scale, zero = constant_of(member.inputs[1]), constant_of(input_of(member, 2))
+            if signed or zero is None:
+                zero = np.zeros(np.shape(scale), np.int32) if zero is None else zero.astype(np.int32)  # type: ignore[arg-type]
+                rewriter.set_input(member, 2, "zero", np.asarray(zero + 128 * signed, np.uint8))
+        value.type = ir.TensorType(ir.DataType.UINT8)
+        set_attributes(node, output_dtype=None)
+
+
+def settle_borders(rewriter: Rewriter) -> None:
+    """Dequantizes the constants that float layers read, and turns unusual Q and DQ nodes into plain arithmetic."""
+    for node in list(rewriter.graph):
+        if node.op_type not in QUANTIZATION:
+            continue
+        output, grid = node.outputs[0], grid_of(node)
+        if (array := real_constant(output)) is not None and not output.is_graph_output():
+            rewriter.take_over(output, rewriter.constant(f"{output.name}.value", array.astype(dtype_of(output))))
+        elif grid is None:
+            continue
+        elif node.op_type == "DequantizeLinear" and grid.dtype not in (np.uint8, np.uint16):
+            _spell_out(rewriter, node, [("Cast", None), ("Sub", grid.zero), ("Mul", grid.scale)])
+        elif node.op_type == "QuantizeLinear" and not (grid.is_scalar and grid.dtype == np.uint8):
+            _spell_out_quantize(rewriter, node, grid)
+        elif grid.is_scalar:
+            rewriter.set_input(node, 1, "scale", grid.scale.astype(np.float32))
+            rewriter.set_input(node, 2, "zero", grid.zero.astype(grid.dtype))
+        elif input_of(node, 2) is None:
+            rewriter.set_input(node, 2, "zero", grid.zero.ravel().astype(grid.dtype))
+        if attribute(node, "axis", 1) < 0 and grid is not None and not grid.is_scalar:
+            set_attributes(node, axis=attribute(node, "axis") % grid.scale.ndim)
+
+
+def _spell_out_quantize(rewriter: Rewriter, node: ir.Node, grid: Grid) -> None:
+    bits = int("".join(filter(str.isdigit, grid.dtype.name)))
+    low = 0 if grid.dtype.name.startswith("u") else -(2 ** (bits - 1))
+    steps = [("Div", grid.scale), ("Round", None), ("Add", grid.zero)]
+    _spell_out(rewriter, node, [*steps, ("Max", np.array(low)), ("Min", np.array(low + 2**bits - 1)), ("Cast", None)])
+
+
+def _spell_out(rewriter: Rewriter, node: ir.Node, steps: list[tuple[str, Array | None]]) -> None:
+    value, output = node.inputs[0], node.outputs[0]
+    for op_type, operand in steps:
+        operands = [value] if operand is None else [value, operand.astype(np.float32)]
+        if op_type == "Cast" and output.dtype is not None:
+            value = rewriter.insert(node, op_type, operands, output, to=int(output.dtype)).outputs[0]
+        else:
+            value = rewriter.insert(node, op_type, operands, output, ir.DataType.FLOAT).outputs[0]
+    assert value is not None
+    rewriter.take_over(output, value)
