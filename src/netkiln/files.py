@@ -1,8 +1,10 @@
-"""Reading files within their limits, and writing results without losing anything."""
+"""Reading files within their limits, and naming and writing results without losing anything."""
 
 import os
+import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,6 +17,13 @@ from netkiln.limits import WEIGHT_FILE, Limit
 StrPath = str | os.PathLike[str]
 # By path within the folder.
 Files = dict[str, bytes | bytearray]
+
+# What Windows forbids, which holds all that other systems do.
+_FORBIDDEN = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f]')
+# Windows takes these for devices, whatever follows the dot. torchvision's segmenters have an output called aux.
+_DEVICE = re.compile(r"^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
+# In bytes. File systems allow 255.
+_LONGEST_STEM = 200
 
 
 def cache_folder() -> Path:
@@ -87,3 +96,33 @@ def write_files(folder: Path, files: Files) -> None:
     for name, data in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
+
+
+def safe_stem(name: str) -> str:
+    """A name from a model or a data set, as one that any file system takes and that cannot lead out of its folder."""
+    return _DEVICE.sub(r"\1_", _short(_FORBIDDEN.sub("_", name)))
+
+
+class FileNames:
+    """Gives names that are short enough, and of which no two are alike, even where case does not count."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken, self._counts = {name.casefold() for name in taken}, Counter[str]()
+
+    def take(self, stem: str, suffix: str = "") -> str:
+        """`stem` may start with folders, as in val/cat."""
+        folder, slash, name = stem.rpartition("/")
+        stem = folder + slash + _short(name)
+        free = stem + suffix
+        while free.casefold() in self._taken:
+            self._counts[stem] += 1
+            free = f"{stem}-{self._counts[stem] + 1}{suffix}"
+        self._taken.add(free.casefold())
+        return free
+
+
+def _short(name: str) -> str:
+    name = name[:_LONGEST_STEM]
+    while len(name.encode(errors="replace")) > _LONGEST_STEM:
+        name = name[:-1]
+    return name

@@ -40,7 +40,7 @@ def test_a_dump_holds_every_tensor_in_its_true_scale_and_reads_back(tmp_path):
         assert_close(np.load(tmp_path / "0001-array_1" / f"{name}.npy"), expected[name], 3e-3)
     assert netkiln.check(model, against_dump=tmp_path, precision="fp16").passed
     report = netkiln.check(model, against_dump=tmp_path)
-    assert report.samples == 2 and "--precision" in report.first_failure.advice
+    assert report.samples == 2 and "`precision`" in report.first_failure.advice
 
 
 def test_a_devices_scaled_tensors_are_unscaled(tmp_path):

@@ -85,7 +85,7 @@ def test_what_is_no_model_is_named(source, message):
 @pytest.mark.filterwarnings("ignore::netkiln.errors.NetkilnWarning")
 def test_missing_weights_are_required_or_seeded(tmp_path):
     (tmp_path / "a.cfg").write_text(CFG)
-    with pytest.raises(ModelError, match=r"(?s)no weights for 1 layer.*--random-weights"):
+    with pytest.raises(ModelError, match=r"(?s)no weights for 1 layer.*random_weights=True"):
         require_weights(netkiln.load(tmp_path / "a.cfg"))
     assert not netkiln.load(tmp_path / "a.cfg", random_weights=True).missing
 

@@ -108,7 +108,7 @@ def test_only_netkilns_own_files_are_replaced_without_force(tmp_path, name):
     for _ in range(2):
         run_all(color_segmenter(), inputs, tmp_path / "out")
     theirs = save(tmp_path / "out" / name, '{"image": "mine"}')
-    with pytest.raises(OutputError, match="--force"):
+    with pytest.raises(OutputError, match="force=True"):
         run_all(color_segmenter(), inputs, tmp_path / "out")
     assert theirs.read_text() == '{"image": "mine"}'
 

@@ -112,7 +112,7 @@ def test_a_camera_goes_on_after_a_failed_read(camera):
 
 def test_a_recording_is_never_the_same_job_again(tmp_path, camera):
     run_all(color_classifier(), "camera:0", tmp_path / "seen.mp4", max_frames=1)
-    with pytest.raises(OutputError, match="--force"):
+    with pytest.raises(OutputError, match="force=True"):
         run_all(color_classifier(), "camera:0", tmp_path / "seen.mp4", max_frames=1)
 
 
@@ -133,7 +133,7 @@ def test_another_input_or_model_replaces_nothing_without_force(tmp_path, output,
     clip(tmp_path / "other" / "a.avi", 2)
     run_all(color_segmenter(), clip(tmp_path / "first" / "a.avi", 4), tmp_path / output)
     before = files()
-    with pytest.raises(OutputError, match="--force"):
+    with pytest.raises(OutputError, match="force=True"):
         run_all(model(), tmp_path / folder / "a.avi", tmp_path / output)
     assert files() == before
     results = run_all(model(), tmp_path / folder / "a.avi", tmp_path / output, force=True)

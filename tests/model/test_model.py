@@ -37,7 +37,7 @@ def test_repeated_names_are_numbered_in_order():
 def test_saving_replaces_only_netkilns_own_files(tmp_path):
     model, theirs = netkiln.load(tiny()), saved(tiny(1), tmp_path / "theirs.onnx")
     before = theirs.read_bytes()
-    with pytest.raises(OutputError, match="--force"):
+    with pytest.raises(OutputError, match="force=True"):
         model.save(theirs)
     assert theirs.read_bytes() == before
     model.save(theirs, force=True)

@@ -6,16 +6,15 @@ import pytest
 from PIL import Image
 
 import netkiln
-from netkiln.auditing.page import data_page
+from netkiln.auditing.views import data_page
 from netkiln.building.views import build_page
 from netkiln.checking.views.page import check_page
-from netkiln.evaluation.confusion import confusion_section
-from netkiln.evaluation.page import eval_page
+from netkiln.evaluation.views import confusion_section, eval_page
 from netkiln.inspection.views import inspect_page
 from netkiln.model import Card
 from netkiln.ops.builder import GraphBuilder
 from netkiln.profiling.views import profile_page
-from netkiln.report.html.render import write_page
+from netkiln.report.page import write_page
 from netkiln.tasks.scoring import Confusion
 
 from support.browser import browse

@@ -1,20 +1,20 @@
 """`run`: a model's answers for images, video and cameras."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterable
 from functools import partial
 from pathlib import Path
 
-from netkiln.data.sources import Frame, find_sources
+from netkiln.data.sources import find_sources
 from netkiln.engines.base import Engine
 from netkiln.engines.choose import engine_for, model_of
 from netkiln.errors import UsageError
 from netkiln.files import StrPath
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.passes.sampling import with_dropout_masks
 from netkiln.progress import Progress, no_progress
-from netkiln.running.files import ResultFiles, is_result
+from netkiln.running.files import ResultFiles, is_result, written
 from netkiln.running.pipeline import Predictor, Result, run_sources
 from netkiln.tasks import decoded_task_of, limits_for, task_of, warn_of_unused_limits
 from netkiln.tasks.conventions import preprocessing_of
@@ -52,9 +52,9 @@ def run(
     limits = limits_for(subject, score, iou, max_boxes)
     passes = task.many_passes(subject, limits, tile=tile, samples=samples, seed=seed) if tile or samples else None
     if samples is not None and samples < 2:
-        raise UsageError(f"--samples {samples} must be at least 2, to show any uncertainty")
+        raise UsageError(f"{Keyword('samples', samples)} must be at least 2, to show any uncertainty")
     if max_frames is not None and max_frames < 1:
-        raise UsageError(f"--max-frames {max_frames} must be at least 1")
+        raise UsageError(f"{Keyword('max_frames', max_frames)} must be at least 1")
     warn_of_unused_limits(subject, score, iou, max_boxes)
     target = None if output is None else Path(output)
     given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
@@ -67,35 +67,4 @@ def run(
     compiled = engine_for(with_dropout_masks(subject) if samples else model, engine, threads, cuda_graph)
     results = run_sources(sources, Predictor(compiled, subject, limits, passes), max_frames, keep_frames=keep_frames)
     total = len(sources) if all(source.kind == "image" for source in sources) else None
-    return _finished(results, files, lambda done: progress("Running", done, total))
-
-
-@contextmanager
-def following(results: Generator[Result, None, None]) -> Iterator[None]:
-    """As `contextlib.closing`, but an error or Ctrl-C in the block counts as one in the run."""
-    with closing(results):
-        try:
-            yield
-        except BaseException as stop:
-            results.throw(stop)
-            raise
-
-
-def _finished(
-    results: Generator[tuple[Frame, Result], None, None], files: ResultFiles | None, count: Callable[[int], None]
-) -> Generator[Result, None, None]:
-    is_live = False
-    with closing(results):
-        try:
-            for done, (frame, result) in enumerate(results, start=1):
-                is_live = result.live
-                count(done)
-                yield files.write(frame, result) if files else result
-        except BaseException as stop:
-            is_meant = isinstance(stop, GeneratorExit) or (is_live and isinstance(stop, KeyboardInterrupt))
-            if files and not is_meant:
-                files.abandon()
-            raise
-        finally:
-            if files:
-                files.close()
+    return written(results, files, lambda done: progress("Running", done, total))

@@ -7,7 +7,7 @@ from rich.filesize import decimal
 from netkiln.building.results import BuildReport
 from netkiln.keywords import Keyword
 from netkiln.profiling.arena import arena_section, arena_use
-from netkiln.report.html.blocks import Bar, Bars, Facts, Page, Section, Table, Tone
+from netkiln.report.page import Bar, Bars, Facts, Page, Section, Table, Tone
 from netkiln.report.terminal import VERDICT_STYLES, say
 from netkiln.report.text import shell_line
 

@@ -12,7 +12,7 @@ import numpy as np
 from netkiln.checking.sides import Side, StoredTensor, side_of
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, OutputError
-from netkiln.files import Files
+from netkiln.files import Files, safe_stem
 from netkiln.folders import earlier_files, require_writable, write_folder
 from netkiln.jobs import Job
 from netkiln.keywords import Keyword
@@ -22,8 +22,6 @@ from netkiln.tasks.samples import Sample
 
 # In bytes.
 _LONGEST_STEM = 120
-# Windows takes these for devices, whatever follows the dot. torchvision's segmenters have an output called aux.
-_DEVICE = re.compile(r"^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
 # An input further than this from the photo's was not merely resized another way.
 _SAME_INPUT = 0.02
 
@@ -33,7 +31,7 @@ def file_stems(side: Side) -> dict[str, str]:
     stems: dict[str, str] = {}
     taken: set[str] = set()
     for name in dict.fromkeys([*side.model.input_shapes, *(stored.tensor for stored in side.stored.values())]):
-        stem = _safe(name)
+        stem = _plain(name)
         key = unique_name(_key(stem), taken)
         taken.add(key)
         stems[name] = stem + key.removeprefix(_key(stem))
@@ -61,7 +59,7 @@ class DumpWriter:
             name, array = tensors.popitem()
             np.save(buffer := io.BytesIO(), array)
             files[f"{self._stems[name]}.npy"] = buffer.getvalue()
-        folder = self._folder / f"{index:04d}-{_safe(Path(sample.name).stem)}"
+        folder = self._folder / f"{index:04d}-{_plain(Path(sample.name).stem)}"
         write_folder(folder, files, self._job, force=self._force)
         self._written.add(folder)
 
@@ -83,7 +81,7 @@ class DumpReader:
         self._keys = {name: [_key(stem), f"{_key(stem)}_0"] for name, stem in self._stems.items()}
         tensor_keys = {keys[0] for keys in self._keys.values()}
         for stored in side.stored.values():
-            layer = stored.layer and _key(_safe(name_of(stored.layer)))
+            layer = stored.layer and _key(_plain(name_of(stored.layer)))
             if layer and layer not in tensor_keys and stored.dtype != np.int64:
                 self._keys[stored.tensor] += [layer, f"{layer}_0"]
         # A closing _0 stands for TensorFlow's :0, unless a tensor of that very name exists.
@@ -167,9 +165,10 @@ class DumpReader:
         return self._listed[1]
 
 
-def _safe(name: str) -> str:
+def _plain(name: str) -> str:
+    """Without punctuation. Of a long name the end is kept, which is where the names of layers differ."""
     stem = re.sub(r"[^\w.-]+", "_", name).strip("._").encode()[-_LONGEST_STEM:].decode(errors="ignore")
-    return _DEVICE.sub(r"\1_", stem.lstrip(".")) or "tensor"
+    return safe_stem(stem.lstrip(".")) or "tensor"
 
 
 def _key(stem: str) -> str:

@@ -31,8 +31,7 @@ def data(
     Example: netkiln data datasets/camvid
     """
     from netkiln.api.audit import audit
-    from netkiln.auditing.page import data_page
-    from netkiln.auditing.views import print_audit
+    from netkiln.auditing.views import data_page, print_audit
     from netkiln.report.terminal import print_json, progress_bar
 
     if anchors is None and (size, resize) != ("416x416", "stretch"):

@@ -33,8 +33,7 @@ def eval(
     Example: netkiln eval yolov4-tiny.cfg --data coco.data
     """
     from netkiln.api.evaluate import evaluate
-    from netkiln.evaluation.page import eval_page
-    from netkiln.evaluation.views import print_evaluation
+    from netkiln.evaluation.views import eval_page, print_evaluation
     from netkiln.report.terminal import print_json, progress_bar
 
     model = source.load(images=images)

@@ -9,7 +9,7 @@ from netkiln.cli.options import Force, Html
 from netkiln.jobs import Job, require_replaceable
 
 if TYPE_CHECKING:
-    from netkiln.report.html.blocks import Page
+    from netkiln.report.page import Page
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,6 @@ class PageOptions:
     def write(self, make_page: Callable[[], "Page"]) -> None:
         """Makes the page only if it was asked for."""
         if self.html is not None:
-            from netkiln.report.html.render import write_page
+            from netkiln.report.page import write_page
 
             write_page(make_page(), self.html, self.job, force=self.force)

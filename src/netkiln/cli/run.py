@@ -42,9 +42,9 @@ def run(
 
     Example: netkiln run yolov4-tiny.cfg photos/ clip.mp4 -o results
     """
-    from netkiln.api.run import following
     from netkiln.api.run import run as run_model
     from netkiln.report.terminal import progress_bar, waiting
+    from netkiln.running.pipeline import following
     from netkiln.running.views import print_results
 
     model = source.load(images=images)

@@ -1,1 +1,140 @@
-"""Scores a model on labelled data."""
+"""Scores a model on labelled data, and finds its preprocessing by scoring the usual ones."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from netkiln.data.datasets import HELD_OUT, Dataset, Sample, open_dataset
+from netkiln.data.datasets.splits import held_out, select, spread
+from netkiln.engines.base import Engine
+from netkiln.errors import warn
+from netkiln.evaluation.scoring import Evaluation, Evaluator, PreprocessingTrial, score_samples
+from netkiln.files import StrPath
+from netkiln.formats.evidence import settle
+from netkiln.model import Model, Preprocessing
+from netkiln.progress import Progress
+from netkiln.tasks import (
+    labels_wanted,
+    limits_for,
+    require_fitting,
+    scorer_of,
+    task_of,
+    task_type,
+    warn_of_unused_limits,
+)
+from netkiln.tasks.base import no_task
+from netkiln.tasks.conventions import as_flags, preprocessing_of
+from netkiln.tasks.matching import match_classes
+from netkiln.text import some
+
+_TORCH_MEAN, _TORCH_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+_CAFFE_MEAN = (103.939, 116.779, 123.68)
+_SCALES = (((0,), (255,)), ((127.5,), (127.5,)), ((0,), (1,)))
+# (channels, mean, std), the commonest first, which also settles ties.
+_COLOR = (
+    *((order, mean, std) for mean, std in _SCALES for order in ("rgb", "bgr")),
+    ("rgb", _TORCH_MEAN, _TORCH_STD),
+    ("bgr", _TORCH_MEAN[::-1], _TORCH_STD[::-1]),
+    ("bgr", _CAFFE_MEAN, (1,)),
+    ("rgb", _CAFFE_MEAN[::-1], (1,)),
+    ("bgr", _CAFFE_MEAN, (58.8,)),  # Caffe's MobileNet and DenseNet: scale 0.017
+)
+# The last is PyTorch's MNIST example.
+_GREY = tuple(("gray", mean, std) for mean, std in (*_SCALES, ((33.3,), (78.6,))))
+_FINALISTS = 3
+
+
+def evaluator_for(
+    subject: Model,
+    make_engine: Callable[[], Engine],
+    data: StrPath | Dataset,
+    split: str | None,
+    progress: Progress,
+    given: tuple[float | None, float | None, int | None] = (None, None, None),
+) -> Evaluator:
+    """Finds every fault that it can before the engine is made. `given` are the user's score, iou and max_boxes."""
+    dataset = data if isinstance(data, Dataset) else open_dataset(data, split or HELD_OUT, labels_wanted(subject))
+    dataset = select(dataset, split or held_out(dataset))
+    if not task_type(subject).decodes:
+        # Labelled data is evidence of the task, unless the outputs are known to be something else.
+        if subject.card.origins.get("task", "default") != "default":
+            raise no_task(subject)
+        subject = settle(subject, [("labels", {"task": dataset.task})])
+    require_fitting(dataset, subject)
+    to_data = match_classes(subject.name, task_of(subject).labels, dataset, named=bool(subject.card.labels))
+    warn_of_unused_limits(subject, *given)
+    limits = limits_for(subject, *given, scorer_of(dataset.task).limits)
+    progress("Compiling", 0, None)
+    return Evaluator(make_engine(), subject, dataset, to_data, limits, progress)
+
+
+def evaluation_by(evaluator: Evaluator, limit: int | None = None, *, find_preprocessing: bool = False) -> Evaluation:
+    subject, dataset = evaluator.model, evaluator.dataset
+    samples = spread(dataset.samples, limit)
+    preprocessing, trials = _search(evaluator, samples) if find_preprocessing else (preprocessing_of(subject), ())
+    (tally,) = score_samples(evaluator, samples, [preprocessing], "Scoring")
+    scores = tally.scorer.scores()
+
+    findings = (*dataset.findings, *tally.findings)
+    if findings:
+        first = next((finding for finding in tally.findings if finding.fatal), findings[0])
+        warn(f"{first}\n  Problems in the data: {len(findings):,}; `netkiln data` lists them.")
+    unscored = [name for name, shared in zip(dataset.classes.names, tally.scorer.shared, strict=True) if not shared]
+    if unscored:
+        warn(f"{subject.name} lacks {len(unscored):,} of the data's classes, which are not scored: {some(unscored)}")
+    return Evaluation(
+        model=subject.name,
+        data=dataset.path,
+        splits=dataset.splits,
+        task=dataset.task,
+        samples=tally.scored,
+        skipped=tally.skipped,
+        metrics=scores.metrics,
+        classes=scores.classes,
+        unscored_classes=tuple(unscored),
+        confusion=scores.confusion,
+        worst=tuple(tally.worst),
+        findings=findings,
+        preprocessing=as_flags(preprocessing),
+        trials=trials,
+        data_classes=dataset.classes,
+    )
+
+
+def _search(evaluator: Evaluator, samples: Sequence[Sample]) -> tuple[Preprocessing, tuple[PreprocessingTrial, ...]]:
+    """The best preprocessing, and each one's last trial, best first. Rounds drop the poor ones early."""
+    scorer = scorer_of(evaluator.dataset.task)
+    few, many = (spread(samples, count) for count in scorer.rounds)
+    trials: dict[Preprocessing, PreprocessingTrial] = {}
+
+    def play(choices: list[Preprocessing], images: Sequence[Sample]) -> list[Preprocessing]:
+        untried = [choice for choice in choices if choice not in trials or trials[choice].samples < len(images)]
+        if untried:
+            stage = f"Trying {len(untried)} conventions"
+            tallies = score_samples(
+                evaluator, images, [_as_flags_give(evaluator.model, choice) for choice in untried], stage
+            )
+            for choice, tally in zip(untried, tallies, strict=True):
+                score = tally.scorer.scores().metrics[scorer.headline]
+                trials[choice] = PreprocessingTrial(as_flags(choice), len(images), 0.0 if math.isnan(score) else score)
+        return sorted(trials, key=lambda choice: (-trials[choice].samples, -trials[choice].score))
+
+    # Flags change these four fields and leave the rest of a Card's preprocessing alone, so the search does too.
+    base = evaluator.model.card.preprocessing or Preprocessing()
+    is_grey = next(iter(evaluator.model.input_shapes.values()))[1] == 1
+    first_resize, second_resize = scorer.resizes
+    conventions = [
+        base.replace(channels=channels, mean=mean, std=std, resize=first_resize)
+        for channels, mean, std in (_GREY if is_grey else _COLOR)
+    ]
+    finalists = play(conventions, few)[:_FINALISTS]
+    best = play(finalists, many)[0]
+    ranking = play([best.replace(resize=second_resize)], many)
+    return _as_flags_give(evaluator.model, ranking[0]), tuple(trials[choice] for choice in ranking)
+
+
+def _as_flags_give(model: Model, choice: Preprocessing) -> Preprocessing:
+    """With the padding that a recognised family of detectors gets."""
+    flags = {f"preprocessing.{name}": getattr(choice, name) for name in ("channels", "mean", "std", "resize")}
+    # Every convention is in 0-255 units, also for deeper photos.
+    flags["preprocessing.white_level"] = choice.white_level or "auto"
+    return preprocessing_of(settle(model, [("flags", flags)]))

@@ -34,7 +34,7 @@ class PoorImage:
 
 
 @dataclass(frozen=True)
-class Trial:
+class PreprocessingTrial:
     flags: str
     samples: int
     # Top-1, mean IoU or AP50.
@@ -60,12 +60,12 @@ class Evaluation:
     findings: tuple[Finding, ...]
     # The preprocessing that was used, as flags, and with `find_preprocessing` all that were tried, best first.
     preprocessing: str
-    trials: tuple[Trial, ...]
+    trials: tuple[PreprocessingTrial, ...]
     data_classes: Classes = field(repr=False, metadata={"json": False})
 
 
 @dataclass(frozen=True)
-class Exam:
+class Evaluator:
     """Everything about scoring a model that stays the same from one pass over the data to the next."""
 
     engine: Engine
@@ -97,25 +97,27 @@ class Tally:
             self.worst = heapq.nsmallest(_WORST, [*self.worst, image], key=lambda poor: poor.score)
 
 
-def take_exam(exam: Exam, samples: Sequence[Sample], choices: Sequence[Preprocessing], stage: str) -> list[Tally]:
+def score_samples(
+    evaluator: Evaluator, samples: Sequence[Sample], choices: Sequence[Preprocessing], stage: str
+) -> list[Tally]:
     """A tally for each preprocessing. Each image is read once."""
-    dataset = exam.dataset
-    tallies = [Tally(scorer_of(dataset.task)(dataset.classes.names, exam.to_data)) for _ in choices]
-    prepared = ahead(_prepared(samples, choices, image_size_of(exam.model)))
+    dataset = evaluator.dataset
+    tallies = [Tally(scorer_of(dataset.task)(dataset.classes.names, evaluator.to_data)) for _ in choices]
+    prepared = ahead(_prepared(samples, choices, image_size_of(evaluator.model)))
     try:
         for step, (sample, truth, network_input) in enumerate(prepared):
-            exam.progress(stage, step + 1, len(samples) * len(choices))
+            evaluator.progress(stage, step + 1, len(samples) * len(choices))
             tally = tallies[step % len(choices)]
             tally.findings += truth.findings
             if network_input is None:
                 tally.skipped += 1
                 continue
             tensor, placement = network_input
-            tally.add(sample, decode(exam.model, exam.engine(tensor), placement, exam.limits), truth)
+            tally.add(sample, decode(evaluator.model, evaluator.engine(tensor), placement, evaluator.limits), truth)
     finally:
         prepared.close()
     if not tallies[0].scored:
-        reasons = [*map(str, tallies[0].findings[:3])] or [f"None shows a class that {exam.model.name} has."]
+        reasons = [*map(str, tallies[0].findings[:3])] or [f"None shows a class that {evaluator.model.name} has."]
         raise DataError(f"{dataset.path}: none of the {len(samples):,} images can be scored", *reasons)
     return tallies
 

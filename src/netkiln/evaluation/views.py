@@ -1,16 +1,20 @@
-"""An Evaluation in the terminal, and the words that its page shares."""
+"""An Evaluation in the terminal and as a page, with the parts that the views of `train` share."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from netkiln.auditing.views import at_both_ends, findings_section
 from netkiln.evaluation.scoring import Evaluation
+from netkiln.report.page import Bar, Bars, Cell, Figure, Gallery, Matrix, Page, Section, Table
+from netkiln.report.pictures import beside_truth
 from netkiln.report.terminal import print_table, say
 from netkiln.task_names import TaskName
 from netkiln.tasks import scorer_of
-from netkiln.tasks.draw import short_label
+from netkiln.tasks.draw import palette, short_label
 from netkiln.tasks.scoring import ClassResult, Confusion
+from netkiln.text import some
 
 NAMES = {
     "top1": "Top-1",
@@ -35,6 +39,9 @@ NAMES = {
 _MOST_CLASS_ROWS = 100
 _LARGEST_MATRIX = 13
 _MOST_CONFUSIONS = 8
+_LARGEST_MATRIX_ON_PAGE = 24
+_MOST_MISTAKES = 10
+_MATRIX_NOTE = "Each row is a true class. Its cells give the percentage that was taken for each column's class."
 
 
 def print_evaluation(result: Evaluation) -> None:
@@ -106,3 +113,80 @@ def _print_confusion(confusion: Confusion, counted: str) -> None:
     elif mistakes := commonest_mistakes(confusion, _MOST_CONFUSIONS):
         print_table(["Most confused", "Taken for", f">{counted}"], mistakes)
         say()
+
+
+def eval_page(result: Evaluation) -> Page:
+    scorer = scorer_of(result.task)
+    details = [description(result), f"{'Best preprocessing' if result.trials else 'With'} {result.preprocessing}"]
+    if result.unscored_classes:
+        details.append(f"Not scored, because the model lacks them: {some(result.unscored_classes)}.")
+    worst = list(_worst(result))
+    return Page(
+        verb="eval",
+        subject=result.model,
+        verdict=f"{NAMES[scorer.headline]} {fraction(result.metrics[scorer.headline])}",
+        tone="warn" if result.skipped else "main",
+        details=details,
+        figures={NAMES[key]: fraction(value) for key, value in result.metrics.items()},
+        sections=[
+            Section("Preprocessing that was tried", [Table(*trial_table(result))] if result.trials else []),
+            by_class_section(result.classes),
+            confusion_section(result.confusion, scorer.counted),
+            Section("Worst images", [Gallery(worst)] if worst else [], f"By {scorer.image_score}."),
+            findings_section("Problems in the data", result.findings),
+            Section("Classes", [Table(*class_table(result.classes, result.task))]),
+        ],
+    )
+
+
+def by_class_section(classes: Sequence[ClassResult]) -> Section:
+    key = next(iter(classes[0].metrics))
+    scores = [(row.name, row.metrics[key]) for row in classes if not math.isnan(row.metrics[key])]
+    scores.sort(key=lambda item: -item[1])
+    bars = [Bar(short_label(name), score, fraction(score)) for name, score in at_both_ends(scores)]
+    note = f"The best and the worst of {len(scores):,}." if len(bars) < len(scores) else ""
+    return Section(f"{NAMES[key]} by class", [Bars(bars, full=1)] if bars else [], note)
+
+
+def _worst(result: Evaluation) -> Iterator[Figure]:
+    classes = result.data_classes
+    colors = palette(len(classes), classes.colors)
+    for image in result.worst:
+        rgb, truth = image.sample.read()
+        if rgb is None:
+            continue
+        caption = f"{image.sample.short_name} ({image.score:.3f})"
+        true = scorer_of(result.task).as_answer(truth, classes.names)
+        yield beside_truth(caption, rgb, true, (result.model, image.answer), classes.names, colors)
+
+
+def confusion_section(confusion: Confusion, counted: str = "Count") -> Section:
+    """Of a large matrix, the part with the most mistakes. `counted` is what the cells count, such as pixels."""
+    counts, classes = confusion.matrix, len(confusion.labels)
+    if classes <= _LARGEST_MATRIX_ON_PAGE:
+        return Section("Confusion matrix", [_matrix(confusion, range(classes))] if counts.any() else [], _MATRIX_NOTE)
+    # The classes of the largest mistakes, taken in pairs so that each mistake has its cell.
+    cells = np.argwhere(counts - np.diag(counts.diagonal()))
+    ranked = cells[np.argsort(-counts[cells[:, 0], cells[:, 1]], kind="stable")].ravel().tolist()
+    shown = sorted(list(dict.fromkeys([*ranked, *range(classes)]))[:_LARGEST_MATRIX_ON_PAGE])
+    mistakes = Table(["Most confused", "Taken for", f">{counted}"], commonest_mistakes(confusion, _MOST_MISTAKES))
+    note = f"{_MATRIX_NOTE} These are the {len(shown)} most confused of {classes:,}; the JSON has them all."
+    return Section("Confusion matrix", [_matrix(confusion, shown), *([mistakes] if ranked else [])], note)
+
+
+def _matrix(confusion: Confusion, shown: Sequence[int]) -> Matrix:
+    names = {index: short_label(confusion.labels[index]) for index in shown}
+    rows = []
+    for row, truth in names.items():
+        if total := int(confusion.matrix[row].sum()):
+            cells = [
+                Cell(
+                    share=count / total,
+                    text=f"{100 * count / total:.0f}" if count / total > 0.005 else "",
+                    tooltip=f"{truth} taken for {names[column]}: {count:,}",
+                    tone="good" if row == column else "bad",
+                )
+                for column, count in zip(shown, confusion.matrix[row, list(shown)].tolist(), strict=True)
+            ]
+            rows.append((truth, cells))
+    return Matrix("", list(names.values()), rows)

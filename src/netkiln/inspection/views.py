@@ -6,8 +6,8 @@ from rich.filesize import decimal
 
 from netkiln.inspection.health import FP16_LARGEST, grouped, summary
 from netkiln.inspection.results import Inspection
-from netkiln.report.html.blocks import Facts, Notes, Page, Section, Table, Tone
-from netkiln.report.html.charts import Columns, bar_chart, log_scale, spell_bytes
+from netkiln.report.charts import Columns, bar_chart, log_scale, spell_bytes
+from netkiln.report.page import Facts, Notes, Page, Section, Table, Tone
 from netkiln.report.terminal import print_table, say
 
 HEADINGS = (">#", "Layer", "Operator", "Output", ">Parameters", ">MFLOPs", ">Output size")

@@ -7,8 +7,8 @@ from rich.filesize import decimal
 from netkiln.compiler.plan import Plan
 from netkiln.compiler.schedule.memory import lifetimes
 from netkiln.compiler.tensor import aligned
-from netkiln.report.html.blocks import Section, Tone
-from netkiln.report.html.charts import Columns, linear_scale, rectangle, spell_bytes
+from netkiln.report.charts import Columns, linear_scale, rectangle, spell_bytes
+from netkiln.report.page import Section, Tone
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from rich.filesize import decimal
 from netkiln.keywords import Keyword
 from netkiln.profiling.arena import arena_section
 from netkiln.profiling.layers import LayerProfile, Profile
-from netkiln.report.html.blocks import Bar, Bars, Chart, Facts, Notes, Page, Section, Table, Tone
-from netkiln.report.html.charts import Columns, bar_chart, linear_scale
+from netkiln.report.charts import Columns, bar_chart, linear_scale
+from netkiln.report.page import Bar, Bars, Chart, Facts, Notes, Page, Section, Table, Tone
 from netkiln.report.terminal import print_table, say
 
 HEADINGS = (">#", "Layers", "Kernel", ">MFLOPs", ">Bytes", ">ms", ">Time", ">GFLOP/s", ">Of peak", ">GB/s", ">Arena")

@@ -3,18 +3,19 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
 
-from netkiln.api.evaluate import evaluate
 from netkiln.checking.agreement import FEWEST_ASKED, Precision, measure_agreement
 from netkiln.checking.sides import precision_of
 from netkiln.compress.fp16 import is_fp16, plain_fp16, repair_fp16, widen
 from netkiln.compress.int8 import Quantizer, meet_score, summarise
 from netkiln.data.datasets import Dataset
-from netkiln.engines.choose import create_engine, require_compilable, require_model
+from netkiln.engines.choose import create_engine, engine_for, require_compilable, require_model
 from netkiln.errors import NetkilnWarning, UsageError
+from netkiln.evaluation import evaluation_by, evaluator_for
 from netkiln.files import StrPath
 from netkiln.inspection.health import require_healthy
 from netkiln.keywords import Keyword
@@ -164,7 +165,8 @@ def _accuracy(model: Model, goal: AccuracyGoal, progress: Progress) -> Accuracy:
     assert goal.data is not None
     # Only the reference engine rounds to FP16 as a device does.
     engine = "reference" if is_fp16(model) else goal.engine
-    found = evaluate(model, goal.data, split=goal.split, engine=engine, threads=goal.threads, progress=progress)
+    make_engine = partial(engine_for, model, engine, goal.threads)
+    found = evaluation_by(evaluator_for(model, make_engine, goal.data, goal.split, progress))
     metric = scorer_of(found.task).headline
     return Accuracy(metric, found.metrics[metric], found.metrics[metric], goal.max_drop, found.samples)
 

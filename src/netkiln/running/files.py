@@ -8,8 +8,8 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TextIO
@@ -23,8 +23,9 @@ from netkiln.data.masks import Color
 from netkiln.data.sources import Frame, MediaSource
 from netkiln.data.video import VIDEO_SUFFIXES, VideoWriter, is_our_video
 from netkiln.errors import OutputError, UsageError, warn
-from netkiln.files import read_bytes, writing
+from netkiln.files import FileNames, read_bytes, writing
 from netkiln.jobs import Job, objection, replacing
+from netkiln.keywords import Keyword
 from netkiln.model.graph import Array
 from netkiln.running.pipeline import Result
 from netkiln.tasks.draw import draw
@@ -37,8 +38,6 @@ _RESULT_NAME = re.compile(r"\.(overlay|mask|uncertainty|outputs)[./]")
 # What there is for each frame, in a folder; or for a photo, in a file.
 _PER_FRAME = {"mask": ("mask", "png"), "uncertainty": ("uncertainty", "png"), "npz": ("outputs", "npz")}
 _INPUTS_NAMED = 3
-# Bytes of a source's name that its results keep; file systems allow 255.
-_LONGEST_STEM = 200
 
 
 def is_ours(path: Path) -> bool:
@@ -116,7 +115,8 @@ class ResultFiles:
             if len(sources) > 1 or suffix not in _suffixes_for(sources[0], is_raw=not labels):
                 single = ".jpg or .png for one image, .mp4 for one video" if labels else ".npz for one image or array"
                 raise UsageError(
-                    f"-o {output} cannot hold these results", f"Give a folder; or {single}, or .jsonl for the answers."
+                    f"{Keyword('output', str(output))} cannot hold these results",
+                    f"Give a folder; or {single}, or .jsonl for the answers.",
                 )
             self._named["overlay" if labels else "npz"] = output
             self._stems = {sources[0]: output.with_suffix("")}
@@ -176,7 +176,9 @@ class ResultFiles:
             return {}
         source, job, files = frame.source, self._jobs[frame.source], {}
         if source.kind == "arrays" and frame.index is not None and "npz" in self._named:
-            raise UsageError(f"-o {self._named['npz']} cannot hold the results of a batch", "Give a folder.")
+            raise UsageError(
+                f"{Keyword('output', str(self._named['npz']))} cannot hold the results of a batch", "Give a folder."
+            )
         if self._labels and result.rgb is not None:
             files["overlay"] = self._overlay_path(source, is_video=frame.index is not None)
             overlay = draw(result.rgb, result.prediction, self._labels, self._colors)
@@ -220,7 +222,9 @@ class ResultFiles:
         for path in paths:
             self._require_no_input(path)
             if not self._force and (reason := objection(path, job)):
-                raise OutputError(f"{path} {reason}", "Choose another -o, or add --force.")
+                raise OutputError(
+                    f"{path} {reason}", f"Choose another {Keyword('output')}, or add {Keyword('force', True)}."
+                )
 
     def _add_to_video(self, path: Path, source: MediaSource, index: int, fps: float, overlay: Array) -> None:
         if self._video and self._video[0] is source:
@@ -255,7 +259,7 @@ class ResultFiles:
 
     def _require_no_input(self, path: Path) -> None:
         if path.resolve() in self._inputs:
-            raise OutputError(f"{path} is an input, and would be overwritten", "Choose another -o.")
+            raise OutputError(f"{path} is an input, and would be overwritten", f"Choose another {Keyword('output')}.")
 
 
 def _suffixes_for(source: MediaSource, *, is_raw: bool) -> tuple[str, ...]:
@@ -283,17 +287,26 @@ def _free_stems(folder: Path, sources: Sequence[MediaSource], inputs: set[Path])
     """For each source, a start of names that no other has, even where case does not count, and that no input has."""
     root = folder.resolve()
     inside = (path.relative_to(root).as_posix() for path in inputs if path.is_relative_to(root))
-    taken = {name[: match.start()].casefold() for name in inside for match in _RESULT_NAME.finditer(name)}
-    stems = {}
-    tries: dict[str, Iterator[int]] = {}
-    for source in sources:
-        name = source.stem.name
-        while len(os.fsencode(name)) > _LONGEST_STEM:
-            name = name[:-1]
-        stem = wanted = (source.stem.parent / name).as_posix()
-        numbers = tries.setdefault(wanted, itertools.count(2))
-        while stem.casefold() in taken:
-            stem = f"{wanted}-{next(numbers)}"
-        taken.add(stem.casefold())
-        stems[source] = folder / stem
-    return stems
+    free = FileNames(name[: match.start()] for name in inside for match in _RESULT_NAME.finditer(name))
+    return {source: folder / free.take(source.stem.as_posix()) for source in sources}
+
+
+def written(
+    results: Generator[tuple[Frame, Result], None, None], files: ResultFiles | None, count: Callable[[int], None]
+) -> Generator[Result, None, None]:
+    """Each result with its files, which are complete once the results end or are closed."""
+    is_live = False
+    with closing(results):
+        try:
+            for done, (frame, result) in enumerate(results, start=1):
+                is_live = result.live
+                count(done)
+                yield files.write(frame, result) if files else result
+        except BaseException as stop:
+            is_meant = isinstance(stop, GeneratorExit) or (is_live and isinstance(stop, KeyboardInterrupt))
+            if files and not is_meant:
+                files.abandon()
+            raise
+        finally:
+            if files:
+                files.close()

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from netkiln.data.pipeline import ahead, newest
 from netkiln.data.sources import Frame, MediaSource, failing, frames_of
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, UsageError
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.tasks import decode, task_of
@@ -40,7 +41,7 @@ class Predictor:
         """
         if not isinstance(given, Photo):
             if self.passes:
-                raise UsageError("--tile or --samples is for photos, not preprocessed arrays")
+                raise UsageError(f"{Keyword('tile')} or {Keyword('samples')} is for photos, not preprocessed arrays")
             return partial(self._infer, given, None)
         preprocessing = preprocessing_of(self.model)
         pixels = pixels_for(given, preprocessing)
@@ -157,3 +158,14 @@ def _result(model: Model, frame: Frame, photo: Photo | None, answer: Callable[[]
     prediction, variance = answer()
     source, summary = frame.source, task_of(model).summarize(prediction)
     return Result(source.name, frame.index, None, photo, prediction, summary, variance, live=source.live)
+
+
+@contextmanager
+def following(results: Generator[Result, None, None]) -> Iterator[None]:
+    """As `contextlib.closing`, but an error or Ctrl-C in the block counts as one in the run."""
+    with closing(results):
+        try:
+            yield
+        except BaseException as stop:
+            results.throw(stop)
+            raise

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from netkiln.keywords import Keyword
 from netkiln.report.text import error_text, printable
 from netkiln.running.pipeline import Result
 
@@ -20,7 +21,7 @@ def print_results(results: Iterable[Result], output: Path | None, *, as_json: bo
             is_live = result.live
             if result.error:
                 failed += 1
-                _note(error_text(result.error))
+                print(error_text(result.error), file=sys.stderr)
             else:
                 done, is_raw = done + 1, bool(result.outputs)
             if as_json:
@@ -39,14 +40,10 @@ def print_results(results: Iterable[Result], output: Path | None, *, as_json: bo
     parts += [f"{dropped:,} stale frames dropped"] if dropped else []
     parts += [f"{failed:,} unreadable"] if failed else []
     kept = "the arrays" if is_raw else "overlays, masks and JSON Lines"
-    where = f"Results are in {printable(str(output))}" if output else f"Add -o DIR for {kept}"
+    where = f"Results are in {printable(str(output))}" if output else f"Add {Keyword('output', 'DIR')} for {kept}"
     if done and (output or not as_json):
-        _note(f"{', '.join(parts)}. {where}.")
+        print(f"{', '.join(parts)}. {where}.", file=sys.stderr)
     return failed
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr)
 
 
 def _lines(result: Result) -> list[str]:

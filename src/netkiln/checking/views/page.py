@@ -11,9 +11,9 @@ from netkiln.checking.views.terminal import verdict
 from netkiln.data.images import read_image
 from netkiln.inspection.health import FP16_LARGEST, FP16_SMALLEST_NORMAL
 from netkiln.model import Model
-from netkiln.report.html.blocks import Chart, Figure, Gallery, Multiples, Notes, Page, Section, Shape, Table, Tone
-from netkiln.report.html.charts import Columns, grid, line, log_scale, rectangle, text
-from netkiln.report.html.pictures import picture
+from netkiln.report.charts import Columns, grid, line, log_scale, rectangle, text
+from netkiln.report.page import Chart, Figure, Gallery, Multiples, Notes, Page, Section, Shape, Table, Tone
+from netkiln.report.pictures import picture
 from netkiln.report.text import shortened
 from netkiln.tasks import task_of
 from netkiln.tasks.draw import palette

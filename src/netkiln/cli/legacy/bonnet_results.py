@@ -12,19 +12,18 @@ from typer import Exit
 from netkiln.api.compile import compile
 from netkiln.api.evaluate import evaluate
 from netkiln.api.load import load
-from netkiln.api.run import following, run
+from netkiln.api.run import run
 from netkiln.cli.legacy.command import Command
-from netkiln.cli.legacy.names import free_name
 from netkiln.data.datasets.bonnet import read_pair
 from netkiln.errors import OutputError, UsageError
 from netkiln.evaluation.views import print_evaluation
-from netkiln.files import StrPath
+from netkiln.files import FileNames, StrPath
 from netkiln.jobs import Job, replacing
 from netkiln.model import Model
 from netkiln.model.graph import Array, name_of
 from netkiln.report.terminal import say, waiting
 from netkiln.running.files import save_picture
-from netkiln.running.pipeline import Result
+from netkiln.running.pipeline import Result, following
 from netkiln.running.views import print_results
 from netkiln.tasks import require_task, task_of
 from netkiln.tasks.conventions import image_size_of
@@ -53,10 +52,10 @@ def write_tensors(path: Path, images: Sequence[Path], folder: Path, *, code: boo
     model = _segmenter(path)
     with waiting("Compiling"):
         engine = compile(load(model, outputs=[_code_of(model)]) if code else model)
-    taken: set[str] = set()
+    free = FileNames()
     for image in images:
         tensor = np.moveaxis(engine(prepare_image(image, model)[0])[0][0], 0, -1)
-        target = folder / free_name(image.stem, ".txt" if code else ".mat", taken)
+        target = folder / free.take(image.stem, ".txt" if code else ".mat")
         with replacing(target, Job.of(path, image), force=force) as partial:
             if code:
                 np.savetxt(partial, tensor.reshape(1, -1), fmt="%.8f")
@@ -95,7 +94,7 @@ def _code_of(model: Model) -> str:
 
 
 def _with_masks(results: Iterable[Result], model: Model, folder: Path, force: bool) -> Iterator[Result]:
-    size, taken = image_size_of(model), set[str]()
+    size, free = image_size_of(model), FileNames()
     colors = np.array(palette(len(task_of(model).labels), model.card.colors), np.uint8)
     for result in results:
         if result.rgb is not None and result.prediction:
@@ -103,7 +102,7 @@ def _with_masks(results: Iterable[Result], model: Model, folder: Path, force: bo
             if result.frame is None:
                 source = Path(result.image)
                 suffix = source.suffix if source.suffix.lower() in (".jpg", ".jpeg", ".png") else ".png"
-                target = folder / free_name(source.stem, suffix, taken)
+                target = folder / free.take(source.stem, suffix)
                 if target.exists() and source.exists() and target.samefile(source):
                     raise OutputError(f"{source} would be replaced by its own mask", "Choose another -l.")
                 save_picture(target, mask, force=force)

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from typer import Exit
 
-from netkiln.api.run import following, run
+from netkiln.api.run import run
 from netkiln.cli.legacy.darknet_project import MOST_BOXES, Project
 from netkiln.cli.legacy.flags import Arguments, note
 from netkiln.data.images import read_photo
@@ -26,6 +26,7 @@ from netkiln.loading.sources import named_origin
 from netkiln.model.graph import Array
 from netkiln.report.text import error_text, printable
 from netkiln.running.files import encode_picture
+from netkiln.running.pipeline import following
 from netkiln.tasks import task_of
 from netkiln.tasks.draw import draw, palette
 from netkiln.tasks.results import Box, Prediction

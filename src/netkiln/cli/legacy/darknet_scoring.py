@@ -11,11 +11,11 @@ from netkiln.auditing.anchors import boxes_in, fit_anchors
 from netkiln.cli.legacy.command import Command
 from netkiln.cli.legacy.darknet_project import MOST_BOXES, Project
 from netkiln.cli.legacy.flags import Arguments, note
-from netkiln.cli.legacy.names import free_name, safe_stem
 from netkiln.data.datasets import Finding, Truth, open_dataset
 from netkiln.data.images import find_images, read_photo
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, UnsupportedError, warn
+from netkiln.files import FileNames, safe_stem
 from netkiln.jobs import Job, replacing, require_replaceable
 from netkiln.loading.sources import named_origin
 from netkiln.model.graph import Array
@@ -111,8 +111,8 @@ def valid(given: Arguments) -> None:
     command = project.command("run", listed, score=0.001, iou=0.6, max_boxes=MOST_BOXES, json=True)
     engine, images = project.engine(command, "detect"), find_images(listed)
     labels = task_of(engine.model).labels
-    start, taken = given.get("-out", "comp4_det_test_"), set[str]()
-    names = [free_name(start + safe_stem(label), ".txt", taken) for label in labels]
+    start, free = given.get("-out", "comp4_det_test_"), FileNames()
+    names = [free.take(start + safe_stem(label), ".txt") for label in labels]
     names = [f"{given.get('-out', 'coco_results')}.json"] * len(labels) if kind == "coco" else names
     if kind == "coco" and len(set(map(_coco_id, images))) < len(images):
         raise DataError(

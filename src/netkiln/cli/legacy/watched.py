@@ -12,7 +12,7 @@ from netkiln.cli.legacy.command import Command
 from netkiln.errors import ModelError
 from netkiln.files import writing
 from netkiln.training.results import CHECKPOINT, Plan, Status, Training, Watch
-from netkiln.training.views.terminal import print_training, training_display
+from netkiln.training.views import print_training, training_display
 
 _INTERRUPTED = 130
 

@@ -4,8 +4,8 @@ from rich.filesize import decimal
 
 from netkiln.keywords import Keyword
 from netkiln.profiling.cuda import CudaProfile, CudaTimes
-from netkiln.report.html.blocks import Page, Section, Table
-from netkiln.report.html.charts import bar_chart
+from netkiln.report.charts import bar_chart
+from netkiln.report.page import Page, Section, Table
 from netkiln.report.terminal import print_table, say
 
 _STAGES = {

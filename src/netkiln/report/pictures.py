@@ -9,7 +9,7 @@ from PIL import Image
 
 from netkiln.data.masks import Color
 from netkiln.model.graph import Array
-from netkiln.report.html.blocks import Figure, Picture
+from netkiln.report.page import Figure, Picture
 from netkiln.tasks import task_named
 from netkiln.tasks.draw import draw
 from netkiln.tasks.results import Prediction

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
-from netkiln.report.html.blocks import Chart, Shape, Tone
+from netkiln.report.page import Chart, Shape, Tone
 from netkiln.report.text import shortened
 
 _MOST_TICKS = 7

@@ -1,11 +1,13 @@
-"""A training run in the terminal: its plan, a live display while it runs, and its result."""
+"""A training run in the terminal, with a live display while it runs, and as a page."""
 
+import itertools
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from statistics import fmean
 
 from rich.console import Console, Group
 from rich.filesize import decimal
@@ -13,16 +15,39 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from netkiln.auditing.views import findings_section
 from netkiln.errors import OutputError, warn
-from netkiln.evaluation.views import NAMES, fraction, print_class_scores, print_metrics
+from netkiln.evaluation.views import (
+    NAMES,
+    by_class_section,
+    class_table,
+    confusion_section,
+    fraction,
+    print_class_scores,
+    print_metrics,
+)
+from netkiln.keywords import Keyword
 from netkiln.passes.size import size_text
+from netkiln.report.charts import grid, line, linear_scale, percent, text
+from netkiln.report.page import Chart, Facts, Figure, Gallery, Notes, Page, Section, Shape, Table, Tone, write_page
+from netkiln.report.pictures import beside_truth
 from netkiln.report.terminal import make_console, print_table, say
 from netkiln.report.text import printable
-from netkiln.training.results import PAGE, SKIPPED, Plan, Status, Training
+from netkiln.tasks import scorer_of
+from netkiln.training.results import PAGE, SKIPPED, Plan, Point, Status, Training
 
 # Where stderr is not a terminal, a line is written this often.
 _LINE_SECONDS = 30
 _FAULTS_SHOWN = 20
+_MOST_POINTS = 200
+_STATES: dict[str, tuple[str, Tone]] = {
+    "running": ("Still training", "main"),
+    "finished": ("Finished", "good"),
+    "interrupted": ("Interrupted", "warn"),
+    "failed": ("Stopped by a fault", "bad"),
+}
+
+Curve = Sequence[tuple[float, float]]  # step, value
 
 
 def is_first_process() -> bool:
@@ -78,8 +103,8 @@ class Display:
         self._stage = ""
         if isinstance(event, Plan):
             self._metric = NAMES.get(event.metric, event.metric)
-            for line, style in _plan_lines(event) if self._show_plan else ():
-                self._say(line, style)
+            for words, style in _plan_lines(event) if self._show_plan else ():
+                self._say(words, style)
         elif isinstance(event, Status):
             self._status = event
             if not self._console.is_terminal and time.monotonic() >= self._next_line:
@@ -89,12 +114,10 @@ class Display:
             self._show_result(event)
 
     def _show_result(self, result: Training) -> None:
-        from netkiln.report.html.render import write_page
-        from netkiln.training.views.page import train_page
-
         assert result.plan.folder is not None
         if result.state == "interrupted":
-            self._say(f"Stopped after step {result.steps:,}, and saved. To go on, add --resume to the same command.")
+            again = f"add {Keyword('resume', True)} to the same command"
+            self._say(f"Stopped after step {result.steps:,}, and saved. To go on, {again}.")
         elif result.state != "failed" and (point := result.history[-1]).metrics:
             mark = "  (best so far)" if result.best_step == point.step else ""
             value = fraction(point.metrics.get(result.plan.metric, math.nan))
@@ -111,8 +134,8 @@ class Display:
         parts += [f"rate {status.rate:.2g}", f"{status.images_per_second:,.1f} images/s"]
         return "  ".join([*parts, f"{duration(status.seconds_left)} left"])
 
-    def _say(self, line: str, style: str | None = None) -> None:
-        self._console.print(printable(line), style=style, soft_wrap=True)
+    def _say(self, words: str, style: str | None = None) -> None:
+        self._console.print(printable(words), style=style, soft_wrap=True)
 
 
 @contextmanager
@@ -134,8 +157,8 @@ def print_training(result: Training) -> None:
     print_class_scores(result.classes, plan.task)
     say(f"{plan.model} on {plan.data}: {effort(result)}", "bold")
     print_metrics(result.metrics, plan.metric)
-    for line in cautions(result):
-        say(line, "yellow")
+    for caution in cautions(result):
+        say(caution, "yellow")
     if result.best and result.best_step:
         say(f"These are the scores of {result.best}, from step {result.best_step:,}. See {result.best.parent / PAGE}")
 
@@ -156,8 +179,8 @@ def cautions(result: Training) -> Iterator[str]:
 
 def _print_dry_run(plan: Plan) -> None:
     memory = plan.memory
-    for line, style in _plan_lines(plan):
-        say(line, style)
+    for words, style in _plan_lines(plan):
+        say(words, style)
     say()
     rows = (
         [str(row.batch), decimal(row.bytes), "yes" if row.bytes <= memory.available else "no"]
@@ -168,6 +191,75 @@ def _print_dry_run(plan: Plan) -> None:
     say(
         f"The largest batch that fits in one pass is {memory.largest_batch:,}."
         if memory.largest_batch
-        else "Not even one image fits. Use a smaller --crop or --size.",
+        else f"Not even one image fits. Use a smaller {Keyword('augment.crop')} or {Keyword('size')}.",
         "bold",
     )
+
+
+def train_page(result: Training) -> Page:
+    plan, (state, tone) = result.plan, _STATES[result.state]
+    metric, scored = NAMES.get(plan.metric, plan.metric), [point for point in result.history if point.metrics]
+    best = f": {metric} {fraction(result.metrics.get(plan.metric, math.nan))}" if result.metrics else ""
+    source = [f"The scores are those of best.onnx, from step {result.best_step:,}."] if result.best_step else []
+    scores = [(point.step, point.metrics.get(plan.metric, math.nan)) for point in scored]
+    examples = list(_examples(result))
+    notes: list[tuple[str, Tone]] = [(notice, "plain") for notice in plan.notices]
+    return Page(
+        verb="train",
+        subject=plan.model,
+        verdict=state + best,
+        tone=tone,
+        details=[f"{effort(result)}.", *source, *cautions(result)],
+        figures={NAMES[key]: fraction(value) for key, value in result.metrics.items()},
+        sections=[
+            Section(f"{metric} by step", _chart(metric, scores, result.steps, dots=True), "On the validation images."),
+            Section("Loss by step", _chart("Loss", _thinned(result.history, lambda point: point.loss), result.steps)),
+            *([by_class_section(result.classes)] if result.classes else []),
+            Section("Predictions", [Gallery(examples)] if examples else [], "On evenly spaced validation images."),
+            *([confusion_section(result.confusion, scorer_of(plan.task).counted)] if result.confusion else []),
+            Section("Rate by step", _chart("Rate", _thinned(result.history, lambda point: point.rate), result.steps)),
+            Section("Run", [Facts(plan_facts(plan)), Notes(notes)], "recipe.yaml has every setting."),
+            findings_section("Files that were left out", result.skipped),
+            Section("Scorings", [_scorings(scored)] if scored else []),
+            Section("Classes", [Table(*class_table(result.classes, plan.task))] if result.classes else []),
+        ],
+    )
+
+
+def _thinned(history: Sequence[Point], value_of: Callable[[Point], float]) -> Curve:
+    """Means over equal stretches of the run."""
+    points = [point for point in history if math.isfinite(value_of(point))]
+    width = max(1, math.ceil(points[-1].step / _MOST_POINTS)) if points else 1
+    groups = (list(group) for _, group in itertools.groupby(points, lambda point: point.step // width))
+    return [(fmean(point.step for point in group), fmean(map(value_of, group))) for group in groups]
+
+
+def _chart(name: str, curve: Curve, steps: int, *, dots: bool = False) -> list[Chart]:
+    if not (curve := [(step, value) for step, value in curve if math.isfinite(value)]):
+        return []
+    # The first losses can be so large that they would flatten all the others.
+    values = sorted(value for _, value in curve)
+    scale = linear_scale(min(values[-1], 4 * values[len(values) * 3 // 4]) or values[-1], "{:.3g}".format)
+    places = [(100 * step / steps, scale.place(value)) for step, value in curve]
+    shapes = [*grid(scale), *(line(start, end, "main") for start, end in itertools.pairwise(places))]
+    ticks = [tick for tick in linear_scale(steps).ticks if tick <= steps and tick == round(tick)]
+    shapes += [text(100 * tick / steps, 100, f"{tick:,.0f}", "below") for tick in ticks]
+    for (x, y), (step, value) in zip(places, curve, strict=True) if dots or len(curve) == 1 else ():
+        dot: dict[str, str | float] = {"class": "main", "cx": percent(x), "cy": percent(y), "r": 3.5}
+        shapes.append(Shape("circle", dot, tooltip=f"step {step:,.0f}: {value:.3f}"))
+    return [Chart(f"{name} by step", shapes)]
+
+
+def _examples(result: Training) -> Iterator[Figure]:
+    labels, colors = result.plan.labels, result.colors
+    for example in result.examples:
+        yield beside_truth(example.name, example.photo, example.truth, ("best.onnx", example.answer), labels, colors)
+
+
+def _scorings(scored: Sequence[Point]) -> Table:
+    headings = [">Step", ">Epoch", ">Time", *(f">{NAMES[key]}" for key in scored[0].metrics)]
+    rows = [
+        [f"{point.step:,}", f"{point.epoch:.1f}", duration(point.seconds), *map(fraction, point.metrics.values())]
+        for point in scored
+    ]
+    return Table(headings, rows)

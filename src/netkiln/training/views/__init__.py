@@ -1,1 +1,0 @@
-"""A training run, in the terminal and as a page."""
