@@ -33,7 +33,12 @@ MAY_LIST_OPERATORS = (
     "compress/int8/gradients.py",
     # Patterns that a pass looks for.
     *("passes/constants.py", "passes/identities.py", "passes/seed.py", "passes/transposes.py"),
-    *("passes/integer/movers.py", "training/heads.py", "training/logits.py", "training/detection/heads.py"),
+    *(
+        "passes/integer/movers.py",
+        "training/labelling/heads.py",
+        "training/labelling/logits.py",
+        "training/detection/heads.py",
+    ),
     "tasks/detect/evidence.py",
 )
 

@@ -19,7 +19,7 @@ import typer
 import netkiln
 from netkiln import errors
 from netkiln.cli import app, main
-from netkiln.cli.legacy.equivalents import EXAMPLES
+from netkiln.cli.legacy.tools import EXAMPLES
 from netkiln.engines.base import Engine
 
 from support import ROOT, lessons, toys

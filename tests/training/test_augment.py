@@ -9,7 +9,7 @@ from netkiln.model import Preprocessing
 from netkiln.model.recipe import Augmentation
 from netkiln.tasks.preprocess import preprocess
 from netkiln.training.augment import blurred, normalized, recolored
-from netkiln.training.window import draw_window
+from netkiln.training.augment.window import draw_window
 
 from support.toys import noise, plain
 

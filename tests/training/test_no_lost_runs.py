@@ -16,7 +16,7 @@ from netkiln import NetkilnWarning, Recipe
 from netkiln.errors import DataError, ModelError, OutputError, TrainingError, UsageError
 from netkiln.model.recipe import Optimizer
 from netkiln.training.checkpoint import read_checkpoint
-from netkiln.training.labelling import Segmentation
+from netkiln.training.labelling.objective import Segmentation
 
 from support import assert_close
 from support.lessons import assert_same_weights, at_step, root_of_negative, segmenter, weights_of

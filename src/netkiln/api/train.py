@@ -22,9 +22,8 @@ from netkiln.passes.size import set_size
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks import labels_wanted, require_fitting
 from netkiln.tasks.conventions import preprocessing_of
-from netkiln.training.material import gather
+from netkiln.training.data import gather
 from netkiln.training.results import BEST, CHECKPOINT, Training, Watch, no_watch
-from netkiln.training.sizes import size_for
 from netkiln.training.start import require_finite
 
 _TRAINING_PACKAGES = ("torch", "accelerate", "tensorboard", "psutil")
@@ -69,8 +68,9 @@ def train(
     began = time.monotonic()
     try:
         from netkiln.training.checkpoint import read_checkpoint
+        from netkiln.training.defaults import size_for
         from netkiln.training.folder import RunFolder
-        from netkiln.training.session import Job, run_job
+        from netkiln.training.session import RunRequest, start_run
     except ModuleNotFoundError as cause:
         if (cause.name or "").partition(".")[0] not in _TRAINING_PACKAGES:
             raise
@@ -124,12 +124,12 @@ def train(
 
     dataset = data if isinstance(data, Dataset) else setup.data or _opened(data, subject)
     require_fitting(dataset, subject)
-    material = gather(dataset, split, val_split, skip_bad=skip_bad, progress=progress)
+    audited = gather(dataset, split, val_split, skip_bad=skip_bad, progress=progress)
     if is_zoo_name(model) and options.get("size") is None:
-        subject = set_size(subject, size_for(subject, material.photo_size))
-    job = Job(
+        subject = set_size(subject, size_for(subject, audited.photo_size))
+    request = RunRequest(
         model=subject,
-        material=material,
+        data=audited,
         donor=donor,
         recipe=recipe if isinstance(recipe, Recipe) else setup.recipe,
         changes=edits,
@@ -148,7 +148,7 @@ def train(
         threads=threads,
         began=began,
     )
-    return run_job(job, watch, progress)
+    return start_run(request, watch, progress)
 
 
 def _setup(

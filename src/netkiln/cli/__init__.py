@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from netkiln import __version__
-from netkiln.cli.groups import expand_groups
 from netkiln.cli.legacy import add_tools
+from netkiln.cli.options import expand_groups
 from netkiln.cli.spelling import spelled_for
 from netkiln.errors import NetkilnError, NetkilnWarning
 from netkiln.report.text import error_text, printable

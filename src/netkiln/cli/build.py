@@ -7,10 +7,18 @@ from typing import Annotated, Any, Literal
 
 from typer import Exit, Option
 
-from netkiln.cli.model_options import ModelOptions
-from netkiln.cli.options import Data, Images, Json, Precision, Split, Target, Threads
-from netkiln.cli.page_options import PageOptions
-from netkiln.cli.precision_options import PrecisionOptions
+from netkiln.cli.options import (
+    Data,
+    Images,
+    Json,
+    ModelOptions,
+    PageOptions,
+    Precision,
+    PrecisionOptions,
+    Split,
+    Target,
+    Threads,
+)
 from netkiln.errors import UsageError
 
 

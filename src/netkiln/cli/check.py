@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Exit, Option
 
-from netkiln.cli.model_options import ModelOptions
-from netkiln.cli.options import EngineName, Images, Json, Precision, Target, Threads
-from netkiln.cli.page_options import PageOptions
+from netkiln.cli.options import EngineName, Images, Json, ModelOptions, PageOptions, Precision, Target, Threads
 from netkiln.errors import UsageError
 from netkiln.report.text import shell_line
 

@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from netkiln.cli.model_options import ModelOptions
-from netkiln.cli.options import Force, Images, Iou, Json, MaxBoxes, Score
+from netkiln.cli.options import Force, Images, Iou, Json, MaxBoxes, ModelOptions, Score
 from netkiln.errors import UsageError
 
 

@@ -3,9 +3,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from netkiln.cli.model_options import parse_size
-from netkiln.cli.options import Json, Split
-from netkiln.cli.page_options import PageOptions
+from netkiln.cli.options import Json, PageOptions, Split, parse_size
 from netkiln.errors import UsageError
 from netkiln.jobs import Job
 from netkiln.task_names import LabelledTask

@@ -3,9 +3,19 @@ from typing import Annotated
 
 from typer import Option
 
-from netkiln.cli.model_options import ModelOptions
-from netkiln.cli.options import CudaGraph, EngineName, Images, Iou, Json, MaxBoxes, Score, Split, Threads
-from netkiln.cli.page_options import PageOptions
+from netkiln.cli.options import (
+    CudaGraph,
+    EngineName,
+    Images,
+    Iou,
+    Json,
+    MaxBoxes,
+    ModelOptions,
+    PageOptions,
+    Score,
+    Split,
+    Threads,
+)
 
 
 def eval(

@@ -1,8 +1,6 @@
 from typer import Exit
 
-from netkiln.cli.model_options import ModelOptions
-from netkiln.cli.options import Json
-from netkiln.cli.page_options import PageOptions
+from netkiln.cli.options import Json, ModelOptions, PageOptions
 
 
 def inspect(source: ModelOptions, page: PageOptions, json: Json = False) -> None:

@@ -1,9 +1,22 @@
-"""Options that mean the same on every verb."""
+"""The options that verbs share, singly and in groups."""
 
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Option
+from typer import Argument, Option
+
+from netkiln.errors import UsageError
+from netkiln.jobs import Job, require_replaceable
+from netkiln.task_names import TaskName
+
+if TYPE_CHECKING:
+    from netkiln.model import Model
+    from netkiln.report.page import Page
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write the result as one web page.")]
@@ -29,3 +42,158 @@ Threads = Annotated[int, Option("--threads", min=1, max=64, help="Threads to run
 Score = Annotated[float | None, Option("--score", min=0, max=1, help="The lowest score that a box may have.")]
 Iou = Annotated[float | None, Option("--iou", min=0, max=1, help="The overlap at which one box suppresses another.")]
 MaxBoxes = Annotated[int | None, Option("--max-boxes", min=1, help="The most boxes per image.")]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The MODEL argument, and the options that say how to load it."""
+
+    model: Annotated[str, Argument(metavar="MODEL", help="A model file, or a zoo name such as resnet18.")]
+    weights: Annotated[Path | None, Option(help="Default: the one obvious file beside the model.")] = None
+    size: Annotated[str | None, Option(metavar="WxH", help="The input's width and height.")] = None
+    inputs: Annotated[list[str] | None, Option(metavar="NAMES", help="Start the graph at these tensors.")] = None
+    outputs: Annotated[list[str] | None, Option(metavar="NAMES", help="End the graph at these layers.")] = None
+    task: Annotated[TaskName | None, Option(help="What the network does. raw: no decoding.")] = None
+    labels: Annotated[Path | None, Option(metavar="FILE", help="Class names, one per line.")] = None
+    preprocess: Annotated[
+        Literal["imagenet", "unit", "signed", "raw", "caffe"] | None,
+        Option(help="How pixels are scaled. unit: x/255. signed: x/127.5 - 1. raw: x."),
+    ] = None
+    mean: Annotated[str | None, Option(metavar="A[,B,C]", help="Subtracted from 0-255 pixels.")] = None
+    std: Annotated[str | None, Option(metavar="A[,B,C]", help="Divides pixels after the mean, in 0-255 units.")] = None
+    channels: Annotated[Literal["rgb", "bgr", "gray", "rgba"] | None, Option(help="The input's channel order.")] = None
+    white_level: Annotated[
+        str | None,
+        Option(metavar="N|auto|keep", help="For 16-bit or float photos: the value that becomes 255, or keep for none."),
+    ] = None
+    resize: Annotated[
+        Literal["stretch", "letterbox", "crop", "stretch-crop"] | None,
+        Option(help="How a photo is fitted to the input."),
+    ] = None
+    card: Annotated[Path | None, Option(metavar="FILE", help="A Card as JSON or YAML; flags override it.")] = None
+    dialect: Annotated[str | None, Option(help="The fork that made the model, where forks differ.")] = None
+    random_weights: Annotated[bool, Option("--random-weights", help="Seed the weights that are missing.")] = False
+    seed: Annotated[int, Option(min=0, help="Seeds random weights and inputs.")] = 0
+
+    def load(self, *, need_weights: bool = True, images: Path | None = None) -> "Model":
+        """Missing batch-norm statistics are measured on `images`, where the verb has them."""
+        from netkiln.api.load import load
+        from netkiln.engines.choose import require_weights
+        from netkiln.report.terminal import progress_bar
+
+        with progress_bar() as progress:
+            progress("Loading", 0, None)
+            model = load(self.model, images=images, progress=progress, **self.arguments())
+        if need_weights:
+            require_weights(model)
+        return model
+
+    def arguments(self) -> dict[str, Any]:
+        """The options as `netkiln.load` takes them."""
+        parsed = {
+            "size": parse_size(self.size),
+            "inputs": split_names(self.inputs),
+            "outputs": split_names(self.outputs),
+            "mean": _numbers("--mean", self.mean),
+            "std": _numbers("--std", self.std),
+        }
+        return {name: value for name, value in vars(self).items() if name != "model"} | parsed
+
+
+def parse_size(text: str | None, flag: str = "--size") -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*([1-9]\d*)(?:\s*[xX,\u00d7]\s*([1-9]\d*))?\s*", text)
+    if not match:
+        raise UsageError(f"{flag} {text} is not a size", "Write the width and height as in 640x480.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def split_names(given: list[str] | None) -> list[str]:
+    return [name.strip() for text in given or () for name in text.split(",") if name.strip()]
+
+
+def _numbers(flag: str, text: str | None) -> tuple[float, ...] | None:
+    try:
+        return None if text is None else tuple(float(part) for part in text.replace(",", " ").split())
+    except ValueError:
+        raise UsageError(f"{flag} {text} is not a list of numbers", "Write one, or three as in 124,116,104.") from None
+
+
+@dataclass(frozen=True)
+class PrecisionOptions:
+    calibration: Annotated[
+        Literal["auto", "minmax", "percentile", "mse", "kl"],
+        Option(help="INT8: how ranges are clipped. auto chooses for each tensor, by measured error."),
+    ] = "auto"
+    rescale: Annotated[
+        Literal["fixed", "shift", "double-shift"], Option(help="INT8: shifts serve hardware without a wide multiplier.")
+    ] = "fixed"
+    weight_bits: Annotated[int, Option(min=4, max=8, help="INT8: narrower weights. 4 bits are stored packed.")] = 8
+    keep_float: Annotated[list[str] | None, Option(metavar="NAMES", help="INT8: layers that stay in float.")] = None
+    integer_only: Annotated[
+        bool, Option("--integer-only", help="INT8: also quantize the layers that decide where a network unpools.")
+    ] = False
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """As `netkiln.quantize` takes them."""
+        return {**vars(self), "keep_float": split_names(self.keep_float)}
+
+
+@dataclass(frozen=True)
+class PageOptions:
+    """`--html`, and the `--force` that goes with it."""
+
+    html: Html = None
+    force: Force = False
+    job: Job = field(default=Job.of("this command"), kw_only=True)
+
+    def about(self, source: ModelOptions | Job) -> "PageOptions":
+        """For a page about this model or data set. One that may not be written is refused before the work."""
+        if self.html is None:
+            return self
+        from netkiln.loading.sources import named_origin
+
+        job = source if isinstance(source, Job) else named_origin(source.model, source.weights)
+        require_replaceable([self.html], job, force=self.force)
+        return replace(self, job=job)
+
+    def write(self, make_page: Callable[[], "Page"]) -> None:
+        """Makes the page only if it was asked for."""
+        if self.html is not None:
+            from netkiln.report.page import write_page
+
+            write_page(make_page(), self.html, self.job, force=self.force)
+
+
+def expand_groups(verb: Callable[..., None]) -> Callable[..., None]:
+    """The verb as Typer must see it: each dataclass parameter replaced by that dataclass's fields."""
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(verb).parameters.values():
+        if is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+            parameters += _options(parameter.annotation)
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(verb)
+    def expanded(**values: Any) -> None:
+        grouped = {
+            name: group(**{option.name: values.pop(option.name) for option in _options(group)})
+            for name, group in groups.items()
+        }
+        if "page" in grouped and "source" in grouped:
+            grouped["page"] = grouped["page"].about(grouped["source"])
+        verb(**grouped, **values)
+
+    flat = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    expanded.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return expanded
+
+
+def _options(group: Any) -> list[inspect.Parameter]:
+    """A keyword-only field is set by the program, and is no option."""
+    return [field for field in inspect.signature(group).parameters.values() if field.kind != field.KEYWORD_ONLY]

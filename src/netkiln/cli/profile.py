@@ -5,9 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from netkiln.cli.model_options import ModelOptions
-from netkiln.cli.options import CudaGraph, Images, Json, Target, Threads
-from netkiln.cli.page_options import PageOptions
+from netkiln.cli.options import CudaGraph, Images, Json, ModelOptions, PageOptions, Target, Threads
 from netkiln.errors import UsageError
 
 

@@ -5,9 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Exit, Option
 
-from netkiln.cli.model_options import ModelOptions
-from netkiln.cli.options import Data, EngineName, Force, Images, Json, Split, Threads
-from netkiln.cli.precision_options import PrecisionOptions
+from netkiln.cli.options import Data, EngineName, Force, Images, Json, ModelOptions, PrecisionOptions, Split, Threads
 
 
 def quantize(

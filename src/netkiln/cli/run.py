@@ -7,8 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from netkiln.cli.model_options import ModelOptions
-from netkiln.cli.options import CudaGraph, EngineName, Force, Images, Iou, MaxBoxes, Score, Threads
+from netkiln.cli.options import CudaGraph, EngineName, Force, Images, Iou, MaxBoxes, ModelOptions, Score, Threads
 
 
 def run(

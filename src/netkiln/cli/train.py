@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Exit, Option
 
-from netkiln.cli.model_options import ModelOptions, parse_size, split_names
-from netkiln.cli.options import Data, Json
+from netkiln.cli.options import Data, Json, ModelOptions, parse_size, split_names
 
 _INTERRUPTED = 130
 

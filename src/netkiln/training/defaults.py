@@ -13,8 +13,9 @@ from netkiln.model.recipe import Augmentation, LayerRule, Loss, Optimizer, Recip
 from netkiln.ops import NORMALISATIONS
 from netkiln.ops.weights import parameters_of, real_values
 from netkiln.passes.integer import is_quantized
-from netkiln.passes.size import set_size
-from netkiln.training.objective import Situation, Size
+from netkiln.passes.size import FIXED_SIZE, set_size
+from netkiln.tasks import task_type
+from netkiln.training.objective import RecipeFacts, Size
 
 _EPOCHS = 30
 _FEWEST_STEPS = 500
@@ -26,73 +27,78 @@ _FASTEST = 3.0
 _LARGE_NETWORK, _STEM_SHARE = 5_000_000, 0.02
 # Quantized weights are learned in units of 100 steps of their grid, so one moves by up to 0.03 of a step at a time.
 _QUANTIZED_RATE = 3e-4
+# Every zoo network runs at multiples of this.
+_STRIDE = 32
+_MOST_SEGMENTED_PIXELS = 512 * 512
+# Below this, a classifier's last layers would see a single position.
+_SMALLEST_SIDE = 64
 
 
 def length(images: int, batch: int) -> dict[str, int]:
     return {"steps": _FEWEST_STEPS} if _EPOCHS * images < _FEWEST_STEPS * batch else {"epochs": _EPOCHS}
 
 
-def common(situation: Situation, *, batch: int, rate: float, pace: float = 0.01) -> Recipe:
+def common(facts: RecipeFacts, *, batch: int, rate: float, pace: float = 0.01) -> Recipe:
     """AdamW with a short warm-up, falling to 0 at the end of the run.
 
     `rate` is that of new layers. A trained layer's rate is `pace` times the size of its weights.
     """
-    quantized = is_quantized(situation.model)
+    quantized = is_quantized(facts.model)
     return Recipe(
-        batch=min(batch, max(len(situation.material.train.samples), 2)),
+        batch=min(batch, max(len(facts.data.train.samples), 2)),
         optimizer=Optimizer(kind="adamw", rate=_QUANTIZED_RATE if quantized else rate, momentum2=0.99, decay=0.02),
         schedule=Schedule(policy="poly", unit="run", power=0.9, warmup=0.05),
-        layers=() if quantized else tuple(_paced(situation, pace / rate)),
+        layers=() if quantized else tuple(_paced(facts, pace / rate)),
     )
 
 
-def with_optimizer(recipe: Recipe, asked: Optimizer, situation: Situation) -> Recipe:
+def with_optimizer(recipe: Recipe, asked: Optimizer, facts: RecipeFacts) -> Recipe:
     """A default Recipe for another kind of optimizer, to which AdamW's rates and decay would do harm."""
     if asked.kind == recipe.optimizer.kind:
         return recipe
     optimizer = recipe.optimizer.replace(kind=asked.kind, decay=1e-4)
     if asked.kind in ("sgd", "nesterov"):
-        return recipe.replace(optimizer=optimizer.replace(rate=0.01 if situation.trained else 0.05), layers=())
+        return recipe.replace(optimizer=optimizer.replace(rate=0.01 if facts.trained else 0.05), layers=())
     return recipe.replace(optimizer=optimizer)
 
 
-def for_classifier(situation: Situation) -> Recipe:
-    if max(situation.material.photo_size) <= _LARGEST_GLYPH:
+def for_classifier(facts: RecipeFacts) -> Recipe:
+    if max(facts.data.photo_size) <= _LARGEST_GLYPH:
         augment = Augmentation(zoom=(0.9, 1.1), rotate=8, shift=0.05)
     else:
         augment = Augmentation(flip=0.5, zoom=(0.9, 1.4), aspect=1.2, exposure=1.25, contrast=1.25)
-    batch = 64 if situation.on_gpu else 16 if situation.trained else 32
-    recipe = common(situation, batch=batch, rate=2e-3, pace=0.015)
+    batch = 64 if facts.on_gpu else 16 if facts.trained else 32
+    recipe = common(facts, batch=batch, rate=2e-3, pace=0.015)
     # In a short run, the moving averages still hold too much of the earlier data's statistics.
-    if situation.trained and not is_quantized(situation.model):
+    if facts.trained and not is_quantized(facts.model):
         recipe = recipe.replace(statistics_images=4 * batch)
-    return recipe.replace(augment=augment, loss=Loss(label_smoothing=0.05), freeze=_stem(situation))
+    return recipe.replace(augment=augment, loss=Loss(label_smoothing=0.05), freeze=_stem(facts))
 
 
-def for_segmenter(situation: Situation) -> Recipe:
-    crop = _crop(situation.model, 512 if situation.on_gpu else 224)
+def for_segmenter(facts: RecipeFacts) -> Recipe:
+    crop = _crop(facts.model, 512 if facts.on_gpu else 224)
     augment = Augmentation(flip=0.5, zoom=(0.8, 1.3), crop=crop, exposure=1.25, contrast=1.25)
     # A new decoder asks more of the trained layers than a new head does.
-    pace = 0.02 if len(situation.new) > 2 else 0.005
-    recipe = common(situation, batch=16 if situation.on_gpu else 6, rate=2e-3, pace=pace)
-    return recipe.replace(augment=augment, loss=Loss(class_weights="log", fade=0.8, dice=1), freeze=_stem(situation))
+    pace = 0.02 if len(facts.new) > 2 else 0.005
+    recipe = common(facts, batch=16 if facts.on_gpu else 6, rate=2e-3, pace=pace)
+    return recipe.replace(augment=augment, loss=Loss(class_weights="log", fade=0.8, dice=1), freeze=_stem(facts))
 
 
-def _paced(situation: Situation, per_size: float) -> Iterator[LayerRule]:
+def _paced(facts: RecipeFacts, per_size: float) -> Iterator[LayerRule]:
     """Adam moves a weight by about the rate, whatever its size, and sizes differ a hundredfold between networks."""
-    for node in situation.model.graph:
-        if node.name in situation.trained and node.op_type not in NORMALISATIONS:
+    for node in facts.model.graph:
+        if node.name in facts.trained and node.op_type not in NORMALISATIONS:
             weights = next(map(real_values, parameters_of(node)), None)
             if weights is not None and (size := float(np.sqrt(np.square(weights, dtype=float).mean()))) > 0:
                 yield LayerRule(match=literal(name_of(node)), rate=float(f"{min(size * per_size, _FASTEST):.1g}"))
 
 
-def _stem(situation: Situation) -> tuple[str, ...]:
+def _stem(facts: RecipeFacts) -> tuple[str, ...]:
     """The first trained layers of a large network, which find edges whatever the task, and cost a CPU most to train."""
-    model = situation.model
+    model = facts.model
     layers = [(node, sum(math.prod(shape_of(value)) for value in parameters_of(node))) for node in model.graph]
     total, stem = sum(count for _, count in layers), []
-    if situation.on_gpu or is_quantized(model) or total < _LARGE_NETWORK or model.size is None:
+    if facts.on_gpu or is_quantized(model) or total < _LARGE_NETWORK or model.size is None:
         return ()
     budget = _STEM_SHARE * total
     for node, count in layers:
@@ -100,7 +106,7 @@ def _stem(situation: Situation) -> tuple[str, ...]:
             shape, budget = shape_of(node.outputs[0]), budget - count
             # It ends where the maps get smaller than a quarter of the input.
             is_early = len(shape) == 4 and shape[3] > model.size[0] / 6
-            if budget < 0 or not is_early or node.name not in situation.trained or node.name in model.missing:
+            if budget < 0 or not is_early or node.name not in facts.trained or node.name in model.missing:
                 break
             stem.append(literal(name_of(node)))
     return tuple(stem)
@@ -120,3 +126,19 @@ def _crop(model: Model, side: int) -> Size | None:
     except (NetkilnError, NetkilnWarning):
         return None
     return crop
+
+
+def size_for(model: Model, photo: tuple[int, int]) -> tuple[int, int]:
+    """A segmenter takes the photos' own shape, within a limit. A classifier only shrinks, for photos that are small."""
+    assert model.size is not None
+    if FIXED_SIZE in model.graph.metadata_props:
+        return model.size
+    if task_type(model).per_pixel:
+        scale = min(1, math.sqrt(_MOST_SEGMENTED_PIXELS / math.prod(photo)))
+        return _rounded(scale * photo[0]), _rounded(scale * photo[1])
+    side = _rounded(min(photo))
+    return min(model.size[0], side), min(model.size[1], side)
+
+
+def _rounded(length: float) -> int:
+    return max(_SMALLEST_SIDE, _STRIDE * round(length / _STRIDE))

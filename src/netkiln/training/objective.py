@@ -13,14 +13,14 @@ from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.model.recipe import Recipe
 from netkiln.tasks.conventions import image_size_of, preprocessing_of
-from netkiln.training.material import Material
+from netkiln.training.data import TrainingData
 
 Size = tuple[int, int]  # width, height
 
 
 @dataclass(frozen=True)
 class Draw:
-    """One example's material. All chance must come from `rng`, so that a resumed run sees the same examples."""
+    """What one example is made from. All chance must come from `rng`, so that a resumed run sees the same examples."""
 
     rng: np.random.Generator
     # The example's own RGB photo and labels, and those of one more, chosen at random. The arrays are shared: read only.
@@ -29,11 +29,11 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Situation:
+class RecipeFacts:
     """What a default Recipe may depend on."""
 
     model: Model
-    material: Material
+    data: TrainingData
     # The layers that start from trained weights. Empty when training from scratch.
     trained: tuple[str, ...]
     # Those that start afresh.
@@ -44,8 +44,8 @@ class Situation:
 
 
 class Objective(ABC):
-    def __init__(self, model: Model, material: Material, recipe: Recipe) -> None:
-        self.model, self.material, self.recipe = model, material, recipe
+    def __init__(self, model: Model, data: TrainingData, recipe: Recipe) -> None:
+        self.model, self.data, self.recipe = model, data, recipe
         self.preprocessing = preprocessing_of(model)
         self.input_size = image_size_of(model)
         # The tensors that `loss` takes.
@@ -57,12 +57,12 @@ class Objective(ABC):
 
     @classmethod
     @abstractmethod
-    def fit_model(cls, model: Model, material: Material) -> tuple[Model, list[str]]:
+    def fit_model(cls, model: Model, data: TrainingData) -> tuple[Model, list[str]]:
         """The Model with the data's classes in the data's order, and notices. New layers are marked as missing."""
 
     @classmethod
     @abstractmethod
-    def default_recipe(cls, situation: Situation) -> Recipe: ...
+    def default_recipe(cls, facts: RecipeFacts) -> Recipe: ...
 
     def size_at(self, step: int) -> Size:
         """Of that step's examples."""

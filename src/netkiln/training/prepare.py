@@ -11,38 +11,51 @@ from accelerate import Accelerator
 from rich.filesize import decimal
 
 from netkiln.engines.torch import TorchNetwork, Weight
-from netkiln.errors import TrainingError, UsageError
+from netkiln.errors import TrainingError, UnsupportedError, UsageError
 from netkiln.keywords import Keyword
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import name_of
 from netkiln.model.recipe import LENGTHS, Recipe
 from netkiln.ops import PRODUCTS
 from netkiln.passes.size import set_size
+from netkiln.task_names import TaskName
 from netkiln.tasks import scorer_of, task_named
 from netkiln.tasks.conventions import PRESETS, image_size_of, preprocessing_of
 from netkiln.text import some
 from netkiln.training import defaults, memory
+from netkiln.training.data import TrainingData
+from netkiln.training.detection.objective import Detection
 from netkiln.training.hardware import choose_precision, on_gpu
-from netkiln.training.material import Material
-from netkiln.training.objective import Objective, Situation
-from netkiln.training.objectives import objective_for
+from netkiln.training.labelling.objective import Classification, Segmentation
+from netkiln.training.objective import Objective, RecipeFacts
 from netkiln.training.optimizers import frozen_layers
 from netkiln.training.results import BatchMemory, Memory, Plan
 from netkiln.training.schedule import steps_of, stretched
 from netkiln.training.start import initialised, take_weights, weighted_layers, without_seeded
 
+_OBJECTIVES: dict[TaskName, type[Objective]] = {
+    "classify": Classification,
+    "segment": Segmentation,
+    "detect": Detection,
+}
 # What the user set, each with the name of where: a recipe file, then flags.
 Changes = Sequence[tuple[Mapping[str, Any], str]]
 
 
-def fitted_model(model: Model, material: Material, donor: tuple[Model, str] | None) -> tuple[Model, list[str]]:
+def objective_for(task: TaskName) -> type[Objective]:
+    if task not in _OBJECTIVES:
+        raise UnsupportedError(f"netkiln cannot train a network to {task}")
+    return _OBJECTIVES[task]
+
+
+def fitted_model(model: Model, data: TrainingData, donor: tuple[Model, str] | None) -> tuple[Model, list[str]]:
     """The Model with the data's task and classes, and the donor's weights. Its new layers are still placeholders."""
     image_size_of(model)
-    model = without_seeded(model.with_card(model.card.replace(task=material.train.task)))
+    model = without_seeded(model.with_card(model.card.replace(task=data.train.task)))
     if model.card.preprocessing is None:
         model = model.with_card(model.card.replace(preprocessing=_preprocessing_for(model, donor and donor[0])))
     preprocessing_of(model)
-    model, notices = objective_for(material.train.task).fit_model(model, material)
+    model, notices = objective_for(data.train.task).fit_model(model, data)
     if donor:
         model, loaded = take_weights(model, *donor)
         notices = loaded + [notice for notice in notices if "weights" in model.missing.values()]
@@ -59,32 +72,30 @@ def _preprocessing_for(model: Model, donor: Model | None) -> Preprocessing | Non
     return Preprocessing.model_validate(PRESETS["unit"][0] | {"channels": channels})
 
 
-def default_recipe(model: Model, material: Material, changes: Changes) -> Recipe:
+def default_recipe(model: Model, data: TrainingData, changes: Changes) -> Recipe:
     """netkiln's own, for the length and the optimizer that the user asks for."""
     layers = [name_of(node) for node in weighted_layers(model)]
     missing = model.missing
     new = tuple(name for name in layers if missing.get(name) == "weights")
     asked = _changed(Recipe(), changes)
-    situation = Situation(
-        model, material, tuple(name for name in layers if name not in new), new, on_gpu(), asked.minutes
-    )
-    recipe = objective_for(material.train.task).default_recipe(situation)
-    return defaults.with_optimizer(recipe, asked.optimizer, situation)
+    facts = RecipeFacts(model, data, tuple(name for name in layers if name not in new), new, on_gpu(), asked.minutes)
+    recipe = objective_for(data.train.task).default_recipe(facts)
+    return defaults.with_optimizer(recipe, asked.optimizer, facts)
 
 
-def chosen_recipe(model: Model, material: Material, given: Recipe, changes: Changes) -> Recipe:
+def chosen_recipe(model: Model, data: TrainingData, given: Recipe, changes: Changes) -> Recipe:
     """The `given` Recipe, with the user's changes."""
-    images = len(material.train.samples)
+    images = len(data.train.samples)
     recipe = _changed(given, changes)
     if not any(getattr(recipe, name) for name in LENGTHS):
         recipe = recipe.changed(defaults.length(images, recipe.batch))
     recipe = stretched(given, recipe, images)
-    _require_scorable(recipe, material)
+    _require_scorable(recipe, data)
     return recipe.replace(precision=choose_precision(recipe.precision, model))
 
 
-def _require_scorable(recipe: Recipe, material: Material) -> None:
-    task, classes = material.train.task, material.train.classes.names
+def _require_scorable(recipe: Recipe, data: TrainingData) -> None:
+    task, classes = data.train.task, data.train.classes.names
     if recipe.unscored and not task_named(task).per_pixel:
         raise UsageError("the recipe has `unscored` classes, which only a segmenter's scores can leave out")
     if recipe.metric:
@@ -121,8 +132,8 @@ def make_plan(
     objective: Objective, network: TorchNetwork, trained: Sequence[Weight], setting: Setting, notices: Sequence[str]
 ) -> Plan:
     """Splits the batch into as many passes as it takes to fit the memory."""
-    model, material, recipe, accelerator = objective.model, objective.material, objective.recipe, setting.accelerator
-    processes, notices = accelerator.num_processes, [*material.notices, *notices, *objective.notices]
+    model, data, recipe, accelerator = objective.model, objective.data, objective.recipe, setting.accelerator
+    processes, notices = accelerator.num_processes, [*data.notices, *notices, *objective.notices]
     if recipe.batch < processes:
         raise UsageError(
             f"a batch of {recipe.batch} cannot be shared among {processes} processes", f"Raise {Keyword('batch')}."
@@ -151,17 +162,17 @@ def make_plan(
     batches = sorted({*(1 << power for power in range(8)), per_pass})
     return Plan(
         model=model.name,
-        task=material.train.task,
-        data=material.train.path,
+        task=data.train.task,
+        data=data.train.path,
         folder=setting.folder,
         size=objective.input_size,
         crop=objective.size_at(0),
         labels=model.card.labels,
-        train_images=len(material.train.samples),
-        validation_images=len(material.validation.samples),
+        train_images=len(data.train.samples),
+        validation_images=len(data.validation.samples),
         parameters=counts[0],
         trained_parameters=counts[1],
-        steps=steps_of(recipe, len(material.train.samples)),
+        steps=steps_of(recipe, len(data.train.samples)),
         minutes=recipe.minutes,
         batch=recipe.batch,
         passes=passes,
@@ -169,8 +180,8 @@ def make_plan(
         device=accelerator.device.type,
         precision=recipe.precision,
         memory=Memory(available, need.at(per_pass), tuple(BatchMemory(n, need.at(n)) for n in batches), largest),
-        metric=recipe.metric or scorer_of(material.train.task).headline,
+        metric=recipe.metric or scorer_of(data.train.task).headline,
         recipe=recipe.replace(passes=passes).to_yaml(),
         notices=tuple(notices),
-        skipped=material.skipped,
+        skipped=data.skipped,
     )

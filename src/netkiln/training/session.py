@@ -15,17 +15,17 @@ from netkiln.model import Model
 from netkiln.model.recipe import Recipe
 from netkiln.passes.size import size_text
 from netkiln.progress import Progress
-from netkiln.training import prepare, resuming
-from netkiln.training.checkpoint import Checkpoint, Inputs, State, read_checkpoint
+from netkiln.training import prepare
+from netkiln.training.checkpoint import Checkpoint, Inputs, State, read_checkpoint, resuming
+from netkiln.training.data import TrainingData
 from netkiln.training.folder import RunFolder
 from netkiln.training.hardware import accelerator_for
-from netkiln.training.learner import Learner, make_network
-from netkiln.training.loader import Loader, Photos
 from netkiln.training.loop import Loop
-from netkiln.training.material import Material
+from netkiln.training.loop.learner import Learner, make_network
+from netkiln.training.loop.loader import Loader, Photos
+from netkiln.training.loop.recorder import Recorder, Saving
 from netkiln.training.memory import host_bytes, local_processes
-from netkiln.training.objectives import objective_for
-from netkiln.training.record import Keeping, Record
+from netkiln.training.prepare import objective_for
 from netkiln.training.results import CHECKPOINT, Training, Watch, no_watch
 
 # The share of the memory that training leaves free which decoded photos may fill.
@@ -34,9 +34,9 @@ _MOST_GPU_LOADERS = 8
 
 
 @dataclass(frozen=True)
-class Job:
+class RunRequest:
     model: Model
-    material: Material
+    data: TrainingData
     # Trained weights to take by layer name, and their file's name.
     donor: tuple[Model, str] | None
     # None: netkiln's own.
@@ -62,73 +62,73 @@ class Job:
     began: float
 
 
-def run_job(job: Job, watch: Watch, progress: Progress) -> Training:
-    material, path = job.material, job.folder and job.folder / CHECKPOINT
-    stamp = job.folder and RunFolder(job.folder).stamp
-    checkpoint = read_checkpoint(path) if path and job.resume and path.exists() else None
-    model, notices = prepare.fitted_model(job.model, material, job.donor)
-    inputs, given = _inputs(job, model), job.recipe or prepare.default_recipe(model, material, job.changes)
+def start_run(request: RunRequest, watch: Watch, progress: Progress) -> Training:
+    data, path = request.data, request.folder and request.folder / CHECKPOINT
+    stamp = request.folder and RunFolder(request.folder).stamp
+    checkpoint = read_checkpoint(path) if path and request.resume and path.exists() else None
+    model, notices = prepare.fitted_model(request.model, data, request.donor)
+    inputs, given = _inputs(request, model), request.recipe or prepare.default_recipe(model, data, request.changes)
     if checkpoint:
-        given = resuming.edited_recipe(checkpoint, inputs, given, len(material.train.samples))
-    recipe = prepare.chosen_recipe(model, material, given, job.changes)
+        given = resuming.edited_recipe(checkpoint, inputs, given, len(data.train.samples))
+    recipe = prepare.chosen_recipe(model, data, given, request.changes)
     model, fresh = prepare.started(model, recipe)
-    objective = objective_for(material.train.task)(model, material, recipe)
+    objective = objective_for(data.train.task)(model, data, recipe)
     network, trained = make_network(objective)
-    notices = [*job.notices, *notices, *fresh]
+    notices = [*request.notices, *notices, *fresh]
     if path and checkpoint:
         resuming.require_same_run(checkpoint, path, inputs, network, recipe)
-        notices = list(resuming.resumed_notices(checkpoint, inputs, recipe, material))
+        notices = list(resuming.resumed_notices(checkpoint, inputs, recipe, data))
         inputs = inputs.after(checkpoint.inputs)
-    elif job.first_step:
-        notices.append(f"Going on after step {job.first_step:,}, from the weights alone: momentum starts at 0.")
-    elif job.resume:
-        notices.append(f"{job.folder} has no checkpoint to resume from, so the run starts at step one.")
+    elif request.first_step:
+        notices.append(f"Going on after step {request.first_step:,}, from the weights alone: momentum starts at 0.")
+    elif request.resume:
+        notices.append(f"{request.folder} has no checkpoint to resume from, so the run starts at step one.")
 
-    with accelerator_for(recipe.precision, job.threads) as accelerator:
-        setting = prepare.Setting(accelerator, job.folder, job.memory_limit, job.dry_run)
+    with accelerator_for(recipe.precision, request.threads) as accelerator:
+        setting = prepare.Setting(accelerator, request.folder, request.memory_limit, request.dry_run)
         plan = prepare.make_plan(objective, network, trained, setting, notices)
         is_first, on_cpu = accelerator.is_main_process, accelerator.device.type == "cpu"
         watch = watch if is_first else no_watch
-        if job.dry_run or job.folder is None:
+        if request.dry_run or request.folder is None:
             watch(plan)
             return Training(plan, "planned", skipped=plan.skipped)
         # Making the Learner waits for every process, so each has looked at the folder before the first writes to it.
         learner = Learner(network, trained, objective, accelerator)
-        state, checkpoint = _restored(learner, checkpoint) if checkpoint else _new_state(job, recipe), None
+        state, checkpoint = _restored(learner, checkpoint) if checkpoint else _new_state(request, recipe), None
         spare = plan.memory.available - plan.memory.needed if on_cpu else host_bytes() // local_processes()
-        photos = Photos(material.train.samples, int(_PHOTO_SHARE * spare), skip_bad=job.skip_bad)
+        photos = Photos(data.train.samples, int(_PHOTO_SHARE * spare), skip_bad=request.skip_bad)
         rank, processes = accelerator.process_index, accelerator.num_processes
         share = range(rank * recipe.batch // processes, (rank + 1) * recipe.batch // processes)
         cores = (os.cpu_count() or 1) // local_processes()
         loader = Loader(objective, photos, max(1, cores // 4 if on_cpu else min(cores, _MOST_GPU_LOADERS)), share)
-        folder = RunFolder(job.folder)
+        folder = RunFolder(request.folder)
         with folder.claimed() if is_first else nullcontext(), deferred_interrupts() as interrupt:
             if is_first:
                 # Again, for another run may have started there during the audit.
-                folder.require_usable(resume=job.resume)
+                folder.require_usable(resume=request.resume)
                 folder.require_unchanged(stamp)
             watch(plan)
-            best = job.best and prepare.fitted_model(job.best, material, None)[0]
-            keeping = Keeping(inputs, job.snapshots, job.save_every, best)
-            record = Record(plan, learner, state, photos, keeping) if is_first else None
-            return Loop(plan, learner, loader, state, accelerator, record, interrupt, watch, progress).run()
+            best = request.best and prepare.fitted_model(request.best, data, None)[0]
+            saving = Saving(inputs, request.snapshots, request.save_every, best)
+            recorder = Recorder(plan, learner, state, photos, saving) if is_first else None
+            return Loop(plan, learner, loader, state, accelerator, recorder, interrupt, watch, progress).run()
 
 
-def _inputs(job: Job, model: Model) -> Inputs:
+def _inputs(request: RunRequest, model: Model) -> Inputs:
     assert model.card.preprocessing is not None and model.size is not None
     return Inputs(
-        own_recipe=job.recipe.model_dump(mode="json") if job.recipe else None,
-        recipe_file=job.recipe_file,
-        source=job.model.source.text if job.model.source else "",
+        own_recipe=request.recipe.model_dump(mode="json") if request.recipe else None,
+        recipe_file=request.recipe_file,
+        source=request.model.source.text if request.model.source else "",
         size=size_text(model.size),
         preprocessing=model.card.preprocessing.model_dump(mode="json"),
-        weights=job.weights,
+        weights=request.weights,
     )
 
 
-def _new_state(job: Job, recipe: Recipe) -> State:
-    step, images = job.first_step, job.first_step * recipe.batch
-    return State(step, images, opening_seconds=time.monotonic() - job.began, first_step=step, first_images=images)
+def _new_state(request: RunRequest, recipe: Recipe) -> State:
+    step, images = request.first_step, request.first_step * recipe.batch
+    return State(step, images, opening_seconds=time.monotonic() - request.began, first_step=step, first_images=images)
 
 
 def _restored(learner: Learner, checkpoint: Checkpoint) -> State:

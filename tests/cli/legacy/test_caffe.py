@@ -87,7 +87,7 @@ def go_on(cli, step):
 def at_line(monkeypatch, start, action):
     """Does something once the log has a line that starts so."""
     monkeypatch.setattr(
-        "netkiln.cli.legacy.caffe_training._log", lambda line: action() if line.startswith(start) else None
+        "netkiln.cli.legacy.caffe.training._log", lambda line: action() if line.startswith(start) else None
     )
 
 

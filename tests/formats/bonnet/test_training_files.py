@@ -12,7 +12,7 @@ from netkiln.formats import ReadOptions
 from netkiln.formats.bonnet import read_training
 from netkiln.formats.training import TrainingRequest
 from netkiln.progress import no_progress
-from netkiln.training.losses import class_loss, class_weights
+from netkiln.training.labelling.losses import class_loss, class_weights
 from netkiln.training.schedule import Time, rate_factor
 
 from support import shared

@@ -9,7 +9,7 @@ from typer import Exit
 from typer.main import get_command
 
 from netkiln.cli import app
-from netkiln.cli.model_options import ModelOptions
+from netkiln.cli.options import ModelOptions
 from netkiln.cli.spelling import AT_HAND
 from netkiln.errors import UsageError
 from netkiln.files import StrPath

@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 
 from typer import Exit
 
-from netkiln.cli.legacy.equivalents import equivalents_in, example_of
+from netkiln.cli.legacy.tools import equivalents_in, example_of
 from netkiln.cli.spelling import AT_HAND
 from netkiln.errors import UsageError
 from netkiln.report.text import printable

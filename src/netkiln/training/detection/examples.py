@@ -12,8 +12,8 @@ from netkiln.model import Preprocessing
 from netkiln.model.graph import Array
 from netkiln.model.recipe import Augmentation
 from netkiln.training.augment import blurred, has_colors, recolored
+from netkiln.training.augment.window import PhotoWindow, draw_window
 from netkiln.training.objective import Draw, Size
-from netkiln.training.window import Window, draw_window
 
 # Where a mosaic is cut, as a share of its width and height.
 _CUTS = (0.2, 0.8)
@@ -69,7 +69,7 @@ class ExampleMaker:
             shown = _moved(np.array([[0, 0, *extent]]), matrix)[0].clip(0, self.size * 2)
             ends = np.sort([shown[:2], shown[2:] - size], axis=0)
             matrix[:2, 2] -= rng.uniform(*ends).round()
-        window = Window(matrix, size)
+        window = PhotoWindow(matrix, size)
         pixels = window.of_photo(photo, self.preprocessing, padded=False)
         outside = window.of_mask(np.zeros(photo.shape[:2], np.int16)) == IGNORE
         pixels[outside] = np.round(cv2.mean(photo)[: photo.shape[2]], 0 if photo.dtype == np.uint8 else 6)

@@ -18,12 +18,12 @@ from netkiln.model.recipe import Augmentation, Optimizer, Recipe, Schedule
 from netkiln.passes.integer import is_quantized
 from netkiln.training import defaults
 from netkiln.training.augment import factor, normalized
+from netkiln.training.data import TrainingData
 from netkiln.training.detection.examples import ExampleMaker
 from netkiln.training.detection.heads import fit_heads
 from netkiln.training.detection.region import region_deltas
 from netkiln.training.detection.yolo import yolo_deltas
-from netkiln.training.material import Material
-from netkiln.training.objective import Draw, Objective, Situation, Size
+from netkiln.training.objective import Draw, Objective, RecipeFacts, Size
 
 # With `size_range`, a size holds for this many steps.
 _STEPS_PER_SIZE = 10
@@ -33,11 +33,11 @@ _LONG_RUN_IMAGES = 1_000_000
 
 
 class Detection(Objective):
-    def __init__(self, model: Model, material: Material, recipe: Recipe) -> None:
-        super().__init__(model, material, recipe)
-        boxes = boxes_in(material.train, self.input_size, self.preprocessing)
+    def __init__(self, model: Model, data: TrainingData, recipe: Recipe) -> None:
+        super().__init__(model, data, recipe)
+        boxes = boxes_in(data.train, self.input_size, self.preprocessing)
         if not len(boxes):
-            raise DataError(f"{material.train.path} has no boxes to train on", "`netkiln data` shows what it holds.")
+            raise DataError(f"{data.train.path} has no boxes to train on", "`netkiln data` shows what it holds.")
         if recipe.fit_anchors:
             self.model, fit = with_fitted_anchors(model, boxes)
             self.notices.append(f"Fitted to the boxes, with a mean IoU of {fit.mean_iou:.2f}: {fit.line}")
@@ -50,20 +50,20 @@ class Detection(Objective):
         self._stride = max(_SMALLEST_STRIDE, *strides)
 
     @classmethod
-    def fit_model(cls, model: Model, material: Material) -> tuple[Model, list[str]]:
-        return fit_heads(model, material.train.classes)
+    def fit_model(cls, model: Model, data: TrainingData) -> tuple[Model, list[str]]:
+        return fit_heads(model, data.train.classes)
 
     @classmethod
-    def default_recipe(cls, situation: Situation) -> Recipe:
+    def default_recipe(cls, facts: RecipeFacts) -> Recipe:
         """From the cfg it takes only what its author knows about the data: mirrors, hues and frozen layers."""
-        model = situation.model
+        model = facts.model
         net, *layers = sections_of(model)
         with already_reported():
             flips, hue, still = net.integer("flip", 1), abs(net.number("hue", 0.0)), frozen(layers)["freeze"]
         names = {node.name for node in model.graph}
         # Dropout pays only over far more steps than fine-tuning takes.
         dropouts = [node.name for node in model.graph if node.op_type == "Dropout"]
-        recipe = defaults.common(situation, batch=32 if situation.on_gpu else 8, rate=3e-3)
+        recipe = defaults.common(facts, batch=32 if facts.on_gpu else 8, rate=3e-3)
         if not is_quantized(model):
             recipe = recipe.replace(
                 optimizer=Optimizer(kind="adamw", rate=3e-3, momentum2=0.99, decay=0.05),

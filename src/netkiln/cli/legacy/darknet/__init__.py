@@ -1,0 +1,130 @@
+"""`netkiln darknet ...`: the verbs and flags of Darknet's detector and classifier."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+from netkiln.cli.legacy.flags import FORCE, SKIP_BAD, Flag, choose_verb, natural, one_of, parse, positive
+
+_NO_WINDOW = "netkiln opens no window."
+_NO_SERVER = "netkiln serves no port. `netkiln run --json` prints a line for each frame, for a pipe to carry."
+_ON_CPU = "this runs as compiled C on the CPU; netkiln's own verbs take --engine cuda."
+_ANY_DEVICE = "training uses the GPU if there is one; CUDA_VISIBLE_DEVICES chooses it."
+_TREE = "netkiln takes the deepest class whose path is likelier than 0.5."
+
+
+def _fraction(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise ValueError("It takes a number from 0 to 1.")
+    return float(text)
+
+
+_WINDOW = (Flag("-dont_show", "Nothing is shown in any case.", values=0), Flag("-show", values=0, ignored=_NO_WINDOW))
+_RUNNING = (
+    *_WINDOW,
+    Flag("--threads", "netkiln's own: threads to run the network on.", kind=positive),
+    Flag("-i -gpus", ignored=_ON_CPU),
+    Flag("-nogpu", "It runs on the CPU in any case.", values=0),
+)
+_DETECTING = (
+    *_RUNNING,
+    Flag("-letter_box", "Fit each image to the input, keeping its shape.", values=0),
+    Flag("-hier", kind=one_of("0.5", ".5"), ignored=_TREE),
+)
+_THRESH = Flag("-thresh", "The score that a box must exceed.", kind=_fraction)
+_ALL_BOXES = (*_DETECTING, Flag("-thresh", kind=_fraction, ignored="as in Darknet, every box above 0.001 counts."))
+_SHOWING = (
+    _THRESH,
+    Flag("-ext_output", "Print each box's place in pixels.", values=0),
+    Flag("-benchmark_layers", "Also time each layer.", values=0),
+    FORCE,
+)
+_TEST = (
+    *_DETECTING,
+    *_SHOWING,
+    Flag("-out", "Write the boxes of all images as JSON.", kind=Path),
+    Flag("-save_labels", "Write each image's boxes as its label file.", values=0),
+)
+_DEMO = (
+    *_DETECTING,
+    *_SHOWING,
+    Flag("-c", "The camera, where no video is given. Default: 0.", kind=natural),
+    Flag("-out_filename", "Write the video with its boxes, as .mp4.", kind=Path),
+    Flag("-benchmark", "Print only the frames per second.", values=0),
+    Flag("-time_limit_sec", "Stop after this many seconds.", kind=natural),
+    Flag("-avgframes", ignored="each frame is answered on its own."),
+    Flag("-json_port -mjpeg_port -http_post_host", refused=_NO_SERVER),
+    Flag("-prefix", refused="Frames are not saved one by one. -out_filename writes them as a video."),
+)
+_MAP = (
+    *_DETECTING,
+    _THRESH,
+    Flag("-iou_thresh", "The overlap that makes a hit. Default: 0.5.", kind=_fraction),
+    Flag("-points", "The recalls that AP is the mean over: 11 or 101. Default: 0, the whole curve.", kind=natural),
+    SKIP_BAD,
+)
+_VALID = (*_ALL_BOXES, Flag("-out", "The start of the result files' names."), FORCE)
+_ANCHORS = (
+    *_WINDOW,
+    Flag("-num_of_clusters", "How many anchors to find. Default: 5.", kind=positive),
+    Flag("-width", "The network's width.", kind=positive, required=True),
+    Flag("-height", "The network's height.", kind=positive, required=True),
+    FORCE,
+)
+_TRAIN = (
+    *_WINDOW,
+    Flag("-map -topk", "Print the score whenever it is measured.", values=0),
+    Flag("-clear", "Start at iteration 0, whatever the weights have seen.", values=0),
+    Flag("-i -gpus", ignored=_ANY_DEVICE),
+    Flag("-nogpu", values=0, ignored=_ANY_DEVICE),
+    Flag("-mjpeg_port -json_port -chart", ignored="the charts are in the run's report.html."),
+    Flag("-show_imgs", values=0, ignored=_NO_WINDOW),
+    SKIP_BAD,
+    FORCE,
+)
+_PREDICT = (*_RUNNING, Flag("-t", "How many classes to print. Default: top= of the .data file.", kind=natural))
+
+# For each verb: its positional arguments, its flags, and the function that does it.
+_Verb = tuple[str, tuple[Flag, ...], str]
+_MODEL = "DATA CFG [WEIGHTS]"
+_DETECTOR: dict[str, _Verb] = {
+    "test": (f"{_MODEL} [IMAGE]", _TEST, "running.test"),
+    "demo": (f"{_MODEL} [VIDEO]", _DEMO, "running.demo"),
+    "train": (_MODEL, _TRAIN, "training.train"),
+    "map": (_MODEL, _MAP, "scoring.mean_ap"),
+    "recall": (_MODEL, (*_ALL_BOXES, SKIP_BAD), "scoring.recall"),
+    "valid": (_MODEL, _VALID, "scoring.valid"),
+    "calc_anchors": ("DATA", _ANCHORS, "scoring.calc_anchors"),
+}
+_CLASSIFIER: dict[str, _Verb] = {
+    "predict": (f"{_MODEL} [IMAGE]", _PREDICT, "running.predict"),
+    "train": (_MODEL, _TRAIN, "training.train"),
+    "valid": (_MODEL, (*_RUNNING, SKIP_BAD), "scoring.accuracy"),
+}
+
+
+def main(words: list[str]) -> None:
+    # Darknet takes the choice of a device before the verb too.
+    while words[:1] in (["-i"], ["-nogpu"]) and any(
+        not word.startswith("-") and not word.isdecimal() for word in words
+    ):
+        count = 2 if words[0] == "-i" else 1
+        words = words[count:] + words[:count]
+    verbs: dict[str, Callable[[list[str]], None]] = {
+        "detector": partial(_choose, "darknet detector", _DETECTOR),
+        "detect": partial(_run, "darknet detect", ("CFG WEIGHTS [IMAGE]", _TEST, "running.detect")),
+        "classifier": partial(_choose, "darknet classifier", _CLASSIFIER),
+    }
+    choose_verb("darknet", words, verbs)
+
+
+def _choose(tool: str, verbs: dict[str, _Verb], words: list[str]) -> None:
+    choose_verb(tool, words, {name: partial(_run, f"{tool} {name}", verb) for name, verb in verbs.items()})
+
+
+def _run(command: str, verb: _Verb, words: list[str]) -> None:
+    positional, flags, home = verb
+    given = parse(command, positional, flags, words)
+    module, _, function = home.partition(".")
+    getattr(import_module(f"{__package__}.{module}"), function)(given)

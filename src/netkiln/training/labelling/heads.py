@@ -1,0 +1,112 @@
+"""Gives a classifier or segmenter the data's classes."""
+
+import numpy as np
+import onnx_ir as ir
+
+from netkiln.data.datasets import Classes
+from netkiln.errors import UnsupportedError
+from netkiln.keywords import Keyword
+from netkiln.model import Model
+from netkiln.model.graph import (
+    MISSING,
+    Array,
+    add_constant,
+    attribute,
+    constant_of,
+    input_of,
+    name_of,
+    set_attributes,
+    shape_of,
+)
+from netkiln.ops import NORMALISATIONS, PRODUCTS, infer_shapes
+from netkiln.ops.channels import couple
+from netkiln.ops.shapes import ShapeError
+from netkiln.passes.editor import remove_dead, values_of
+from netkiln.text import some
+from netkiln.training.labelling.logits import Logits, find_logits
+
+
+def fit_head(model: Model, classes: Classes) -> tuple[Model, list[str]]:
+    """The Model with one score for each of the classes, in their order, and what was done to it."""
+    logits = find_logits(model)
+    count, labels, names = logits.count, model.card.labels, classes.names
+    fits = len(names) == max(count, 2)
+    if fits and (not classes.named or not labels or labels == names):
+        card = model.card.replace(labels=names if classes.named or len(labels) != len(names) else labels)
+        return model.with_card(card.replace(colors=classes.colors or card.colors)), []
+    card = model.card.replace(labels=names, colors=classes.colors)
+    # Where all the classes are known by name, their trained rows are kept.
+    known = [label.casefold() for label in labels] if len(labels) == count else []
+    rows = [known.index(name.casefold()) for name in names if name.casefold() in known]
+    kept = len(set(rows)) == len(names)
+    if fits and not kept and (count == 1 or rows == [at for at, name in enumerate(names) if name.casefold() in known]):
+        return model.with_card(card), [f"The classes {some(labels)} become {some(names)}."]
+    resized = model.copy().with_card(card)
+    try:
+        heads = _resize(
+            resized.graph, logits, np.array(rows) if kept else np.arange(len(names)) % count, fresh=not kept
+        )
+    except ShapeError as cause:
+        raise UnsupportedError(
+            f"the head of {model.name} cannot be changed from {count:,} classes to the data's {len(names):,}: {cause}",
+            f"End the graph at its last layer with weights, by {Keyword('outputs')}, or export it with the new count.",
+        ) from cause
+    if all(name in model.missing for name in heads):
+        return resized, []
+    fate = "keeps the trained weights of those classes" if kept else "starts afresh"
+    return resized, [f"The head ({some(heads)}) had {count:,} classes, has the data's {len(names):,}, and {fate}."]
+
+
+def _resize(graph: ir.Graph, logits: Logits, rows: Array, *, fresh: bool) -> list[str]:
+    """Takes these rows of all that is coupled to the classes, and returns the names of the layers that make them."""
+    coupling = couple(graph)
+    scores = next(value for value in values_of(graph) if value.name == logits.name)
+    numbered = coupling.along(scores, logits.axis or int(np.argmax(shape_of(scores))))
+    roots, count = coupling.roots(), logits.count
+    classes = roots[numbered]
+    for node, needed in coupling.fixed:
+        if np.isin(roots[needed], classes).any():
+            raise ShapeError(node, "its weights are computed, or it needs these very channels")
+    for node in graph:
+        numbers = coupling.numbers.get(node.outputs[0])
+        if numbers is None or not np.isin(roots[numbers], classes).any():
+            continue
+        if node.op_type == "Sigmoid" and count == 1:
+            node.op_type = "Softmax"
+            set_attributes(node, axis=1 if shape_of(node.outputs[0])[1] == 1 else -1)
+        elif attribute(node, "group", 1) > 1:
+            set_attributes(node, group=len(rows))
+        # The input that spells out the output's shape.
+        index = {"Reshape": 1, "Resize": 3}.get(node.op_type)
+        if index and (shape := constant_of(input_of(node, index))) is not None:
+            lengths = np.array(numbers.shape)[list(attribute(node, "axes") or range(len(shape)))]
+            places = np.flatnonzero((shape == count) & (lengths == count))
+            _change(graph, node, index, np.where(np.isin(range(len(shape)), places[places > 0][:1]), len(rows), shape))
+    heads = []
+    for weight in (weight for weight in coupling.weights if np.isin(roots[weight.numbers], classes).any()):
+        node, array = weight.node, constant_of(weight.node.inputs[weight.index])
+        if array is None:
+            raise ShapeError(node, "its weights are quantized or computed")
+        if len(set(classes)) < count or not np.array_equal(roots[weight.numbers], classes):
+            raise ShapeError(node, "its channels are not the classes, one for one")
+        _change(graph, node, weight.index, array.take(rows, weight.axis))
+        if fresh and node.op_type in PRODUCTS | NORMALISATIONS:
+            node.metadata_props[MISSING] = "weights"
+        if node.op_type in PRODUCTS and attribute(node, "group", 1) == 1:
+            heads.append(name_of(node))
+    remove_dead(graph)
+    for node in graph:
+        infer_shapes(node)
+    if not heads:
+        raise ShapeError(scores.producer() or graph.node(0), "its channels do not come from a layer with weights")
+    return list(dict.fromkeys(heads))
+
+
+def _change(graph: ir.Graph, node: ir.Node, index: int, array: Array) -> None:
+    """Another layer may share the constant, so this one gets its own. An unshared one keeps its name."""
+    old = node.inputs[index]
+    assert old is not None
+    node.replace_input_with(index, None)
+    if not old.uses():
+        del graph.initializers[name_of(old)]
+    node.replace_input_with(index, add_constant(graph, name_of(old), array))
