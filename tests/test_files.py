@@ -1,7 +1,7 @@
 import pytest
 
 from netkiln.errors import NetkilnError, OutputError
-from netkiln.files import writing
+from netkiln.files import FileNames, safe_stem, writing
 from netkiln.text import read_names, read_text
 
 
@@ -29,3 +29,20 @@ def test_a_write_that_fails_leaves_the_earlier_file_and_nothing_else(tmp_path):
         partial.write_text("ha")
         raise OSError(28, "No space left on device")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["whole"]
+
+
+def test_no_two_file_names_are_alike_even_where_case_does_not_count():
+    free = FileNames(["Taken"])
+    stems = "taken", "cat", "Cat", "cat", "val/cat", "層" * 100, "層" * 101
+    short = "層" * 66  # 198 bytes
+    assert list(map(free.take, stems)) == ["taken-2", "cat", "Cat-2", "cat-3", "val/cat", short, f"{short}-2"]
+    assert [free.take("cat", ".png") for _ in range(2)] == ["cat.png", "cat-2.png"]
+
+
+def test_a_name_from_data_stays_in_its_folder_and_is_no_device():
+    assert list(map(safe_stem, ["../a\\b:c", "AUX.1", "tv monitor", "\ud800"])) == [
+        ".._a_b_c",
+        "AUX_.1",
+        "tv monitor",
+        "_",
+    ]

@@ -19,7 +19,7 @@ StrPath = str | os.PathLike[str]
 Files = dict[str, bytes | bytearray]
 
 # What Windows forbids, which holds all that other systems do.
-_FORBIDDEN = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f]')
+_FORBIDDEN = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f\ud800-\udfff]')
 # Windows takes these for devices, whatever follows the dot. torchvision's segmenters have an output called aux.
 _DEVICE = re.compile(r"^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
 # In bytes. File systems allow 255.
@@ -115,8 +115,8 @@ class FileNames:
         stem = folder + slash + _short(name)
         free = stem + suffix
         while free.casefold() in self._taken:
-            self._counts[stem] += 1
-            free = f"{stem}-{self._counts[stem] + 1}{suffix}"
+            self._counts[stem + suffix] += 1
+            free = f"{stem}-{self._counts[stem + suffix] + 1}{suffix}"
         self._taken.add(free.casefold())
         return free
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.auditing.anchors import Boxes, box_warnings, boxes_in, fit_anchors, with_fitted_anchors
+from netkiln.auditing.anchors import TrueBoxes, box_warnings, boxes_in, fit_anchors, with_fitted_anchors
 from netkiln.data.datasets import open_dataset
 from netkiln.errors import UsageError
 from netkiln.formats.darknet.heads import trained_heads
@@ -18,7 +18,7 @@ from support.detectors import small_detector
 def boxes_of(*rows, size=64):
     """Each row is (image, centre x, centre y, width, height) in pixels."""
     table = np.array(rows, float)
-    return Boxes(table[:, 0].astype(int), table[:, 1:3] / size, table[:, 3:] / size)
+    return TrueBoxes(table[:, 0].astype(int), table[:, 1:3] / size, table[:, 3:] / size)
 
 
 def warnings_for(folder, boxes, size=None, **keys):

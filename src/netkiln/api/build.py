@@ -20,7 +20,7 @@ from netkiln.files import StrPath
 from netkiln.folders import earlier_files, require_writable, write_folder
 from netkiln.keywords import Keyword
 from netkiln.model import Model
-from netkiln.packaging.folder import emit_folder
+from netkiln.packaging.folder import BUILD_FILES, emit_folder
 from netkiln.progress import Progress, no_progress
 from netkiln.quantizing import quantize_if_asked
 from netkiln.quantizing.calibration import calibration_samples, dataset_for
@@ -78,8 +78,7 @@ def build(
     goal = Goal(optimize, ram, threads, {} if tuning is None else read_tuning(Path(tuning), cpu))
     settings = CodeSettings(name, cpu, goal, flash, tune, c_arrays, weights_section)
     folder = Path("build", name) if folder is None else Path(folder)
-    names = ["Makefile", "CMakeLists.txt", "README.md", f"{name}.h", f"{name}.c"]
-    require_writable(folder, [*names, *earlier_files(folder)], model.job, force=force)
+    require_writable(folder, [*BUILD_FILES, f"{name}.h", f"{name}.c", *earlier_files(folder)], model.job, force=force)
 
     dataset = dataset_for(model, data)
     labelled = labelled_samples(model, dataset, split, test_vectors)

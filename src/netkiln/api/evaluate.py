@@ -6,7 +6,7 @@ from netkiln.data.datasets import Dataset
 from netkiln.engines.base import Engine
 from netkiln.engines.choose import engine_for, model_of
 from netkiln.errors import UsageError
-from netkiln.evaluation import evaluation_by, evaluator_for
+from netkiln.evaluation import evaluation_by, set_up_scoring
 from netkiln.evaluation.scoring import Evaluation
 from netkiln.files import StrPath
 from netkiln.keywords import Keyword
@@ -37,5 +37,5 @@ def evaluate(
     if limit is not None and limit < 1:
         raise UsageError(f"{Keyword('limit', limit)} must be at least 1")
     make_engine = partial(engine_for, model, engine, threads, cuda_graph)
-    evaluator = evaluator_for(model_of(model, "evaluate"), make_engine, data, split, progress, (score, iou, max_boxes))
-    return evaluation_by(evaluator, limit, find_preprocessing=find_preprocessing)
+    setup = set_up_scoring(model_of(model, "evaluate"), make_engine, data, split, progress, (score, iou, max_boxes))
+    return evaluation_by(setup, limit, find_preprocessing=find_preprocessing)

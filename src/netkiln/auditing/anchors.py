@@ -46,7 +46,7 @@ class AnchorFit:
 
 
 @dataclass(frozen=True)
-class Boxes:
+class TrueBoxes:
     """A data set's boxes, as fractions of the network's input."""
 
     images: Array
@@ -57,7 +57,7 @@ class Boxes:
         return len(self.images)
 
 
-def boxes_in(dataset: Dataset, size: Size, preprocessing: Preprocessing | None = None) -> Boxes:
+def boxes_in(dataset: Dataset, size: Size, preprocessing: Preprocessing | None = None) -> TrueBoxes:
     """From up to 5,000 images, evenly spaced. Files that cannot be read are left to the audit."""
     require_labels(dataset, "detect")
     rows: list[list[float]] = []
@@ -73,10 +73,10 @@ def boxes_in(dataset: Dataset, size: Size, preprocessing: Preprocessing | None =
                     low, high = np.reshape(box.xyxy, (2, 2))
                     rows.append([number, *((low + high - photo) / 2 / view + 0.5), *((high - low) / view)])
     table = np.array(rows).reshape(-1, 5)
-    return Boxes(table[:, 0].astype(int), table[:, 1:3], table[:, 3:])
+    return TrueBoxes(table[:, 0].astype(int), table[:, 1:3], table[:, 3:])
 
 
-def fit_anchors(boxes: Boxes, count: int, size: Size) -> AnchorFit:
+def fit_anchors(boxes: TrueBoxes, count: int, size: Size) -> AnchorFit:
     """k-means with 1 - IoU as the distance and medians as centres: the best of eight seeded starts."""
     if not 1 <= count <= len(boxes):
         raise UsageError(f"{count} anchors cannot be fitted to {len(boxes):,} boxes")
@@ -134,7 +134,7 @@ def _heads_of(model: Model) -> list[_Head]:
     return heads
 
 
-def with_fitted_anchors(model: Model, boxes: Boxes) -> tuple[Model, AnchorFit]:
+def with_fitted_anchors(model: Model, boxes: TrueBoxes) -> tuple[Model, AnchorFit]:
     """Each anchor that a head uses gives way to the fitted one of its rank by area, so fine grids keep small boxes."""
     heads = _heads_of(model)
     used = {index: head.anchors[index].prod() for head in heads for index in head.mask}
@@ -145,7 +145,7 @@ def with_fitted_anchors(model: Model, boxes: Boxes) -> tuple[Model, AnchorFit]:
     return with_anchors(model, [sizes.round(3).tolist() for sizes in lists]), fit
 
 
-def box_warnings(model: Model, boxes: Boxes) -> Iterator[str]:
+def box_warnings(model: Model, boxes: TrueBoxes) -> Iterator[str]:
     """What keeps the Model from learning these boxes, each with its cure."""
     if not len(boxes):
         return
@@ -180,7 +180,7 @@ def box_warnings(model: Model, boxes: Boxes) -> Iterator[str]:
         )
 
 
-def _lost(heads: Sequence[_Head], boxes: Boxes, size: Size) -> tuple[int, int]:
+def _lost(heads: Sequence[_Head], boxes: TrueBoxes, size: Size) -> tuple[int, int]:
     """The boxes that have no slot to themselves but for the first in each, and those that no head takes."""
     claimed, kept = np.zeros(len(boxes), bool), np.zeros(len(boxes), bool)
     for head in heads:
@@ -202,5 +202,5 @@ def _cure(count_at: Callable[[Size], int], size: Size, limit: float) -> str:
     return "No larger size would keep them; check their labels."
 
 
-def _share(count: int, boxes: Boxes) -> str:
+def _share(count: int, boxes: TrueBoxes) -> str:
     return f"{count:,} of {len(boxes):,} boxes ({count / len(boxes):.0%})"

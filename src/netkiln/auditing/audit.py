@@ -105,9 +105,9 @@ def audit_dataset(dataset: Dataset, threads: int, progress: Progress) -> Audit:
             unusable.add(done - 1)
         if summary.size:
             sizes[summary.size] += 1
-            twin = first_seen.setdefault(summary.digest, sample)
-            if twin.split != sample.split:
-                findings.append(_duplicate(sample, twin))
+            first = first_seen.setdefault(summary.digest, sample)
+            if first.split != sample.split:
+                findings.append(_duplicate(sample, first))
         if summary.counts is not None:
             whole.add(summary.counts)
             if sample.split == "train":
@@ -148,11 +148,11 @@ def _summarize(dataset: Dataset, sample: Sample) -> _Summary:
     return _Summary(truth.findings, photo.size, digest, scorer_of(dataset.task).count(truth, len(dataset.classes)))
 
 
-def _duplicate(sample: Sample, twin: Sample) -> Finding:
-    if sample.name == twin.name:
-        return Finding(sample.path, "duplicate", f"is in both {twin.split} and {sample.split}", fatal=False)
+def _duplicate(sample: Sample, first: Sample) -> Finding:
+    if sample.name == first.name:
+        return Finding(sample.path, "duplicate", f"is in both {first.split} and {sample.split}", fatal=False)
     subject = "is" if sample.row is None else f"image {sample.row} is"
-    problem = f"{subject} in {sample.split}, and is the same image as {twin.name} in {twin.split}"
+    problem = f"{subject} in {sample.split}, and is the same image as {first.name} in {first.split}"
     return Finding(sample.path, "duplicate", problem, fatal=False)
 
 

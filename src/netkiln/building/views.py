@@ -92,15 +92,9 @@ def build_page(report: BuildReport) -> Page:
     if report.time_ms and report.onnxruntime_ms:
         ratio = report.onnxruntime_ms / report.time_ms
         figures = {"Time": f"{report.time_ms:.2f} ms", "ONNX Runtime takes": f"{ratio:.2f}x as long", **figures}
-        times = [
-            Bar("this C", report.time_ms, f"{report.time_ms:.2f} ms"),
-            Bar(
-                "ONNX Runtime in FP32" if report.quantized else "ONNX Runtime",
-                report.onnxruntime_ms,
-                f"{report.onnxruntime_ms:.2f} ms",
-                "plain",
-            ),
-        ]
+        peer = "ONNX Runtime in FP32" if report.quantized else "ONNX Runtime"
+        times = [Bar("this C", report.time_ms, f"{report.time_ms:.2f} ms")]
+        times += [Bar(peer, report.onnxruntime_ms, f"{report.onnxruntime_ms:.2f} ms", "plain")]
     details = ["The weights are seeded: the speed is real, and the answers are not."] if report.seeded_weights else []
     details += ["netkiln check names the first layer that goes wrong."] if report.passed is False else []
     if report.agreement:

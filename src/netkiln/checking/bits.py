@@ -8,6 +8,7 @@ from netkiln.checking.agreement import TOLERANCES
 from netkiln.checking.results import Failure, Repeatability
 from netkiln.checking.rounding import relative_error
 from netkiln.checking.sides import Side
+from netkiln.checking.ties import is_tipped
 from netkiln.engines.base import Engine
 from netkiln.engines.integer import IntegerEngine
 from netkiln.keywords import Keyword
@@ -36,12 +37,6 @@ class BitTally:
         if count and not (name in self._after_floats and is_tipped(actual, expected)):
             self.differing[name] += count
             self.first_sample.setdefault(name, Sample(sample.name, [], sample.path))
-
-
-def is_tipped(actual: Array, expected: Array) -> bool:
-    """Whether few integers differ, and by one, as when a float layer's last bit tips them over a rounding."""
-    gaps = np.abs(actual.astype(np.int32) - expected)
-    return bool(gaps.max(initial=0) <= 1 and np.count_nonzero(gaps) <= 1 + gaps.size // 100)
 
 
 class RepeatTally:

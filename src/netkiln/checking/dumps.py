@@ -11,7 +11,7 @@ import numpy as np
 
 from netkiln.checking.sides import Side, StoredTensor, side_of
 from netkiln.engines.base import Engine
-from netkiln.errors import DataError, OutputError
+from netkiln.errors import DataError
 from netkiln.files import Files, safe_stem
 from netkiln.folders import earlier_files, require_writable, write_folder
 from netkiln.jobs import Job
@@ -40,8 +40,7 @@ def file_stems(side: Side) -> dict[str, str]:
 
 class DumpWriter:
     def __init__(self, folder: Path, side: Side, job: Job, *, force: bool) -> None:
-        if folder.is_file():
-            raise OutputError(f"{folder} is a file", "Give the name of a folder.")
+        require_writable(folder, (), force=True)
         for sample in folder.glob("*/"):
             if sample.is_dir():
                 require_writable(sample, earlier_files(sample), job, force=force)

@@ -30,7 +30,7 @@ _WITH_HALF_SUMS = 2e-2
 
 
 @dataclass(frozen=True)
-class Comparison:
+class LayerComparison:
     subject: Side
     reference: Side
     reference_engine: Engine
@@ -45,7 +45,7 @@ class Comparison:
 
 
 class Observer(ABC):
-    def __init__(self, comparison: Comparison) -> None:
+    def __init__(self, comparison: LayerComparison) -> None:
         self.comparison = comparison
         self.unfused_difference: float | None = None
         self.rounding = RoundingTally(comparison.reference.model)
@@ -68,7 +68,7 @@ class Observer(ABC):
 
 
 class EngineObserver(Observer):
-    def __init__(self, comparison: Comparison, engine: Engine, make_unfused: Callable[[], Engine] | None) -> None:
+    def __init__(self, comparison: LayerComparison, engine: Engine, make_unfused: Callable[[], Engine] | None) -> None:
         """`make_unfused` is called if `engine` turns out to keep some layers' results to itself."""
         super().__init__(comparison)
         self._engine, self._make_unfused = engine, make_unfused
@@ -141,7 +141,7 @@ class EngineObserver(Observer):
 class DumpObserver(Observer):
     """A device cannot be fed the reference's tensors. So for a layer's own error, the reference is fed the device's."""
 
-    def __init__(self, comparison: Comparison, dump: DumpReader) -> None:
+    def __init__(self, comparison: LayerComparison, dump: DumpReader) -> None:
         super().__init__(comparison)
         self._dump = dump
 
@@ -181,7 +181,7 @@ class DumpObserver(Observer):
 
 def comparison_of(
     subject: Side, reference: Model, precision: Precision, threads: int, *, exact: bool, half_sums: bool
-) -> Comparison:
+) -> LayerComparison:
     """`precision` is what the subject runs in, and `half_sums` says that it may keep FP16 sums in FP16.
 
     With `exact`, an INT8 subject must equal the integer reference.
@@ -196,7 +196,7 @@ def comparison_of(
     theirs = side_of(engine.model)
     tallies = {name: LayerTally(tap, tolerance) for name, tap in find_taps(subject, theirs).items()}
     bits = BitTally(IntegerEngine(subject.model)) if exact and subject.precision == "int8" else None
-    return Comparison(subject, theirs, engine, tallies, lowest, tolerance, bits)
+    return LayerComparison(subject, theirs, engine, tallies, lowest, tolerance, bits)
 
 
 def _harm(models: tuple[Model, Model], sample: Sample, actual: Sequence[Array], expected: Sequence[Array]) -> float:

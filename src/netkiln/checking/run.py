@@ -11,7 +11,7 @@ from netkiln.checking.agreement import TOLERANCES, Agreement, AgreementTally, Pr
 from netkiln.checking.bits import RepeatTally
 from netkiln.checking.causes import diagnose_inexact
 from netkiln.checking.dumps import DumpReader, DumpWriter
-from netkiln.checking.observers import Comparison, DumpObserver, EngineObserver, Observer, comparison_of
+from netkiln.checking.observers import DumpObserver, EngineObserver, LayerComparison, Observer, comparison_of
 from netkiln.checking.pairing import pair_outputs
 from netkiln.checking.results import CheckReport, Failure, LayerCheck
 from netkiln.checking.sides import side_of
@@ -31,7 +31,7 @@ _FEW = 0.1
 
 
 def check_engine(
-    comparison: Comparison,
+    comparison: LayerComparison,
     engine: Engine,
     samples: Sequence[Sample],
     repeat: int,
@@ -172,7 +172,9 @@ def _judged(
             where = layer.worst_image, layer.worst_path
             yield (
                 layer,
-                Failure(layer.name, why.cause, why.detail, *where, why.advice, why.cure and str(why.cure), why.cure),
+                Failure(
+                    layer.name, why.cause, why.detail, *where, why.advice, str(why.cure) if why.cure else None, why.cure
+                ),
             )
         else:
             yield layer, None
@@ -190,7 +192,7 @@ def _notes(observer: Observer, agreement: Agreement | None) -> Iterator[str]:
         yield "The answers were not compared, because an output is missing on one side."
 
 
-def _is_its_own_reference(comparison: Comparison) -> bool:
+def _is_its_own_reference(comparison: LayerComparison) -> bool:
     """An INT8 Model without its FP32 original has only its bits to be checked."""
     return comparison.precision == "int8" and comparison.reference.model is comparison.subject.model
 

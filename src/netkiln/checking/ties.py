@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.engines.base import Engine
+from netkiln.engines.integer import IntegerEngine
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, name_of
 from netkiln.ops import INDEXING, SELECTING, STEP_FUNCTIONS
@@ -52,12 +53,12 @@ def near_ties(node: ir.Node, source: Array, actual: Array, expected: Array, tole
 def trace_on_indices(
     reference: Engine, inputs: Sequence[Array], chosen: Mapping[str, Array], tolerance: float
 ) -> Iterator[tuple[str, Array]]:
-    """The reference's trace, with every near-tie settled as in `chosen`."""
+    """The reference's trace, with every near-tie settled as in `chosen`, which holds indices or rounded integers."""
     choosers = {name: node for name, node in choosers_of(reference.model).items() if name in chosen}
     wanted = {name_of(node.inputs[0]) for node in choosers.values()}
     sources = dict(zip(reference.model.input_shapes, inputs, strict=True))
     # An engine reads a replacement only after it has yielded its own tensor, so these can be settled in between.
-    settled = {name: chosen[name] for name in choosers}
+    settled = dict(chosen)
     for name, array in reference.trace(*inputs, replace=settled):
         if name in wanted:
             sources[name] = array
@@ -65,6 +66,8 @@ def trace_on_indices(
             source = sources.get(name_of(choosers[name].inputs[0]))
             tied = False if source is None else near_ties(choosers[name], source, chosen[name], array, tolerance)
             settled[name] = np.where(tied, chosen[name], array).astype(array.dtype)
+        elif name in chosen and not is_tipped(chosen[name], array):
+            settled[name] = array
         yield name, settled.get(name, array)
 
 
@@ -75,8 +78,10 @@ def outputs_on_same_indices(
 
     An index that differs by more than a near-tie stays the reference's, so that the fault shows in the outputs.
     """
-    choosers = choosers_of(reference.model)
-    chosen = {name: array for name, array in engine.trace(*inputs) if name in choosers} if choosers else {}
+    names = set(choosers_of(reference.model))
+    if isinstance(reference, IntegerEngine):
+        names = {name_of(node.outputs[0]) for node in reference.integer.graph if node.op_type == "QuantizeLinear"}
+    chosen = {name: array for name, array in engine.trace(*inputs) if name in names} if names else {}
     wanted = reference.model.output_shapes
     found = dict(zip(reference.model.input_shapes, inputs, strict=True))
     found.update(item for item in trace_on_indices(reference, inputs, chosen, tolerance) if item[0] in wanted)
@@ -107,3 +112,9 @@ def _in_reach(node: ir.Node, shape: tuple[int, ...], actual: Array, expected: Ar
         near &= np.abs(actual % length - expected % length) <= reach
         actual, expected = actual // length, expected // length
     return np.asarray(near & (actual == expected))
+
+
+def is_tipped(actual: Array, expected: Array) -> bool:
+    """Whether few integers differ, and by one, as when a float layer's last bit tips them over a rounding."""
+    gaps = np.abs(actual.astype(np.int32) - expected)
+    return bool(gaps.max(initial=0) <= 1 and np.count_nonzero(gaps) <= 1 + gaps.size // 100)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from netkiln.checking.causes import Diagnosis, diagnose, diagnose_inexact, diagnose_loss, diagnose_weights
-from netkiln.checking.observers import Comparison
+from netkiln.checking.observers import LayerComparison
 from netkiln.checking.pairing import Tap, link
 from netkiln.checking.results import Status
 from netkiln.checking.tally import LayerTally
@@ -20,7 +20,7 @@ _SUSPECTS = 16
 class Verdict:
     """Judges `tallies`, which are in the order of computing."""
 
-    def __init__(self, tallies: Sequence[LayerTally], comparison: Comparison) -> None:
+    def __init__(self, tallies: Sequence[LayerTally], comparison: LayerComparison) -> None:
         self._tallies = {tally.tap: tally for tally in tallies}
         self._subject, self._reference = comparison.subject, comparison.reference
         self._precision, self._tolerance, self._bits = comparison.precision, comparison.tolerance, comparison.bits

@@ -1,4 +1,4 @@
-"""Compares a compiled network's outputs with its reference's. `check` does the same for every layer."""
+"""Judges compiled code at its outputs, by the rules for ties and rounding that `check` applies to every layer."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from netkiln.checking.agreement import TOLERANCES, Precision
-from netkiln.checking.bits import is_tipped
 from netkiln.checking.rounding import RoundingTally, relative_error
 from netkiln.checking.ties import near_ties, outputs_on_same_indices
 from netkiln.engines.base import Engine
@@ -131,26 +130,10 @@ def _at_outputs(
     found = compared(original(inputs) if original else reference(*inputs))
     if tolerance == 0 or max(found[1].values()) <= tolerance:
         return found
-    if isinstance(reference, IntegerEngine):
-        return compared(_outputs_on_same_roundings(engine, reference, inputs))
     # The loaded graph, layer by layer, settles ties and has an exact sigmoid. It must first be shown to equal the file.
-    if max(map(relative_error, reference(*inputs), found[0])) > tolerance:
+    if original and max(map(relative_error, reference(*inputs), found[0])) > tolerance:
         return found
     return compared(outputs_on_same_indices(engine, reference, inputs, tolerance))
-
-
-def _outputs_on_same_roundings(engine: Engine, reference: IntegerEngine, inputs: list[Array]) -> list[Array]:
-    """Where the engine's integers are tipped, the reference follows suit."""
-    rounded = {name_of(node.outputs[0]) for node in reference.integer.graph if node.op_type == "QuantizeLinear"}
-    settled = {name: array for name, array in engine.trace(*inputs) if name in rounded}
-    found = {}
-    # An engine reads a replacement only after it has yielded its own tensor, so these can be settled in between.
-    for name, array in reference.trace(*inputs, replace=settled):
-        if name in settled and not is_tipped(settled[name], array):
-            settled[name] = array
-        if name in reference.model.output_shapes:
-            found[name] = array
-    return [found[name] for name in reference.model.output_shapes]
 
 
 def _step_by_step(engine: Engine, reference: Engine, inputs: list[Array]) -> _Compared:

@@ -7,7 +7,7 @@ from netkiln.data.datasets import HELD_OUT, Dataset, Sample, open_dataset
 from netkiln.data.datasets.splits import held_out, select, spread
 from netkiln.engines.base import Engine
 from netkiln.errors import warn
-from netkiln.evaluation.scoring import Evaluation, Evaluator, PreprocessingTrial, score_samples
+from netkiln.evaluation.scoring import Evaluation, PreprocessingTrial, ScoringSetup, score_samples
 from netkiln.files import StrPath
 from netkiln.formats.evidence import settle
 from netkiln.model import Model, Preprocessing
@@ -43,14 +43,14 @@ _GREY = tuple(("gray", mean, std) for mean, std in (*_SCALES, ((33.3,), (78.6,))
 _FINALISTS = 3
 
 
-def evaluator_for(
+def set_up_scoring(
     subject: Model,
     make_engine: Callable[[], Engine],
     data: StrPath | Dataset,
     split: str | None,
     progress: Progress,
     given: tuple[float | None, float | None, int | None] = (None, None, None),
-) -> Evaluator:
+) -> ScoringSetup:
     """Finds every fault that it can before the engine is made. `given` are the user's score, iou and max_boxes."""
     dataset = data if isinstance(data, Dataset) else open_dataset(data, split or HELD_OUT, labels_wanted(subject))
     dataset = select(dataset, split or held_out(dataset))
@@ -64,14 +64,14 @@ def evaluator_for(
     warn_of_unused_limits(subject, *given)
     limits = limits_for(subject, *given, scorer_of(dataset.task).limits)
     progress("Compiling", 0, None)
-    return Evaluator(make_engine(), subject, dataset, to_data, limits, progress)
+    return ScoringSetup(make_engine(), subject, dataset, to_data, limits, progress)
 
 
-def evaluation_by(evaluator: Evaluator, limit: int | None = None, *, find_preprocessing: bool = False) -> Evaluation:
-    subject, dataset = evaluator.model, evaluator.dataset
+def evaluation_by(setup: ScoringSetup, limit: int | None = None, *, find_preprocessing: bool = False) -> Evaluation:
+    subject, dataset = setup.model, setup.dataset
     samples = spread(dataset.samples, limit)
-    preprocessing, trials = _search(evaluator, samples) if find_preprocessing else (preprocessing_of(subject), ())
-    (tally,) = score_samples(evaluator, samples, [preprocessing], "Scoring")
+    preprocessing, trials = _search(setup, samples) if find_preprocessing else (preprocessing_of(subject), ())
+    (tally,) = score_samples(setup, samples, [preprocessing], "Scoring")
     scores = tally.scorer.scores()
 
     findings = (*dataset.findings, *tally.findings)
@@ -100,9 +100,9 @@ def evaluation_by(evaluator: Evaluator, limit: int | None = None, *, find_prepro
     )
 
 
-def _search(evaluator: Evaluator, samples: Sequence[Sample]) -> tuple[Preprocessing, tuple[PreprocessingTrial, ...]]:
+def _search(setup: ScoringSetup, samples: Sequence[Sample]) -> tuple[Preprocessing, tuple[PreprocessingTrial, ...]]:
     """The best preprocessing, and each one's last trial, best first. Rounds drop the poor ones early."""
-    scorer = scorer_of(evaluator.dataset.task)
+    scorer = scorer_of(setup.dataset.task)
     few, many = (spread(samples, count) for count in scorer.rounds)
     trials: dict[Preprocessing, PreprocessingTrial] = {}
 
@@ -110,17 +110,15 @@ def _search(evaluator: Evaluator, samples: Sequence[Sample]) -> tuple[Preprocess
         untried = [choice for choice in choices if choice not in trials or trials[choice].samples < len(images)]
         if untried:
             stage = f"Trying {len(untried)} conventions"
-            tallies = score_samples(
-                evaluator, images, [_as_flags_give(evaluator.model, choice) for choice in untried], stage
-            )
+            tallies = score_samples(setup, images, [_as_flags_give(setup.model, choice) for choice in untried], stage)
             for choice, tally in zip(untried, tallies, strict=True):
                 score = tally.scorer.scores().metrics[scorer.headline]
                 trials[choice] = PreprocessingTrial(as_flags(choice), len(images), 0.0 if math.isnan(score) else score)
         return sorted(trials, key=lambda choice: (-trials[choice].samples, -trials[choice].score))
 
     # Flags change these four fields and leave the rest of a Card's preprocessing alone, so the search does too.
-    base = evaluator.model.card.preprocessing or Preprocessing()
-    is_grey = next(iter(evaluator.model.input_shapes.values()))[1] == 1
+    base = setup.model.card.preprocessing or Preprocessing()
+    is_grey = next(iter(setup.model.input_shapes.values()))[1] == 1
     first_resize, second_resize = scorer.resizes
     conventions = [
         base.replace(channels=channels, mean=mean, std=std, resize=first_resize)
@@ -129,7 +127,7 @@ def _search(evaluator: Evaluator, samples: Sequence[Sample]) -> tuple[Preprocess
     finalists = play(conventions, few)[:_FINALISTS]
     best = play(finalists, many)[0]
     ranking = play([best.replace(resize=second_resize)], many)
-    return _as_flags_give(evaluator.model, ranking[0]), tuple(trials[choice] for choice in ranking)
+    return _as_flags_give(setup.model, ranking[0]), tuple(trials[choice] for choice in ranking)
 
 
 def _as_flags_give(model: Model, choice: Preprocessing) -> Preprocessing:

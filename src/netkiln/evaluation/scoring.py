@@ -65,7 +65,7 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class Evaluator:
+class ScoringSetup:
     """Everything about scoring a model that stays the same from one pass over the data to the next."""
 
     engine: Engine
@@ -98,26 +98,26 @@ class Tally:
 
 
 def score_samples(
-    evaluator: Evaluator, samples: Sequence[Sample], choices: Sequence[Preprocessing], stage: str
+    setup: ScoringSetup, samples: Sequence[Sample], choices: Sequence[Preprocessing], stage: str
 ) -> list[Tally]:
     """A tally for each preprocessing. Each image is read once."""
-    dataset = evaluator.dataset
-    tallies = [Tally(scorer_of(dataset.task)(dataset.classes.names, evaluator.to_data)) for _ in choices]
-    prepared = ahead(_prepared(samples, choices, image_size_of(evaluator.model)))
+    dataset = setup.dataset
+    tallies = [Tally(scorer_of(dataset.task)(dataset.classes.names, setup.to_data)) for _ in choices]
+    prepared = ahead(_prepared(samples, choices, image_size_of(setup.model)))
     try:
         for step, (sample, truth, network_input) in enumerate(prepared):
-            evaluator.progress(stage, step + 1, len(samples) * len(choices))
+            setup.progress(stage, step + 1, len(samples) * len(choices))
             tally = tallies[step % len(choices)]
             tally.findings += truth.findings
             if network_input is None:
                 tally.skipped += 1
                 continue
             tensor, placement = network_input
-            tally.add(sample, decode(evaluator.model, evaluator.engine(tensor), placement, evaluator.limits), truth)
+            tally.add(sample, decode(setup.model, setup.engine(tensor), placement, setup.limits), truth)
     finally:
         prepared.close()
     if not tallies[0].scored:
-        reasons = [*map(str, tallies[0].findings[:3])] or [f"None shows a class that {evaluator.model.name} has."]
+        reasons = [*map(str, tallies[0].findings[:3])] or [f"None shows a class that {setup.model.name} has."]
         raise DataError(f"{dataset.path}: none of the {len(samples):,} images can be scored", *reasons)
     return tallies
 

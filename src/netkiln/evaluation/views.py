@@ -7,7 +7,7 @@ import numpy as np
 
 from netkiln.auditing.views import at_both_ends, findings_section
 from netkiln.evaluation.scoring import Evaluation
-from netkiln.report.page import Bar, Bars, Cell, Figure, Gallery, Matrix, Page, Section, Table
+from netkiln.report.page import Bar, Bars, Figure, Gallery, Matrix, MatrixCell, Page, Section, Table
 from netkiln.report.pictures import beside_truth
 from netkiln.report.terminal import print_table, say
 from netkiln.task_names import TaskName
@@ -180,7 +180,7 @@ def _matrix(confusion: Confusion, shown: Sequence[int]) -> Matrix:
     for row, truth in names.items():
         if total := int(confusion.matrix[row].sum()):
             cells = [
-                Cell(
+                MatrixCell(
                     share=count / total,
                     text=f"{100 * count / total:.0f}" if count / total > 0.005 else "",
                     tooltip=f"{truth} taken for {names[column]}: {count:,}",

@@ -1,18 +1,27 @@
-"""A Profile in the terminal, where the totals come last to stay in view, and as a page."""
+"""A Profile in the terminal, where the totals come last to stay in view, as a page, and as a Chrome trace."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 from rich.filesize import decimal
 
+from netkiln import __version__
+from netkiln.files import StrPath
+from netkiln.jobs import Job, blank_stamp, write_outputs
 from netkiln.keywords import Keyword
 from netkiln.profiling.arena import arena_section
 from netkiln.profiling.layers import LayerProfile, Profile
 from netkiln.report.charts import Columns, bar_chart, linear_scale
 from netkiln.report.page import Bar, Bars, Chart, Facts, Notes, Page, Section, Table, Tone
-from netkiln.report.terminal import print_table, say
+from netkiln.report.terminal import plain, print_table, say
 
 HEADINGS = (">#", "Layers", "Kernel", ">MFLOPs", ">Bytes", ">ms", ">Time", ">GFLOP/s", ">Of peak", ">GB/s", ">Arena")
 # The share by which the layers' sum may miss the whole run's time before the report warns.
 _AGREEMENT = 0.1
 _SLOWEST = 8
+_TRACKS = ("stages", "layers", "steps")
 
 
 def print_profile(result: Profile) -> None:
@@ -178,3 +187,40 @@ def _traffic_chart(result: Profile) -> Chart:
     return columns.chart(
         "GB/s by layer", shapes, (f"{rate:.1f} GB/s" if rate else "too short to time" for rate in rates), {}
     )
+
+
+def write_trace(result: Profile, path: StrPath, job: Job, *, force: bool = False) -> None:
+    """The measured times, laid end to end, for Perfetto and chrome://tracing."""
+    about = {"generator": f"netkiln {__version__}", "stamp": blank_stamp()}
+    trace = {"otherData": about, "traceEvents": list(_events(result))}
+    write_outputs({Path(path): json.dumps(plain(trace)).encode()}, job, force=force)
+
+
+def _events(result: Profile) -> Iterator[dict[str, Any]]:
+    yield {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": result.model}}
+    for number, track in enumerate(_TRACKS, start=1):
+        yield {"ph": "M", "pid": 1, "tid": number, "name": "thread_name", "args": {"name": track}}
+    starts, now = {}, 0.0
+    for name, ms in (result.stages or {"network": result.total_ms}).items():
+        yield _slice("stages", name, now, ms, {})
+        starts[name], now = now, now + ms
+    now = starts["network"]
+    for layer in result.layers:
+        fields = ("layers", "kernel", "mflops", "bytes", "gflops_per_second", "gb_per_second")
+        yield _slice("layers", layer.name, now, layer.ms, {name: getattr(layer, name) for name in fields})
+        for step in layer.steps:
+            yield _slice("steps", step.kernel, now, step.ms, {"step": step.index, "bytes": step.bytes})
+            yield _arena(now, step.arena_bytes)
+            now += step.ms
+    yield _arena(now, 0)
+
+
+def _slice(track: str, name: str, start_ms: float, ms: float, details: dict[str, Any]) -> dict[str, Any]:
+    # Viewers work in whole nanoseconds, and drop a slice that overlaps the next by one.
+    start, end = round(start_ms * 1e6), round((start_ms + ms) * 1e6)
+    place = {"pid": 1, "tid": _TRACKS.index(track) + 1, "ts": start / 1e3, "dur": max(end - start - 1, 0) / 1e3}
+    return {"ph": "X", "name": name, "cat": track, **place, "args": details}
+
+
+def _arena(at_ms: float, used: int) -> dict[str, Any]:
+    return {"ph": "C", "pid": 1, "name": "arena", "ts": round(at_ms * 1e3, 3), "args": {"bytes": used}}

@@ -15,7 +15,7 @@ from netkiln.compress.int8 import Quantizer, meet_score, summarise
 from netkiln.data.datasets import Dataset
 from netkiln.engines.choose import create_engine, engine_for, require_compilable, require_model
 from netkiln.errors import NetkilnWarning, UsageError
-from netkiln.evaluation import evaluation_by, evaluator_for
+from netkiln.evaluation import evaluation_by, set_up_scoring
 from netkiln.files import StrPath
 from netkiln.inspection.health import require_healthy
 from netkiln.keywords import Keyword
@@ -166,7 +166,7 @@ def _accuracy(model: Model, goal: AccuracyGoal, progress: Progress) -> Accuracy:
     # Only the reference engine rounds to FP16 as a device does.
     engine = "reference" if is_fp16(model) else goal.engine
     make_engine = partial(engine_for, model, engine, goal.threads)
-    found = evaluation_by(evaluator_for(model, make_engine, goal.data, goal.split, progress))
+    found = evaluation_by(set_up_scoring(model, make_engine, goal.data, goal.split, progress))
     metric = scorer_of(found.task).headline
     return Accuracy(metric, found.metrics[metric], found.metrics[metric], goal.max_drop, found.samples)
 

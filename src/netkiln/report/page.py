@@ -76,7 +76,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Cell:
+class MatrixCell:
     share: float
     text: str
     tooltip: str
@@ -87,7 +87,7 @@ class Cell:
 class Matrix:
     corner: str
     columns: Sequence[str]
-    rows: Sequence[tuple[str, Sequence[Cell]]]
+    rows: Sequence[tuple[str, Sequence[MatrixCell]]]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from netkiln.data.photo import Photo
 from netkiln.engines.base import Engine
 from netkiln.engines.torch import TorchNetwork
 from netkiln.engines.torch.precision import full_float32
-from netkiln.evaluation.scoring import Evaluator, score_samples
+from netkiln.evaluation.scoring import ScoringSetup, score_samples
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute
 from netkiln.progress import Progress
@@ -41,8 +41,8 @@ def score(
     """The scores, and the faults that kept images out of them."""
     assert model.card.preprocessing is not None
     limits = limits_for(model, usual=scorer_of(dataset.task).limits)
-    evaluator = Evaluator(_OnDevice(model, device), model, dataset, np.arange(len(dataset.classes)), limits, progress)
-    (tally,) = score_samples(evaluator, dataset.samples, [model.card.preprocessing], "Scoring")
+    setup = ScoringSetup(_OnDevice(model, device), model, dataset, np.arange(len(dataset.classes)), limits, progress)
+    (tally,) = score_samples(setup, dataset.samples, [model.card.preprocessing], "Scoring")
     counts, left_out = tally.scorer.counts, [index for index in unscored if index < len(dataset.classes)]
     counts[left_out], counts[:, left_out] = 0, 0
     return tally.scorer.scores(), [finding for finding in tally.findings if finding.fatal]

@@ -69,7 +69,8 @@ def _facts(report: CheckReport) -> Iterator[tuple[str, str]]:
     if report.tolerance is not None:
         yield "limit", f"a layer's own error may be {report.tolerance:g} of its largest value"
     elif report.agreement:
-        noisiest = sorted((layer for layer in report.layers if math.isfinite(layer.own.snr_db)), key=_own_snr)
+        finite = (layer for layer in report.layers if math.isfinite(layer.own.snr_db))
+        noisiest = sorted(finite, key=lambda layer: layer.own.snr_db)
         yield "noisiest", ", ".join(f"{layer.name} ({layer.own.snr_db:.1f} dB)" for layer in noisiest[:_NOISIEST_SHOWN])
     if report.bit_exact is not None:
         yield "bits", f"{'equal' if report.bit_exact else 'differ from'} those of the integer reference"
@@ -82,10 +83,6 @@ def _facts(report: CheckReport) -> Iterator[tuple[str, str]]:
     if runs := report.repeatability:
         varied = f"vary by up to {runs.largest_difference:.1e} of the largest output, first on {runs.image}"
         yield "repeats", f"{runs.runs} runs of each sample {'give the same bits' if runs.identical else varied}"
-
-
-def _own_snr(layer: LayerCheck) -> float:
-    return layer.own.snr_db
 
 
 def _print_layers(report: CheckReport) -> None:

@@ -16,6 +16,7 @@ from netkiln.task_names import TaskName
 
 # As MAX_RANK in layers.c.
 _MAX_RANK = 8
+BUILD_FILES = "Makefile", "CMakeLists.txt", "README.md"
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def emit_folder(
     fields = {**artifact.fields, "samples": len(vectors), "tolerance": tolerance, "home": home}
     fields |= {"labelled": labelled and _describe(labelled), "taps": _taps(plan, dump_names or {})}
     result = {home + path: data for path, data in artifact.files.items()}
-    result |= {path: render(path, fields, __name__).encode() for path in ("Makefile", "CMakeLists.txt", "README.md")}
+    result |= {path: render(path, fields, __name__).encode() for path in BUILD_FILES}
     programs = "selftest.c", "layers.c", "harness.h", *["accuracy.h"] * bool(labelled), "demo.c"
     result |= {f"programs/{name}": render(name, fields, __name__).encode() for name in programs}
     result["programs/nk_print.h"] = source_text("runtime", "nk_print.h").encode()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netkiln.auditing.anchors import Boxes, box_warnings, boxes_in, with_fitted_anchors
+from netkiln.auditing.anchors import TrueBoxes, box_warnings, boxes_in, with_fitted_anchors
 from netkiln.errors import DataError, warn
 from netkiln.formats.darknet.heads import RegionHead, TrainedHead, trained_heads
 from netkiln.formats.darknet.reader import already_reported, sections_of
@@ -112,7 +112,7 @@ class Detection(Objective):
             return detection_loss(outputs, targets[0], self._heads, size)
 
 
-def _cautions(model: Model, recipe: Recipe, boxes: Boxes) -> Iterator[str]:
+def _cautions(model: Model, recipe: Recipe, boxes: TrueBoxes) -> Iterator[str]:
     """What a cfg asks for that its user may not mean."""
     most = recipe.augment.most_boxes
     if most and (crowded := int((np.bincount(boxes.images) > most).sum())):
