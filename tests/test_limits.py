@@ -185,6 +185,7 @@ def outcomes(tmp_path_factory):
     return [found.get(index, f"the process ended with {child.returncode}: {child.stderr}") for index, *_ in jobs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", range(len(CASES)), ids=[f"{name} {limit.unit}" for limit, _, name, *_ in CASES])
 def test_past_a_limit_the_refusal_is_clear_and_quick(outcomes, index):
     limit, _, name, *_ = CASES[index]

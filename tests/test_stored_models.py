@@ -29,6 +29,7 @@ def holds(whole, part):
 
 
 # ONNX Runtime computes FP16 and INT8 files in float, so it rounds a little differently.
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 1e-2), ("int8", 3e-2)])
 def test_a_stored_model_opens_whole_and_computes_what_onnx_runtime_does(precision, tolerance):
     proto, model = onnx.load(STORED / f"{precision}.onnx"), netkiln.load(STORED / f"{precision}.onnx")

@@ -87,6 +87,7 @@ def test_placeholders_are_never_run(tmp_path):
         netkiln.compile(netkiln.load(tmp_path / "net.cfg"), "reference")
 
 
+@pytest.mark.slow
 def test_kernels_that_round_too_much_give_way_to_direct_ones(tmp_path, monkeypatch):
     packed, random = winograd._packed, np.random.default_rng(0)
 

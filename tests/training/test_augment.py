@@ -16,6 +16,7 @@ from support.toys import noise, plain
 WILD = Augmentation(flip=0.5, flip_vertical=0.5, zoom=(0.4, 3), aspect=1.5, rotate=40, shift=0.3)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10_000), st.sampled_from(["stretch", "letterbox", "crop"]))
 def test_a_mask_stays_on_its_photo_and_is_never_blended(seed, resize):
     # The photo's red and green give each pixel's column and row; the mask numbers the pixels, with gaps.

@@ -62,6 +62,7 @@ def killed(masks, run, tmp_path, monkeypatch):
     return folders
 
 
+@pytest.mark.slow
 def test_killed_in_any_write_a_run_leaves_whole_files_and_resumes_as_if_unbroken(masks, run, killed):
     assert {name for name, _ in killed} == {path.name for path in run.glob("[!.]*.*")}
     for _, folder in killed:
@@ -81,6 +82,7 @@ def test_a_best_file_that_is_ahead_of_its_checkpoint_is_kept_and_truly_scored(ma
     assert result.metrics == pytest.approx(true_scores(folder, masks))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*cannot be written")
 @pytest.mark.parametrize("victim", ["last.onnx", "checkpoint.safetensors"])
 def test_a_full_disk_stops_the_run_and_harms_nothing(masks, run, tmp_path, monkeypatch, victim):
@@ -115,6 +117,7 @@ def test_a_log_that_a_spreadsheet_holds_does_not_stop_the_run(masks, run, monkey
         assert netkiln.train(segmenter(), masks, run, steps=2).state == "finished"
 
 
+@pytest.mark.slow
 def test_after_the_validation_images_change_the_scores_are_of_the_new_ones(masks, run):
     first = netkiln.train(segmenter(), masks, run, steps=20, validate_every=20, optimizer={"rate": 0.03})
     for number in range(3):
@@ -173,6 +176,7 @@ class PageText(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_odd_names_stay_text_and_choose_no_path(cli, tmp_path, monkeypatch):
     home, odd = tmp_path / "a" / "b", "".join(NAMES)
     data = mask_set(home / "data")

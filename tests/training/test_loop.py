@@ -67,6 +67,7 @@ def test_passes_add_up_to_the_whole_batch(masks, tmp_path):
         assert_close(last(tmp_path / "3")[name], array)
 
 
+@pytest.mark.slow
 def test_the_command_learns_and_fills_the_run_folder(cli, masks, run, tmp_path):
     segmenter(5).save(tmp_path / "net.onnx")
     recipe = save(tmp_path / "mine.yaml", "epochs: 1\noptimizer: {rate: 0.5, decay: 0.5}")
@@ -89,6 +90,7 @@ def test_the_command_learns_and_fills_the_run_folder(cli, masks, run, tmp_path):
     assert all(words in page for words in ("Finished", "Loss by step", "IoU by class", "data:image/jpeg"))
 
 
+@pytest.mark.slow
 def test_a_classifier_learns_from_folders_without_splits(tmp_path, run):
     model = classifier(tail=lambda net, x: net.op("Softmax", x, name="p"))
     result = netkiln.train(model, class_set(tmp_path / "data"), run, steps=30, optimizer={"rate": 0.03})
@@ -100,6 +102,7 @@ def test_a_classifier_learns_from_folders_without_splits(tmp_path, run):
     )
 
 
+@pytest.mark.slow
 def test_a_zoo_network_takes_the_datas_size_and_an_earlier_runs_weights(tmp_path, run, recwarn):
     data = mask_set(tmp_path / "data", 2, 1, (100, 64))
     assert netkiln.train("unet-1", data, run, steps=1).plan.size == (96, 64)

@@ -103,6 +103,7 @@ def test_a_run_whose_every_step_is_skipped_is_an_error(masks, run):
         netkiln.train(root_of_negative(), masks, run, recipe=ONE_BY_ONE, steps=1)
 
 
+@pytest.mark.slow
 def test_a_batch_that_does_not_fit_is_split(cli, masks, run, tmp_path):
     segmenter().save(tmp_path / "net.onnx")
     command = "train", tmp_path / "net.onnx", "--data", masks, "--batch", 8, "--steps", 1
@@ -133,6 +134,7 @@ def test_memory_that_runs_out_all_the_same_splits_the_batch(masks, run, tmp_path
     assert_same_weights(run, tmp_path / "split")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd", "adagrad", "rmsprop"])
 def test_ctrl_c_saves_and_resuming_ends_as_an_unbroken_run(masks, run, tmp_path, optimizer):
     model, options = segmenter(dropout=0.3), {"steps": 6, "average": 0.5, "optimizer": {"kind": optimizer}}

@@ -14,6 +14,8 @@ from netkiln.tasks.samples import prepare_image
 from support import assert_close
 from support.bonnet import DATA, NET, TRAIN, write_images
 
+pytestmark = pytest.mark.slow
+
 REPORTED = "bonnet train -d data.yaml -n net_bonnet.yaml -t train_bonnet.yaml -l ./log"
 PHOTO, LABEL = "dataset/valid/img/0.png", "dataset/valid/lbl/0.png"
 RGB = np.array([[3, 2, 1], [6, 5, 4], [0, 0, 0]])
@@ -55,7 +57,6 @@ def test_the_log_folder_has_the_settings_and_the_best_weights_by_each_score(fold
     assert is_last == (by_accuracy is rows[-1])
 
 
-@pytest.mark.slow
 def test_a_log_folder_is_never_wiped_and_can_be_the_start_of_another(folder, cli):
     again = cli(*REPORTED.split())
     assert again.code == 2 and "holds a run already" in again.err
@@ -65,7 +66,6 @@ def test_a_log_folder_is_never_wiped_and_can_be_the_start_of_another(folder, cli
     assert "layers from log/acc/model-best-acc.onnx" in tuned.err
 
 
-@pytest.mark.slow
 def test_an_edited_train_yaml_applies_on_resuming_and_is_named(folder, cli):
     before = (folder / "train_bonnet.yaml").read_text()
     edited = yaml.safe_dump(yaml.safe_load(before) | {"max_epochs": 6, "lr": 0.000123})
@@ -77,7 +77,6 @@ def test_an_edited_train_yaml_applies_on_resuming_and_is_named(folder, cli):
     assert [(folder / "log" / name).read_text() for name in ("train.yaml", "train.old1.yaml")] == [edited, before]
 
 
-@pytest.mark.slow
 def test_use_writes_a_colour_mask_at_the_networks_size_and_scores_it(folder, cli):
     outcome = cli("bonnet", "use", "-p", "log", "-i", PHOTO, "dataset/train/img/0.png", "-l", "out", "--label", LABEL)
     assert outcome.code == 0, outcome.err
@@ -100,7 +99,6 @@ def test_probabilities_and_code(folder, cli):
     assert np.loadtxt("out/0.txt").shape == (2 * 4 * 12,)
 
 
-@pytest.mark.slow
 def test_freeze_then_video(folder, cli):
     assert cli("bonnet", "freeze", "-p", "log", "-l", "frozen").code == 0
     nodes = yaml.safe_load((folder / "frozen/nodes.yaml").read_text())

@@ -149,6 +149,7 @@ def test_mnist_trains_to_97_percent_and_keeps_it_as_int8_c(folder, monkeypatch, 
     assert rate >= 97 and right / 20 >= rate - 0.5
 
 
+@pytest.mark.slow
 def test_the_advice_on_preprocessing_is_flags_that_it_takes(folder, cli):
     write_color_classes(folder / "photos", count=4)
     step = sections(**{"sp.Transformation-2": "Type=EqualizeTransformation"})

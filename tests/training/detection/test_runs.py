@@ -20,7 +20,7 @@ from netkiln.training.detection.objective import detection_loss
 from support import assert_close, toys
 from support.detectors import block_photos, small_detector
 
-pytestmark = pytest.mark.filterwarnings("ignore::netkiln.NetkilnWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::netkiln.NetkilnWarning")]
 PLAIN = "flip=0 batch=8"
 
 
