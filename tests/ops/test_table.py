@@ -68,7 +68,6 @@ def listed_in(text):
                 yield node.lineno
 
 
-@pytest.mark.slow
 def test_no_other_code_lists_operators():
     assert list(listed_in('a = {"Relu", "Tanh"}\nmatch a:\n  case "Add" | "Sub": f("Relu", "x")')) == [1, 3]
     files = {path.relative_to(SOURCE).as_posix(): path for path in SOURCE.rglob("*.py")}

@@ -116,7 +116,7 @@ def test_frozen_layers_keep_their_weights_and_statistics(masks, run):
     netkiln.train(model, masks, run, steps=2, freeze=["fir*", "norm"], statistics_images=4)
     changed = {name for name, array in last(run).items() if (array != weights_of(model)[name]).any()}
     assert changed == {"head.weight", "head.bias"}
-    with pytest.raises(UsageError, match="frist matches no layer"):
+    with pytest.raises(UsageError, match=r"freeze=\['frist'\]` matches no layer"):
         netkiln.train(model, masks, dry_run=True, freeze=["frist"])
 
 

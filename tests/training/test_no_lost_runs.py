@@ -28,7 +28,7 @@ ONE_BY_ONE = Recipe(batch=1, order="listed", optimizer=Optimizer(kind="sgd", rat
 def test_a_bad_file_stops_the_run_before_it_starts_or_is_skipped(masks, run):
     save(masks / "train/3.png", b"\x89PNG broken")
     save(masks / "valannot/1.png", np.full((12, 16), 9, np.uint8))
-    with pytest.raises(DataError, match=r"(?s)train.3\.png.*valannot.1\.png.*--skip-bad"):
+    with pytest.raises(DataError, match=r"(?s)train.3\.png.*valannot.1\.png.*skip_bad=True"):
         netkiln.train(segmenter(), masks, run, steps=1)
     assert not run.exists()
     result = netkiln.train(segmenter(), masks, run, epochs=1, skip_bad=True)
@@ -39,7 +39,7 @@ def test_a_bad_file_stops_the_run_before_it_starts_or_is_skipped(masks, run):
 @pytest.mark.parametrize("file", ["train/2.png", "trainannot/2.png", "val/2.png"])
 def test_a_file_that_breaks_mid_run_is_named_and_the_run_goes_on_once_it_is_mended(masks, run, tmp_path, file):
     options, content = {"steps": 12, "batch": 4}, (masks / file).read_bytes()
-    with pytest.raises(DataError, match=r"(?s)2\.png: is empty.*--resume"):
+    with pytest.raises(DataError, match=r"(?s)2\.png: is empty.*resume=True"):
         netkiln.train(segmenter(), masks, run, watch=at_step(4, lambda: save(masks / file, b"")), **options)
     assert read_checkpoint(run / "checkpoint.safetensors").state.step >= 4
     save(masks / file, content)
