@@ -11,7 +11,7 @@ from netkiln.checking.ties import choosers_of
 from netkiln.errors import UsageError
 from netkiln.keywords import Keyword
 from netkiln.model import Model
-from netkiln.model.graph import Array, name_of, shape_of
+from netkiln.model.graph import Array, computed_inputs, name_of, shape_of
 from netkiln.ops import ARITHMETIC, of_kind
 from netkiln.ops.weights import filters_of
 from netkiln.passes import simplify
@@ -134,17 +134,13 @@ def _signs(filters: Array) -> Array:
 
 def _counterpart(node: ir.Node, pairs: dict[ir.Value, ir.Value]) -> ir.Node | None:
     """The reference's node that does the same to the same tensors."""
-    operands = _computed_inputs(node)
+    operands = computed_inputs(node)
     is_join = node.op_type in ARITHMETIC and len(operands) == 2
     if not operands or not (is_join or node.op_type in _PLAIN) or not all(value in pairs for value in operands):
         return None
     wanted = {pairs[value] for value in operands}
     for other in pairs[operands[0]].consumers():
         is_free = shape_of(other.outputs[0]) == shape_of(node.outputs[0]) and other.outputs[0] not in pairs.values()
-        if other.op_type == node.op_type and set(_computed_inputs(other)) == wanted and is_free:
+        if other.op_type == node.op_type and set(computed_inputs(other)) == wanted and is_free:
             return other
     return None
-
-
-def _computed_inputs(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None and value.const_value is None]

@@ -10,12 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.engines.base import Engine
-from netkiln.engines.sliding import convolve, convolve_transposed, padded, taps
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, name_of, shape_of
-from netkiln.model.integer import fixed_weights
-from netkiln.model.resampling import resize_taps
-from netkiln.model.windows import window_of
+from netkiln.model.windows import convolve, convolve_transposed, fixed_weights, padded, resize_taps, taps, window_of
 from netkiln.ops import QUANTIZATION
 from netkiln.ops.evaluate import evaluate
 from netkiln.ops.weights import to_rows

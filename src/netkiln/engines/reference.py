@@ -13,11 +13,10 @@ import onnx_ir as ir
 import onnxruntime
 
 from netkiln.engines.base import Engine
-from netkiln.engines.sliding import convolve, convolve_transposed
 from netkiln.errors import UnsupportedError
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, name_of, shape_of
-from netkiln.model.windows import window_of
+from netkiln.model.windows import convolve, convolve_transposed, window_of
 from netkiln.ops import CONVOLUTIONS, PRODUCTS
 from netkiln.ops.evaluate import Evaluator, open_session
 from netkiln.ops.weights import to_rows

@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,27 @@ def set_attributes(node: ir.Node, **attributes: Any) -> None:
             node.attributes.pop(name, None)
         else:
             node.attributes[name] = ir.convenience.convert_attribute(name, value)
+
+
+def set_constant(value: ir.Value | None, array: Array) -> None:
+    """Gives a constant other values, in its own type, for all the nodes that read it."""
+    assert value is not None
+    value.const_value = ir.Tensor(np.asarray(array, dtype_of(value), order="C"), name=value.name)
+    value.shape = ir.Shape(array.shape)
+
+
+def computed_inputs(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None and value.const_value is None]
+
+
+def ancestors(values: Iterable[ir.Value | None]) -> set[ir.Node]:
+    """The nodes that these values depend on."""
+    found: set[ir.Node] = set()
+    nodes = {node for value in values if value is not None and (node := value.producer())}
+    while nodes:
+        found |= nodes
+        nodes = {earlier for node in nodes for earlier in node.predecessors()} - found
+    return found
 
 
 def sole_consumer(value: ir.Value) -> ir.Node | None:

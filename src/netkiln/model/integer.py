@@ -35,16 +35,5 @@ ArgMax, Pad and the rest. MaxUnpool fills with its attribute `zero`. QuantizeLin
 DequantizeLinear (one scale, or one per position along an axis) stand at the borders of whatever stays float.
 """
 
-import numpy as np
-
-from netkiln.model.graph import Array
-
 # Graph metadata of the integer form: 4 to 8. At 4, the compiler stores two weights in a byte.
 WEIGHT_BITS = "netkiln.weight_bits"
-RESIZE_BITS = 11
-
-
-def fixed_weights(weights: Array) -> Array:
-    """Interpolation weights, [position][tap], as integers whose rows sum to 2**RESIZE_BITS."""
-    sums = np.rint(np.cumsum(weights, axis=1) * 2**RESIZE_BITS).astype(np.int32)
-    return np.asarray(np.diff(sums, axis=1, prepend=0), np.int32)

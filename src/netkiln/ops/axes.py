@@ -15,16 +15,12 @@ def every(node: ir.Node) -> Sequence[int]:
     return range(len(shape_of(node.inputs[0])))
 
 
-def after_first(node: ir.Node) -> Sequence[int]:
-    return every(node)[1:]
+def starting_at(first: int) -> Callable[[ir.Node], Sequence[int]]:
+    return lambda node: every(node)[first:]
 
 
 def spatial(node: ir.Node) -> Sequence[int]:
     return every(node)[2:]
-
-
-def trailing(node: ir.Node) -> Sequence[int]:
-    return every(node)[attribute(node, "axis", -1) :]
 
 
 def one(default: int) -> Callable[[ir.Node], Sequence[int]]:

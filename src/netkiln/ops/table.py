@@ -9,7 +9,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from netkiln.model.graph import attribute, lengths_of, shape_of
-from netkiln.model.resampling import resize_taps
+from netkiln.model.windows import resize_taps
 from netkiln.ops import axes, shapes
 
 # A function takes one tensor, element by element. Arithmetic and logic broadcast several.
@@ -127,7 +127,7 @@ _integer = partial(Operator, kind="integer", shape=shapes.inferred, weights=(), 
 _AFFINE: tuple[Role | None, ...] = (None, "scale", "bias")
 
 _ROWS = {
-    "Conv ConvTranspose": _product(shape=shapes.convolution, flops=_per_filter, axes=axes.after_first,
+    "Conv ConvTranspose": _product(shape=shapes.convolution, flops=_per_filter, axes=axes.starting_at(1),
                                    batches=axes.first_varies, limits=f"{_WINDOWS}; constant weights"),
     "Gemm": _product(shape=shapes.gemm, flops=_per_product, axes=axes.summed, limits="",
                      batches=lambda node, varies: not any(varies[1:]) and axes.broadcasts(node, varies, start=2)),
@@ -164,9 +164,10 @@ _ROWS = {
                                 channels="per channel", scale="product", int8=_FUSED, limits="Inference only"),
     "InstanceNormalization": _float_norm(shape=shapes.per_channel, weights=_AFFINE, axes=axes.spatial,
                                          channels="per channel"),
-    "GroupNormalization": _float_norm(shape=shapes.per_channel, weights=_AFFINE, axes=axes.after_first,
+    "GroupNormalization": _float_norm(shape=shapes.per_channel, weights=_AFFINE, axes=axes.starting_at(1),
                                       channels="fixed"),
-    "LayerNormalization": _float_norm(shape=shapes.inferred, weights=_AFFINE, axes=axes.trailing, channels="broadcast"),
+    "LayerNormalization": _float_norm(shape=shapes.inferred, weights=_AFFINE, channels="broadcast",
+                                      axes=lambda node: axes.every(node)[attribute(node, "axis", -1):]),
     "LpNormalization": _float_norm(shape=shapes.inferred, weights=(), axes=axes.one(-1), channels="broadcast"),
     "LRN": _float_norm(shape=shapes.inferred, weights=(), axes=axes.one(1), channels="fixed"),
     "Softmax": _softmax(flops=_per_input(3), int8=("softmax",), fp16="direct", backward="output"),
@@ -190,7 +191,7 @@ _ROWS = {
     "Slice": _mover(axes=axes.sliced),
     "Pad": _mover(axes=axes.padded, channels="kept", scale="all"),
     "Expand Tile": _mover(axes=axes.every),
-    "DepthToSpace SpaceToDepth": _mover(axes=axes.after_first),
+    "DepthToSpace SpaceToDepth": _mover(axes=axes.starting_at(1)),
     "Dropout": _mover(axes=axes.none, channels="broadcast", int8=("unchanged",), backward="output"),
     "Equal Greater GreaterOrEqual Less LessOrEqual": _logic(scale="blocked", values="stepped", fp16="widened"),
     "And Or Xor Not": _logic(scale="blocked", values="computed", fp16="widened"),

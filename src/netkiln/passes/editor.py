@@ -97,3 +97,13 @@ def with_nested(node: ir.Node) -> Iterator[ir.Node]:
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH:
             yield from attribute.as_graph().all_nodes()
+
+
+def replace_constant(graph: ir.Graph, node: ir.Node, index: int, array: Array) -> None:
+    """Another layer may share the constant, so this one gets its own. An unshared one keeps its name."""
+    old = node.inputs[index]
+    assert old is not None
+    node.replace_input_with(index, None)
+    if not old.uses():
+        del graph.initializers[name_of(old)]
+    node.replace_input_with(index, add_constant(graph, name_of(old), array))

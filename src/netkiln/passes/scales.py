@@ -31,7 +31,7 @@ from netkiln.model.windows import window_of
 from netkiln.ops import PRODUCTS, QUANTIZATION
 from netkiln.ops.weights import outputs_first, per_input, per_output
 from netkiln.passes.editor import Editor, values_of
-from netkiln.passes.integer.epilogue import linear_step, per_channel
+from netkiln.passes.integer.products import linear_step, per_channel
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from numpy.random import Generator
 
 from netkiln.data.seeded import seeded_inputs
 from netkiln.model import Model
-from netkiln.model.graph import MISSING, Array, attribute, constant_of, dtype_of, input_of, shape_of
+from netkiln.model.graph import MISSING, Array, attribute, constant_of, input_of, set_constant, shape_of
 from netkiln.ops import PRODUCTS
 from netkiln.ops.evaluate import evaluate
 from netkiln.ops.weights import connection_mask
@@ -75,18 +75,18 @@ def _seed_linear(node: ir.Node, live: dict[ir.Value, Array], random: Generator, 
         weights = _blind_to_mean(weights, _array(node.inputs[0], live))
     if (connected := connection_mask(node)) is not None:
         weights = weights * connected
-    _replace(node, 1, weights)
+    set_constant(node.inputs[1], weights)
     has_bias = constant_of(input_of(node, 2)) is not None
     if has_bias:
-        _replace(node, 2, np.zeros(shape_of(node.inputs[2])))
+        set_constant(node.inputs[2], np.zeros(shape_of(node.inputs[2])))
     output = _run(node, live)[0]
     gain = 1 / _usable(output.std() if output.size >= _FEWEST_POSITIONS else np.sqrt(np.square(output).mean()))
-    _replace(node, 1, weights * gain)
+    set_constant(node.inputs[1], weights * gain)
     output = output * gain
     if not has_bias:
         return output
     bias = _balancing_bias(output) if is_mask else random.normal(0, 0.05, shape_of(node.inputs[2]))
-    _replace(node, 2, bias)
+    set_constant(node.inputs[2], bias)
     return output + (bias if node.op_type == "Gemm" else bias.reshape(-1, *[1] * (len(shape) - 2))).astype(output.dtype)
 
 
@@ -122,17 +122,17 @@ def _seed_batch_norm(node: ir.Node, x: Array, random: Generator, *, keep_affine:
     else:
         power = _usable(np.square(values).mean())
         mean, variance = random.normal(0, 0.1 * power**0.5, channels), power * random.uniform(0.8, 1.2, channels)
-    _replace(node, 3, mean)
-    _replace(node, 4, variance)
+    set_constant(node.inputs[3], mean)
+    set_constant(node.inputs[4], variance)
     if not keep_affine:
-        _replace(node, 1, random.uniform(*_RANGES["Mul"], size=(channels,)))
-        _replace(node, 2, random.uniform(*_BATCH_NORM_SHIFT, size=(channels,)))
+        set_constant(node.inputs[1], random.uniform(*_RANGES["Mul"], size=(channels,)))
+        set_constant(node.inputs[2], random.uniform(*_BATCH_NORM_SHIFT, size=(channels,)))
 
 
 def _seed_elementwise(node: ir.Node, random: Generator) -> None:
     for index, value in enumerate(node.inputs):
         if constant_of(value) is not None:
-            _replace(node, index, random.uniform(*_RANGES[node.op_type], shape_of(value)))
+            set_constant(node.inputs[index], random.uniform(*_RANGES[node.op_type], shape_of(value)))
 
 
 def _by_channel(array: Array) -> Array:
@@ -152,9 +152,3 @@ def _array(value: ir.Value | None, live: dict[ir.Value, Array]) -> Array:
 
 def _run(node: ir.Node, live: dict[ir.Value, Array]) -> list[Array]:
     return evaluate(node, [None if value is None else _array(value, live) for value in node.inputs])
-
-
-def _replace(node: ir.Node, index: int, array: Array) -> None:
-    value = node.inputs[index]
-    assert value is not None
-    value.const_value = ir.Tensor(np.asarray(array, dtype_of(value)), name=value.name)

@@ -8,7 +8,7 @@ transpose leads from the region back into it.
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.model.graph import absorb, constant_of, set_attributes, shape_of
+from netkiln.model.graph import absorb, computed_inputs, constant_of, set_attributes, shape_of
 from netkiln.ops import ELEMENTWISE
 from netkiln.ops.axes import permutation
 from netkiln.passes.editor import Editor
@@ -57,10 +57,9 @@ def _is_enclosed(region: dict[ir.Node, None], order: tuple[int, ...]) -> bool:
 
     inverse = tuple(np.argsort(order).tolist())
     for node in region:
-        computed = [value for value in node.inputs if value is not None and value.const_value is None]
         if node.outputs[0].is_graph_output() or len(shape_of(node.outputs[0])) != len(order):
             return False
-        if not all(inside_or_transposes(value.producer(), inverse) for value in computed):
+        if not all(inside_or_transposes(value.producer(), inverse) for value in computed_inputs(node)):
             return False
         if not all(inside_or_transposes(reader, order) for reader in node.successors()):
             return False

@@ -11,7 +11,7 @@ from netkiln.data.datasets.splits import spread
 from netkiln.data.photo import Photo
 from netkiln.engines.base import Engine
 from netkiln.engines.torch import TorchNetwork
-from netkiln.engines.torch.precision import full_float32
+from netkiln.engines.torch.network import full_float32
 from netkiln.evaluation.scoring import ScoringSetup, score_samples
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute

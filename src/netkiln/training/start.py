@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from netkiln.errors import ModelError
 from netkiln.model import Model
-from netkiln.model.graph import MISSING, Array, constant_of, dtype_of, input_of, name_of, shape_of
+from netkiln.model.graph import MISSING, constant_of, input_of, name_of, set_constant, shape_of
 from netkiln.ops import PRODUCTS
 from netkiln.ops.weights import parameters_of, real_values
 from netkiln.passes.seed import SEEDED, seed_missing
@@ -65,7 +65,7 @@ def take_weights(model: Model, donor: Model, origin: str) -> tuple[Model, list[s
             misfits.append(name_of(node))
             continue
         for value, other in zip(own, theirs, strict=True):
-            _set(value, np.asarray(constant_of(other)))
+            set_constant(value, np.asarray(constant_of(other)))
         node.metadata_props.pop(MISSING, None)
         loaded += 1
     if not loaded:
@@ -84,18 +84,13 @@ def initialised(model: Model, seed: int) -> Model:
     model = model.copy()
     for node in model.graph:
         if node.name in new and node.op_type == "BatchNormalization":
-            _set(node.inputs[1], np.ones(shape_of(node.inputs[1])))
-            _set(node.inputs[2], np.zeros(shape_of(node.inputs[2])))
+            set_constant(node.inputs[1], np.ones(shape_of(node.inputs[1])))
+            set_constant(node.inputs[2], np.zeros(shape_of(node.inputs[2])))
             node.metadata_props[MISSING] = "statistics"
     model = seed_missing(model, seed)
     head = next((node for node in reversed(model.graph) if node.op_type in PRODUCTS), None)
     if head is not None and head.name in new and task_type(model).gives_class_scores:
         for value in (head.inputs[1], input_of(head, 2)):
             if (array := constant_of(value)) is not None:
-                _set(value, array * _HEAD_GAIN)
+                set_constant(value, array * _HEAD_GAIN)
     return model
-
-
-def _set(value: ir.Value | None, array: Array) -> None:
-    assert value is not None
-    value.const_value = ir.Tensor(np.asarray(array, dtype_of(value)), name=value.name)

@@ -17,8 +17,7 @@ from netkiln.compiler.lower.reductions import axes_of, result_with_kept_axes
 from netkiln.compiler.plan import Banding, Call, Constants
 from netkiln.compiler.tensor import Tensor, constant, temporary, with_item
 from netkiln.model.graph import Array, attribute, constant_of, shape_of
-from netkiln.model.integer import RESIZE_BITS, fixed_weights
-from netkiln.model.resampling import resize_taps
+from netkiln.model.windows import RESIZE_BITS, fixed_weights, resize_taps
 from netkiln.ops.weights import to_rows
 
 

@@ -10,7 +10,7 @@ from netkiln.compiler.calls import CannotLower
 from netkiln.compiler.lower.context import Context, constant_input, is_same_memory, require_floats
 from netkiln.compiler.tensor import Order, Tensor, channels_last, row_major, temporary, with_item
 from netkiln.model.graph import Array, attribute, shape_of
-from netkiln.model.resampling import Taps, resize_taps
+from netkiln.model.windows import Taps, resize_taps
 
 
 def _order_for(value: ir.Value, source: Tensor) -> Order:

@@ -10,7 +10,7 @@ from netkiln.model import Model
 from netkiln.model.card import validation_problems
 from netkiln.model.graph import name_of
 
-RECORD = "netkiln.fp16"  # graph metadata: a Record as JSON
+RECORD = "netkiln.fp16"  # graph metadata: a ScaleRecord as JSON
 KEPT = "netkiln.fp32"  # node metadata: why this layer stays FP32
 CONVERSION = "netkiln.conversion"  # node metadata: this Cast or Mul is no layer of the author's
 
@@ -18,7 +18,7 @@ CONVERSION = "netkiln.conversion"  # node metadata: this Cast or Mul is no layer
 LARGEST_EXPONENT = 120
 
 
-class Record(BaseModel):
+class ScaleRecord(BaseModel):
     version: Literal[1] = 1
     # The tensor of this name holds its true value times 2 ** exponent.
     exponents: dict[str, Annotated[int, Field(ge=-2 * LARGEST_EXPONENT, le=2 * LARGEST_EXPONENT)]] = {}
@@ -26,9 +26,9 @@ class Record(BaseModel):
     copies: list[str] = []
 
 
-def read_record(graph: ir.Graph) -> Record:
+def read_record(graph: ir.Graph) -> ScaleRecord:
     try:
-        return Record.model_validate_json(graph.metadata_props.get(RECORD, "{}"))
+        return ScaleRecord.model_validate_json(graph.metadata_props.get(RECORD, "{}"))
     except ValidationError as cause:
         raise ModelError(
             f"{graph.name}: its record of FP16 scales is damaged, or from a newer netkiln", *validation_problems(cause)

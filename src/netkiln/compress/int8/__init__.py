@@ -3,8 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass
 
-import onnx_ir as ir
-
 from netkiln.compress.int8.quantizer import Quantizer, meet_score
 from netkiln.model import Model
 from netkiln.model.card import Rescale
@@ -40,12 +38,8 @@ def summarise(model: Model) -> Summary:
     floats = [
         FloatLayer(name_of(node), node.op_type, not set(settings.kept_float).isdisjoint(layer_names(node)))
         for node in to_integer(model).graph
-        if _computes_in_float(node)
+        if node.op_type != "DequantizeLinear" and not is_gain(node) and dtype_of(node.outputs[0]).kind == "f"
     ]
     methods = dict(Counter(meaning.method for meaning in meanings).most_common())
     equalised = sum(len(meaning.steps) > 1 for meaning in meanings)
     return Summary(settings.weight_bits, settings.rescale, methods, equalised, tuple(floats))
-
-
-def _computes_in_float(node: ir.Node) -> bool:
-    return node.op_type != "DequantizeLinear" and not is_gain(node) and dtype_of(node.outputs[0]).kind == "f"

@@ -13,23 +13,24 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compress.int8.prepare import has_weights
-from netkiln.compress.int8.units import Unit, is_real, quantized_values
+from netkiln.compress.int8.units import Unit, has_weights, inner_values, is_real, quantized_values
 from netkiln.model import Model
 from netkiln.model.graph import Array, constant_of, shape_of
 from netkiln.ops import ARITHMETIC
 from netkiln.ops.channels import Coupling, DisjointSets, compact
 from netkiln.ops.weights import channel_axis
-from netkiln.passes.integer.epilogue import strip_clips
 from netkiln.passes.integer.movers import moved_inputs
+from netkiln.passes.integer.products import strip_clips
 from netkiln.tasks import task_type
 
 # More than this is a flattened map, whose elements are too rarely seen to have ranges of their own.
 _MOST_CHANNELS = 8192
+# The error that shared rows may add, over that with a row for each channel everywhere.
+_ALLOWED = 0.25
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class ComputedTensor:
     """A quantized tensor that is computed, and not merely moved."""
 
     value: ir.Value
@@ -46,7 +47,7 @@ class Source:
 
 @dataclass(eq=False)
 class Family:
-    sources: list[Source] = field(default_factory=list)
+    sources: list[ComputedTensor] = field(default_factory=list)
     values: list[ir.Value] = field(default_factory=list)
 
     @property
@@ -56,7 +57,7 @@ class Family:
 
 @dataclass(frozen=True)
 class Channels:
-    sources: list[Source]
+    sources: list[ComputedTensor]
     families: list[Family]
     # For each quantized tensor, the numbers of its channels, shaped to broadcast to it.
     numbers: dict[ir.Value, Array]
@@ -109,7 +110,7 @@ def find_channels(model: Model, units: Sequence[Unit], own_tables: Collection[Un
     return Channels(sources, list(found.values()), numbers, ties.roots(), families.roots())
 
 
-def _sources(units: Sequence[Unit], coupling: Coupling) -> list[Source]:
+def _sources(units: Sequence[Unit], coupling: Coupling) -> list[ComputedTensor]:
     makers = {value: unit for unit in units for value in unit.outputs}
     sources = []
     for value in quantized_values(units):
@@ -118,7 +119,7 @@ def _sources(units: Sequence[Unit], coupling: Coupling) -> list[Source]:
             continue
         axis = (channel_axis(unit.head) if unit and has_weights(unit.head) else 1) % max(1, len(shape))
         channels = axis if len(shape) > 1 and shape[axis] <= _MOST_CHANNELS else None
-        sources.append(Source(value, unit, channels, coupling.start(value, channels)))
+        sources.append(ComputedTensor(value, unit, channels, coupling.start(value, channels)))
     return sources
 
 
@@ -159,7 +160,7 @@ def _tie(unit: Unit, ties: Coupling, own_table: bool) -> None:
         ties.join(ties.passed_on(node, unit.inputs[:1])[0], outputs[0])
 
 
-def clipping_of(source: Source) -> tuple[float, float]:
+def clipping_of(source: ComputedTensor) -> tuple[float, float]:
     """The bounds of the Relu and Clip layers that are fused into a source's unit."""
     if source.unit is None or source.unit.kind not in ("product", "arithmetic"):
         return -math.inf, math.inf
@@ -167,7 +168,7 @@ def clipping_of(source: Source) -> tuple[float, float]:
     return tail.low, tail.high
 
 
-def _tie_clipped(sources: Sequence[Source], ties: Coupling) -> None:
+def _tie_clipped(sources: Sequence[ComputedTensor], ties: Coupling) -> None:
     """A Clip has the same bounds for every channel. But in ReLU6 the end of a channel's range can stand for the 6."""
     while True:
         roots = ties.roots().copy()
@@ -179,3 +180,29 @@ def _tie_clipped(sources: Sequence[Source], ties: Coupling) -> None:
                 ties.join_all(source.numbers)
         if np.array_equal(roots, ties.roots()):
             return
+
+
+def shareable_tables(units: Sequence[Unit]) -> list[Unit]:
+    """Those that are free to have one row or many. Those that give outputs share one, so that no class is cut short.
+
+    One row serves vector code far better than one for each channel, but makes all channels share one range.
+    """
+    inner = inner_values(units)
+    return [unit for unit in units if unit.kind == "table" and not has_rows(unit) and inner.issuperset(unit.outputs)]
+
+
+def tables_worth_rows(tables: Sequence[Unit], channels: Channels, shared: Array, own: Array) -> list[Unit]:
+    """Given each channel's error with shared and with own rows, the tables that gain most for their size."""
+
+    def gain(unit: Unit) -> float:
+        numbers = [channels.numbers[value].ravel() for value in (*unit.inputs, *unit.outputs)]
+        return max(0.0, sum(float((shared[part] - own[part]).sum()) for part in numbers))
+
+    gains = {unit: gain(unit) for unit in tables}
+    left, chosen = sum(gains.values()), []
+    for unit in sorted(tables, key=lambda unit: -gains[unit] / math.prod(shape_of(unit.inputs[0]))):
+        if left <= _ALLOWED * own.sum():
+            break
+        chosen.append(unit)
+        left -= gains[unit]
+    return chosen

@@ -13,13 +13,12 @@ import onnx_ir as ir
 
 from netkiln.compress.int8.channels import gate_of
 from netkiln.compress.int8.fitting import Fitted, channel_steps, shares_units
-from netkiln.compress.int8.prepare import bias_slot
 from netkiln.compress.int8.ranges import Encoding
-from netkiln.compress.int8.units import Unit
+from netkiln.compress.int8.units import Unit, bias_slot
 from netkiln.model.graph import Array, attribute, name_of, shape_of
-from netkiln.ops.weights import from_rows
+from netkiln.ops.weights import from_rows, outputs_first
 from netkiln.passes.editor import Editor, remove_dead, values_of
-from netkiln.passes.integer.epilogue import clip_bounds
+from netkiln.passes.integer.products import clip_bounds
 from netkiln.passes.integer.true_units import GAIN, Meaning, record_meaning
 
 # These work on stored values as they are. The others need true ones.
@@ -59,17 +58,17 @@ class _Writer(Editor):
 
     def __init__(self, graph: ir.Graph, encodings: Mapping[ir.Value, Encoding]) -> None:
         super().__init__(graph)
-        self._choices = encodings
+        self._encodings = encodings
         self._nodes = {node.name: node for node in graph}
         self._values = {value.name: value for value in values_of(graph)}
 
     def write_weights(self, unit: Unit, fitted: Fitted) -> None:
         node, (source,), (output,), slot = unit.head, unit.inputs, unit.outputs, bias_slot(unit.head)
         assert slot is not None
-        input_scale = np.float32(self._choices[source].scale)
-        gains = channel_steps(node, output, self._choices[output].gain)
+        input_scale = np.float32(self._encodings[source].scale)
+        gains = channel_steps(node, output, self._encodings[output].gain)
         scales = (fitted.units / gains / input_scale).astype(np.float32)
-        axis, own = int(node.op_type != "Conv" and not attribute(node, "transB")), scales
+        axis, own = int(not outputs_first(node)), scales
         if shares_units(node):
             own = scales[: shape_of(node.inputs[1])[1]]
         elif node.op_type == "ConvTranspose" and attribute(node, "group", 1) > 1:
@@ -80,7 +79,7 @@ class _Writer(Editor):
         self._nodes[slot[0].name].replace_input_with(slot[1], bias)
 
     def scale_clips(self, unit: Unit) -> None:
-        encoding = self._choices[unit.outputs[0]]
+        encoding = self._encodings[unit.outputs[0]]
         for node in unit.nodes:
             bounds = clip_bounds(node)
             if node.op_type != "Clip" or bounds is None or not _has_gain(encoding):
@@ -94,7 +93,7 @@ class _Writer(Editor):
                 self.set_input(self._nodes[node.name], index, role, np.array(np.clip(bound, -limit, limit), "f4"))
 
     def quantize(self, original: ir.Value, maker: Unit | None, readers: Sequence[Unit]) -> None:
-        encoding, value, name = self._choices[original], self._values[original.name], name_of(original)
+        encoding, value, name = self._encodings[original], self._values[original.name], name_of(original)
         is_float = maker is None or maker.kind == "float"
         if maker and maker.kind == "mover" and not value.is_graph_output() and all(r.kind == "mover" for r in readers):
             return
@@ -133,7 +132,7 @@ class _Writer(Editor):
 
     def rename_scaled(self, unit: Unit) -> None:
         """A tensor that keeps its name keeps its meaning."""
-        if any(_has_gain(self._choices[value]) for value in unit.outputs if value in self._choices):
+        if any(_has_gain(self._encodings[value]) for value in unit.outputs if value in self._encodings):
             for value in (value for node in unit.nodes for value in self._nodes[node.name].outputs):
                 if value.name and value.dtype == ir.DataType.FLOAT:
                     value.name = self.fresh(f"{value.name}.equalised")

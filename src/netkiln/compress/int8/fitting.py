@@ -11,16 +11,16 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compress.int8.prepare import bias_slot
 from netkiln.compress.int8.ranges import Encoding
 from netkiln.compress.int8.rounding import Patches, borne_out, halves_of, positions_of, round_filters
-from netkiln.compress.int8.units import Runner, Tensors, Unit
+from netkiln.compress.int8.statistics import Runner
+from netkiln.compress.int8.units import Tensors, Unit, bias_slot
 from netkiln.model.card import Quantization
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, shape_of, sole_consumer
 from netkiln.ops import ADDITIONS, CONVOLUTIONS
 from netkiln.ops.weights import channel_axis, from_rows, input_channels, to_rows
-from netkiln.passes.integer.epilogue import clip_bounds
 from netkiln.passes.integer.grids import Grid, reachable_above
+from netkiln.passes.integer.products import clip_bounds
 from netkiln.progress import Progress
 from netkiln.tasks.samples import Sample
 

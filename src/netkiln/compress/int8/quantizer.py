@@ -9,27 +9,29 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compress.int8.channels import Channels, find_channels
+from netkiln.compress.int8.channels import Channels, find_channels, shareable_tables, tables_worth_rows
 from netkiln.compress.int8.emit import emit
 from netkiln.compress.int8.equalisation import column_sizes
 from netkiln.compress.int8.fitting import Fitted, fit_weights
 from netkiln.compress.int8.importance import measure_importance
-from netkiln.compress.int8.outputs import find_ends, separate_mixed_outputs
-from netkiln.compress.int8.prepare import layers_before_indices, prepare
+from netkiln.compress.int8.known_ranges import find_ends, separate_mixed_outputs
 from netkiln.compress.int8.ranges import Ranges
-from netkiln.compress.int8.statistics import Statistics, in_a_row, measure
-from netkiln.compress.int8.tables import shareable_tables, tables_worth_rows
-from netkiln.compress.int8.units import Runner, Unit, find_units
+from netkiln.compress.int8.statistics import Runner, Statistics, in_a_row, measure
+from netkiln.compress.int8.units import Unit, find_units, has_weights, prepare
 from netkiln.errors import UnsupportedError, UsageError
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.card import Quantization
-from netkiln.model.graph import Array, layer_names
+from netkiln.model.graph import Array, ancestors, layer_names, name_of
+from netkiln.ops import OPERATORS, flops
+from netkiln.passes.editor import is_used
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.samples import Sample
 
 # With so few bits, the weights' rounding costs more than the activations', and ranges are chosen for its sake.
 _NARROW = 6
+# Beyond this share of the network's operations in float, INT8 would gain too little speed.
+_MOST_IN_FLOAT = 0.25
 # Each try quantizes and scores the whole network again.
 _MOST_PRUNED = 4
 
@@ -64,7 +66,7 @@ class Quantizer:
         if all(unit.kind == "float" for unit in find_units(self._model.graph, settings.kept_float)):
             raise UnsupportedError(f"{model.name} has no layer {'left ' * bool(settings.kept_float)}to quantize")
         if not settings.integer_only:
-            kept = dict.fromkeys((*settings.kept_float, *layers_before_indices(self._model.graph)))
+            kept = dict.fromkeys((*settings.kept_float, *_layers_before_indices(self._model.graph)))
             self._settings = settings.replace(kept_float=tuple(kept))
         separate_mixed_outputs(self._model)
         self._statistics: dict[ir.Value, Statistics] = {}
@@ -179,3 +181,20 @@ def rank(error_sources: Sequence[ErrorSource]) -> tuple[tuple[str, ...], ...]:
         steps.append(left[worths.index(max(worths))].layers)
         kept.update(steps[-1])
     return tuple(steps)
+
+
+def _layers_before_indices(graph: ir.Graph) -> tuple[str, ...]:
+    """The layers with weights that decide the pooling indices, for as many poolings from the start as is affordable.
+
+    They stay in float. A decoder such as ENet's or SegNet's puts each value where the encoder's pooling found the
+    largest. In 8 bits over a quarter of those places change, through ties and near ties, and the mask's edges too.
+    """
+    kept: set[ir.Node] = set()
+    costs = {node: flops(node) for node in graph if node.op_type in OPERATORS}
+    for node in graph:
+        if node.op_type == "MaxPool" and any(map(is_used, node.outputs[1:])):
+            more = kept | ancestors(node.inputs)
+            if sum(costs[layer] for layer in more & costs.keys()) > _MOST_IN_FLOAT * sum(costs.values()):
+                break
+            kept = more
+    return tuple(name_of(node) for node in graph if node in kept and has_weights(node))

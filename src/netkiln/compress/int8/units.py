@@ -1,47 +1,119 @@
-"""Groups layers into units, each of which becomes one integer operator, or stays in float.
+"""Brings a float Model to a few forms, and groups its layers into units, each of which becomes one integer operator.
 
-Tensors are quantized between units and never inside one.
+A unit may also stay in float. Tensors are quantized between units and never inside one.
 """
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from netkiln.compress.int8.prepare import bias_slot, has_weights
+from netkiln.model import Model
 from netkiln.model.graph import (
-    IR_VERSION,
-    OPSET,
     Array,
     attribute,
+    computed_inputs,
     constant_of,
     dtype_of,
+    input_of,
     layer_names,
     name_of,
+    set_attributes,
     shape_of,
     sole_consumer,
 )
-from netkiln.ops import ARITHMETIC, TABULATED
-from netkiln.ops.evaluate import open_session
+from netkiln.ops import ARITHMETIC, PRODUCTS, TABULATED
 from netkiln.ops.weights import channel_axis
-from netkiln.passes.editor import is_used
+from netkiln.passes import simplify
+from netkiln.passes.concats import hoist_over_concats
+from netkiln.passes.editor import Editor, is_used, remove_dead
 from netkiln.passes.integer.arithmetic import has_integer_form
-from netkiln.passes.integer.epilogue import clip_bounds, slope_of
 from netkiln.passes.integer.grids import along
 from netkiln.passes.integer.movers import fill_of, moved_inputs
+from netkiln.passes.integer.products import clip_bounds, slope_of
 from netkiln.passes.integer.tables import fits_table, softmax_fits
 
 Kind = Literal["product", "arithmetic", "table", "softmax", "mover", "float"]
 
 # Spread over more positions than this, probabilities fall below one step of 8 bits and their mass is lost.
 _LONGEST_INNER_SOFTMAX = 64
+Bounds = tuple[float, float]
 Tensors = dict[ir.Value, Array]
 
-_LARGEST_COPIED = 1024
+
+def prepare(model: Model) -> Model:
+    """A simplified copy in which each layer with weights has a bias for each channel, and each Sum has two terms."""
+    model = simplify(model)
+    if hoist_over_concats(model.graph):
+        model = simplify(model)
+    editor = Editor(model.graph)
+    for node in list(model.graph):
+        if has_weights(node):
+            _give_bias(editor, node)
+        elif node.op_type == "Sum":
+            _add_in_pairs(editor, node)
+    remove_dead(model.graph)
+    return model
+
+
+def has_weights(node: ir.Node) -> bool:
+    """Whether a node is a convolution or matrix product of a computed tensor with constant filters."""
+    if node.op_type not in PRODUCTS or dtype_of(node.outputs[0]) != np.float32 or attribute(node, "transA"):
+        return False
+    source, weights = (constant_of(value) for value in node.inputs[:2])
+    if source is not None or weights is None or len(shape_of(node.inputs[0])) < 2:
+        return False
+    if input_of(node, 2) is None:
+        return node.op_type != "MatMul" or weights.ndim == 2
+    return constant_of(node.inputs[2]) is not None and (node.op_type != "Gemm" or _is_bias(node, node.inputs[2]))
+
+
+def bias_slot(node: ir.Node) -> tuple[ir.Node, int] | None:
+    """The node and the input that hold a layer's bias. That of a MatMul is in the Add after it."""
+    if node.op_type != "MatMul":
+        return None if input_of(node, 2) is None else (node, 2)
+    add = sole_consumer(node.outputs[0])
+    if add is None or add.op_type != "Add":
+        return None
+    index = int(add.inputs[0] is node.outputs[0])
+    return (add, index) if _is_bias(node, add.inputs[index]) else None
+
+
+def _is_bias(node: ir.Node, value: ir.Value | None) -> bool:
+    array, shape = constant_of(value), shape_of(node.outputs[0])
+    return array is not None and array.ndim <= len(shape) and along(array, shape, -1) is not None
+
+
+def _give_bias(editor: Editor, node: ir.Node) -> None:
+    output = node.outputs[0]
+    bias = np.zeros(shape_of(output)[channel_axis(node)], np.float32)
+    if slot := bias_slot(node):
+        bias += np.ravel(np.asarray(constant_of(slot[0].inputs[slot[1]]))) * attribute(node, "beta", 1.0)
+    elif node.op_type == "MatMul":
+        add = editor.node("Add", [None, None], f"{node.name}.add")
+        add.outputs[0].type, add.outputs[0].shape = output.type, output.shape
+        editor.graph.insert_after(node, add)
+        editor.take_over(output, add.outputs[0])
+        add.replace_input_with(0, output)
+        slot = add, 1
+    editor.set_input(*(slot or (node, 2)), "bias", bias)
+    if (alpha := attribute(node, "alpha", 1.0)) != 1:
+        editor.set_input(node, 1, "weight", np.asarray(constant_of(node.inputs[1])) * np.float32(alpha))
+    set_attributes(node, alpha=None, beta=None)
+
+
+def _add_in_pairs(editor: Editor, node: ir.Node) -> None:
+    while len(node.inputs) > 2:
+        first, second, *others = node.inputs
+        add = editor.node("Add", [first, second], f"{node.name}.part")
+        add.outputs[0].type = node.outputs[0].type
+        add.outputs[0].shape = ir.Shape(np.broadcast_shapes(shape_of(first), shape_of(second)))
+        editor.graph.insert_before(node, add)
+        node.resize_inputs(len(others) + 1)
+        for index, value in enumerate([add.outputs[0], *others]):
+            node.replace_input_with(index, value)
 
 
 @dataclass(eq=False)
@@ -75,10 +147,6 @@ class Unit:
             for value in node.outputs
             if value.is_graph_output() or any(reader not in self.nodes for reader in value.consumers())
         ]
-
-
-def computed_inputs(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None and constant_of(value) is None]
 
 
 def is_real(value: ir.Value) -> bool:
@@ -164,7 +232,8 @@ def _spread_float(units: Sequence[Unit]) -> None:
     wanted: set[ir.Value] = set()
     inner = inner_values(units)
     for unit in reversed(units):
-        if unit.kind == "softmax" and unit.outputs[0] in inner and _is_long(unit.head):
+        is_inner_softmax = unit.kind == "softmax" and unit.outputs[0] in inner
+        if is_inner_softmax and shape_of(unit.inputs[0])[attribute(unit.head, "axis", -1)] > _LONGEST_INNER_SOFTMAX:
             unit.kind = "float"
         feeds_integers = not has_products or not wanted.isdisjoint(unit.outputs)
         if unit.kind == "product" or (unit.kind != "float" and feeds_integers):
@@ -175,10 +244,6 @@ def _spread_float(units: Sequence[Unit]) -> None:
         stays = set(kinds) == {"float"} if is_wanted else bool({"float", "input"} & set(kinds))
         if stays and unit.kind != "product":
             unit.kind = "float"
-
-
-def _is_long(softmax: ir.Node) -> bool:
-    return shape_of(softmax.inputs[0])[int(attribute(softmax, "axis", -1))] > _LONGEST_INNER_SOFTMAX
 
 
 def inner_values(units: Sequence[Unit]) -> set[ir.Value]:
@@ -194,43 +259,3 @@ def quantized_values(units: Sequence[Unit]) -> list[ir.Value]:
     """The tensors that are stored as integers, or at least read as such."""
     touched = (value for unit in units if unit.kind != "float" for value in (*unit.inputs, *unit.outputs))
     return list(dict.fromkeys(value for value in touched if is_real(value) and is_used(value)))
-
-
-class Runner:
-    def __init__(self, unit: Unit, constants: Mapping[ir.Value, Array] | None = None) -> None:
-        """`constants` stand in for the unit's own."""
-        self.unit, self.inputs, self.outputs = unit, unit.inputs, unit.outputs
-        own = ((value, constant_of(value)) for node in unit.nodes for value in node.inputs if value)
-        weights = {value: array for value, array in own if array is not None} | dict(constants or {})
-        # Large weights are fed like inputs, so that the session holds no copy. Shapes and axes must be constants.
-        fed = [value for value, array in weights.items() if array.size > _LARGEST_COPIED and array.dtype == "f4"]
-        self._weights = {name_of(value): weights.pop(value) for value in fed}
-        graph = onnx.helper.make_graph(
-            [ir.serde.serialize_node(node) for node in unit.nodes],
-            f"layer {unit.name}",
-            [_declared(value) for value in (*self.inputs, *fed)],
-            [_declared(value) for value in self.outputs],
-            [onnx.numpy_helper.from_array(array, name_of(value)) for value, array in weights.items()],
-        )
-        opsets = [onnx.helper.make_opsetid("", OPSET)]
-        self._session = open_session(onnx.helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets))
-
-    def __call__(self, tensors: Mapping[ir.Value, Array]) -> Tensors:
-        feeds = {name_of(value): tensors[value] for value in self.inputs}
-        return dict(zip(self.outputs, self._session.run(None, feeds | self._weights), strict=True))
-
-
-def _declared(value: ir.Value) -> onnx.ValueInfoProto:
-    element = onnx.helper.np_dtype_to_tensor_dtype(dtype_of(value))
-    return onnx.helper.make_tensor_value_info(name_of(value), element, [None] * len(shape_of(value)))
-
-
-def trace(runners: Sequence[Runner], given: Mapping[ir.Value, Array]) -> Iterator[tuple[ir.Value, Array]]:
-    """Yields what is given, then each unit's outputs. Holds only what is still to be read."""
-    yield from given.items()
-    live, readers = dict(given), Counter(value for runner in runners for value in runner.inputs)
-    for runner in runners:
-        results = runner(live)
-        yield from results.items()
-        readers.subtract(runner.inputs)
-        live = {value: array for value, array in (live | results).items() if readers[value]}

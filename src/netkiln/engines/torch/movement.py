@@ -9,8 +9,9 @@ import torch
 from torch.nn import functional
 
 from netkiln.engines.torch.layer import CannotRun, Function, Layer, as_tensor, stacked_shape, with_gradient_of
-from netkiln.model.graph import DROPOUT, Array, attribute, constant_of, dtype_of, input_of, shape_of
+from netkiln.model.graph import DROPOUT, dtype_of, shape_of
 from netkiln.ops.axes import padded, permutation
+from netkiln.passes.integer.grids import grid_of
 
 
 def reshape(layer: Layer) -> Function:
@@ -128,15 +129,10 @@ def space_to_depth(layer: Layer) -> Function:
     return lambda x: x.reshape(blocks).permute(0, 3, 5, 1, 2, 4).reshape(-1, *shape)
 
 
-def _scale_and_zero(node: ir.Node) -> tuple[Array, Array]:
-    """Both as float32, shaped to broadcast against the node's first input."""
-    scale, given = constant_of(node.inputs[1]), input_of(node, 2)
-    zero = np.zeros(()) if given is None else constant_of(given)
-    if scale is None or zero is None or attribute(node, "block_size"):
-        raise CannotRun("it needs one constant scale and zero point for the tensor, or for each channel")
-    rank = len(shape_of(node.inputs[0]))
-    shape = (-1, *[1] * (rank - 1 - attribute(node, "axis", 1) % rank)) if scale.size > 1 else ()
-    return scale.astype(np.float32).reshape(shape), zero.astype(np.float32).reshape(shape)
+def _scale_and_zero(layer: Layer) -> tuple[torch.Tensor, torch.Tensor]:
+    if (grid := grid_of(layer.node)) is None:
+        raise CannotRun("it needs integers, with one constant scale and zero point for the tensor or for each channel")
+    return layer.tensor(grid.scale), layer.tensor(grid.zero.astype(np.float32))
 
 
 def range_of(value: ir.Value | None) -> tuple[int, int]:
@@ -147,7 +143,7 @@ def range_of(value: ir.Value | None) -> tuple[int, int]:
 
 
 def quantize(layer: Layer) -> Function:
-    (scale, zero), limits = map(layer.tensor, _scale_and_zero(layer.node)), range_of(layer.node.outputs[0])
+    (scale, zero), limits = _scale_and_zero(layer), range_of(layer.node.outputs[0])
 
     def run(x: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
         steps = x.float() / scale
@@ -159,7 +155,7 @@ def quantize(layer: Layer) -> Function:
 
 
 def dequantize(layer: Layer) -> Function:
-    (scale, zero), integers = map(layer.tensor, _scale_and_zero(layer.node)), layer.integers
+    (scale, zero), integers = _scale_and_zero(layer), layer.integers
     if integers is None:
         return lambda x, *_: (x - zero) * scale
 

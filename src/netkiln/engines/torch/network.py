@@ -3,9 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -13,16 +13,18 @@ import torch
 
 from netkiln.engines.base import Engine
 from netkiln.engines.torch.layer import as_tensor, stacked_shape
-from netkiln.engines.torch.precision import full_float32
 from netkiln.engines.torch.program import Mode, Program
 from netkiln.engines.torch.weights import Weight, find_weights, separate_constants
 from netkiln.errors import UsageError
 from netkiln.jobs import Job
 from netkiln.model import Model
-from netkiln.model.graph import FROZEN, MISSING, Array, constant_of, dtype_of, layer_names, name_of
+from netkiln.model.graph import FROZEN, MISSING, Array, constant_of, dtype_of, layer_names, name_of, set_constant
 from netkiln.passes.editor import is_used, values_of
 from netkiln.passes.seed import SEEDED
 from netkiln.passes.size import set_size
+
+# An object of torch.backends, the name of its attribute, and a value.
+Setting = tuple[Any, str, object]
 
 
 @dataclass(frozen=True)
@@ -123,9 +125,8 @@ class TorchNetwork(torch.nn.Module):  # type: ignore[misc]
         """A Model with the current weights, which no longer count as placeholders."""
         model = self.model.copy()
         for weight in self.weights:
-            value = model.graph.initializers[weight.name]
             array = weight.stored(self.tensor(weight).detach().float().cpu().numpy())
-            value.const_value = ir.Tensor(np.array(array, dtype_of(value), order="C"), name=weight.name)
+            set_constant(model.graph.initializers[weight.name], np.array(array))
         for node in model.graph:
             node.metadata_props.pop(MISSING, None)
         model.graph.metadata_props.pop(SEEDED, None)
@@ -184,3 +185,25 @@ def _threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def full_float32(*more: Setting) -> Iterator[None]:
+    """By default torch convolves in TF32 on a GPU, which keeps 10 bits. These settings belong to the whole process."""
+    with ExitStack() as stack:
+        for owner, name, value in (*_precision_settings(), *more):
+            if (before := getattr(owner, name)) != value:
+                setattr(owner, name, value)
+                stack.callback(setattr, owner, name, before)
+        yield
+
+
+def _precision_settings() -> Sequence[Setting]:
+    backends: Any = torch.backends
+    cudnn, matmul, mkldnn = backends.cudnn, backends.cuda.matmul, backends.mkldnn
+    if not hasattr(backends, "fp32_precision"):  # Before torch 2.9.
+        return [(owner, "allow_tf32", False) for owner in (cudnn, matmul)]
+    # Reading allow_tf32 raises once these have been used. The broadest come first: a narrower one that follows them is
+    # then left alone, and goes on following them afterwards.
+    owners = (backends, cudnn, cudnn.conv, matmul, mkldnn.conv, mkldnn.matmul)
+    return [(owner, "fp32_precision", "ieee") for owner in owners]

@@ -13,7 +13,7 @@ import torch
 from netkiln.engines.torch.layer import CannotRun, Function, Layer, as_tensor, with_gradient_of
 from netkiln.engines.torch.operators import OPERATORS
 from netkiln.engines.torch.weights import Weight
-from netkiln.model.graph import constant_of, name_of, shape_of
+from netkiln.model.graph import ancestors, constant_of, name_of, shape_of
 from netkiln.ops import operator_of
 from netkiln.passes.cut import refuse_unsupported
 from netkiln.passes.editor import is_used, values_of
@@ -46,7 +46,7 @@ class Program:
     def __init__(self, graph: ir.Graph, outputs: Sequence[str], weights: Sequence[Weight], mode: Mode, samples: int):
         values = {name_of(value): value for value in values_of(graph) if value.name}
         wanted = {values[name] for name in outputs}
-        nodes = _needed(graph, wanted)
+        nodes = list(filter(ancestors(wanted).__contains__, graph))
         last_readers = {value: node for node in nodes for value in node.inputs}
         learned = {weight.name: weight for weight in weights}
         exposed = set(values.values()) if mode.traced else wanted
@@ -120,16 +120,6 @@ def _listed(results: torch.Tensor) -> Sequence[torch.Tensor]:
 
 def _names(values: Sequence[ir.Value | None]) -> tuple[str, ...]:
     return tuple((value and value.name) or "" for value in values)
-
-
-def _needed(graph: ir.Graph, outputs: Collection[ir.Value]) -> list[ir.Node]:
-    wanted: set[ir.Value | None] = set(outputs)
-    nodes = []
-    for node in reversed(graph):
-        if wanted.intersection(node.outputs):
-            wanted.update(node.inputs)
-            nodes.append(node)
-    return nodes[::-1]
 
 
 def _batched(layer: Layer, stacked: Collection[ir.Value]) -> Function:

@@ -7,11 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.graph import Array, attribute, constant_of, shape_of
-from netkiln.model.integer import RESIZE_BITS
-from netkiln.model.resampling import resize_taps
+from netkiln.model.windows import RESIZE_BITS, resize_taps
 from netkiln.ops import ARITHMETIC, operator_of, where
-from netkiln.passes.integer.epilogue import strip_clips
 from netkiln.passes.integer.grids import Grid, Stored, activation, fixed_point, multiplier_bits, require_fits, stored
+from netkiln.passes.integer.products import strip_clips
 from netkiln.passes.integer.rewriter import Rewriter
 
 # The integer operator, its operands and its attributes.

@@ -13,8 +13,8 @@ import onnx_ir as ir
 from netkiln.model.graph import Array, absorb, attribute, constant_of, dtype_of, shape_of
 from netkiln.ops import TABULATED
 from netkiln.ops.evaluate import evaluate
-from netkiln.passes.integer.epilogue import clip_bounds, linear_step
 from netkiln.passes.integer.grids import INT32_MAX, Grid, activation, real_constant, stored
+from netkiln.passes.integer.products import clip_bounds, linear_step
 from netkiln.passes.integer.rewriter import Rewriter
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])

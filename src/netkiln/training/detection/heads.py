@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from netkiln.data.datasets import Classes
 from netkiln.errors import UnsupportedError
 from netkiln.formats.darknet.heads import head_sections, with_class_count
 from netkiln.model import Head, Model
-from netkiln.model.graph import MISSING, Array, attribute, constant_of, input_of, name_of, shape_of
+from netkiln.model.graph import MISSING, attribute, constant_of, input_of, name_of, set_constant, shape_of
 from netkiln.ops import infer_shapes
 from netkiln.tasks.class_scores import logit
 from netkiln.text import some
@@ -96,9 +95,4 @@ def _rebuild(
         del conv.metadata_props[MISSING]
     kernel[:, new], bias[:, new] = 0, logit(1 / max(len(sources), 2))
     for value, array in zip(conv.inputs[1:], (kernel, bias), strict=True):
-        _replace(value, array.reshape(-1, *array.shape[2:]))
-
-
-def _replace(value: ir.Value | None, array: Array) -> None:
-    assert value is not None
-    value.const_value, value.shape = ir.Tensor(np.ascontiguousarray(array), name=value.name), ir.Shape(array.shape)
+        set_constant(value, array.reshape(-1, *array.shape[2:]))

@@ -7,21 +7,11 @@ from netkiln.data.datasets import Classes
 from netkiln.errors import UnsupportedError
 from netkiln.keywords import Keyword
 from netkiln.model import Model
-from netkiln.model.graph import (
-    MISSING,
-    Array,
-    add_constant,
-    attribute,
-    constant_of,
-    input_of,
-    name_of,
-    set_attributes,
-    shape_of,
-)
+from netkiln.model.graph import MISSING, Array, attribute, constant_of, input_of, name_of, set_attributes, shape_of
 from netkiln.ops import NORMALISATIONS, PRODUCTS, infer_shapes
 from netkiln.ops.channels import couple
 from netkiln.ops.shapes import ShapeError
-from netkiln.passes.editor import remove_dead, values_of
+from netkiln.passes.editor import remove_dead, replace_constant, values_of
 from netkiln.text import some
 from netkiln.training.labelling.logits import Logits, find_logits
 
@@ -81,7 +71,9 @@ def _resize(graph: ir.Graph, logits: Logits, rows: Array, *, fresh: bool) -> lis
         if index and (shape := constant_of(input_of(node, index))) is not None:
             lengths = np.array(numbers.shape)[list(attribute(node, "axes") or range(len(shape)))]
             places = np.flatnonzero((shape == count) & (lengths == count))
-            _change(graph, node, index, np.where(np.isin(range(len(shape)), places[places > 0][:1]), len(rows), shape))
+            replace_constant(
+                graph, node, index, np.where(np.isin(range(len(shape)), places[places > 0][:1]), len(rows), shape)
+            )
     heads = []
     for weight in (weight for weight in coupling.weights if np.isin(roots[weight.numbers], classes).any()):
         node, array = weight.node, constant_of(weight.node.inputs[weight.index])
@@ -89,7 +81,7 @@ def _resize(graph: ir.Graph, logits: Logits, rows: Array, *, fresh: bool) -> lis
             raise ShapeError(node, "its weights are quantized or computed")
         if len(set(classes)) < count or not np.array_equal(roots[weight.numbers], classes):
             raise ShapeError(node, "its channels are not the classes, one for one")
-        _change(graph, node, weight.index, array.take(rows, weight.axis))
+        replace_constant(graph, node, weight.index, array.take(rows, weight.axis))
         if fresh and node.op_type in PRODUCTS | NORMALISATIONS:
             node.metadata_props[MISSING] = "weights"
         if node.op_type in PRODUCTS and attribute(node, "group", 1) == 1:
@@ -100,13 +92,3 @@ def _resize(graph: ir.Graph, logits: Logits, rows: Array, *, fresh: bool) -> lis
     if not heads:
         raise ShapeError(scores.producer() or graph.node(0), "its channels do not come from a layer with weights")
     return list(dict.fromkeys(heads))
-
-
-def _change(graph: ir.Graph, node: ir.Node, index: int, array: Array) -> None:
-    """Another layer may share the constant, so this one gets its own. An unshared one keeps its name."""
-    old = node.inputs[index]
-    assert old is not None
-    node.replace_input_with(index, None)
-    if not old.uses():
-        del graph.initializers[name_of(old)]
-    node.replace_input_with(index, add_constant(graph, name_of(old), array))

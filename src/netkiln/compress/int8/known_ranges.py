@@ -1,0 +1,124 @@
+"""The ranges that are known without calibration.
+
+The last tensors need no clipping, room for every score, and 16 bits for probabilities, whose small ones would all
+round to zero in 8. A table needs no steps where its function has stopped changing, as a sigmoid does.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from netkiln.compress.int8.channels import Channels, ComputedTensor, Family, find_channels
+from netkiln.compress.int8.units import Bounds, Unit, find_units, inner_values
+from netkiln.model import Model
+from netkiln.model.graph import Array, shape_of
+from netkiln.ops import SELECTING
+from netkiln.passes.editor import Editor
+from netkiln.passes.integer.grids import real_constant
+from netkiln.passes.integer.tables import apply
+
+_POINTS = 1025
+_FAR = 32.0
+# What counts as no change, as a share of the function's range: a small part of an 8-bit step.
+_TOLERANCE = 2.0**-13
+
+
+@dataclass(frozen=True)
+class Ends:
+    # The tensors that no weights follow. They are the answer, or nearly.
+    unclipped: set[ir.Value]
+    # Bounds that hold whatever calibration showed: a network that saw no face must still be able to report one.
+    known: dict[ir.Value, Bounds]
+    wide: list[Family]
+
+
+def find_ends(units: Sequence[Unit], channels: Channels) -> Ends:
+    final = _final_families(units, channels)
+    given_out = {value for family in final for value in family.values} - inner_values(units)
+    known: dict[ir.Value, Bounds] = {}
+    for unit in (unit for unit in units if given_out.issuperset(unit.outputs)):
+        if unit.kind == "softmax":
+            known[unit.outputs[0]] = 0.0, 1.0
+        elif unit.kind == "table" and is_sole_reader(unit):
+            known |= whole_ranges(unit)
+    wide = [family for family in final if all(map(_may_be_wide, family.sources))]
+    return Ends(channels.numbers.keys() - inner_values(units), known, wide)
+
+
+def _may_be_wide(source: ComputedTensor) -> bool:
+    return source.unit is not None and source.unit.kind in ("table", "softmax")
+
+
+def separate_mixed_outputs(model: Model) -> None:
+    """Where an output joins scores with raw values, puts an Identity after the latter: a table that widens them."""
+    units, editor = find_units(model.graph), Editor(model.graph)
+    for family in _final_families(units, find_channels(model, units)):
+        narrow = [source.value for source in family.sources if not _may_be_wide(source)]
+        for value in narrow if len(narrow) < len(family.sources) else []:
+            readers = value.uses()
+            widen = editor.node("Identity", [value], f"{value.name}.widened")
+            widen.outputs[0].type, widen.outputs[0].shape = value.type, value.shape
+            model.graph.insert_before(min((use.node for use in readers), key=model.graph.index), widen)
+            for node, index in readers:
+                node.replace_input_with(index, widen.outputs[0])
+
+
+def _final_families(units: Sequence[Unit], channels: Channels) -> list[Family]:
+    """Those that nothing computes on or compares."""
+    read = {
+        value
+        for unit in units
+        if unit.kind != "float" and (unit.kind != "mover" or unit.head.op_type in SELECTING)
+        for value in unit.inputs
+    }
+    return [family for family in channels.families if read.isdisjoint(family.values)]
+
+
+def _tabulate(unit: Unit, points: Array) -> Array:
+    """[output][point][channel] of a table's function."""
+    (source,) = unit.inputs
+    known = {source: points.reshape(-1, *[1] * (len(shape_of(source)) - 1))}
+    for node in unit.nodes:
+        operands = [value for value in node.inputs if value is not None]
+        arrays = [known[value] if value in known else np.asarray(real_constant(value)) for value in operands]
+        known[node.outputs[0]] = apply(node, arrays)
+    # One output may differ by channel where another does not, as after and before a batch norm.
+    return np.stack(np.broadcast_arrays(*(known[value].reshape(len(points), -1) for value in unit.outputs)))
+
+
+def _changing_part(unit: Unit, low: float, high: float) -> Bounds:
+    """The part of a range that lies between the function's plateaus."""
+    points = np.linspace(low, high, _POINTS)
+    results = _tabulate(unit, points)
+    if not np.isfinite(results).all():
+        return low, high
+    tolerance = _TOLERANCE * np.minimum(1, np.ptp(results, axis=1, keepdims=True))
+    left, right = ((np.abs(results - results[:, [end]]) > tolerance).any(axis=(0, 2)) for end in (0, -1))
+    if not (left.any() and right.any()):
+        return low, high
+    return min(0.0, float(points[left.argmax() - 1])), max(0.0, float(points[-right[::-1].argmax()]))
+
+
+def useful_range(unit: Unit, low: Array, high: Array) -> tuple[Array, Array]:
+    """The extremes of a table's input, [half][channel], each moved in to where its plateau starts."""
+    first, last = _changing_part(unit, low.min(), high.max())
+    return np.maximum(low, first), np.minimum(high, last)
+
+
+def whole_ranges(unit: Unit) -> dict[ir.Value, Bounds]:
+    """If a table's function is flat on both sides, the bounds beyond which its input and outputs say no more."""
+    first, last = _changing_part(unit, -_FAR, _FAR)
+    if max(-first, last) > _FAR / 2:
+        return {}
+    results = _tabulate(unit, np.linspace(-_FAR, _FAR, _POINTS))
+    found = {
+        v: (min(0.0, float(a.min())), max(0.0, float(a.max()))) for v, a in zip(unit.outputs, results, strict=True)
+    }
+    return {unit.inputs[0]: _changing_part(unit, first, last), **found}
+
+
+def is_sole_reader(unit: Unit) -> bool:
+    (source,) = unit.inputs
+    return not source.is_graph_output() and all(reader in unit.nodes for reader in source.consumers())
