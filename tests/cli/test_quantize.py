@@ -127,7 +127,7 @@ def test_few_or_identical_images_warn(cli, folder, seeds, message):
 
 
 def test_photos_are_refused_where_the_preprocessing_is_unknown(folder):
-    with pytest.raises(UsageError, match="--preprocess"):
+    with pytest.raises(UsageError, match=r"preprocess=.unit"):
         netkiln.quantize(classifier().with_card(Card()), "int8", "data")
 
 

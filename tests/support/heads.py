@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from netkiln.engines.reference import ReferenceEngine
 from netkiln.model import Card, Decoding, Head, Preprocessing
 from netkiln.ops.builder import GraphBuilder
 
@@ -176,3 +177,8 @@ def assert_same_boxes(actual, expected):
     assert (np.diff(actual[:, 1]) <= 0).all()
     same = np.isclose(actual[:, None], expected[None], rtol=1e-5, atol=(0, 1e-5, 0.01, 0.01, 0.01, 0.01)).all(axis=2)
     assert same.any(axis=0).all() and same.any(axis=1).all()
+
+
+def predict(output, last=(), size=(192, 128), score=None, preprocessing=None, task="classify", **card):
+    model = fixed_model([output], Card(task=task, preprocessing=preprocessing or Preprocessing(), **card), last)
+    return ReferenceEngine(model).predict(photo(*size), score=score)

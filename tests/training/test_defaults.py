@@ -87,7 +87,7 @@ def test_resnet18_seg_starts_from_the_trained_encoder():
 def test_only_a_network_with_no_trained_layer_may_leave_its_preprocessing_open(masks, run):
     model = segmenter()
     model = model.with_card(model.card.replace(preprocessing=None))
-    with pytest.raises(UsageError, match="--preprocess"):
+    with pytest.raises(UsageError, match=r"preprocess=.unit"):
         netkiln.train(model, masks, run, steps=1)
     for name in ("first", "norm", "head"):
         model.graph.node(name).metadata_props[MISSING] = "weights"

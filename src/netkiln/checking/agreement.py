@@ -18,7 +18,7 @@ from netkiln.model.graph import Array
 from netkiln.passes.seed import SEEDED
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks import task_of, task_type
-from netkiln.tasks.agreement import Compared, Comparison, Distance, all_hold
+from netkiln.tasks.agreement import Compared, Comparer, Distance, all_hold
 from netkiln.tasks.raw.agreement import RawOutputs
 from netkiln.tasks.results import Prediction
 from netkiln.tasks.samples import Sample
@@ -68,13 +68,13 @@ class Agreement:
     # The samples that agree least, the worst first.
     worst: tuple[SampleAgreement, ...]
     # None where the measure is that ratio.
-    comparison: type[Comparison] | None = field(repr=False, metadata={"json": False})
+    comparer: type[Comparer] | None = field(repr=False, metadata={"json": False})
 
     def __str__(self) -> str:
         ratio = f"{self.scores_db:.1f} dB (needs {self.scores_threshold:.0f})"
-        if self.comparison is None:
+        if self.comparer is None:
             return f"signal-to-noise ratio of the worst output, {self.part}: {ratio}"
-        share = f"{self.comparison.words}: {self.value:.2%} (needs {self.threshold:.2%})"
+        share = f"{self.comparer.words}: {self.value:.2%} (needs {self.threshold:.2%})"
         return f"{share}; signal-to-noise ratio of the scores: {ratio}"
 
 
@@ -98,11 +98,11 @@ class AgreementTally:
     """`measure_agreement`, for a caller who has the outputs already."""
 
     def __init__(self, subject: Model, reference: Model, precision: str) -> None:
-        self._answers: Comparison | None = None
+        self._answers: Comparer | None = None
         model = reference if task_type(reference).decodes else subject
         with suppress(NetkilnError):
             task = task_of(model)
-            self._answers = task.comparison(task, precision) if task.comparison else None
+            self._answers = task.comparer(task, precision) if task.comparer else None
         self._raw, self._is_seeded = RawOutputs(reference), SEEDED in model.graph.metadata_props
         self._least_db = _LEAST_DB["int8" if has_jumps(reference) else precision]
         self._same, self._total = 0.0, 0
@@ -149,7 +149,7 @@ class AgreementTally:
             samples_needed=max(needed, 2 * len(self._seen), FEWEST_ASKED) if passed is None else None,
             part=part,
             worst=tuple(entry for _, entry in self._worst[not answers]),
-            comparison=type(answers) if answers else None,
+            comparer=type(answers) if answers else None,
         )
 
     def is_among_worst(self, index: int) -> bool:
@@ -195,3 +195,14 @@ def decibels(signal: float, noise: float) -> float:
 
 def _in_decibels(distance: float) -> float:
     return 2 * decibels(1, distance)
+
+
+def harm_to_answers(
+    models: tuple[Model, Model], sample: Sample, actual: Sequence[Array], expected: Sequence[Array]
+) -> float:
+    """How far an error moves the answers. Noise misleads: a head may clip scores far below any cut, at no loss."""
+    tally = AgreementTally(*models, "int8")
+    tally.add(sample, actual, expected)
+    agreement = tally.result()
+    harm = agreement.worst[0].harm
+    return math.pow(10, -agreement.value / 20) if harm is None else harm

@@ -4,6 +4,7 @@ import numpy as np
 
 from netkiln.data.photo import BYTE_TO_16_BITS, Photo
 from netkiln.errors import DataError
+from netkiln.keywords import Keyword
 from netkiln.model import Preprocessing
 from netkiln.model.graph import Array
 
@@ -50,14 +51,17 @@ def _white(photo: Photo, preprocessing: Preprocessing) -> float | None:
             raise DataError(
                 f"{photo.name} has {'8 bits' if is_bytes else 'values from 0 to 1'}, and the network's "
                 f"{_units(preprocessing)} are those of a deeper sensor",
-                "Give the sensor's own values, as a 16-bit PNG or TIFF. If these are meant, add --white-level 255.",
+                "Give the sensor's own values, as a 16-bit PNG or TIFF.",
+                f"If these are meant, add {Keyword('white_level', 255)}.",
             )
         return None
     if is_bytes:
         return 255
     if isinstance(level, float | int):
         if pixels[..., :3].max() > level:
-            raise DataError(f"{_values(photo)}, beyond the white level of {level:g}", "Correct --white-level.")
+            raise DataError(
+                f"{_values(photo)}, beyond the white level of {level:g}", f"Correct {Keyword('white_level')}."
+            )
         return level
     white = photo.evident_white()
     if white is None:
@@ -78,10 +82,11 @@ def _is_beyond_bytes(preprocessing: Preprocessing) -> bool:
 def _ambiguous(photo: Photo, cause: str) -> DataError:
     high = float(photo.pixels[..., :3].max())
     usual = next((white for white in (1, 255, 1023, 4095, 16383, 65535) if high <= white), high)
+    example = Keyword("white_level", photo.white or usual)
     return DataError(
         f"{_values(photo)}, {cause}",
-        f"For a network trained on 8-bit photos, say which is white, as in --white-level {photo.white or usual:g}.",
-        "For one trained on the values as they are stored, give --white-level keep. In Python it is white_level=.",
+        f"For a network trained on 8-bit photos, say which is white, as in {example}.",
+        f"For one trained on the values as they are stored, give {Keyword('white_level', 'keep')}.",
     )
 
 

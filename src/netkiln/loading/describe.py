@@ -18,8 +18,8 @@ from netkiln.model.card import Origin, validation_problems
 from netkiln.model.documents import read_yaml
 from netkiln.task_names import TaskName
 from netkiln.tasks import task_type
+from netkiln.tasks.base import Claims
 from netkiln.tasks.conventions import PRESETS, in_fractions, preprocessing_of, refuse_fractions
-from netkiln.tasks.evidence import Claims
 from netkiln.text import read_text
 
 

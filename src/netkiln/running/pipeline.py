@@ -18,12 +18,12 @@ from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.tasks import decode, task_of
-from netkiln.tasks.array_files import Tensors, inputs_in, require_numbers
-from netkiln.tasks.base import Answer, Limits, ManyPasses, Summary
+from netkiln.tasks.base import Answer, Limits, ManyPasses, Readout
 from netkiln.tasks.conventions import image_size_of, preprocessing_of
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.preprocess import to_input
 from netkiln.tasks.results import Prediction
+from netkiln.tasks.samples import Tensors, inputs_in, require_numbers
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Result:
     # None for a preprocessed array.
     photo: Photo | None = field(default=None, repr=False)
     prediction: Prediction | None = None
-    summary: Summary = field(default=Summary([], {}), repr=False)
+    summary: Readout = field(default=Readout([], {}), repr=False)
     # When sampling: each pixel's variance, as a mean over the classes.
     uncertainty: Array | None = field(default=None, repr=False)
     # What was written for it: "overlay", "mask", "uncertainty" and "npz".

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, cast, get_args
 from weakref import WeakKeyDictionary
 
 from netkiln.errors import DataError, UnsupportedError, UsageError, warn
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.task_names import TaskName
@@ -78,11 +79,11 @@ def limits_for(
     usual: Limits | None = None,
 ) -> Limits:
     """The given limits, checked, with the `usual` ones or the task's for the others."""
-    for flag, value in (("--score", score), ("--iou", iou)):
+    for name, value in (("score", score), ("iou", iou)):
         if value is not None and not 0 <= value <= 1:
-            raise UsageError(f"{flag} {value:g} is not between 0 and 1")
+            raise UsageError(f"{Keyword(name, value)} is not between 0 and 1")
     if max_boxes is not None and max_boxes < 1:
-        raise UsageError(f"--max-boxes {max_boxes} must be at least 1")
+        raise UsageError(f"{Keyword('max_boxes', max_boxes)} must be at least 1")
     usual = usual or task_type(model).limits
     return Limits(
         usual.score if score is None else score, usual.iou if iou is None else iou, max_boxes or usual.max_boxes
@@ -91,7 +92,7 @@ def limits_for(
 
 def warn_of_unused_limits(model: Model, score: float | None, iou: float | None, max_boxes: int | None) -> None:
     given, used = {"score": score, "iou": iou, "max_boxes": max_boxes}, task_of(model).limits_used
-    if unused := [f"--{name.replace('_', '-')}" for name in given if given[name] is not None and name not in used]:
+    if unused := [str(Keyword(name)) for name in given if given[name] is not None and name not in used]:
         warn(f"{model.name} gives no boxes, so its answers do not depend on {' or '.join(unused)}")
 
 

@@ -38,7 +38,7 @@ class Compared:
     harm: float
 
 
-class Comparison(ABC):
+class Comparer(ABC):
     """Compares one task's answers, image by image."""
 
     # What is counted: in JSON, in a sentence, and as a heading.

@@ -2,12 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args
 
 from netkiln.errors import ModelError, NetkilnError, UnsupportedError, UsageError
+from netkiln.keywords import Keyword
 from netkiln.model import Model
+from netkiln.model.card import Origin
 from netkiln.model.graph import Array
 from netkiln.task_names import LabelledTask, TaskName
 from netkiln.tasks.placement import Placement
@@ -17,15 +19,15 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
     from netkiln.data.masks import Color
-    from netkiln.tasks.agreement import Comparison
-    from netkiln.tasks.evidence import Evidence
+    from netkiln.tasks.agreement import Comparer
     from netkiln.tasks.scoring import Scorer
-    from netkiln.tasks.tail import Tail
+    from netkiln.tasks.tail import TailBuilder
 
 # A prediction and, when sampling dropout, each pixel's variance as a mean over the classes.
 Answer = tuple[Prediction, Array | None]
 # Takes an engine and a photo's pixels, runs the engine as often as it needs, and gives what decodes the result.
 ManyPasses = Callable[[Callable[..., list[Array]], Array], Callable[[], Answer]]
+Claims = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,37 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Summary:
+class Readout:
     """An answer as `run` gives it: lines of text, the first beside the image's name; JSON fields; files, by kind."""
 
     lines: list[str]
     record: dict[str, Any]
     files: dict[str, Any] = field(default_factory=dict)
+
+
+class Evidence:
+    """What is known of a Card so far. Each source fills only the fields that those above it leave open."""
+
+    def __init__(self) -> None:
+        self.claims: dict[str, Any] = {}
+        self.origins: dict[str, Origin] = {}
+
+    def add(self, origin: Origin, claims: Claims) -> None:
+        """Takes the claims that are still open, and that are about the task and the layout already settled."""
+        if self.claims.get("task", "detect") != "detect" or self._contradicts(claims, "decoding.layout"):
+            claims = {name: value for name, value in claims.items() if not name.startswith("decoding.")}
+        if "labels" in self.claims and len(self.claims["labels"]) != len(claims.get("colors", ())):
+            claims = {name: value for name, value in claims.items() if name != "colors"}
+        for name in claims.keys() - self.claims.keys():
+            self.claims[name], self.origins[name] = claims[name], origin
+        if "decoding.layout" in self.claims and "task" not in self.claims:
+            self.add(origin, {"task": "detect"})
+
+    def has(self, part: str) -> bool:
+        return any(name.startswith(f"{part}.") for name in self.claims)
+
+    def _contradicts(self, claims: Claims, name: str) -> bool:
+        return name in self.claims and claims.get(name, self.claims[name]) != self.claims[name]
 
 
 @dataclass(frozen=True)
@@ -52,7 +79,7 @@ class Task(ABC):
     name: ClassVar[TaskName]
     # For such a network, with its article.
     noun: ClassVar[str]
-    comparison: ClassVar["type[Comparison] | None"]
+    comparer: ClassVar["type[Comparer] | None"]
     scorer: ClassVar["type[Scorer] | None"]
     # Whether its answer is more than the outputs themselves.
     decodes: ClassVar[bool] = True
@@ -69,7 +96,7 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def settle(cls, model: Model, found: "Evidence") -> None:
+    def settle(cls, model: Model, found: Evidence) -> None:
         """Adds what the graph and the labels show of this task. It is asked while no other task is settled."""
 
     @classmethod
@@ -97,10 +124,10 @@ class Task(ABC):
         """One photo's answer, in its own pixels; without a `placement`, in the input's."""
 
     @abstractmethod
-    def decode_in_graph(self, tail: "Tail", limits: Limits) -> "tuple[list[ir.Value], dict[str, Any]]":
+    def decode_in_graph(self, tail: "TailBuilder", limits: Limits) -> "tuple[list[ir.Value], dict[str, Any]]":
         """The outputs that hold the answer, and the fields of the Card that change with them."""
 
-    def condense(self, tail: "Tail") -> "tuple[list[ir.Value], ir.Value | None]":
+    def condense(self, tail: "TailBuilder") -> "tuple[list[ir.Value], ir.Value | None]":
         """The part of decoding that has fixed shapes and no limits, so that a GPU sends less back. Empty: none.
 
         With a second result, of candidates x scores, the first hold a row for each candidate. Only the rows of the
@@ -116,14 +143,14 @@ class Task(ABC):
 
     def many_passes(self, model: Model, limits: Limits, *, tile: bool, samples: int | None, seed: int) -> ManyPasses:
         """For an answer from tiles, or from samples of the network's dropout."""
-        raise UsageError(f"--{'tile' if tile else 'samples'} is for segmenters, and {model.name} is not one")
+        raise UsageError(f"{Keyword('tile' if tile else 'samples')} is for segmenters, and {model.name} is not one")
 
     def c_scratch_bytes(self, model: Model) -> int:
         """What its C decodes in. Raises UnsupportedError where the C cannot decode this Model."""
         return 0
 
     @abstractmethod
-    def summarize(self, answer: Prediction) -> Summary: ...
+    def summarize(self, answer: Prediction) -> Readout: ...
 
     @staticmethod
     @abstractmethod
@@ -153,10 +180,11 @@ def no_task(model: Model) -> NetkilnError:
             f"{model.name} is {model.card.undecodable}, which netkiln does not decode",
             "It can still be built, checked and timed, and its raw outputs used.",
         )
-    *names, last = get_args(LabelledTask)
+    first, *others, last = get_args(LabelledTask)
+    tasks = f"{Keyword('task', first)}, {', '.join(others)} or {last}"
     return UsageError(
         f"{model.name} does not say what its task is, so its outputs are raw",
-        f"Add --task {', '.join(names)} or {last}, or --labels with a name for each class.",
+        f"Add {tasks}, or {Keyword('labels')} with a name for each class.",
     )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.errors import UsageError
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, dtype_of, shape_of
 from netkiln.ops import INDEXING, SOFTMAXES
@@ -52,7 +53,7 @@ def class_names(model: Model, count: int, negative: str | None = None) -> tuple[
         hint = " If its first class is a background, add a line for that." if count == len(labels) + 1 else ""
         raise UsageError(
             f"{model.name} has {count} classes and {len(labels)} labels",
-            f"Give --labels with a name for each class, in the order of its outputs.{hint}",
+            f"Give {Keyword('labels')} with a name for each class, in the order of its outputs.{hint}",
         )
     return labels or tuple(map(str, range(count)))
 
@@ -61,7 +62,7 @@ def misfit(model: Model, output: ir.Value, wanted: str) -> UsageError:
     shape = "x".join(map(str, shape_of(output)))
     return UsageError(
         f"output {output.name} of {model.name} is {dtype_of(output)} {shape}, which is not {wanted}",
-        "Check --task, or choose another output with --outputs.",
+        f"Check {Keyword('task')}, or choose another output with {Keyword('outputs')}.",
     )
 
 
@@ -76,7 +77,7 @@ def require_main_output(model: Model) -> None:
     if not model.card.labels and main_output(model) is None:
         raise UsageError(
             f"{model.name} has several outputs ({', '.join(model.output_shapes)}), and does not say which to decode",
-            f"Choose one, as in --outputs {model.graph.outputs[0].name}.",
+            f"Choose one, as in {Keyword('outputs', [model.graph.outputs[0].name])}.",
         )
 
 

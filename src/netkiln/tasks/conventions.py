@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from netkiln.errors import UnsupportedError, UsageError
+from netkiln.keywords import Keyword
 from netkiln.model import Model, Preprocessing
 
 _IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
-_CHANNELS = {1: "gray", 3: "rgb or bgr", 4: "rgba"}
+_CHANNELS = {1: ("gray",), 3: ("rgb", "bgr"), 4: ("rgba",)}
 # The fields of a Preprocessing that each name sets, and whose habit it is.
 PRESETS: dict[str, tuple[dict[str, Any], str]] = {
     "imagenet": ({"mean": _IMAGENET_MEAN, "std": _IMAGENET_STD}, "ImageNet's mean and deviation: torchvision, timm"),
     "unit": ({"mean": (0.0,), "std": (255.0,)}, "x / 255: Ultralytics, Darknet"),
     "signed": ({"mean": (127.5,), "std": (127.5,)}, "x / 127.5 - 1: TensorFlow's MobileNet and Inception"),
-    "raw": ({"mean": (0.0,), "std": (1.0,)}, "x, from 0 to 255: YOLOX and SegNet, both with --channels bgr"),
+    "raw": ({"mean": (0.0,), "std": (1.0,)}, "x, from 0 to 255: YOLOX and SegNet, both with BGR channels"),
     "caffe": ({"channels": "bgr", "mean": (103.939, 116.779, 123.68), "std": (1.0,)}, "BGR less its mean: Caffe, VGG"),
 }
 
@@ -38,7 +39,7 @@ def preprocessing_of(model: Model) -> Preprocessing:
     if given.channel_count != channels:
         raise UsageError(
             f"{model.name} takes {channels} channel(s), but its preprocessing gives {given.channels}",
-            f"Use --channels {_CHANNELS[channels]}.",
+            f"Use {' or '.join(str(Keyword('channels', order)) for order in _CHANNELS[channels])}.",
         )
     if given.white_level != "keep":
         refuse_fractions(model.name, given.mean, given.std)
@@ -51,8 +52,9 @@ def unknown_scale(model: Model) -> UsageError:
     return UsageError(
         f"{model.name} does not say how its pixels are scaled, and a wrong guess would go unnoticed",
         "Add the one that it was trained with:",
-        *(f"  --preprocess {name:<10}{habit}" for name, habit in fitting.items()),
-        "Or give --mean and --std in 0-255 units. `netkiln eval --find-preprocessing` finds them from labelled photos.",
+        *(f"  {Keyword('preprocess', name)!s:<23} {habit}" for name, habit in fitting.items()),
+        f"Or give {Keyword('mean')} and {Keyword('std')} in 0-255 units.",
+        f"With labelled photos, {Keyword('find_preprocessing', True)} finds them.",
     )
 
 
@@ -66,9 +68,10 @@ def in_fractions(origin: str, mean: Sequence[float], std: Sequence[float]) -> Us
     # A mean above 1 is in pixels already, so the small number is a factor, as in Caffe's `scale` and OpenCV's.
     is_factor = max(mean) > 1 or max(std) < 0.05
     meant = (mean, [1 / x for x in std]) if is_factor else ([255 * x for x in mean], [255 * x for x in std])
+    mean_meant, std_meant = (tuple(float(f"{x:g}") for x in values) for values in meant)
     return UsageError(
         f"{origin}: mean {_listed(mean)} and std {_listed(std)} are fractions, and netkiln takes them in 0-255 units",
-        "Write --mean {} --std {}, or those values in the Card.".format(*map(_listed, meant)),
+        f"Write {Keyword('mean', mean_meant)} {Keyword('std', std_meant)}, or those values in the Card.",
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from netkiln.data.datasets import Dataset
 from netkiln.errors import DataError
+from netkiln.keywords import Keyword
 from netkiln.model.graph import Array
 from netkiln.tasks import task_named
 from netkiln.text import some
@@ -30,7 +31,10 @@ _SYNONYMS = {
 }
 _NONE = ("background", "???")
 _WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
-_ADVICE = "Give --labels: a file that names the model's classes in its own order, spelled as the data spells them."
+
+
+def _advice() -> str:
+    return f"Give {Keyword('labels')}: a file that names the model's classes in its order, as the data spells them."
 
 
 def _plain(name: str) -> str:
@@ -63,7 +67,7 @@ def match_classes(model: str, labels: Sequence[str], dataset: Dataset, *, named:
             raise DataError(
                 f"{dataset.path} and {model} have no class in common",
                 f"The data has {some(classes.names)}; the model has {some(labels)}.",
-                _ADVICE,
+                _advice(),
             )
     return _by_id(model, labels, dataset)
 
@@ -93,7 +97,7 @@ def _refuse_misspellings(to_data: Array, model: str, labels: Sequence[str], data
     if pairs := some([f"{labels[at]} and {names[at]}" for at in alike], 3):
         raise DataError(
             f"{model} and {dataset.path} may spell classes differently: {pairs}",
-            _ADVICE,
+            _advice(),
             "If they are different classes, give the model's a name that is plainly different.",
         )
 
@@ -102,7 +106,7 @@ def _by_id(model: str, labels: Sequence[str], dataset: Dataset) -> Array:
     count = len(labels)
     classes, ids = dataset.classes, dataset.classes.ids
     if ids is None:
-        raise DataError(f"{model} has no class names, and {dataset.path} has only names, in no order", _ADVICE)
+        raise DataError(f"{model} has no class names, and {dataset.path} has only names, in no order", _advice())
     # A list of as many classes as the model has, numbered from 1 or with gaps, as COCO's 80 are.
     if len(ids) == count <= max(ids) and classes.named:
         return np.argsort(ids)
@@ -115,7 +119,9 @@ def _by_id(model: str, labels: Sequence[str], dataset: Dataset) -> Array:
     if (max(ids) >= count and not ends_in_void) or count > max(ids) + (1 if may_shift else 2):
         raise DataError(
             f"{dataset.path} has {len(ids):,} classes, numbered {min(ids)} to {max(ids)}, and {model} has {count:,}",
-            _ADVICE if classes.named else "Name the classes of both: classes.txt in the data set, and --labels.",
+            _advice()
+            if classes.named
+            else f"Name the classes of both: classes.txt in the data set, and {Keyword('labels')}.",
         )
     indices = {number: index for index, number in enumerate(ids)}
     return np.array([indices.get(number, -1) for number in range(count)])

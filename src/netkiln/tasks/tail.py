@@ -13,7 +13,7 @@ from netkiln.tasks import limits_for, task_of
 FLOAT, INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 
 
-class Tail(GraphBuilder):
+class TailBuilder(GraphBuilder):
     """Continues a graph from the `raw` outputs of the Model of this `name`."""
 
     def __init__(self, graph: ir.Graph, raw: Sequence[ir.Value], name: str) -> None:
@@ -46,7 +46,7 @@ def append_decoding(
     """A copy of the Model whose outputs are the task's answers. No pass may follow: some shapes depend on the data."""
     task, graph = task_of(model), model.copy().graph
     limits = limits_for(model, score, iou, max_boxes)
-    outputs, changes = task.decode_in_graph(Tail(graph, graph.outputs, model.name), limits)
+    outputs, changes = task.decode_in_graph(TailBuilder(graph, graph.outputs, model.name), limits)
     graph.outputs.clear()
     graph.outputs.extend(outputs)
     # Without its source text: the graph is no longer what a Darknet or Caffe file can hold.

@@ -185,7 +185,11 @@ def test_yolox_gets_its_own_padding_unless_a_card_says_otherwise():
 
 @pytest.mark.parametrize(
     ("mean", "std", "advice"),
-    [(0.5, 0.5, r"127\.5 .*127\.5"), ([0.4, 0.4, 0.2], None, "102,102,51"), (127.5, 0.0078125, r"127\.5 .*128")],
+    [
+        (0.5, 0.5, r"mean=.127\.5.*std=.127\.5"),
+        ([0.4, 0.4, 0.2], None, r"mean=.102.0, 102.0, 51.0"),
+        (127.5, 0.0078125, r"mean=.127\.5.*std=.128"),
+    ],
 )
 def test_fractions_are_refused_with_the_values_meant(mean, std, advice):
     with pytest.raises(UsageError, match=advice):

@@ -43,8 +43,8 @@ def check_page(report: CheckReport, model: Model) -> Page:
         "Layers": f"{len(layers):,}",
         "Layers at fault": f"{sum(layer.status == 'failed' for layer in layers):,}",
     }
-    if agreement and agreement.comparison:
-        figures[agreement.comparison.title] = f"{agreement.value:.2%}"
+    if agreement and agreement.comparer:
+        figures[agreement.comparer.title] = f"{agreement.value:.2%}"
     elif agreement:
         figures["Output SNR"] = f"{agreement.value:.1f} dB"
     if report.bit_exact is not None:
@@ -179,8 +179,8 @@ def _worst_images(agreement: Agreement, model: Model) -> Iterator[Figure]:
         if subject and reference and differing is not None:
             marked = Prediction("segment", mask=differing.astype(np.uint8))
             pictures.append(picture("Where they differ", rgb // 2, marked, ("", "differs"), _DIFFERENCE_COLORS))
-        comparison = agreement.comparison
-        value = comparison.caption(sample.value) if comparison else f"output snr {sample.value:.1f} dB"
+        comparer = agreement.comparer
+        value = comparer.caption(sample.value) if comparer else f"output snr {sample.value:.1f} dB"
         yield Figure(f"{sample.name}: {value}", pictures)
 
 

@@ -15,7 +15,7 @@ from netkiln.tasks import decode, task_of
 from netkiln.tasks.base import Limits
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Prediction
-from netkiln.tasks.tail import Tail
+from netkiln.tasks.tail import TailBuilder
 
 # The best scores that come back, as for NMS. Thresholds stay on the host, so one graph serves them all.
 CANDIDATES = 2048
@@ -25,7 +25,7 @@ class Decoder:
     def __init__(self, model: Model) -> None:
         self._model, builder = model, GraphBuilder(model.name)
         raw = [builder.input(name, shape) for name, shape in model.output_shapes.items()]
-        tail = Tail(builder.graph, raw, model.name)
+        tail = TailBuilder(builder.graph, raw, model.name)
         parts, scores = task_of(model).condense(tail)
         self._is_ranked = scores is not None
         self._tail = tail.finish([*parts, scores] if scores else parts) if parts else None

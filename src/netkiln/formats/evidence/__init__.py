@@ -6,9 +6,9 @@ from netkiln.formats.evidence.pixels import read_scaling
 from netkiln.model import Card, Model
 from netkiln.model.card import Origin
 from netkiln.tasks import all_tasks
+from netkiln.tasks.base import Claims, Evidence
 from netkiln.tasks.conventions import unknown_scale
 from netkiln.tasks.detect.evidence import padding_of
-from netkiln.tasks.evidence import Claims, Evidence
 
 _SCALE = {"preprocessing.mean", "preprocessing.std"}
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from netkiln.data.masks import Color
 from netkiln.model import Model
 from netkiln.model.graph import Array, integers
-from netkiln.tasks.base import Limits, Summary, Task
+from netkiln.tasks.base import Evidence, Limits, Readout, Task
 from netkiln.tasks.class_scores import (
     class_names,
     holds_indices,
@@ -27,10 +27,9 @@ from netkiln.tasks.class_scores import (
 )
 from netkiln.tasks.classify.scoring import ClassScorer, SameClass
 from netkiln.tasks.draw import paste, scored_label, short_label, text_tag
-from netkiln.tasks.evidence import Evidence
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import ClassScore, Prediction
-from netkiln.tasks.tail import Tail
+from netkiln.tasks.tail import TailBuilder
 
 # Scores of unknown kind that are not negative and sum to 1 this closely are probabilities already.
 _SUM_TOLERANCE = 1e-4
@@ -43,7 +42,7 @@ _DARK = (32, 32, 32)
 class Classify(Task):
     """The first output holds `scores` numbers: one for each class, or one for the second of two classes."""
 
-    name, noun, comparison, scorer = "classify", "a classifier", SameClass, ClassScorer
+    name, noun, comparer, scorer = "classify", "a classifier", SameClass, ClassScorer
     gives_class_scores = True
     top = 5
 
@@ -91,7 +90,7 @@ class Classify(Task):
         classes = tuple(ClassScore(self.labels[index], index, float(probabilities[index])) for index in best)
         return Prediction("classify", classes=classes, probabilities=probabilities)
 
-    def decode_in_graph(self, tail: Tail, limits: Limits) -> tuple[list[ir.Value], dict[str, Any]]:
+    def decode_in_graph(self, tail: TailBuilder, limits: Limits) -> tuple[list[ir.Value], dict[str, Any]]:
         scores = tail("Reshape", tail.floats(0), integers(1, -1))
         if self.logits is None:
             is_off = tail("Greater", tail("Abs", tail("Sub", tail("ReduceSum", scores), 1.0)), _SUM_TOLERANCE)
@@ -102,9 +101,9 @@ class Classify(Task):
             output = tail(op_type, scores, name="probabilities")
         return [output], {"scores": "probabilities"}
 
-    def summarize(self, answer: Prediction) -> Summary:
+    def summarize(self, answer: Prediction) -> Readout:
         line = ", ".join(f"{short_label(found.label)} {found.score:.3f}" for found in answer.classes)
-        return Summary([line], {"classes": [vars(found) for found in answer.classes]})
+        return Readout([line], {"classes": [vars(found) for found in answer.classes]})
 
     @staticmethod
     def draw(canvas: Array, answer: Prediction, labels: Sequence[str], colors: Sequence[Color], text_size: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from netkiln.data.datasets import Truth
 from netkiln.model.graph import Array
-from netkiln.tasks.agreement import Compared, Comparison
+from netkiln.tasks.agreement import Compared, Comparer
 from netkiln.tasks.class_scores import class_distance
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import ClassScore, Prediction
@@ -59,7 +59,7 @@ class ClassScorer(Scorer):
         return np.array([truth.label], "<i4") if truth.label in known else None
 
 
-class SameClass(Comparison):
+class SameClass(Comparer):
     measure, words, title = "top1", "the same top-1 class", "Same top-1"
     expected: ClassVar = {"fp32": 0.9999, "fp16": 0.99, "int8": 0.85}
 

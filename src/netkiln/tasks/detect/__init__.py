@@ -10,22 +10,21 @@ import onnx_ir as ir
 
 from netkiln.data.masks import Color
 from netkiln.errors import UnsupportedError, UsageError, warn
+from netkiln.keywords import Keyword
 from netkiln.model import Card, Decoding, Model
 from netkiln.model.graph import Array, integers
-from netkiln.tasks.base import Limits, Summary, Task
+from netkiln.tasks.base import Evidence, Limits, Readout, Task
 from netkiln.tasks.class_scores import class_names
 from netkiln.tasks.conventions import image_size_of
-from netkiln.tasks.detect.agreement import SameBoxes
 from netkiln.tasks.detect.decode import decode_boxes, surviving
 from netkiln.tasks.detect.evidence import class_counts, read_boxes
-from netkiln.tasks.detect.layout import Boxes, grids_of
-from netkiln.tasks.detect.scoring import BoxScorer
+from netkiln.tasks.detect.layout import BoxLayout, grids_of
+from netkiln.tasks.detect.scoring import BoxScorer, SameBoxes
 from netkiln.tasks.detect.tail import candidates, detections
 from netkiln.tasks.draw import paste, scored_label, text_tag
-from netkiln.tasks.evidence import Evidence
 from netkiln.tasks.placement import Placement, unmoved
 from netkiln.tasks.results import Prediction
-from netkiln.tasks.tail import Tail
+from netkiln.tasks.tail import TailBuilder
 
 _Rectangle = tuple[int, int, int, int]
 
@@ -37,9 +36,9 @@ _C_CANDIDATE_BYTES = 1024 * 16
 
 @dataclass(frozen=True)
 class Detect(Task):
-    name, noun, comparison, scorer = "detect", "a detector", SameBoxes, BoxScorer
+    name, noun, comparer, scorer = "detect", "a detector", SameBoxes, BoxScorer
 
-    layout: Boxes
+    layout: BoxLayout
 
     @classmethod
     def settle(cls, model: Model, found: Evidence) -> None:
@@ -64,7 +63,7 @@ class Detect(Task):
         size, is_ultralytics = image_size_of(model), decoding.layout in _ULTRALYTICS
         grids = () if decoding.layout == "decoded" else grids_of(model, decoding, size)
         labels, beta = class_names(model, decoding.classes), decoding.nms_beta if decoding.nms == "diou" else None
-        return cls(labels, Boxes(labels, size, grids, is_ultralytics, is_ultralytics, beta))
+        return cls(labels, BoxLayout(labels, size, grids, is_ultralytics, is_ultralytics, beta))
 
     @property
     def limits_used(self) -> Collection[str]:
@@ -74,14 +73,14 @@ class Detect(Task):
         placement = placement or unmoved(self.layout.input_size)
         return Prediction("detect", boxes=decode_boxes(self.layout, outputs, placement, limits))
 
-    def decode_in_graph(self, tail: Tail, limits: Limits) -> tuple[list[ir.Value], dict[str, Any]]:
+    def decode_in_graph(self, tail: TailBuilder, limits: Limits) -> tuple[list[ir.Value], dict[str, Any]]:
         if not self.layout.grids:
-            raise UsageError(f"{tail.name} already decodes its boxes", "Leave out --decode.")
+            raise UsageError(f"{tail.name} already decodes its boxes", "Convert it as it is.")
         if self.layout.nms_beta:
             warn(f"{tail.name} asks for distance-IoU NMS, which ONNX lacks; plain IoU may drop a few more close boxes")
         return detections(tail, self.layout, limits), {"decoding": Decoding(layout="decoded", classes=len(self.labels))}
 
-    def condense(self, tail: Tail) -> tuple[list[ir.Value], ir.Value | None]:
+    def condense(self, tail: TailBuilder) -> tuple[list[ir.Value], ir.Value | None]:
         if not self.layout.grids or self.layout.trees:
             return [], None
         parts = candidates(tail, self.layout, self.limits.score)
@@ -103,11 +102,11 @@ class Detect(Task):
             raise UnsupportedError(f"{model.name} decodes its boxes inside the graph")
         return _C_CANDIDATE_BYTES
 
-    def summarize(self, answer: Prediction) -> Summary:
+    def summarize(self, answer: Prediction) -> Readout:
         boxes = answer.boxes
         lines = (f"{box.label} {box.score:.3f} at {', '.join(str(round(side)) for side in box.xyxy)}" for box in boxes)
         records = [vars(box) | {"xyxy": [round(side, 2) for side in box.xyxy]} for box in boxes]
-        return Summary([f"{len(boxes)} box{'' if len(boxes) == 1 else 'es'}", *lines], {"boxes": records})
+        return Readout([f"{len(boxes)} box{'' if len(boxes) == 1 else 'es'}", *lines], {"boxes": records})
 
     @staticmethod
     def draw(canvas: Array, answer: Prediction, labels: Sequence[str], colors: Sequence[Color], text_size: int) -> None:
@@ -142,7 +141,8 @@ def _not_boxes(model: Model) -> UnsupportedError:
     return UnsupportedError(
         f"the outputs of {model.name} ({shapes}){labels} are not recognisable as plain boxes",
         "netkiln decodes Darknet, YOLOX, YOLOv5 and YOLOv8 heads, without masks, keypoints or angles.",
-        "If it is one of these, give its `decoding` in a Card (--card). --task raw gives its outputs as they are.",
+        f"If it is one of these, give its `decoding` in a Card ({Keyword('card')}).",
+        f"{Keyword('task', 'raw')} gives its outputs as they are.",
     )
 
 

@@ -1,4 +1,4 @@
-"""From a detector's outputs to boxes. boxes.h does the same."""
+"""From a detector's outputs to boxes, with non-maximum suppression. boxes.h does the same."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,8 +8,7 @@ import numpy as np
 from netkiln.model.graph import Array
 from netkiln.tasks.base import Limits
 from netkiln.tasks.class_scores import logit, sigmoid, softmax
-from netkiln.tasks.detect.layout import Boxes, Grid, sibling_groups
-from netkiln.tasks.detect.nms import suppress
+from netkiln.tasks.detect.layout import BoxLayout, Grid, sibling_groups
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Box
 
@@ -21,9 +20,12 @@ _GATE_MARGIN = 1e-3
 LARGEST_LOG_SIZE = 30.0
 # Candidates for each box wanted that NMS is given at first. An untrained network has 100,000 in all.
 _FIRST_TRY = 4
+_TINY = 1e-30
+# Boxes that are judged together. Their overlaps are computed at once, which numpy does far faster than one by one.
+_BLOCK = 192
 
 
-def decode_boxes(layout: Boxes, outputs: Sequence[Array], placement: Placement, limits: Limits) -> tuple[Box, ...]:
+def decode_boxes(layout: BoxLayout, outputs: Sequence[Array], placement: Placement, limits: Limits) -> tuple[Box, ...]:
     if not layout.grids:
         kept = np.flatnonzero(outputs[1][0, : outputs[3].item()] > limits.score)
         corners, scores, classes = (output[0, kept] for output in outputs[:3])
@@ -48,7 +50,7 @@ def _best_then_all(scores: Array, lowest: float, count: int) -> Iterator[Array]:
 
 
 def surviving(
-    layout: Boxes, corners: Array, scores: Array, classes: Array, placement: Placement, limits: Limits
+    layout: BoxLayout, corners: Array, scores: Array, classes: Array, placement: Placement, limits: Limits
 ) -> tuple[Box, ...]:
     # Darknet measures distances for NMS in fractions of the photo.
     fractions = np.empty_like(corners)
@@ -114,3 +116,44 @@ def _corners(grid: Grid, flat: Array, cells: Array) -> Array:
         sizes = np.exp(np.minimum(sizes, LARGEST_LOG_SIZE)) if grid.size_rule == "exp" else sizes * sizes
     halves = sizes * grid.anchor / 2
     return np.concatenate([centres - halves, centres + halves], axis=1, dtype=np.float32)
+
+
+def suppress(
+    corners: Array, scores: Array, classes: Array, iou: float, max_boxes: int, beta: float | None = None
+) -> Array:
+    """Greedy by score, within each class: the indices that stay. With `beta`, overlap is IoU - (d^2 / c^2) ** beta."""
+    order, sides = np.argsort(-scores, kind="stable"), np.ascontiguousarray(corners.T)
+
+    def clashes(first: Array, second: Array, among: Array | bool = True) -> tuple[Array, Array]:
+        """The places in `first` and in `second` of the pairs that overlap too much, in the order of `first`."""
+        rows, columns = np.divmod(np.flatnonzero((classes[first, None] == classes[second]) & among), len(second))
+        close = _overlap(sides.take(first[rows], axis=1), sides.take(second[columns], axis=1), beta) > iou
+        return rows[close], columns[close]
+
+    kept = order[:0]
+    for start in range(0, len(order), _BLOCK):
+        block = order[start : start + _BLOCK]
+        block = np.delete(block, clashes(kept, block)[1]) if len(kept) else block
+        places, alive = np.arange(len(block)), np.ones(len(block), bool)
+        better, worse = clashes(block, block, places[:, None] < places)
+        rivals, starts = np.unique(better, return_index=True)
+        for place, beaten in zip(rivals.tolist(), np.split(worse, starts[1:]), strict=False):
+            if alive[place]:
+                alive[beaten] = False
+        kept = np.concatenate([kept, block[alive]])
+        if len(kept) >= max_boxes:
+            break
+    return kept[:max_boxes]
+
+
+def _overlap(first: Array, second: Array, beta: float | None) -> Array:
+    """Of pairs of boxes, given as rows of lefts, tops, rights and bottoms."""
+    width, height = np.maximum(np.minimum(first[2:], second[2:]) - np.maximum(first[:2], second[:2]), 0)
+    shared = width * height
+    areas = [(right - left) * (bottom - top) for left, top, right, bottom in (first, second)]
+    overlap: Array = shared / np.maximum(areas[1] + areas[0] - shared, _TINY)
+    if beta is not None:
+        distance = np.square((second[:2] + second[2:] - first[:2] - first[2:]) / 2).sum(axis=0)
+        diagonal = np.square(np.maximum(first[2:], second[2:]) - np.minimum(first[:2], second[:2])).sum(axis=0)
+        overlap -= (distance / np.maximum(diagonal, _TINY)) ** beta
+    return overlap

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from netkiln.errors import ModelError
+from netkiln.keywords import Keyword
 from netkiln.model import Decoding, Head, Model
 from netkiln.model.graph import Array
 
@@ -76,7 +77,7 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Boxes:
+class BoxLayout:
     labels: tuple[str, ...]
     input_size: tuple[int, int]
     # Empty where the graph decodes for itself.
@@ -114,7 +115,8 @@ def grids_of(model: Model, decoding: Decoding, size: tuple[int, int]) -> tuple[G
             needed = "x".join(str(length or "N") for length in expected)
             raise ModelError(
                 f"output {name} of {model.name} is {'x'.join(map(str, stored))}, but its Card needs {needed}",
-                f"The Card says {decoding.layout} with {decoding.classes} classes. Correct it, or check --outputs.",
+                f"The Card says {decoding.layout} with {decoding.classes} classes.",
+                f"Correct it, or check {Keyword('outputs')}.",
             )
         return shape
 

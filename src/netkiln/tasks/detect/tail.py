@@ -13,11 +13,11 @@ import onnx_ir as ir
 from netkiln.model.graph import integers, shape_of
 from netkiln.tasks.base import Limits
 from netkiln.tasks.detect.decode import LARGEST_LOG_SIZE, TREE_THRESHOLD
-from netkiln.tasks.detect.layout import Boxes, Fields, Grid, Table, sibling_groups
-from netkiln.tasks.tail import FLOAT, INT64, Tail
+from netkiln.tasks.detect.layout import BoxLayout, Fields, Grid, Table, sibling_groups
+from netkiln.tasks.tail import FLOAT, INT64, TailBuilder
 
 
-def candidates(tail: Tail, layout: Boxes, score: float) -> tuple[list[ir.Value], list[ir.Value]]:
+def candidates(tail: TailBuilder, layout: BoxLayout, score: float) -> tuple[list[ir.Value], list[ir.Value]]:
     """For each Grid: 4 x candidates, and classes x candidates. Only a class tree's scores depend on `score`."""
 
     @cache
@@ -34,7 +34,7 @@ def candidates(tail: Tail, layout: Boxes, score: float) -> tuple[list[ir.Value],
     return corners, [_scores(tail, grid, partial(read, grid.output), score) for grid in layout.grids]
 
 
-def detections(tail: Tail, layout: Boxes, limits: Limits) -> list[ir.Value]:
+def detections(tail: TailBuilder, layout: BoxLayout, limits: Limits) -> list[ir.Value]:
     corners, scores = candidates(tail, layout, limits.score)
     if layout.best_class_only:
         scores = [tail("Mul", part, tail("Hardmax", part, axis=0)) for part in scores]
@@ -62,7 +62,7 @@ def detections(tail: Tail, layout: Boxes, limits: Limits) -> list[ir.Value]:
     return [boxes, best_scores, classes, count]
 
 
-def _corners(tail: Tail, grid: Grid, raw: ir.Value) -> ir.Value:
+def _corners(tail: TailBuilder, grid: Grid, raw: ir.Value) -> ir.Value:
     stride = np.array(grid.stride, float)[:, None]
     if grid.size_rule == "corners":
         return tail("Mul", raw, np.tile(stride, (2, 1)))
@@ -80,7 +80,7 @@ def _corners(tail: Tail, grid: Grid, raw: ir.Value) -> ir.Value:
     return tail("Concat", tail("Sub", centres, halves), tail("Add", centres, halves), axis=0)
 
 
-def _scores(tail: Tail, grid: Grid, read: Callable[[Fields], ir.Value], score: float) -> ir.Value:
+def _scores(tail: TailBuilder, grid: Grid, read: Callable[[Fields], ir.Value], score: float) -> ir.Value:
     scores = read(grid.classes)
     if grid.class_rule == "sigmoid":
         scores = tail("Sigmoid", scores)
@@ -100,7 +100,7 @@ def _scores(tail: Tail, grid: Grid, read: Callable[[Fields], ir.Value], score: f
     return tail("Mul", scores, objectness)
 
 
-def _deepest_likely_class(tail: Tail, raw: ir.Value, parents: Sequence[int]) -> ir.Value:
+def _deepest_likely_class(tail: TailBuilder, raw: ir.Value, parents: Sequence[int]) -> ir.Value:
     count, starts = len(parents), integers(*sibling_groups(parents))
     group = np.searchsorted(starts, np.arange(count), side="right") - 1
     highest = tail("ScatterND", tail("Gather", raw, starts), group[:, None], raw, reduction="max")

@@ -12,11 +12,10 @@ from netkiln.errors import NetkilnError
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.tasks import all_tasks
-from netkiln.tasks.base import Limits, Summary, Task, no_task
-from netkiln.tasks.evidence import Evidence
+from netkiln.tasks.base import Evidence, Limits, Readout, Task, no_task
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Prediction
-from netkiln.tasks.tail import Tail
+from netkiln.tasks.tail import TailBuilder
 
 
 class RawPrediction(Prediction):
@@ -39,7 +38,7 @@ class RawPrediction(Prediction):
 @dataclass(frozen=True)
 class Raw(Task):
     # Its agreement is that of the outputs, which every task falls back on where it has no answers to compare.
-    name, noun, comparison, scorer = "raw", "a network with raw outputs", None, None
+    name, noun, comparer, scorer = "raw", "a network with raw outputs", None, None
     decodes = False
 
     outputs: tuple[str, ...]
@@ -64,13 +63,13 @@ class Raw(Task):
     def decode(self, outputs: Sequence[Array], placement: Placement | None, limits: Limits) -> Prediction:
         return RawPrediction(outputs, self.refusal)
 
-    def decode_in_graph(self, tail: Tail, limits: Limits) -> tuple[list[ir.Value], dict[str, Any]]:
+    def decode_in_graph(self, tail: TailBuilder, limits: Limits) -> tuple[list[ir.Value], dict[str, Any]]:
         raise copy(self.refusal)
 
-    def summarize(self, answer: Prediction) -> Summary:
+    def summarize(self, answer: Prediction) -> Readout:
         arrays = dict(zip(self.outputs, answer.outputs, strict=True))
         record = {"outputs": {name: list(array.shape) for name, array in arrays.items()}, "npz": None}
-        return Summary(["", *(f"{name} {_summary(array)}" for name, array in arrays.items())], record, {"npz": arrays})
+        return Readout(["", *(f"{name} {_summary(array)}" for name, array in arrays.items())], record, {"npz": arrays})
 
     @staticmethod
     def draw(canvas: Array, answer: Prediction, labels: Sequence[str], colors: Sequence[Color], text_size: int) -> None:

@@ -14,7 +14,7 @@ from netkiln.data.masks import Color
 from netkiln.errors import UnsupportedError
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, integers, shape_of
-from netkiln.tasks.base import Limits, ManyPasses, Summary, Task
+from netkiln.tasks.base import Evidence, Limits, ManyPasses, Readout, Task
 from netkiln.tasks.class_scores import (
     class_names,
     holds_indices,
@@ -30,14 +30,12 @@ from netkiln.tasks.class_scores import (
 )
 from netkiln.tasks.conventions import image_size_of
 from netkiln.tasks.draw import paste, short_label, text_tag
-from netkiln.tasks.evidence import Evidence
 from netkiln.tasks.origins import comes_from, origins
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Prediction
-from netkiln.tasks.segment.decode import Maps
-from netkiln.tasks.segment.passes import Passes
+from netkiln.tasks.segment.decode import MapLayout, Passes
 from netkiln.tasks.segment.scoring import MaskScorer, SamePixels
-from netkiln.tasks.tail import INT64, Tail
+from netkiln.tasks.tail import INT64, TailBuilder
 
 # A map's width and height are the input's, divided by strides that differ by no more than rounding and borders explain.
 _LARGEST_STRIDE_RATIO = 1.25
@@ -50,13 +48,13 @@ _SHARES_SHOWN, _SMALLEST_SHARE = 6, 0.001
 
 @dataclass(frozen=True)
 class Segment(Task):
-    name, noun, comparison, scorer = "segment", "a segmenter", SamePixels, MaskScorer
+    name, noun, comparer, scorer = "segment", "a segmenter", SamePixels, MaskScorer
     limits = Limits(score=0.5)
     per_pixel = gives_class_scores = True
     # Clipping spoils the few pixels where it happens, however large it is, while rounding touches them all.
     clipping_weight = 0.3
 
-    layout: Maps
+    layout: MapLayout
 
     @classmethod
     def settle(cls, model: Model, found: Evidence) -> None:
@@ -92,7 +90,7 @@ class Segment(Task):
         require_main_output(model)
         best = max(readings, key=lambda reading: (reading[0] == len(model.card.labels), reading[1] * reading[2]))
         labels = class_names(model, _index_count(model, output) if indices else best[0], negative="background")
-        return cls(labels, Maps(*best, indices, holds_logits(model, output), len(labels), size))
+        return cls(labels, MapLayout(*best, indices, holds_logits(model, output), len(labels), size))
 
     @property
     def limits_used(self) -> Collection[str]:
@@ -101,7 +99,7 @@ class Segment(Task):
     def decode(self, outputs: Sequence[Array], placement: Placement | None, limits: Limits) -> Prediction:
         return self.layout.decode(outputs[0], placement, limits.score)
 
-    def decode_in_graph(self, tail: Tail, limits: Limits) -> tuple[list[ir.Value], dict[str, Any]]:
+    def decode_in_graph(self, tail: TailBuilder, limits: Limits) -> tuple[list[ir.Value], dict[str, Any]]:
         layout, extent = self.layout, (self.layout.height, self.layout.width)
         if layout.maps > 1:
             shape = (1, *extent, layout.maps) if layout.channels_last else (1, layout.maps, *extent)
@@ -112,7 +110,7 @@ class Segment(Task):
             single = tail("Greater", single, logit(limits.score) if layout.logits else float(limits.score))
         return [tail("Cast", single, to=INT64, name="mask")], {}
 
-    def condense(self, tail: Tail) -> tuple[list[ir.Value], ir.Value | None]:
+    def condense(self, tail: TailBuilder) -> tuple[list[ir.Value], ir.Value | None]:
         if self.layout.maps == 1:
             return [], None
         (mask,), _ = self.decode_in_graph(tail, self.limits)
@@ -133,13 +131,13 @@ class Segment(Task):
             raise UnsupportedError(f"{model.name} has {count} classes, and a mask in C holds {_CLASSES_IN_C}")
         return self.layout.width * _C_BYTES_PER_COLUMN
 
-    def summarize(self, answer: Prediction) -> Summary:
+    def summarize(self, answer: Prediction) -> Readout:
         totals: dict[str, float] = defaultdict(float)
         for label, share in zip(self.labels, _class_shares(answer, len(self.labels)).tolist(), strict=True):
             totals[label] += share
         ranked = sorted((item for item in totals.items() if item[1]), key=lambda item: -item[1])
         line = ", ".join(f"{label} {share:.1%}" for label, share in ranked[:_SHARES_SHOWN])
-        return Summary([line], {"mask": None, "shares": dict(ranked)}, {"mask": answer.mask})
+        return Readout([line], {"mask": None, "shares": dict(ranked)}, {"mask": answer.mask})
 
     @staticmethod
     def draw(canvas: Array, answer: Prediction, labels: Sequence[str], colors: Sequence[Color], text_size: int) -> None:

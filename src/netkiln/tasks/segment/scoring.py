@@ -8,7 +8,7 @@ import numpy as np
 from netkiln.data.datasets import Truth
 from netkiln.data.masks import IGNORE
 from netkiln.model.graph import Array
-from netkiln.tasks.agreement import Compared, Comparison, Distance
+from netkiln.tasks.agreement import Compared, Comparer, Distance
 from netkiln.tasks.base import Task
 from netkiln.tasks.class_scores import class_distance
 from netkiln.tasks.placement import Placement
@@ -70,7 +70,7 @@ class MaskScorer(Scorer):
         return None if truth.mask is None else np.where(np.isin(truth.mask, known), truth.mask, IGNORE).astype("<i2")
 
 
-class SamePixels(Comparison):
+class SamePixels(Comparer):
     measure, words, title = "pixels", "equal pixels", "Equal pixels"
     expected: ClassVar = {"fp32": 0.999, "fp16": 0.995, "int8": 0.95}
 

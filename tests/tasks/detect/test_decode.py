@@ -63,5 +63,5 @@ def test_a_card_that_contradicts_the_outputs_is_refused(decoding, message):
 
 @pytest.mark.parametrize("limit", [{"score": 25}, {"iou": -0.1}, {"max_boxes": 0}, {"score": float("nan")}])
 def test_limits_out_of_range_are_refused(limit):
-    with pytest.raises(UsageError, match="--"):
+    with pytest.raises(UsageError, match=next(iter(limit))):
         ReferenceEngine(DETECTORS["yolo"].model()).predict(photo(9, 9), **limit)

@@ -80,7 +80,7 @@ def test_a_dark_photo_that_was_made_from_bytes_needs_no_white_level():
 
 
 def test_mean_0_and_std_1_do_not_say_their_units():
-    with pytest.raises(DataError, match="--white-level keep"):
+    with pytest.raises(DataError, match=r"white_level=.keep"):
         seen(deep(3), 3)
     np.testing.assert_array_equal(seen(deep(3), 3, white_level="keep"), deep(3))
     np.testing.assert_allclose(seen(deep(3), 3, white_level="auto"), deep(3) / 257, atol=1e-4)

@@ -3,7 +3,7 @@ import pytest
 
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model import Card, Decoding, Preprocessing
-from netkiln.tasks.detect.nms import suppress
+from netkiln.tasks.detect.decode import suppress
 
 from support.heads import fixed_model, photo
 
