@@ -18,7 +18,7 @@ _RENAMED = {
     "precision": ("--precision", "--mixed-precision"),
 }
 # Where advice sends those whose command lacks a flag, by preference.
-_VERBS = ("run", "eval", "build", "quantize", "check", "profile", "train", "convert", "data", "inspect")
+_VERBS = ("eval", "build", "quantize", "check", "profile", "run", "train", "convert", "data", "inspect")
 
 
 @dataclass

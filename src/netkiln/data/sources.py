@@ -88,7 +88,9 @@ def frames_of(source: MediaSource) -> Iterator[Frame]:
             for index, content in enumerate(split_jpegs(stream)):
                 yield Frame(source, partial(decode_photo, content, f"{source.name} frame {index}"), index)
         if index < 0:
-            raise DataError(f"{source.name} holds no JPEG frames", "Have the camera write MJPEG: --codec mjpeg.")
+            raise DataError(
+                f"{source.name} holds no JPEG frames", "Have the camera write MJPEG, as in rpicam-vid --codec mjpeg."
+            )
     else:
         for index, (rgb, fps) in enumerate(read_video(source.path or source.camera)):
             name = f"{source.name} frame {index}"

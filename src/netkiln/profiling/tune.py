@@ -13,6 +13,7 @@ from netkiln.compiler.select import within_budget
 from netkiln.compiler.targets import Target
 from netkiln.engines.native import NativeEngine
 from netkiln.errors import UsageError
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.progress import Progress, no_progress
@@ -30,7 +31,8 @@ def tune(
     """The fastest candidate for each convolution's signature, within the limit on transformed weights."""
     if not target.runs_here:
         raise UsageError(
-            f"--tune times kernels on this machine, which cannot run {target.name} code", "Tune on the device."
+            f"{Keyword('tune', True)} times kernels on this machine, which cannot run {target.name} code",
+            "Tune on the device.",
         )
     context = lower_model(model)
     tasks = {id(work.taps): work.task for work in context.work if isinstance(work.task, Convolution)}

@@ -32,6 +32,7 @@ _EQUIVALENTS = {
         "optimizer.rate": "lr in train.yaml",
         "batch": "batch_size in train.yaml",
     },
+    "bonnet": {"output": "-l"},
     "caffe": {
         "weights": "-weights",
         "resume": "-snapshot",
@@ -42,6 +43,7 @@ _EQUIVALENTS = {
     },
     "darknet": {
         "score": "-thresh",
+        "output": "-out_filename",
         "weights": "WEIGHTS after the cfg",
         "labels": "names= in the .data file",
         "resume": "WEIGHTS from the backup folder",

@@ -137,7 +137,7 @@ class Layer:
         return [self.constant(blob, array) for blob, array in zip(blobs, self.arrays(*blobs), strict=True)]
 
     def _placeholder(self, blob: Blob) -> Array:
-        self.builder.reserve(f"layer {self.spec.name}", blob.shape)
+        self.builder.reserve(self.spec.place, blob.shape)
         if blob.placeholder is not None:
             return np.full(
                 blob.shape, blob.placeholder() if callable(blob.placeholder) else blob.placeholder, np.float32

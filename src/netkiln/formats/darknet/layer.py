@@ -54,7 +54,7 @@ class Layer:
     def declare(self, **shapes: tuple[int, ...]) -> None:
         """Adds parameters by role, in the order of the weights file."""
         for role, shape in shapes.items():
-            self.builder.reserve(f"layer {self.section.index}", shape)
+            self.builder.reserve(str(self.section), shape)
             self.parameters[role] = self.builder.constant(f"{self.name}.{role}", np.zeros(shape, np.float32))
 
     def previous(self) -> ir.Value:

@@ -191,7 +191,7 @@ def _blur(layer: Layer, x: ir.Value) -> ir.Value:
         return x
     taps = np.array([0.5, 0.5] if kind == 2 else [0.25, 0.5, 0.25])
     channels = shape_of(x)[1]
-    layer.builder.reserve(f"layer {layer.section.index}", (channels, len(taps), len(taps)))
+    layer.builder.reserve(str(layer.section), (channels, len(taps), len(taps)))
     weights = np.tile(np.outer(taps, taps), (channels, 1, 1, 1))
     pads = [len(taps) - 2] * 4
     return layer.op("Conv", x, weights, part="blur", strides=_strides(layer.section), pads=pads, group=channels)

@@ -147,7 +147,7 @@ class Cell:
         return self.builder.constant(f"{self.settings.name}.{role}", array)
 
     def reserve(self, shape: tuple[int, ...]) -> None:
-        self.builder.reserve(f"[{self.settings.name}]", shape)
+        self.builder.reserve(f"{self.settings.place}: [{self.settings.name}]", shape)
 
 
 def image_shape(value: ir.Value) -> tuple[int, ...]:

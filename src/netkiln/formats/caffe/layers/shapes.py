@@ -68,7 +68,7 @@ def permute(layer: Layer) -> ir.Value:
 def shuffle_channel(layer: Layer) -> ir.Value:
     channels, group = layer.shape[layer.axis(1)], layer.message.shuffle_channel_param.group
     layer.require(group > 0 and channels % group == 0, f"has group {group}, which must divide its {channels} channels")
-    layer.builder.reserve(f"layer {layer.spec.name}", (channels,))
+    layer.builder.reserve(layer.spec.place, (channels,))
     return layer.op("Gather", layer.x, np.arange(channels, dtype=np.int64).reshape(group, -1).T.ravel(), axis=1)
 
 
