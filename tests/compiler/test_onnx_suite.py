@@ -56,10 +56,10 @@ def test_each_node_case_passes_or_is_a_listed_refusal():
 @pytest.mark.parametrize("path", LIGHT, ids=lambda path: path.stem)
 def test_light_networks_match(path):
     """Their weights are all alike, so the last softmax is flat; the tensor before it is compared too."""
-    model, proto = netkiln.load(path), onnx.load(path)
+    proto = onnx.load(path)
     softmaxes = [node.input[0] for node in proto.graph.node if node.op_type == "Softmax"]
     proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in softmaxes)
-    model = netkiln.load(path, outputs=[*model.output_shapes, *softmaxes])
+    model = netkiln.load(path, outputs=[output.name for output in proto.graph.output])
     inputs = [weights(*shape, low=0) for shape in model.input_shapes.values()]
     for actual, expected in zip(netkiln.compile(model)(*inputs), run_onnx(proto, *inputs), strict=True):
         assert_close(actual, expected, 1e-3)
