@@ -215,8 +215,8 @@ def test_the_captured_function_has_static_shapes_and_reads_nothing_back(detector
         ("formats/darknet/yolov4-tiny.cfg", {}),
         ("formats/darknet/yolov2-tiny.cfg", {}),
         ("models/darknet/yolo-fastest-1.1/yolo-fastest-1.1.cfg", {}),
-        ("models/onnx/yolox-nano/yolox_nano.onnx", {"task": "detect", "channels": "bgr", "resize": "letterbox"}),
-        ("models/caffe/enet-cityscapes/enet_deploy_final.prototxt", {"task": "segment", "channels": "bgr"}),
+        ("models/onnx/yolox-nano/yolox_nano.onnx", {"task": "detect", "preprocess": "raw", "resize": "letterbox"}),
+        ("models/caffe/enet-cityscapes/enet_deploy_final.prototxt", {"task": "segment", "preprocess": "raw"}),
     ],
 )
 def test_published_networks_can_be_captured(path, options):
