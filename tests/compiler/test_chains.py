@@ -72,7 +72,7 @@ def test_a_budget_is_met_at_the_least_cost_or_refused_with_one_that_works():
     model = mobile_model()
     with pytest.raises(UsageError, match=r"peak is at .*(stem|expand|depthwise)") as refusal:
         make_plan(model, HOST, Goal(ram=1000))
-    smallest = int(re.search(r"--ram (\d+)", str(refusal.value))[1])
+    smallest = int(re.search(r"ram=(\d+)", str(refusal.value))[1])
     with pytest.raises(UsageError):
         make_plan(model, HOST, Goal(ram=smallest - 1))
     fastest = make_plan(model, HOST)

@@ -24,8 +24,8 @@ def test_odd_layers_are_bit_exact(target):
     model, inputs = quantized_mixture()
     engine = assert_bit_exact(model, inputs, target=target, threads=3)
     assert kernels_of(engine.plan) >= {
-        *("integer_conv", "integer_depthwise", "integer_pool", "integer_sum", "integer_arithmetic", "integer_softmax"),
-        *("lookup", "quantize"),
+        *("integer_conv", "integer_depthwise", "pool", "lookup"),
+        *("integer_sum", "integer_elementwise", "integer_softmax"),
     }
 
 
@@ -55,7 +55,7 @@ def foreign(folder):
 def test_files_of_other_tools_are_bit_exact(target, tmp_path_factory):
     model = foreign(tmp_path_factory.getbasetemp())
     engine = assert_bit_exact(model, qdq.inputs(4, seed=5), target=target)
-    assert "NK_INT16" in {step.call.constants.get("blocking", {}).get("weight_type") for step in engine.plan.steps}
+    assert any(s.call.kernel == "integer_conv" and s.call.layer.weight_type == np.int16 for s in engine.plan.steps)
 
 
 @pytest.mark.slow
@@ -137,7 +137,7 @@ def test_narrow_weights_and_shifts_are_bit_exact(how):
         plan = assert_bit_exact(small, samples[:1], target=target).plan
         products = [step.call for step in plan.steps if step.call.kernel == "integer_conv"]
         if "rescale" in how:
-            assert {call.constants["rescaling"]["product"] for call in products} == {"NK_LOW_PRODUCT"}
+            assert {call.layer.epilogue.rescaling.product for call in products} == {"low_product"}
         elif target == "portable":
             assert products[1].operands[2].buffer.nbytes == pytest.approx(constants["k"].size / 2, rel=0.01)
 
@@ -178,8 +178,8 @@ def test_each_route_of_rescaling_is_exact_in_32_bits(seed):
     ).route()
     m, s = multipliers.item(), shifts.item()
     for total in (largest, -largest, 0, 1, *random.integers(-largest, largest, 20).tolist()):
-        lifted = total << fields["lift"]
-        product = lifted * m >> 32 if fields["product"] == "NK_HIGH_PRODUCT" else lifted * m
-        rounded = product + ((2 * fields.get("early_zero", 0) + 1) << (s - 1))
-        assert fields["product"] == "NK_LONG_PRODUCT" or max(map(abs, (lifted, m, product, rounded))) < 2**31
-        assert (rounded >> s) + fields.get("late_zero", 0) == ((total * multiplier + 2 ** (shift - 1)) >> shift) + zero
+        lifted = total << fields.lift
+        product = lifted * m >> 32 if fields.product == "high_product" else lifted * m
+        rounded = product + ((2 * fields.early_zero + 1) << (s - 1))
+        assert fields.product == "long_product" or max(map(abs, (lifted, m, product, rounded))) < 2**31
+        assert (rounded >> s) + fields.late_zero == ((total * multiplier + 2 ** (shift - 1)) >> shift) + zero

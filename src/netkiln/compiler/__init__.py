@@ -15,6 +15,7 @@ from netkiln.compiler.select import select_kernels
 from netkiln.compiler.targets import Target
 from netkiln.compiler.tensor import ALIGNMENT, aligned
 from netkiln.errors import UnsupportedError, UsageError
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.passes import simplify
 from netkiln.passes.constants import fold_constants
@@ -70,7 +71,7 @@ def _within_goal(model: Model, target: Target, goal: Goal, *, fuse: bool) -> Pla
     raise UsageError(
         f"{model.name} does not fit an arena of {goal.ram:,} bytes",
         f"The peak is at {', '.join(peak[:6])}{f' and {len(peak) - 6} more' if len(peak) > 6 else ''}.",
-        f"The smallest budget that works is --ram {smallest.arena_bytes(goal.threads)}.",
+        f"The smallest budget that works is {Keyword('ram', smallest.arena_bytes(goal.threads))}.",
     )
 
 
@@ -78,7 +79,7 @@ def lower_model(model: Model, *, fuse: bool = True) -> Context:
     if model.card.decoding and model.card.decoding.layout == "decoded":
         raise UnsupportedError(
             f"{model.name} has box decoding and NMS inside its graph, whose shapes depend on the data",
-            "Use --engine reference, or the model as it was before `convert --decode`: the C decodes boxes itself.",
+            f"Use {Keyword('engine', 'reference')}, or the model without its decoding: the C decodes boxes itself.",
         )
     if is_quantized(model):
         # The integer form defines the result, so nothing may be folded across its roundings.
@@ -121,9 +122,9 @@ def place(context: Context, target: Target, steps: Sequence[Step]) -> Plan:
 
 
 def _integer_ports(context: Context, steps: Sequence[Step]) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
-    """There is an integer entry if only calls that have a twin touch the caller's floats."""
+    """There is an integer entry if only calls that have a form for it touch the caller's floats."""
     links = [link.call for step in steps if step.call.chain for link in step.call.chain.links]
-    calls = [call for call in (*links, *(step.call for step in steps)) if not call.chain and not call.twin]
+    calls = [call for call in (*links, *(step.call for step in steps)) if not call.chain and not call.for_integers]
     touched = {tensor.buffer for call in calls for tensor in call.operands if tensor}
     floats = {port.tensor.buffer for port in (*context.inputs, *context.outputs) if port.tensor.dtype.kind == "f"}
     if not floats or floats & touched or not floats <= set(context.integer_ports):

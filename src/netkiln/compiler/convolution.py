@@ -5,8 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from netkiln.compiler.calls import IDENTITY, Function
-from netkiln.compiler.plan import Constants
+from netkiln.compiler import structs
+from netkiln.compiler.calls import rows_of
+from netkiln.compiler.plan import Rows
+from netkiln.compiler.structs import IDENTITY, Function
 from netkiln.compiler.tensor import Tensor
 from netkiln.model.graph import Array
 from netkiln.model.windows import Window
@@ -31,12 +33,12 @@ class Rescaling:
         multipliers, shifts, largest = (np.tile(row, times) for row in (self.multipliers, self.shifts, self.largest))
         return replace(self, multipliers=multipliers, shifts=shifts, largest=largest)
 
-    def route(self) -> tuple[Constants, Array, Array]:
-        """An `nk_rescaling` without its table, and the multipliers and shifts that go with it."""
+    def route(self) -> tuple[structs.Rescaling, Array, Array]:
+        """The route of kernels/rescale.h that is proved exact, and the multipliers and shifts that go with it."""
         multipliers, shifts, largest = (a.astype(np.int64) for a in (self.multipliers, self.shifts, self.largest))
         sizes = np.abs(multipliers).max(axis=0)
         if (shifts <= 30).all() and (largest * sizes + (1 << (shifts - 1)) < _LIMIT).all():
-            return self._described("NK_LOW_PRODUCT", 0, largest * sizes, shifts), multipliers, shifts
+            return self._fields("low_product", 0, largest * sizes, shifts), multipliers, shifts
 
         # With the multiplier as large as it can be, and the sum lifted if need be, every shift is past 32.
         spare = 31 - np.frexp(sizes)[1]
@@ -44,24 +46,18 @@ class Rescaling:
         lift = max(0, 33 - int(longer.min()))
         if int(largest.max()) << lift < _LIMIT:
             rest = np.minimum(longer + lift - 32, 31)
-            return self._described("NK_HIGH_PRODUCT", lift, (largest << lift) // 2, rest), multipliers << spare, rest
-        return self._described("NK_LONG_PRODUCT", 0, None, shifts), multipliers, shifts
+            return self._fields("high_product", lift, (largest << lift) // 2, rest), multipliers << spare, rest
+        return self._fields("long_product", 0, None, shifts), multipliers, shifts
 
-    def uniform(self) -> Constants:
-        """The fields of a layer whose channels share one multiplier."""
+    def uniform(self) -> structs.Rescaling:
+        """For a layer whose channels share one multiplier."""
         fields, multipliers, shifts = self.route()
-        return {"rescaling": fields, "multiplier": multipliers.item(), "shift": shifts.item()}
+        return replace(fields, multiplier=multipliers.item(), shift=shifts.item())
 
-    def _described(self, product: str, lift: int, products: Array | None, shifts: Array) -> Constants:
+    def _fields(self, product: structs.Product, lift: int, products: Array | None, shifts: Array) -> structs.Rescaling:
         early = products is not None and (products + ((2 * self.zero + 1) << (shifts - 1)) < _LIMIT).all()
-        return {
-            "product": product,
-            "lift": lift,
-            "early_zero" if early else "late_zero": self.zero,
-            "low": self.low,
-            "high": self.high,
-            "leaky": len(self.multipliers) - 1,
-        }
+        zeros = (self.zero, 0) if early else (0, self.zero)
+        return structs.Rescaling(product, lift, *zeros, self.low, self.high, leaky=len(self.multipliers) > 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +78,7 @@ class Epilogue:
 
 @dataclass(frozen=True, eq=False)
 class Convolution:
-    """Tensors are single images of channels, rows and columns; the output's channels are adjacent."""
+    """Tensors are images of channels, rows and columns, perhaps in a batch. The output's channels are adjacent."""
 
     out: Tensor
     source: Tensor
@@ -94,8 +90,10 @@ class Convolution:
     epilogue: Epilogue
 
     @property
-    def is_integer(self) -> bool:
-        return self.epilogue.rescaling is not None
+    def rows(self) -> tuple[Rows | None, ...]:
+        """How a chain goes down each operand."""
+        residual = rows_of(self.epilogue.residual) if self.epilogue.residual else None
+        return rows_of(self.out), rows_of(self.source, self.window), None, None, residual
 
     @cached_property
     def has_nibbles(self) -> bool:

@@ -3,6 +3,7 @@
 import re
 
 from netkiln.errors import UsageError
+from netkiln.keywords import Keyword
 
 
 def c_prefix(model_name: str, chosen: str | None = None) -> str:
@@ -10,7 +11,7 @@ def c_prefix(model_name: str, chosen: str | None = None) -> str:
     if chosen is not None:
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", chosen) or _is_reserved(chosen):
             raise UsageError(
-                f"--name {chosen} cannot prefix C symbols and files",
+                f"{Keyword('name', chosen)} cannot prefix C symbols and files",
                 "Start with a letter, use letters, digits and _, and avoid `nk` and system headers and libraries.",
             )
         return chosen

@@ -1,14 +1,16 @@
 """The Plan: a Model as a list of kernel calls on placed memory. Everything in the C follows from it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 
+from netkiln.compiler.structs import Driver, Layer, Winograd
 from netkiln.compiler.targets import Target
 from netkiln.compiler.tensor import Buffer, Tensor
 
-# The fields of a kernel's C struct: numbers, C names as strings, and lists and dicts of them.
-Constants = dict[str, Any]
+ArithmeticName = Literal["float", "integer"]
+Operands = tuple[Tensor | None, ...]
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Banding:
+class ByRows:
     """What a call needs to be a link of a chain."""
 
     # For its first operands; None for one that is only read whole.
@@ -36,26 +38,43 @@ class Banding:
 
 @dataclass(frozen=True)
 class Call:
-    """One call of `nk_<kernel>` from kernels/<kernel>.h. The first operand is the output."""
+    """A kernel with its constants, called once for each item of the operands' batch. The first one is the output."""
 
-    kernel: str
-    constants: Constants
-    operands: tuple[Tensor | None, ...]
-    # A rough cost, which steers planning and decides whether threads are worth waking. 0 keeps the call on one thread.
+    layer: Layer
+    operands: Operands
+    # An item's rough cost, which steers planning and decides whether threads are worth waking. 0 is one thread.
     cycles: float
     scratch_bytes: int = 0
     # What was chosen within the kernel, for people to read.
     variant: str = ""
-    banding: Banding | None = None
+    arithmetic: ArithmeticName = "float"
+    # Whether the output may take the memory of an input that is laid out alike.
+    in_place: bool = False
+    by_rows: ByRows | None = None
     # What the integer entry calls instead, where this call reads or writes the caller's floats.
-    twin: "Call | None" = None
-    # Only for the kernel "chain", whose operands are all those of its links that exist whole.
+    for_integers: "Call | None" = None
+    # Only for a chain, whose operands are all those of its links that exist whole.
     chain: "Chain | None" = None
+
+    @property
+    def kernel(self) -> str:
+        """Its name in reports."""
+        is_other = isinstance(self.layer, Driver) and self.arithmetic != "float"
+        return f"{self.arithmetic}_" * is_other + self.layer.name
+
+    @property
+    def out(self) -> Tensor:
+        assert self.operands[0] is not None
+        return self.operands[0]
+
+    @property
+    def batch(self) -> int:
+        return max(math.prod(axis.size for axis in tensor.batch) for tensor in self.operands if tensor)
 
     def parts(self) -> Iterator["Call"]:
         """The calls of kernels that this one stands for, in either entry."""
         for call in (link.call for link in self.chain.links) if self.chain else (self,):
-            yield from (call, call.twin) if call.twin else (call,)
+            yield from (call, call.for_integers) if call.for_integers else (call,)
 
 
 @dataclass(frozen=True)
@@ -129,7 +148,7 @@ class Plan:
     @property
     def stack_bytes(self) -> int:
         """The most that a run takes of each thread's stack, when optimised. Winograd keeps a tile there."""
-        has_tiles = any(call.kernel.endswith("winograd") for step in self.steps for call in step.call.parts())
+        has_tiles = any(isinstance(call.layer, Winograd) for step in self.steps for call in step.call.parts())
         return 1024 + 4 * self.target.lanes * (64 + 128 * has_tiles) + 1024 * (not self.target.is_bare_metal)
 
     def offset_of(self, tensor: Tensor) -> int:

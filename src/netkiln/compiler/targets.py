@@ -8,6 +8,7 @@ from pathlib import Path
 
 from netkiln.compiler import cc
 from netkiln.errors import ToolchainError, UsageError
+from netkiln.keywords import Keyword
 
 
 @dataclass(frozen=True)
@@ -224,7 +225,7 @@ def find_target(name: str) -> Target:
             # With no working compiler, the CPU alone decides. Compiling then says what is wrong.
             return best_first[0]
     if name not in TARGETS:
-        raise UsageError(f"--target {name} is not a target", f"The targets are host, {', '.join(TARGETS)}.")
+        raise UsageError(f"{Keyword('target', name)} is not a target", f"The targets are host, {', '.join(TARGETS)}.")
     return TARGETS[name]
 
 

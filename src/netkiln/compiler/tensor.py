@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,10 @@ from netkiln.model.graph import Array
 
 # Of the arena, and of every buffer in it.
 ALIGNMENT = 64
+TYPES = {
+    np.dtype(name): f"NK_{name.upper()}"
+    for name in ("float32", "float16", "uint8", "int8", "bool", "uint16", "int16", "int32", "int64")
+}
 
 # Axes from the slowest in memory to the fastest.
 Order = tuple[int, ...]
@@ -26,6 +30,11 @@ class Buffer:
     data: Array | None = None  # the weights
 
 
+class Axis(NamedTuple):
+    size: int
+    stride: int
+
+
 @dataclass(frozen=True)
 class Tensor:
     """The offset and strides count elements."""
@@ -35,6 +44,8 @@ class Tensor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
+    # Leading axes that kernels do not see. The rest describes the first item, and a call runs once for each.
+    batch: tuple[Axis, ...] = ()
 
     @property
     def size(self) -> int:
@@ -67,6 +78,11 @@ class Tensor:
     def select(self, axis: int, index: int) -> "Tensor":
         """One position along an axis, which is dropped."""
         return self.slice(axis, index, 1).transpose([other for other in range(self.rank) if other != axis])
+
+    def batched(self, axes: int) -> "Tensor":
+        """With the first axes as its batch."""
+        batch = tuple(map(Axis, self.shape[:axes], self.strides[:axes]))
+        return replace(self, shape=self.shape[axes:], strides=self.strides[axes:], batch=batch)
 
     def transpose(self, axes: Sequence[int]) -> "Tensor":
         return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))

@@ -1,4 +1,4 @@
-"""The file that keeps which kernel `--tune` found fastest for each convolution."""
+"""The file that keeps which kernel tuning found fastest for each convolution."""
 
 import json
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from netkiln.compiler.targets import Target
 from netkiln.errors import UsageError
+from netkiln.keywords import Keyword
 from netkiln.text import read_text
 
 TUNING_FILE = "tuning.json"
@@ -23,11 +24,11 @@ def read_tuning(path: Path, target: Target) -> dict[str, str]:
         fields = json.loads(read_text(path, UsageError))
         version, tuned_for, choices = fields["version"], fields["target"], dict(fields["choices"])
     except (ValueError, KeyError, TypeError, RecursionError) as cause:
-        raise UsageError(f"{path} is not a tuning file", f"`build --tune` writes one as {TUNING_FILE}.") from cause
+        advice = f"A build with {Keyword('tune', True)} writes one as {TUNING_FILE}."
+        raise UsageError(f"{path} is not a tuning file", advice) from cause
     if version != _VERSION:
         raise UsageError(f"{path} has version {version}, and this netkiln reads version {_VERSION}", "Upgrade netkiln.")
     if tuned_for != target.name:
-        raise UsageError(
-            f"{path} was tuned for {tuned_for}, not {target.name}", f"Add --target {tuned_for}, or tune again."
-        )
+        advice = f"Add {Keyword('target', tuned_for)}, or tune again."
+        raise UsageError(f"{path} was tuned for {tuned_for}, not {target.name}", advice)
     return choices

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from netkiln.compiler.plan import Call, Plan
+from netkiln.compiler.structs import Winograd
 from netkiln.engines.native import NativeEngine
 from netkiln.model import Model
 from netkiln.model.graph import Array, name_of
@@ -135,8 +136,8 @@ def layer_profiles(model: Model, plan: Plan, step_ms: Sequence[float], arena: Ar
                 ms=ms,
                 gflops_per_second=operations / ms / 1e6 if ms >= _RESOLUTION_MS else None,
                 gb_per_second=moved / ms / 1e6 if ms >= _RESOLUTION_MS else None,
-                winograd_saving=max(map(_winograd_saving, parts)),
-                integer=any(call.kernel.startswith("integer") for call in parts),
+                winograd_saving=max(call.layer.saving if isinstance(call.layer, Winograd) else 1.0 for call in parts),
+                integer=any(call.arithmetic == "integer" for call in parts),
                 steps=tuple(steps),
             )
         )
@@ -147,15 +148,6 @@ def _bytes(call: Call) -> int:
     total = 0
     for tensor in set(filter(None, call.operands)):
         # An axis of stride 0 repeats its elements.
-        distinct = (size for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)
+        distinct = (size for size, stride in (*tensor.batch, *zip(tensor.shape, tensor.strides, strict=True)) if stride)
         total += math.prod(distinct) * tensor.dtype.itemsize
     return total
-
-
-def _winograd_saving(call: Call) -> float:
-    """A tile of p points along an axis gives p - k + 1 outputs for p multiplications in each part of k taps."""
-    if not call.kernel.endswith("winograd"):
-        return 1.0
-    tiling = call.constants["tiling"]
-    axes = [(tiling[f"points_{axis}"], tiling[f"part_{axis}"], tiling["window"][f"kernel_{axis}"]) for axis in "hw"]
-    return float(math.prod((p - k + 1) * taps / (p * math.ceil(taps / k)) for p, k, taps in axes))

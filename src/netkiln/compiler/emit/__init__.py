@@ -11,11 +11,10 @@ import numpy as np
 
 from netkiln import __version__
 from netkiln.compiler.c import render, source_text
-from netkiln.compiler.calls import TYPES
 from netkiln.compiler.emit.steps import StepTables
 from netkiln.compiler.pixels import PixelEntry
 from netkiln.compiler.plan import Plan, Port
-from netkiln.compiler.tensor import ALIGNMENT
+from netkiln.compiler.tensor import ALIGNMENT, TYPES
 from netkiln.files import Files
 
 MAX_THREADS = 64
@@ -57,7 +56,7 @@ def emit_artifact(
         entries += [_describe_entry(name, "run_integer", "nk_integer_steps", plan.integer_inputs, plan.integer_outputs)]
     tables, target = StepTables(plan), plan.target
     layers = [f"isa/{target.vectors}/vector"]
-    if any(kernel.startswith(("integer_", "lookup", "quantize")) for kernel in tables.kernels):
+    if tables.has_integers:
         layers += [f"isa/{target.vectors}/integer", f"isa/{target.dot.name}"]
     weights = _weight_bytes(plan)
     extra = pixels.files if pixels else {}
@@ -91,7 +90,8 @@ def emit_artifact(
     templates = {".h": "model.h", ".c": "model.c", "_weights.c": "weights.c"}
     templates |= {} if target.is_bare_metal else {"_pool.h": "pool.h", "_pool.c": "pool.c"}
     result: Files = {name + ending: render(template, fields).encode() for ending, template in templates.items()}
-    result |= _headers([*layers, "isa/cpu", *(f"kernels/{kernel}" for kernel in ("steps", *tables.kernels))])
+    kernels = "steps", *tables.kernels, *tables.drivers, *(name for used in tables.drivers.values() for name in used)
+    result |= _headers([*layers, "isa/cpu", *(f"kernels/{kernel}" for kernel in kernels)])
     result |= {path: text.encode() for path, text in extra.items()}
     if not c_arrays:
         result[f"{name}_weights.bin"] = weights

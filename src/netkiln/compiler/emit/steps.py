@@ -1,14 +1,19 @@
 """A Plan's steps as what model.c.jinja lists: kernel functions, chains, and a table of steps for each entry."""
 
-from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
 from typing import Any
 
+import numpy as np
+
+from netkiln.compiler import structs
 from netkiln.compiler.c import c_float
-from netkiln.compiler.plan import Call, Chain, Constants, Link, Plan
-from netkiln.compiler.tensor import Buffer, Tensor
+from netkiln.compiler.calls import around, merged_loops
+from netkiln.compiler.plan import Call, Chain, Plan
+from netkiln.compiler.tensor import TYPES, Buffer, Tensor
 
 # Handing a step to other threads and waiting for them costs about a fifth of this.
 _PARALLEL_CYCLES = 10_000
+_LINE_WIDTH = 112
 
 
 class StepTables:
@@ -16,65 +21,85 @@ class StepTables:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._functions: dict[tuple[str, str], dict[str, str]] = {}
+        # By the other arguments of NK_KERNEL: each function's name, and the first layers that use it.
+        self.functions: dict[str, tuple[str, str]] = {}
         self.chains: dict[str, dict[str, Any]] = {}
-        self.steps = [self._step(index, integer=False) for index in range(len(plan.steps))]
-        self.integer_steps = [
-            self._step(index, integer=True) for index in range(len(plan.steps)) if plan.integer_outputs
-        ]
+        self._names: set[tuple[type, str]] = set()
+        self.steps, self.integer_steps = (
+            [self._step(index, integer) for index in range(len(plan.steps)) if not integer or plan.integer_outputs]
+            for integer in (False, True)
+        )
+        # All that the model uses, so that nothing else is compiled.
+        self.types, self.function_kinds = (
+            sorted(name for kind, name in self._names if kind is wanted) for wanted in (np.dtype, structs.Function)
+        )
+        calls = [call for step in plan.steps for call in step.call.parts()]
+        drivers = sorted({(c.arithmetic, c.layer.name) for c in calls if isinstance(c.layer, structs.Driver)})
+        self.drivers = {used: [name for other, name in drivers if other == used] for used, _ in drivers}
+        kernels = {call.layer.name for call in calls if not isinstance(call.layer, structs.Driver)}
+        self.kernels = sorted({*kernels, *["chain"] * bool(self.chains), *("batch" for c in calls if c.batch > 1)})
+        self.has_integers = any(call.arithmetic == "integer" for call in calls)
 
-    @property
-    def functions(self) -> list[dict[str, str]]:
-        return list(self._functions.values())
-
-    @property
-    def kernels(self) -> list[str]:
-        return sorted({kernel for kernel, _ in self._functions} | ({"chain"} if self.chains else set()))
-
-    def names_of(self, field: str) -> list[str]:
-        """The C names in the calls' fields whose own names hold this word, at any depth."""
-
-        def search(value: Any, wanted: bool) -> Iterator[str]:
-            if isinstance(value, dict):
-                yield from (name for key, item in value.items() for name in search(item, field in key))
-            elif isinstance(value, list):
-                yield from (name for item in value for name in search(item, wanted))
-            elif wanted:
-                yield value
-
-        calls = (call for step in self._plan.steps for call in step.call.parts())
-        return sorted({name for call in calls for name in search(call.constants, False)})
-
-    def _step(self, index: int, *, integer: bool) -> dict[str, Any]:
+    def _step(self, index: int, integer: bool) -> dict[str, Any]:
         step = self._plan.steps[index]
-        call, parallel = step.call, int(step.call.cycles >= _PARALLEL_CYCLES)
+        call, parallel = step.call, int(step.call.cycles * step.call.batch >= _PARALLEL_CYCLES)
         if call.chain:
-            name = f"nk_chain_{index}{'_integer' * (integer and any(link.call.twin for link in call.chain.links))}"
-            self.chains[name] = self._chain(call.chain, integer)
-            fields = f"{parallel}, .run_chain = nk_run_chain, .chain = &{name}"
+            differs = integer and any(link.call.for_integers for link in call.chain.links)
+            self.chains[name := f"nk_chain_{index}{'_integer' * differs}"] = self._chain(call.chain, integer)
+            fields = f".run_chain = nk_run_chain, .chain = &{name}"
         else:
-            call = call.twin if integer and call.twin else call
-            fields = (
-                f"{parallel}, .kernel = {self._function(call, step.layers)},\n     .operand = {self._places(call, {})}"
-            )
-        return {"title": _title(step.layers), "fields": f".parallel = {fields}"}
+            call = call.for_integers if integer and call.for_integers else call
+            fields = f".kernel = {self._function(call, step.layers)},\n     .operand = {self._places(call, {})}"
+        return {"title": _title(step.layers), "fields": f".parallel = {parallel}, {fields}"}
 
     def _function(self, call: Call, layers: tuple[str, ...]) -> str:
-        constants = initializer_lines(call.constants)
-        function = {"name": f"nk_kernel_{len(self._functions)}", "kernel": call.kernel, "constants": constants}
-        return self._functions.setdefault((call.kernel, constants), {**function, "title": _title(layers)})["name"]
+        def define(kernel: str, layer: structs.Layer) -> str:
+            lines = ["   "]
+            for item in self._fields(layer):
+                lines += ["   "] * (len(lines[-1]) + len(item) > _LINE_WIDTH and lines[-1] != "   ")
+                lines[-1] += f" {item},"
+            arguments = "\n".join([f"nk_{kernel}, nk_{layer.name}_layer,", *lines]).rstrip(",")
+            return self.functions.setdefault(arguments, (f"nk_kernel_{len(self.functions)}", _title(layers)))[0]
+
+        name = define(f"{call.arithmetic}_" * isinstance(call.layer, structs.Driver) + call.layer.name, call.layer)
+        if call.batch == 1:
+            return name
+        shape = max(([axis.size for axis in tensor.batch] for tensor in call.operands if tensor), key=len)
+        strides = [[axis.stride * t.dtype.itemsize for axis in t.batch] if t else [] for t in call.operands]
+        loops = merged_loops(shape, [walker or [0] * len(shape) for walker in strides])
+        return define("batch", structs.Batch(name, around(structs.Loop(1, (0,)), loops)))
+
+    def _fields(self, struct: Any) -> list[str]:
+        """C fills in zeros, so they are left out."""
+        values = ((field.name, getattr(struct, field.name)) for field in fields(struct) if field.compare)
+        given = ((name, value) for name, value in values if value is not None and value != structs.IDENTITY)
+        literals = ((name.rstrip("_"), self._literal(value)) for name, value in given)
+        return [f".{name} = {text}" for name, text in literals if text not in ("0", "0.0f", "{}")]
+
+    def _literal(self, value: Any) -> str:
+        if isinstance(value, structs.Function):
+            self._names.add((structs.Function, self._literal(value.kind)))
+        if isinstance(value, np.dtype):
+            self._names.add((np.dtype, TYPES[value]))
+            return TYPES[value]
+        if is_dataclass(value) or isinstance(value, tuple):
+            return f"{{{', '.join(map(self._literal, value) if isinstance(value, tuple) else self._fields(value))}}}"
+        if isinstance(value, str):
+            return value if value.startswith("nk_") else f"NK_{value.upper()}"
+        return c_float(float(value)) if isinstance(value, float | np.floating) else str(int(value))
 
     def _chain(self, chain: Chain, integer: bool) -> dict[str, Any]:
         numbers = {buffer: number for number, buffer in enumerate(chain.lines, 1)}
         links, writers, readers = [], dict.fromkeys(numbers, 0), dict.fromkeys(numbers, 0)
         for index, link in enumerate(chain.links):
-            call = link.call.twin if integer and link.call.twin else link.call
-            for position, tensor in enumerate(call.operands):
-                if tensor and tensor.buffer in numbers:
+            call, uses = link.call.for_integers if integer and link.call.for_integers else link.call, []
+            for position, (tensor, rows) in enumerate(zip(call.operands, link.rows, strict=False)):
+                if tensor and rows and tensor.buffer in numbers:
                     (readers if position else writers)[tensor.buffer] |= 1 << index
+                    uses.append(f"[{position}] = {{{numbers[tensor.buffer]}, {rows.stride}, {rows.pad}, {rows.reach}}}")
             assert link.rows[0] is not None
             head = f"{self._function(call, link.layers)}, {link.rows[0].height}, {link.chunk}, {link.unit}"
-            links.append(f"{head}, {self._places(call, numbers)},\n     {_uses(link, call, numbers)}")
+            links.append(f"{head}, {self._places(call, numbers)},\n     {{{', '.join(uses)}}}")
         lines = [
             f"{line.offset}, {line.row_bytes}, {line.capacity}, {writers[buffer]:#x}u, {readers[buffer]:#x}u"
             for buffer, line in chain.lines.items()
@@ -92,45 +117,6 @@ class StepTables:
         return "{" + ", ".join(map(place, call.operands[:count])) + "}"
 
 
-def _uses(link: Link, call: Call, lines: dict[Buffer, int]) -> str:
-    uses = [
-        f"[{position}] = {{{lines[tensor.buffer]}, {rows.stride}, {rows.pad}, {rows.reach}}}"
-        for position, (tensor, rows) in enumerate(zip(call.operands, link.rows, strict=False))
-        if tensor and rows and tensor.buffer in lines
-    ]
-    return "{" + ", ".join(uses) + "}"
-
-
 def _title(layers: tuple[str, ...]) -> str:
     # C promises string literals of only 4,095 characters.
     return " + ".join(layers)[:500]
-
-
-_LINE_WIDTH = 116
-
-
-def initializer_lines(constants: Constants) -> str:
-    """The fields of a struct, filled into indented lines."""
-    lines: list[str] = []
-    for field in _fields(constants):
-        if lines and len(lines[-1]) + len(field) + 2 <= _LINE_WIDTH:
-            lines[-1] += f", {field}"
-        else:
-            lines.append(field)
-    return ",\n".join(f"    {line}" for line in lines)
-
-
-def _fields(constants: Constants) -> list[str]:
-    """C fills in zeros, so they are left out."""
-    literals = {name: _literal(value) for name, value in constants.items()}
-    return [f".{name} = {text}" for name, text in literals.items() if text not in ("0", "0.0f", "NK_IDENTITY", "{}")]
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(_fields(value)) + "}"
-    if isinstance(value, list | tuple):
-        return "{" + ", ".join(map(_literal, value)) + "}"
-    if isinstance(value, float):
-        return c_float(value)
-    return value if isinstance(value, str) else str(int(value))

@@ -1,15 +1,15 @@
-"""QuantizeLinear and DequantizeLinear. At the network's ports, each has a twin for the integer entry."""
+"""QuantizeLinear and DequantizeLinear. At the network's ports, each has another form for the integer entry."""
 
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compiler import calls
-from netkiln.compiler.calls import CannotLower, walking, with_twin
+from netkiln.compiler import calls, structs
+from netkiln.compiler.calls import CannotLower, walking
 from netkiln.compiler.lower.context import Context, constant_input, require_floats
 from netkiln.compiler.lower.integers import look_up
-from netkiln.compiler.plan import Call, Port
+from netkiln.compiler.plan import ByRows, Call, Port
 from netkiln.compiler.tensor import Tensor, channels_last, constant, dense, row_major
 from netkiln.model.graph import attribute, dtype_of, name_of
 
@@ -25,15 +25,29 @@ def quantize(context: Context, node: ir.Node) -> None:
     source = context.tensor(node.inputs[0])
     is_planar = source.rank == 4 and source.has_order(row_major(4)) and source.shape[1] > 1
     out = context.result(node.outputs[0], _PLANES_BY_ROW if is_planar else source.order)
-    constants = {"in_type": calls.TYPES[source.dtype], "scale": float(scale.item()), "zero": int(zero.item())}
-    call = walking(Call("quantize", constants, (out, source), out.size / 3), [out, source])
+
+    def quantizing(loops: structs.Loops) -> Call:
+        grid = (int(zero.item()),), (), float(scale.item())
+        layer = structs.IntegerElementwise(out.dtype, source.dtype, loops, "div", structs.Rescaling(), *grid)
+        return Call(layer, (out, source), out.size / 3, variant="quantize", arithmetic="integer")
+
+    call = walking([out, source], quantizing)
     if source.buffer.space == "input" and source.buffer not in context.integer_ports and _is_port(context, source):
-        call = with_twin(call, _from_pixels(context, out, source, np.float32(scale.item()), int(zero.item())))
+        call = _in_both_entries(call, _from_pixels(context, out, source, np.float32(scale.item()), int(zero.item())))
     elif source.buffer.space != "input":
         # Checking must see how each value was rounded after a float layer, and a chain would hide that.
-        call = replace(call, banding=None)
+        call = replace(call, by_rows=None)
     context.emit(call)
     context.bind(node.outputs[0], out)
+
+
+def _in_both_entries(call: Call, other: Call) -> Call:
+    """Both must read or write the same tensor of the arena, in the same rows."""
+    own, theirs = call.by_rows, other.by_rows
+    if not own or not theirs:
+        return replace(call, for_integers=other, by_rows=None)
+    by_rows = ByRows(own.rows, lambda chunk: replace(own.call(chunk), for_integers=theirs.call(chunk)))
+    return replace(call, for_integers=other, by_rows=by_rows)
 
 
 def _is_port(context: Context, tensor: Tensor) -> bool:
@@ -72,6 +86,6 @@ def dequantize(context: Context, node: ir.Node) -> None:
         integers = dense(replace(out.buffer, nbytes=out.size * source.dtype.itemsize), out.shape, source.dtype)
         steps, offsets = (tuple(row.ravel().tolist()) for row in (scales, zeros))
         context.integer_ports[out.buffer] = Port(name_of(value), integers, steps, offsets, axis)
-        call = with_twin(call, calls.copy(integers, source))
+        call = _in_both_entries(call, calls.copy(integers, source))
     context.emit(call)
     context.bind(value, out)

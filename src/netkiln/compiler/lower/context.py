@@ -11,7 +11,7 @@ from netkiln.compiler import calls
 from netkiln.compiler.calls import CannotLower
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.plan import Call, Port
-from netkiln.compiler.tensor import Buffer, Order, Tensor, channels_last, constant, dense, row_major, temporary
+from netkiln.compiler.tensor import TYPES, Buffer, Order, Tensor, channels_last, constant, dense, row_major, temporary
 from netkiln.model.card import Preprocessing
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, input_of, layer_names, name_of, shape_of
 from netkiln.model.windows import Window, window_of
@@ -54,10 +54,7 @@ class Context:
         self._layers += layer_names(node)
 
     def emit(self, *tasks: Call | Convolution) -> None:
-        for task in tasks:
-            out = task.out if isinstance(task, Convolution) else task.operands[0]
-            if out is not None and out.size:
-                self.work.append(Work(task, self._layers))
+        self.work += [Work(task, self._layers) for task in tasks if task.out.size]
 
     def is_ready(self, value: ir.Value) -> bool:
         return value in self._tensors or value.const_value is not None
@@ -137,7 +134,7 @@ def is_same_memory(first: Tensor, second: Tensor) -> bool:
 
 
 def require_storable(value: ir.Value) -> None:
-    if dtype_of(value) not in calls.TYPES:
+    if dtype_of(value) not in TYPES:
         raise CannotLower(f"tensors of type {dtype_of(value)} are not supported")
     if math.prod(shape_of(value)) > _MAX_ELEMENTS:
         raise CannotLower(f"a tensor may have at most {_MAX_ELEMENTS:,} elements")
@@ -171,18 +168,10 @@ def planar_window(node: ir.Node) -> Window:
         raise CannotLower("windows of more than two axes are not supported")
     if len(window.kernel) == 2:
         return window
-    return Window(
-        (1, *window.kernel),
-        (1, *window.strides),
-        (1, *window.dilations),
-        (0, *window.pads_begin),
-        (0, *window.pads_end),
-    )
+    pads = (0, *window.pads_begin), (0, *window.pads_end)
+    return Window((1, *window.kernel), (1, *window.strides), (1, *window.dilations), *pads)
 
 
-def planar(tensor: Tensor) -> Tensor:
-    return tensor if tensor.rank == 4 else tensor.insert_axis(2)
-
-
-def images(tensor: Tensor) -> list[Tensor]:
-    return [planar(tensor).select(0, index) for index in range(tensor.shape[0])]
+def images(tensor: Tensor) -> Tensor:
+    """A batch of images with two axes, as kernels with a window take it."""
+    return (tensor if tensor.rank == 4 else tensor.insert_axis(2)).batched(1)

@@ -9,11 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.compiler import calls
-from netkiln.compiler.calls import Function
 from netkiln.compiler.convolution import POINTWISE, Convolution, Epilogue
 from netkiln.compiler.lower.context import Context, constant_input, images, planar_window, require_floats
 from netkiln.compiler.lower.elementwise import function_of
 from netkiln.compiler.lower.reductions import batch_norm_affine
+from netkiln.compiler.structs import Function
 from netkiln.compiler.tensor import Tensor, channels_last, constant, row_major, temporary, with_item
 from netkiln.model.graph import Array, attribute, constant_of, input_of, shape_of, sole_consumer
 from netkiln.model.windows import Window
@@ -48,11 +48,9 @@ def lower_convolution(context: Context, node: ir.Node, weights: Array, epilogue:
     if source.shape[1] >= _FEW_CHANNELS or groups > 1:
         source = context.with_adjacent_channels(source)
     out = context.result(value, channels_last(source.rank))
-    residuals = images(epilogue.residual) if epilogue.residual else [None] * out.shape[0]
-    phases = list(_phases(window, weights, images(out)[0], images(source)[0])) if transposed else []
-    for image, result, residual in zip(images(source), images(out), residuals, strict=True):
-        whole = Convolution(result, image, weights, window, groups, replace(epilogue, residual=residual))
-        context.emit(*([_phase_of(whole, *phase) for phase in phases] if transposed else [whole]))
+    epilogue = replace(epilogue, residual=epilogue.residual and images(epilogue.residual))
+    whole = Convolution(images(out), images(source), weights, window, groups, epilogue)
+    context.emit(*(_phases(whole, weights) if transposed else [whole]))
     context.bind(value, out)
 
 
@@ -85,11 +83,11 @@ def _axis_phases(window: Window, axis: int, outputs: int, inputs: int) -> Iterat
         yield _Phase(start, len(range(start, outputs, stride)), taps, dilation // math.gcd(stride, dilation), first)
 
 
-def _phases(window: Window, weights: Array, out: Tensor, source: Tensor) -> Iterator[tuple[_Phase, _Phase, Array]]:
-    axes = (_axis_phases(window, axis, out.shape[axis + 1], source.shape[axis + 1]) for axis in (0, 1))
+def _phases(whole: Convolution, weights: Array) -> Iterator[Convolution]:
+    axes = (_axis_phases(whole.window, i, whole.out.shape[i + 1], whole.source.shape[i + 1]) for i in (0, 1))
     for down, across in itertools.product(*axes):
         used = weights[:, :, down.taps][:, :, :, across.taps]
-        yield down, across, used if used.size else np.zeros_like(weights[:, :, :1, :1])
+        yield _phase_of(whole, down, across, used if used.size else np.zeros_like(weights[:, :, :1, :1]))
 
 
 def _phase_of(whole: Convolution, down: _Phase, across: _Phase, weights: Array) -> Convolution:
@@ -110,7 +108,7 @@ def _as_image(matrix: Tensor) -> Tensor:
 
 
 def _multiply(context: Context, out: Tensor, left: Tensor, right: Array | Tensor, epilogue: Epilogue) -> None:
-    """out = left @ right, for matrices."""
+    """out = left @ right, for matrices or batches of them."""
     weights = right.transpose([1, 0]) if isinstance(right, Tensor) else right.T[:, :, None, None]
     epilogue = replace(epilogue, residual=epilogue.residual and _as_image(epilogue.residual))
     context.emit(Convolution(_as_image(out), _as_image(left), weights, POINTWISE, 1, epilogue))
@@ -166,13 +164,8 @@ def lower_matmul(context: Context, node: ir.Node, array: Array | None, epilogue:
         left = left.insert_axis(0) if left.rank == 1 else left
         right = right.insert_axis(1) if right.rank == 1 else right
         batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-        stacks = [out.reshape(*batch, left.shape[-2], columns)]
-        stacks += [operand.broadcast((*batch, *operand.shape[-2:])) for operand in (left, right)]
-        for position in np.ndindex(*batch):
-            matrices = stacks
-            for index in position:
-                matrices = [matrix.select(0, index) for matrix in matrices]
-            _multiply(context, matrices[0], matrices[1], matrices[2], epilogue)
+        left, right = (side.broadcast((*batch, *side.shape[-2:])).batched(len(batch)) for side in (left, right))
+        _multiply(context, out.reshape(*batch, left.shape[-2], columns).batched(len(batch)), left, right, epilogue)
     context.bind(value, out)
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.compiler import calls
-from netkiln.compiler.calls import IDENTITY, CannotLower, Function
+from netkiln.compiler.calls import CannotLower
 from netkiln.compiler.lower.context import Context, compares_bytes, constant_input
+from netkiln.compiler.structs import IDENTITY, Function, Operation
 from netkiln.compiler.tensor import Order, Tensor, channels_last, row_major, temporary
 from netkiln.model.graph import attribute, constant_of, dtype_of, shape_of, sole_consumer
 
@@ -58,7 +59,7 @@ def function_of(node: ir.Node | None) -> Function | None:
     return FUNCTIONS[node.op_type](node)
 
 
-OPERATIONS = {
+OPERATIONS: dict[str, Operation] = {
     "Add": "add",
     "Sum": "add",
     "Mean": "add",
@@ -93,7 +94,7 @@ def leading_order(context: Context, node: ir.Node) -> Order:
 
 
 def finish(
-    context: Context, node: ir.Node, operation: str, inputs: Sequence[Tensor], function: Function = IDENTITY
+    context: Context, node: ir.Node, operation: Operation, inputs: Sequence[Tensor], function: Function = IDENTITY
 ) -> None:
     """Computes the node's output, and with it the activation that follows if there is room for one."""
     value, order = node.outputs[0], leading_order(context, node)
@@ -108,11 +109,8 @@ def finish(
 
 def _require_exact_as_floats(node: ir.Node) -> None:
     for value in node.inputs:
-        if (
-            value is not None
-            and dtype_of(value).kind not in "fb"
-            and not (node.op_type == "Pow" and value is node.inputs[1])
-        ):
+        is_exponent = node.op_type == "Pow" and value is node.inputs[1]
+        if value is not None and dtype_of(value).kind not in "fb" and not is_exponent:
             raise CannotLower(f"it is supported on floats, not on {dtype_of(value)}")
 
 

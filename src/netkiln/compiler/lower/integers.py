@@ -6,19 +6,27 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compiler import calls
-from netkiln.compiler.calls import TYPES, describe_loops, walking
+from netkiln.compiler import calls, structs
+from netkiln.compiler.calls import loops_over, walking
 from netkiln.compiler.convolution import Epilogue, Rescaling
 from netkiln.compiler.lower.context import Context, constant_input
 from netkiln.compiler.lower.convolutions import lower_convolution, lower_matmul
 from netkiln.compiler.lower.elementwise import leading_order
+from netkiln.compiler.lower.movement import axis_by_axis
 from netkiln.compiler.lower.pooling import lower_average
 from netkiln.compiler.lower.reductions import axes_of, result_with_kept_axes
-from netkiln.compiler.plan import Banding, Call, Constants
-from netkiln.compiler.tensor import Tensor, constant, temporary, with_item
+from netkiln.compiler.plan import Call, Operands
+from netkiln.compiler.tensor import Tensor, constant, with_item
 from netkiln.model.graph import Array, attribute, constant_of, shape_of
 from netkiln.model.windows import RESIZE_BITS, fixed_weights, resize_taps
 from netkiln.ops.weights import to_rows
+
+_ENTRIES = 256
+# The widest vector of bytes.
+_VECTOR = 64
+_ONE = 2**16
+# Steeper lines could overflow 32 bits.
+_STEEPEST = 60 * _ONE
 
 
 def _rescaling(node: ir.Node, largest: Array | int) -> Rescaling:
@@ -48,98 +56,72 @@ def matmul(context: Context, node: ir.Node) -> None:
     lower_matmul(context, node, weights, _epilogue(node, sizes), node.outputs[0])
 
 
+def _call(layer: structs.Layer, operands: Operands, cycles: float, variant: str = "") -> Call:
+    return Call(layer, operands, cycles, variant=variant, arithmetic="integer")
+
+
 def arithmetic(context: Context, node: ir.Node) -> None:
     order = leading_order(context, node)
     inputs = [context.tensor(value, order) for value in node.inputs]
     out = context.result(node.outputs[0], order)
-    constants: Constants = {"zeros": [attribute(node, "a_zero"), attribute(node, "b_zero")]}
-    if node.op_type == "IntegerMul":
-        constants |= {"multiplies": 1, **_rescaling(node, 255 * 255).uniform()}
-    else:
-        weights = [attribute(node, "a_multiplier"), attribute(node, "b_multiplier")]
-        constants |= {"weights": weights, **_rescaling(node, 255 * sum(map(abs, weights))).uniform()}
     tensors = (out, *(tensor.broadcast(out.shape) for tensor in inputs))
-    variant = node.op_type.removeprefix("Integer").lower()
-    context.emit(walking(Call("integer_arithmetic", constants, tensors, out.size / 5, variant=variant), tensors))
+    zeros, adds = (attribute(node, "a_zero"), attribute(node, "b_zero")), node.op_type == "IntegerAdd"
+    weights = (attribute(node, "a_multiplier"), attribute(node, "b_multiplier")) if adds else ()
+    rescaling = _rescaling(node, 255 * (sum(map(abs, weights)) if adds else 255)).uniform()
+
+    def call(loops: structs.Loops) -> Call:
+        operation: structs.Operation = "add" if adds else "mul"
+        layer = structs.IntegerElementwise(out.dtype, out.dtype, loops, operation, rescaling, zeros, weights)
+        return _call(layer, tensors, out.size / 5, operation)
+
+    context.emit(walking(tensors, call, in_place=True))
     context.bind(node.outputs[0], out)
 
 
 def average_pool(context: Context, node: ir.Node) -> None:
-    fields, multipliers, shifts = _rescaling(node, 255 * np.arange(len(attribute(node, "shifts")))).route()
+    rescaling, multipliers, shifts = _rescaling(node, 255 * np.arange(len(attribute(node, "shifts")))).route()
     factors = constant(np.stack([multipliers[0], shifts], axis=1).astype(np.int32))
-
-    def finish(call: Call) -> Call:
-        constants = {**call.constants, "rescaling": fields, "zero": attribute(node, "x_zero")}
-        plain = call.banding
-        banding = plain and Banding(plain.rows, lambda chunk: finish(plain.call(chunk)))
-        return replace(call, constants=constants, operands=(*call.operands, factors), banding=banding)
-
-    lower_average(context, node, finish)
+    lower_average(context, node, factors, rescaling=rescaling, zero=attribute(node, "x_zero"))
 
 
-def _sum(node: ir.Node, operands: tuple[Tensor, ...], total_weight: int, constants: Constants, cycles: float) -> Call:
-    """A call of integer_sum.h. One that writes bytes finishes a sum whose weights total `total_weight`."""
-    out, source = operands[:2]
-    constants |= {"out_type": calls.TYPES[out.dtype], "in_type": calls.TYPES[source.dtype]}
-    if out.dtype == np.uint8:
-        constants |= {
-            "bias": -attribute(node, "x_zero") * total_weight,
-            **_rescaling(node, 255 * total_weight).uniform(),
-        }
-    return Call("integer_sum", constants, operands, cycles)
+def _finished(node: ir.Node, layer: structs.IntegerSum, weight: int) -> structs.IntegerSum:
+    """A sum that writes bytes ends one whose weights total `weight`."""
+    if layer.out_type != np.uint8:
+        return layer
+    return replace(layer, bias=-attribute(node, "x_zero") * weight, rescaling=_rescaling(node, 255 * weight).uniform())
 
 
 def reduce_sum(context: Context, node: ir.Node) -> None:
-    source, axes = context.tensor(node.inputs[0]), axes_of(node)
-    out, view = result_with_kept_axes(context, node.outputs[0], source, axes)
-    sizes = [size if axis in axes else 1 for axis, size in enumerate(source.shape)]
-    constants = {
-        "reduced": describe_loops(sizes, [source.strides], piece=source.size + 1),
-        "loops": describe_loops(view.shape, [view.strides, source.strides], piece=64),
-    }
-    context.emit(_sum(node, (view, source), math.prod(sizes), constants, source.size / 8))
+    source = context.tensor(node.inputs[0])
+    out, view = result_with_kept_axes(context, node.outputs[0], source, axes_of(node))
+    loops = loops_over(view.shape, [view.strides, source.strides], piece=calls.SHORT_PIECE)
+    layer = structs.IntegerSum(view.dtype, source.dtype, loops, reduced=calls.reduced_loops(view, source))
+    context.emit(_call(_finished(node, layer, source.size // view.size), (view, source), source.size / 8))
     context.bind(node.outputs[0], out)
 
 
 def resize(context: Context, node: ir.Node) -> None:
-    source, value, axes = context.tensor(node.inputs[0]), node.outputs[0], resize_taps(node)
-    order = source.order
-    changed = [axis for axis in reversed(order) if axis in axes]
-    for axis in changed:
-        taps = axes[axis]
-        shape = with_item(source.shape, axis, len(taps.indices))
-        out = context.result(value, order) if axis == changed[-1] else temporary(shape, np.int32, order)
-        tables = constant((taps.indices * source.strides[axis]).astype(np.int32)), constant(fixed_weights(taps.weights))
-        constants = {"taps": taps.indices.shape[1], "loops": calls.walk_axis(out, source, axis)}
-        context.emit(_sum(node, (out, source, *tables), 2 ** (RESIZE_BITS * len(axes)), constants, out.size / 2))
-        source = out
-    context.bind(value, source)
+    value, axes = node.outputs[0], resize_taps(node)
+
+    def call(out: Tensor, source: Tensor, axis: int, indices: Array) -> Call:
+        loops, offsets = calls.along_axis(out, source, axis, indices)
+        layer = structs.IntegerSum(out.dtype, source.dtype, loops, taps=indices.shape[1])
+        operands = out, source, offsets, constant(fixed_weights(axes[axis].weights))
+        return _call(_finished(node, layer, 2 ** (RESIZE_BITS * len(axes))), operands, out.size / 2)
+
+    indices = {axis: taps.indices for axis, taps in axes.items()}
+    context.bind(value, axis_by_axis(context, value, context.tensor(node.inputs[0]), indices, np.int32, call))
 
 
 def softmax(context: Context, node: ir.Node) -> None:
     source, axis = context.tensor(node.inputs[0]), attribute(node, "axis")
     out = context.result(node.outputs[0], source.order, strict=False)
-    constants = {
-        "out_type": calls.TYPES[out.dtype],
-        "size": source.shape[axis],
-        "multiplier": attribute(node, "multiplier"),
-        "out_stride": out.strides[axis],
-        "in_stride": source.strides[axis],
-        "zero": attribute(node, "y_zero"),
-        "low": attribute(node, "low"),
-        "high": attribute(node, "high"),
-        "loops": describe_loops(with_item(out.shape, axis, 1), [out.strides, source.strides]),
-    }
-    context.emit(Call("integer_softmax", constants, (out, source, context.tensor(node.inputs[1])), 3 * out.size))
+    loops = loops_over(with_item(out.shape, axis, 1), [out.strides, source.strides])
+    along = source.shape[axis], out.strides[axis], source.strides[axis]
+    finish = (attribute(node, name) for name in ("multiplier", "y_zero", "low", "high"))
+    layer = structs.IntegerSoftmax(out.dtype, source.dtype, loops, *along, *finish)
+    context.emit(_call(layer, (out, source, context.tensor(node.inputs[1])), 3 * out.size))
     context.bind(node.outputs[0], out)
-
-
-_ENTRIES = 256
-# The widest vector of bytes.
-_VECTOR = 64
-_ONE = 2**16
-# Steeper lines could overflow 32 bits.
-_STEEPEST = 60 * _ONE
 
 
 def lookup(context: Context, node: ir.Node) -> None:
@@ -154,8 +136,9 @@ def look_up(out: Tensor, source: Tensor, tables: Array) -> Call:
     stored = constant(tables)
     strides = with_item((0,) * out.rank, 1, _ENTRIES) if tables.ndim == 2 else (0,) * out.rank
     cycles = out.size / (8 if tables.ndim == 1 and tables.dtype == np.uint8 else 1)
-    call = Call("lookup", {"out_type": TYPES[out.dtype]}, (out, source, stored), cycles)
-    return walking(call, [out, source, replace(stored, shape=out.shape, strides=strides)])
+    walkers, types = [out, source, replace(stored, shape=out.shape, strides=strides)], (out.dtype, source.dtype)
+    operands = out, source, stored
+    return walking(walkers, lambda loops: _call(structs.Lookup(*types, loops), operands, cycles), in_place=True)
 
 
 def _by_lines(out: Tensor, source: Tensor, tables: Array) -> Call | None:
@@ -176,8 +159,12 @@ def _by_lines(out: Tensor, source: Tensor, tables: Array) -> Call | None:
             return None
         lines.append(line)
     stored = constant(np.tile(np.array(lines, np.int32).T, max(period, 16) // channels))
-    constants = {"out_type": TYPES[out.dtype], "period": period, "rescaling": {"low": low, "high": high}}
-    return walking(Call("lookup", constants, (out, source, stored), out.size / 8, variant="lines"), [out, source])
+
+    def call(loops: structs.Loops) -> Call:
+        layer = structs.Lookup(out.dtype, source.dtype, loops, period, structs.Rescaling(low=low, high=high))
+        return _call(layer, (out, source, stored), out.size / 8, "lines")
+
+    return walking([out, source], call, in_place=True)
 
 
 def fit_line(table: Array, low: int, high: int) -> tuple[int, int] | None:

@@ -1,16 +1,22 @@
 """Operators that move or resample elements. Most become views; the others become copies between views."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compiler import calls
+from netkiln.compiler import calls, structs
 from netkiln.compiler.calls import CannotLower
 from netkiln.compiler.lower.context import Context, constant_input, is_same_memory, require_floats
-from netkiln.compiler.tensor import Order, Tensor, channels_last, row_major, temporary, with_item
+from netkiln.compiler.plan import Call
+from netkiln.compiler.tensor import Order, Tensor, channels_last, constant, row_major, temporary, with_item
 from netkiln.model.graph import Array, attribute, shape_of
 from netkiln.model.windows import Taps, resize_taps
+
+# From the output, the input, the axis and the indices along it.
+_Pass = Callable[[Tensor, Tensor, int, Array], Call]
 
 
 def _order_for(value: ir.Value, source: Tensor) -> Order:
@@ -109,19 +115,26 @@ def cast(context: Context, node: ir.Node) -> None:
     context.bind(node.outputs[0], out)
 
 
-def take(context: Context, value: ir.Value, source: Tensor, indices: dict[int, Array]) -> Tensor:
-    """Gathers along each of some axes in turn, into the memory of `value`, whose shape the result has."""
-    order = _order_for(value, source)
-    if not indices:
-        return source
-    # Working outwards leaves the longest runs to the last and largest copy.
-    axes = [axis for axis in reversed(order) if axis in indices]
+def axis_by_axis(
+    context: Context, value: ir.Value, source: Tensor, taps: Mapping[int, Array], between: Any, call: _Pass
+) -> Tensor:
+    """Computes `value` by a pass along each of some axes, which reads these indices and writes the type `between`.
+
+    Without that type the passes only gather, and can write in any order.
+    """
+    order = source.order if between else _order_for(value, source)
+    # Working outwards leaves the longest runs to the last and largest pass.
+    axes = [axis for axis in reversed(order) if axis in taps]
     for axis in axes:
-        shape = with_item(source.shape, axis, len(indices[axis]))
-        out = context.result(value, order, strict=False) if axis == axes[-1] else temporary(shape, source.dtype, order)
-        context.emit(calls.gather(out, source, axis, indices[axis]))
+        out = temporary(with_item(source.shape, axis, len(taps[axis])), between or source.dtype, order)
+        out = context.result(value, order, strict=bool(between)) if axis == axes[-1] else out
+        context.emit(call(out, source, axis, taps[axis]))
         source = out
     return source
+
+
+def take(context: Context, value: ir.Value, source: Tensor, indices: dict[int, Array]) -> Tensor:
+    return axis_by_axis(context, value, source, indices, None, calls.gather)
 
 
 def gather(context: Context, node: ir.Node) -> None:
@@ -198,9 +211,16 @@ def resize(context: Context, node: ir.Node) -> None:
     for index, role in ((1, "region"), (2, "scales"), (3, "sizes")):
         constant_input(node, index, role)
     source, value, axes = context.tensor(node.inputs[0]), node.outputs[0], resize_taps(node)
+
+    def interpolate(out: Tensor, source: Tensor, axis: int, indices: Array) -> Call:
+        loops, offsets = calls.along_axis(out, source, axis, indices)
+        layer = structs.Interpolate(out.dtype, source.dtype, loops, indices.shape[1])
+        return Call(layer, (out, source, offsets, constant(axes[axis].weights.astype(np.float32))), out.size)
+
     if attribute(node, "mode", "nearest") != "nearest":
         require_floats(value)
-        out = _interpolate(context, value, source, axes)
+        indices = {axis: taps.indices for axis, taps in axes.items()}
+        out = axis_by_axis(context, value, source, indices, np.float32, interpolate)
     elif axes and all(_repeats(taps, source.shape[axis]) for axis, taps in axes.items()):
         repeat(context, value, source, whole=False)
         return
@@ -215,14 +235,3 @@ def resize(context: Context, node: ir.Node) -> None:
 def _repeats(taps: Taps, size: int) -> bool:
     repeated = np.repeat(np.arange(size), len(taps.indices) // size)
     return np.array_equal(taps.indices[:, 0], repeated) and not taps.outside.any()
-
-
-def _interpolate(context: Context, value: ir.Value, source: Tensor, axes: dict[int, Taps]) -> Tensor:
-    order = source.order
-    changed = [axis for axis in reversed(order) if axis in axes]
-    for axis in changed:
-        shape = with_item(source.shape, axis, len(axes[axis].indices))
-        out = context.result(value, order) if axis == changed[-1] else temporary(shape, np.float32, order)
-        context.emit(calls.interpolate(out, source, axis, axes[axis].indices, axes[axis].weights))
-        source = out
-    return source

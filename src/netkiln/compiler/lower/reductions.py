@@ -7,16 +7,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compiler import calls
-from netkiln.compiler.calls import IDENTITY, CannotLower, Function
+from netkiln.compiler import calls, structs
+from netkiln.compiler.calls import CannotLower
 from netkiln.compiler.lower.context import Context, compares_bytes, constant_input, require_floats
 from netkiln.compiler.lower.elementwise import finish
+from netkiln.compiler.lower.pooling import pool
+from netkiln.compiler.plan import Call
+from netkiln.compiler.structs import IDENTITY, Function, Operation
 from netkiln.compiler.tensor import Tensor, channels_last, constant, row_major, temporary
 from netkiln.model.graph import Array, attribute, input_of, shape_of
 from netkiln.model.windows import Window
 
 # The operation, and further arguments of `calls.reduce`.
-REDUCTIONS: dict[str, tuple[str, dict[str, Any]]] = {
+REDUCTIONS: dict[str, tuple[Operation, dict[str, Any]]] = {
     "GlobalAveragePool": ("add", {"mean": True}),
     "GlobalMaxPool": ("maximum", {}),
     "ReduceL1": ("add", {"before": Function("abs")}),
@@ -36,7 +39,7 @@ def _kept_shape(source: Tensor, axes: Collection[int]) -> list[int]:
     return [1 if axis in axes else size for axis, size in enumerate(source.shape)]
 
 
-def reduced(context: Context, source: Tensor, axes: Collection[int], operation: str, **options: Any) -> Tensor:
+def reduced(context: Context, source: Tensor, axes: Collection[int], operation: Operation, **options: Any) -> Tensor:
     """A new float32 tensor of the same rank."""
     out = temporary(_kept_shape(source, axes), np.float32, source.order)
     context.emit(calls.reduce(out, source, operation, **options))
@@ -74,7 +77,7 @@ def reduction(context: Context, node: ir.Node) -> None:
     source, axes = context.tensor(node.inputs[0]), axes_of(node)
     out, view = result_with_kept_axes(context, node.outputs[0], source, axes)
     if node.op_type == "ReduceLogSumExp":
-        largest, rest = below_maximum(context, source, axes, calls.IDENTITY)
+        largest, rest = below_maximum(context, source, axes, IDENTITY)
         context.emit(calls.elementwise(view, "add", [reduced(context, rest, axes, operation, **options), largest]))
     else:
         context.emit(calls.reduce(view, source, operation, **options))
@@ -85,8 +88,10 @@ def argmax(context: Context, node: ir.Node) -> None:
     source = context.tensor(node.inputs[0])
     axis = attribute(node, "axis", 0) % source.rank
     out, view = result_with_kept_axes(context, node.outputs[0], source, [axis])
-    last_wins = bool(attribute(node, "select_last_index"))
-    context.emit(calls.argmax(view, source, axis, smallest=node.op_type == "ArgMin", last_wins=last_wins))
+    last_wins, along = bool(attribute(node, "select_last_index")), (source.shape[axis], source.strides[axis])
+    loops = calls.loops_over(view.shape, [view.strides, source.strides])
+    layer = structs.Argmax(view.dtype, source.dtype, loops, node.op_type == "ArgMin", last_wins, *along)
+    context.emit(Call(layer, (view, source), source.size * 2))
     context.bind(node.outputs[0], out)
 
 
@@ -193,7 +198,7 @@ def lrn(context: Context, node: ir.Node) -> None:
     rows = [tensor.reshape(batch, channels, pixels).transpose([2, 1, 0]) for tensor in (means, squares)]
     before, after = (size - 1) // 2, size // 2
     window = Window((size, 1), (1, 1), (1, 1), (before, 0), (after, 0))
-    context.emit(calls.pool(rows[0], rows[1], window, average=1, counted_top=before, counted_bottom=after))
+    context.emit(pool(rows[0], rows[1], window, average=True, counted=(before, 0, after, 0)))
     factors = temporary(source.shape, np.float32, channels_last(source.rank))
     power = Function("power", -attribute(node, "beta", 0.75), attribute(node, "bias", 1.0))
     alpha = constant(np.array(attribute(node, "alpha", 1e-4), np.float32))

@@ -43,16 +43,9 @@ def for_speed(steps: Sequence[Step], target: Target) -> list[Step]:
 
     options = [_Option(range(index, index + 1), 0, cost(step), 0, 0) for index, step in enumerate(steps)]
     for span in _spans(steps, _MOST_LINKS_FOR_SPEED):
-        first, last = (steps[index].call.operands[0] for index in (span[0], span[-2]))
+        is_far = all(is_large(steps[index].call.out.buffer) for index in (span[0], span[-2]))
         weight_bytes = sum(buffer.nbytes for index in span for buffer in buffers_of(steps[index], "weights"))
-        if (
-            first
-            and last
-            and is_large(first.buffer)
-            and is_large(last.buffer)
-            and weight_bytes <= target.cache_bytes // 4
-            and can_join(steps, span, lives)
-        ):
+        if is_far and weight_bytes <= target.cache_bytes // 4 and can_join(steps, span, lives):
             step, again = join(steps[span.start : span.stop], _CHUNK_BYTES, exact=False)
             if step.call.scratch_bytes + weight_bytes <= target.cache_bytes * 2 // 3:
                 options.append(_Option(span, _CHUNK_BYTES, cost(step) + 2 * again, 0, 0))
@@ -68,7 +61,7 @@ def by_memory(steps: Sequence[Step], threads: int) -> Iterator[list[Step]]:
         live = live_bytes(span, {dead} if dead else set())
         options.append(_Option(span, 0, step.call.cycles, live, aligned(step.call.scratch_bytes)))
     yield list(steps)
-    written = [tensor.buffer for step in steps if (tensor := step.call.operands[0])]
+    written = [step.call.out.buffer for step in steps]
     reached: dict[range, int] = {}
     for span in sorted(_spans(steps, MAX_LINKS), key=len):
         live = live_bytes(span, set(written[span.start : span.stop - 1]))
@@ -118,7 +111,7 @@ def _spans(steps: Sequence[Step], longest: int) -> Iterator[range]:
     """Runs of two steps or more that each work in rows."""
     for start in range(len(steps)):
         for stop in range(start + 1, min(start + longest, len(steps)) + 1):
-            if not steps[stop - 1].call.banding:
+            if not steps[stop - 1].call.by_rows:
                 break
             if stop > start + 1:
                 yield range(start, stop)

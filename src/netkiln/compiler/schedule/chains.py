@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from netkiln.compiler import structs
 from netkiln.compiler.plan import Call, Chain, Line, Link, Rows, Step
 from netkiln.compiler.tensor import Buffer, aligned
 
@@ -21,16 +22,16 @@ def _uses(call: Call, rows: Sequence[Rows | None]) -> Iterator[tuple[int, Buffer
 def can_join(steps: Sequence[Step], span: range, lives: dict[Buffer, range]) -> bool:
     """Whether all that these steps write, but for the last, is read row by row, by them alone."""
     calls = [steps[index].call for index in span]
-    if not 1 < len(span) <= MAX_LINKS or not all(call.banding for call in calls):
+    if not 1 < len(span) <= MAX_LINKS or not all(call.by_rows and call.batch == 1 for call in calls):
         return False
-    *inner, last = (call.operands[0].buffer for call in calls if call.operands[0])
+    *inner, last = (call.out.buffer for call in calls)
     if last in inner or not all(b in lives and lives[b].start in span and lives[b].stop - 1 in span for b in inner):
         return False
     shapes: dict[Buffer, tuple[int, int]] = {}
     unread: set[Buffer] = set()
     for call in calls:
-        assert call.banding is not None
-        for index, buffer, rows in reversed(list(_uses(call, call.banding.rows))):
+        assert call.by_rows is not None
+        for index, buffer, rows in reversed(list(_uses(call, call.by_rows.rows))):
             if index == 0 and (rows is None or rows.height > _MAX_HEIGHT):
                 return False
             if buffer not in inner:
@@ -53,7 +54,7 @@ class _Schedule:
     def __init__(self, links: Sequence[Link]) -> None:
         self.links = links
         self.outputs = [rows for link in links if (rows := link.rows[0])]
-        self.written = [tensor.buffer for link in links if (tensor := link.call.operands[0])][:-1]
+        self.written = [link.call.out.buffer for link in links[:-1]]
         self.writers = {line: [i for i, other in enumerate(self.written) if other is line] for line in self.written}
         self.readers: dict[Buffer, list[tuple[int, Rows]]] = {line: [] for line in self.written}
         # For each link: the links that write what it reads, and how it reads that.
@@ -137,9 +138,8 @@ def join(steps: Sequence[Step], chunk_bytes: int, *, exact: bool) -> tuple[Step,
     overhead = sum(rows.height / link.chunk * _CHUNK_CYCLES for link, rows in zip(links, schedule.outputs, strict=True))
     overhead += sum(_slid_bytes(line, schedule, buffer) for buffer, line in lines.items()) / 32
     call = Call(
-        "chain",
-        {},
-        (sink.call.operands[0], *whole),
+        structs.Chain(),
+        (sink.call.out, *whole),
         sum(call.cycles for call in calls) + overhead,
         offset + max(part.scratch_bytes for part in parts),
         ", ".join(call.kernel for call in calls),
@@ -155,13 +155,13 @@ def join(steps: Sequence[Step], chunk_bytes: int, *, exact: bool) -> tuple[Step,
 
 
 def _link(step: Step, chunk_bytes: int) -> Link:
-    banding = step.call.banding
-    assert banding is not None and banding.rows[0] is not None
-    widest = max(rows.row_bytes * rows.stride for rows in banding.rows if rows)
+    by_rows = step.call.by_rows
+    assert by_rows is not None and by_rows.rows[0] is not None
+    widest = max(rows.row_bytes * rows.stride for rows in by_rows.rows if rows)
     # Powers of two keep the links' chunks in step. The last link's chunks are also what threads share out.
-    chunk = 1 << max(0, min(chunk_bytes // max(widest, 1), banding.rows[0].height // 8).bit_length() - 1)
-    chunk = max(1, chunk // banding.unit) * banding.unit
-    return Link(replace(banding.call(chunk), banding=None), banding.rows, chunk, banding.unit, step.layers)
+    chunk = 1 << max(0, min(chunk_bytes // max(widest, 1), by_rows.rows[0].height // 8).bit_length() - 1)
+    chunk = max(1, chunk // by_rows.unit) * by_rows.unit
+    return Link(replace(by_rows.call(chunk), by_rows=None), by_rows.rows, chunk, by_rows.unit, step.layers)
 
 
 def _slid_bytes(line: Line, schedule: _Schedule, buffer: Buffer) -> float:

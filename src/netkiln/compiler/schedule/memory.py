@@ -4,15 +4,12 @@ import bisect
 from collections.abc import Iterator, Sequence
 
 from netkiln.compiler.plan import Step
-from netkiln.compiler.tensor import ALIGNMENT, Buffer, Tensor, aligned, round_up
-
-# These kernels read each element just before they write the same one.
-_IN_PLACE = ("elementwise", "integer_arithmetic", "lookup")
+from netkiln.compiler.tensor import Buffer, Tensor, aligned, round_up
 
 
 def buffers_of(step: Step, space: str) -> Iterator[Buffer]:
-    twin = step.call.twin.operands if step.call.twin else ()
-    tensors = (*step.call.operands, *twin, *step.taps.values())
+    other = step.call.for_integers.operands if step.call.for_integers else ()
+    tensors = (*step.call.operands, *other, *step.taps.values())
     return (tensor.buffer for tensor in tensors if tensor is not None and tensor.buffer.space == space)
 
 
@@ -27,11 +24,8 @@ def lifetimes(steps: Sequence[Step]) -> dict[Buffer, range]:
 
 def overwritten(step: Step, index: int, lives: dict[Buffer, range]) -> Buffer | None:
     """An input that dies at this step, and whose memory the output can take."""
-    call, (out, *inputs) = step.call, step.call.operands or (None,)
-    # The last vector of a run that is no whole number of them is moved back, and would read its own results.
-    if call.kernel not in _IN_PLACE or out is None or call.constants["loops"]["run"]["size"] % ALIGNMENT:
-        return None
-    if out.buffer not in lives or lives[out.buffer].start != index:
+    out, inputs = step.call.out, step.call.operands[1:]
+    if not step.call.in_place or step.call.batch > 1 or out.buffer not in lives or lives[out.buffer].start != index:
         return None
     tapped = {tensor.buffer for tensor in step.taps.values()}
     for buffer in (tensor.buffer for tensor in inputs if tensor and tensor.buffer in lives):
@@ -51,8 +45,8 @@ def place_activations(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
     lives = lifetimes(steps)
     hosts = {buffer: buffer for buffer in lives}
     for index, step in enumerate(steps):
-        if (out := step.call.operands[0]) and (dead := overwritten(step, index, lives)):
-            hosts[out.buffer] = hosts[dead]
+        if dead := overwritten(step, index, lives):
+            hosts[step.call.out.buffer] = hosts[dead]
     shared: dict[Buffer, range] = {}
     for buffer, host in hosts.items():
         shared[host] = range(lives[host].start, lives[buffer].stop)

@@ -7,9 +7,8 @@ from functools import partial
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.plan import Call
 from netkiln.compiler.select import depthwise, direct, folding, winograd
-from netkiln.compiler.select.tiles import Candidate, Packer
+from netkiln.compiler.select.tiles import Candidate
 from netkiln.compiler.targets import Target
-from netkiln.model.graph import Array
 
 
 def select_kernels(
@@ -20,23 +19,13 @@ def select_kernels(
     With `lean`, no weights are transformed and scratch is kept small. `choices` names a candidate by a convolution's
     signature, in place of the estimate.
     """
-    # Convolutions that share weights, such as those of a batch, share one choice.
-    families: dict[tuple[int, str], list[Convolution]] = {}
-    for convolution in convolutions:
-        families.setdefault((id(convolution.weights), convolution.signature), []).append(convolution)
-    options = [candidates(members[0], target, lean=lean) for members in families.values()]
-    chosen = [
-        next((option for option in found if option.name == choices.get(signature)), found[0])
-        for found, (_, signature) in zip(options, families, strict=True)
+    options = [candidates(convolution, target, lean=lean) for convolution in convolutions]
+    best = [
+        next((option for option in found if option.name == choices.get(convolution.signature)), found[0])
+        for found, convolution in zip(options, convolutions, strict=True)
     ]
-
-    chosen = within_budget([members[0] for members in families.values()], options, chosen, growth)
-    packer = Packer()
-    return {
-        convolution: candidate.build(convolution, packer)
-        for members, candidate in zip(families.values(), chosen, strict=True)
-        for convolution in members
-    }
+    chosen = within_budget(convolutions, options, best, growth)
+    return {convolution: candidate.build() for convolution, candidate in zip(convolutions, chosen, strict=True)}
 
 
 def within_budget(
@@ -70,29 +59,23 @@ def candidates(convolution: Convolution, target: Target, *, lean: bool = False) 
         return [depthwise.candidate(convolution, target)]
     found = list(direct.candidates(convolution, target, lean=lean))
     if not lean:
-        found += [*winograd.candidates(convolution, target), *_folded_candidates(convolution, target)]
+        found += [*winograd.candidates(convolution, target), *_folded(convolution, target)]
     by_size: dict[int, list[Candidate]] = {}
     for candidate in sorted(found, key=lambda candidate: candidate.cycles):
         by_size.setdefault(candidate.weight_bytes, []).append(candidate)
     return sorted((best for alike in by_size.values() for best in alike[:2]), key=lambda candidate: candidate.cycles)
 
 
-def _folded_candidates(convolution: Convolution, target: Target) -> Iterator[Candidate]:
+def _folded(convolution: Convolution, target: Target) -> Iterator[Candidate]:
     count = folding.pixels_to_fold(convolution, target.lanes)
     if count == 1:
         return
     for with_input in (True, False) if folding.can_fold_input(convolution, count) else (False,):
-        weights = folding.folded_weights(convolution, count, with_input)
-        folded = folding.fold(convolution, count, with_input, weights)
+        folded = folding.fold(convolution, count, with_input)
         for plain in (*direct.candidates(folded, target, lean=False), *winograd.candidates(folded, target)):
             name = f"{plain.name}, {count} pixels as one{' in and out' * with_input}"
-            yield replace(plain, name=name, build=partial(_build_folded, plain, name, count, with_input, weights))
+            yield replace(plain, name=name, build=partial(_named, plain, name))
 
 
-def _build_folded(
-    plain: Candidate, name: str, count: int, with_input: bool, weights: Array, convolution: Convolution, packer: Packer
-) -> list[Call]:
-    return [
-        replace(call, variant=name)
-        for call in plain.build(folding.fold(convolution, count, with_input, weights), packer)
-    ]
+def _named(plain: Candidate, name: str) -> list[Call]:
+    return [replace(call, variant=name) for call in plain.build()]

@@ -1,65 +1,86 @@
-"""A convolution's epilogue as its kernels take it: constants, and a table with rows of one value per channel."""
+"""What sets one arithmetic apart in planning. Its C is kernels/<name>.h, and no driver asks which one it has."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from netkiln.compiler.calls import describe_image, rows_of
+from netkiln.compiler import structs
+from netkiln.compiler.calls import geometry, image_of
 from netkiln.compiler.convolution import Convolution
-from netkiln.compiler.plan import Constants, Rows
+from netkiln.compiler.plan import ArithmeticName, Operands
+from netkiln.compiler.targets import Dot, Target
 from netkiln.compiler.tensor import Tensor, constant, round_up
 
-Operands = tuple[Tensor | None, ...]
+Fields = tuple[structs.Image, structs.Image, structs.Window, structs.Type, structs.Epilogue]
 
 
-def describe(
-    convolution: Convolution, weights: Tensor, lanes: int, offset: int | None = None
-) -> tuple[Constants, Operands]:
-    """The constants beside the geometry, and the operands.
+@dataclass(frozen=True)
+class Arithmetic:
+    name: ArithmeticName
+    target: Target
+    # The type of packed weights, one step of their product, and the registers that a tile of sums may take.
+    storage: structs.Type
+    dot: Dot
+    registers: int
+    # The cycles to finish one row of a tile of 1, 2, 3 or 4 vectors.
+    finishing: tuple[float, ...]
+    # The constants of a convolution's epilogue, and its table with rows of a given length.
+    epilogue: Callable[["Arithmetic", Convolution, int], tuple[structs.Epilogue, Tensor]]
+    # Products read each input less this. None: less its zero point, as the sums are defined.
+    offset: int | None = None
+    # An input in planes is read as it is staged, in planes; else up to four of them can be staged as pixels.
+    reads_planes: bool = False
+    # For a depthwise convolution: the most pixels at a time, and whether padding is read from a row in scratch.
+    longest_span: int = 8
+    reads_padding: bool = False
 
-    Integer products read each value less `offset`; None means less the zero point, as the sums are defined.
-    """
-    # A vector may start at any channel, so a row has room for one more.
-    straddles = convolution.filters % lanes and convolution.groups > 1 and not convolution.is_depthwise
-    length = round_up(convolution.out.shape[0], lanes) + (lanes if straddles else 0)
-    constants, table = (
-        _integers(convolution, length, offset) if convolution.is_integer else _floats(convolution, length)
-    )
-    return constants, (convolution.out, convolution.source, weights, table, convolution.epilogue.residual)
+    def bind(self, convolution: Convolution, weights: Tensor) -> tuple[Fields, Operands]:
+        """The fields that every driver starts with, and the operands."""
+        lanes, out, source = self.target.lanes, convolution.out, convolution.source
+        # A vector may start at any channel, so a row has room for one more.
+        straddles = convolution.filters % lanes and convolution.groups > 1 and not convolution.is_depthwise
+        epilogue, table = self.epilogue(self, convolution, round_up(out.shape[0], lanes) + (lanes if straddles else 0))
+        fields = *geometry(out, source, convolution.window), weights.dtype, epilogue
+        return fields, (out, source, weights, table, convolution.epilogue.residual)
 
 
-def operand_rows(convolution: Convolution) -> tuple[Rows | None, ...]:
-    residual = convolution.epilogue.residual
-    return (
-        rows_of(convolution.out),
-        rows_of(convolution.source, convolution.window),
-        None,
-        None,
-        rows_of(residual) if residual else None,
-    )
+def arithmetic_for(target: Target, weights: structs.Type) -> Arithmetic:
+    if weights.kind == "f":
+        dot = Dot("float", depth=1, adjacent=1, taps=1, unit_bytes=4)
+        return Arithmetic("float", target, weights, dot, target.registers, (1, 2, 3, 4), _floats, reads_planes=True)
+    # Integers are narrowed four vectors at a time, and three take as long.
+    product = np.dtype(np.int16), target.pairs, target.integer_registers, (2.5, 5, 9.5, 10)
+    # Scalar sums share their registers with the pointers.
+    span = 4 if target.lanes == 1 else 8
+    wide = Arithmetic("integer", target, *product, _integers, longest_span=span, reads_padding=True)
+    return replace(wide, storage=weights, dot=target.dot, offset=target.dot.offset) if weights == np.int8 else wide
 
 
-def _floats(convolution: Convolution, length: int) -> tuple[Constants, Tensor]:
+def _floats(_: Arithmetic, convolution: Convolution, length: int) -> tuple[structs.Epilogue, Tensor]:
     epilogue = convolution.epilogue
-    scales, shifts = epilogue.affine or (None, None)
-    optional = {"first_slopes": epilogue.first.slopes, "scales": scales, "shifts": shifts}
-    rows = {name: row for name, row in {**optional, "last_slopes": epilogue.last.slopes}.items() if row is not None}
-    table = np.zeros((1 + len(rows), length), np.float32)
-    table[:, : convolution.out.shape[0]] = [epilogue.bias, *rows.values()]
-    fields: Constants = {"first": epilogue.first.describe(), "last": epilogue.last.describe()}
-    fields |= {name: (index + 1) * length for index, name in enumerate(rows)}
-    if epilogue.residual:
-        fields["residual"] = describe_image(epilogue.residual)
-    return {"epilogue": fields}, constant(table)
+    optional = epilogue.first.slopes, *(epilogue.affine or (None, None)), epilogue.last.slopes
+    rows, starts = [epilogue.bias], []
+    for row in optional:
+        starts.append(0 if row is None else len(rows) * length)
+        rows += [] if row is None else [row]
+    table = np.zeros((len(rows), length), np.float32)
+    table[:, : convolution.out.shape[0]] = rows
+    first_slopes, scales, shifts, last_slopes = starts
+    residual = image_of(epilogue.residual) if epilogue.residual else None
+    fields = structs.Epilogue(epilogue.first, epilogue.last, first_slopes, scales, shifts, last_slopes, residual)
+    return fields, constant(table)
 
 
-def _integers(convolution: Convolution, length: int, offset: int | None) -> tuple[Constants, Tensor]:
+def _integers(arithmetic: Arithmetic, convolution: Convolution, length: int) -> tuple[structs.Epilogue, Tensor]:
     epilogue, weights, channels = convolution.epilogue, convolution.weights, convolution.out.shape[0]
     assert epilogue.rescaling is not None
-    fields, multipliers, shifts = epilogue.rescaling.route()
+    rescaling, multipliers, shifts = epilogue.rescaling.route()
     bias = epilogue.bias
-    if offset is not None:
+    if arithmetic.offset is not None:
         assert isinstance(weights, np.ndarray)
-        bias = bias + (offset - epilogue.input_zero) * weights.sum(axis=(1, 2, 3), dtype=np.int64)
+        bias = bias + (arithmetic.offset - epilogue.input_zero) * weights.sum(axis=(1, 2, 3), dtype=np.int64)
     words, narrow = np.zeros((1 + len(multipliers), length), "<i4"), np.ones(length, np.uint8)
     words[:, :channels], narrow[:channels] = [bias, *multipliers], shifts
     table = constant(np.concatenate([words.view(np.uint8).ravel(), narrow]))
-    return {"rescaling": {**fields, "channels": length}, "zero": epilogue.input_zero}, table
+    return structs.Epilogue(rescaling=replace(rescaling, channels=length), zero=epilogue.input_zero), table

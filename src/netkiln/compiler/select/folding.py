@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from netkiln.compiler.calls import Function
 from netkiln.compiler.convolution import Convolution, Epilogue
+from netkiln.compiler.structs import Function
 from netkiln.compiler.tensor import Tensor, ceil_div
 from netkiln.model.graph import Array
 
@@ -30,7 +30,7 @@ def can_fold_input(convolution: Convolution, count: int) -> bool:
     return convolution.window.strides[1] == 1 and _is_dense(source) and source.shape[2] % count == 0
 
 
-def folded_weights(convolution: Convolution, count: int, with_input: bool) -> Array:
+def _folded_weights(convolution: Convolution, count: int, with_input: bool) -> Array:
     """Each pixel's filters, moved along a wider kernel."""
     weights, window = convolution.weights, convolution.window
     assert isinstance(weights, np.ndarray)
@@ -46,19 +46,15 @@ def folded_weights(convolution: Convolution, count: int, with_input: bool) -> Ar
     return by_pixel.reshape(len(wide), -1, *by_pixel.shape[3:])
 
 
-def fold(convolution: Convolution, count: int, with_input: bool, weights: Array) -> Convolution:
+def fold(convolution: Convolution, count: int, with_input: bool) -> Convolution:
     """`with_input`, the input's pixels are joined too, which keeps the stride at 1."""
-    window = convolution.window
-    stride, pad = (
-        (1, ceil_div(window.pads_begin[1], count)) if with_input else (window.strides[1] * count, window.pads_begin[1])
-    )
-    window = replace(
-        window, kernel=weights.shape[2:], strides=(window.strides[0], stride), pads_begin=(window.pads_begin[0], pad)
-    )
+    window, weights = convolution.window, _folded_weights(convolution, count, with_input)
+    stride = 1 if with_input else window.strides[1] * count
+    pads = window.pads_begin[0], ceil_div(window.pads_begin[1], count if with_input else 1)
+    window = replace(window, kernel=weights.shape[2:], strides=(window.strides[0], stride), pads_begin=pads)
     source = _joined(convolution.source, count) if with_input else convolution.source
-    return Convolution(
-        _joined(convolution.out, count), source, weights, window, 1, _repeated(convolution.epilogue, count)
-    )
+    out, epilogue = _joined(convolution.out, count), _repeated(convolution.epilogue, count)
+    return Convolution(out, source, weights, window, 1, epilogue)
 
 
 def depthwise_pixels_to_fold(convolution: Convolution, lanes: int) -> int:
@@ -82,9 +78,8 @@ def _is_dense(image: Tensor) -> bool:
 
 def _joined(image: Tensor, count: int) -> Tensor:
     channels, height, width = image.shape
-    return replace(
-        image, shape=(channels * count, height, width // count), strides=(1, image.strides[1], channels * count)
-    )
+    shape, strides = (channels * count, height, width // count), (1, image.strides[1], channels * count)
+    return replace(image, shape=shape, strides=strides)
 
 
 def _repeated(epilogue: Epilogue, count: int) -> Epilogue:

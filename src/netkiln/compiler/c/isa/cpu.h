@@ -19,7 +19,7 @@
 
 /* Slow in a virtual machine, so it is asked only where the compiler's own library, as Zig's, has no answer. */
 static int nk_ask_cpu(void) {
-    unsigned a, b, c, d, saved, needed = NK_WIDE ? 1u << 5 | 1u << 30 | 1u << 31 : 1u << 5; /* AVX2, AVX-512 BW and VL */
+    unsigned a, b, c, d, saved, needed = NK_WIDE ? 1u << 5 | 1u << 30 | 1u << 31 : 1u << 5; /* AVX2, AVX-512 BW, VL */
     if (!__get_cpuid(1, &a, &b, &c, &d) || (~c & (1u << 12 | 1u << 27 | 1u << 29))) return 0; /* FMA, OSXSAVE, F16C */
     __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
     if ((~saved & (NK_WIDE ? 0xe6u : 0x06u)) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || (~b & needed)) return 0;

@@ -20,7 +20,8 @@ NK_INLINE nk_ints nk_dot(nk_ints sum, nk_pixel pixel, nk_weights weights) { retu
 #define NK_TAPS 2
 
 NK_INLINE nk_ints nk_load_taps(const uint8_t *const rows[], int taps, ptrdiff_t at, int count) {
-    return (nk_ints)(taps == 1 ? nk_interleave_one(rows[0] + at, count) : nk_interleave_pair(rows[0] + at, rows[1] + at, count));
+    return (nk_ints)(taps == 1 ? nk_interleave_one(rows[0] + at, count)
+                               : nk_interleave_pair(rows[0] + at, rows[1] + at, count));
 }
 
 NK_INLINE nk_ints nk_load_tap_weights(const int8_t *from) { return (nk_ints)nk_widen_weights(from); }

@@ -6,11 +6,10 @@
 #include "scalar.h"
 
 typedef struct {
-    nk_type out_type, in_type;
+    NK_WALK;
     int smallest, last_wins;
     int size;         /* of the axis */
     ptrdiff_t stride; /* along it */
-    nk_loops loops;
 } nk_argmax_layer;
 
 NK_INLINE int nk_beats(const nk_argmax_layer *l, const char *in, ptrdiff_t index, ptrdiff_t best) {
@@ -26,9 +25,7 @@ NK_INLINE int nk_beats(const nk_argmax_layer *l, const char *in, ptrdiff_t index
 NK_INLINE void nk_argmax(const nk_argmax_layer *l, const nk_task *task) {
     char *const out = task->operand[0];
     const char *const in = task->operand[1];
-    const nk_range units = nk_units(&l->loops, task);
-    for (int unit = units.first; unit < units.last; unit++) {
-        const nk_position at = nk_locate(&l->loops, unit);
+    NK_EACH_PIECE(at, &l->loops, task) {
         for (ptrdiff_t i = at.begin; i < at.end; i++) {
             const ptrdiff_t start = at.offset[1] + i * l->loops.run.stride[1];
             ptrdiff_t best = 0;

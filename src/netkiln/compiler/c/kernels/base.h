@@ -2,7 +2,8 @@
  *
  * A kernel is an inline function of a constant description of its layer. Each step of the model inlines one, so the
  * C compiler turns shapes, strides and switches into constants and keeps only the code that the layer needs.
- * Strides count elements. A kernel's output overlaps no input, but for arithmetic that memory.py lets work in place.
+ * Strides count elements. A kernel's output overlaps no input, unless its header allows that. Scratch is aligned to
+ * 64 bytes. Nothing is checked at run time: a header states what planning must hold. structs.py mirrors its structs.
  */
 #ifndef NK_BASE_H
 #define NK_BASE_H
@@ -65,7 +66,7 @@
     __asm__(instruction " {%2, %1, %0|%0, %1, %2}" : "+" registers(sum) : registers(a), registers(b))
 #endif
 
-/* Ends a step of a product. On Arm, gcc would otherwise load the next step's operands early, and run out of registers. */
+/* Ends a step of a product. On Arm, gcc would otherwise load the next step's operands early, and spill. */
 #if defined(__GNUC__) && !defined(__clang__) && (defined(__aarch64__) || defined(__arm__))
 #define NK_END_STEP() __asm__ volatile("")
 #else
@@ -78,6 +79,7 @@
 #define NK_APART static
 #endif
 
+#define NK_BYTES (4 * NK_LANES) /* of a vector */
 #define NK_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define NK_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define NK_CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -103,6 +105,7 @@ typedef struct {
     char *scratch;
     int worker, workers;
     int top, bottom; /* in a chain: the output rows to compute */
+    int item;        /* in a batch: which one the operands point to */
 } nk_task;
 
 /* From `first` up to `last`. */
@@ -114,17 +117,9 @@ typedef struct {
  * of the task's rows. A unit is computed the same way whoever takes it. */
 NK_INLINE nk_range nk_share(const nk_task *task, int units, int per_row) {
     if (per_row) return (nk_range){task->top * per_row, task->bottom * per_row};
-    const int each = units / task->workers, rest = units % task->workers, worker = task->worker;
-    return (nk_range){each * worker + rest * worker / task->workers, each * (worker + 1) + rest * (worker + 1) / task->workers};
+    const int n = task->workers, each = units / n, rest = units % n, i = task->worker;
+    return (nk_range){each * i + rest * i / n, each * (i + 1) + rest * (i + 1) / n};
 }
-
-/* A register tile: `rows` pixels by `vectors` vectors of output channels. */
-#define NK_MAX_ROWS 12
-#define NK_MAX_VECTORS 4
-
-typedef struct {
-    int rows, vectors;
-} nk_tile;
 
 /* An image's shape, and its strides between rows, pixels and channels. */
 typedef struct {
@@ -136,5 +131,23 @@ typedef struct {
 typedef struct {
     int kernel_h, kernel_w, stride_h, stride_w, dilation_h, dilation_w, pad_top, pad_left;
 } nk_window;
+
+/* Three routes of rescale.h to the same result. Planning takes the first that the layer's largest sum allows. */
+typedef enum {
+    NK_LOW_PRODUCT,  /* the product fits 32 bits, so no wide multiplier is needed */
+    NK_HIGH_PRODUCT, /* all that the lower half of the product holds is shifted out; shifts are stored less 32 */
+    NK_LONG_PRODUCT  /* 64 bits, a lane at a time */
+} nk_product;
+
+typedef struct {
+    nk_product product;
+    int lift;                  /* sums are shifted left by this much first */
+    int early_zero, late_zero; /* the zero point goes in with the rounding where that cannot overflow */
+    int low, high;
+    int leaky; /* negative sums have their own multiplier */
+    int32_t multiplier, shift; /* where all channels share them */
+    /* Else a convolution's table has rows of this many: biases, multipliers, those for negative sums, byte shifts. */
+    int channels;
+} nk_rescaling;
 
 #endif

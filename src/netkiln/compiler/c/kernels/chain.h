@@ -2,7 +2,7 @@
  * between them never exist whole. A link runs when the one after it lacks rows.
  *
  * Each worker takes a strip of the last link's rows, and computes again the few rows above it that the strip needs.
- * chains.py follows the same schedule to size the buffers.
+ * schedule/chains.py follows the same schedule to size the buffers.
  */
 #ifndef NK_CHAIN_H
 #define NK_CHAIN_H
@@ -36,7 +36,8 @@ struct nk_chain {
     size_t line_bytes; /* the kernels' own scratch follows */
 };
 
-#define NK_EACH_LINK(index, bits) for (int index = 0; index < NK_MAX_LINKS && (bits) >> index; index++) if ((bits) >> index & 1)
+#define NK_EACH_LINK(index, bits) \
+    for (int index = 0; index < NK_MAX_LINKS && (bits) >> index; index++) if ((bits) >> index & 1)
 
 /* The first row of a line buffer that its readers will still need. */
 static int nk_oldest_row(const nk_chain *chain, const int next[], int line) {
@@ -50,7 +51,9 @@ static int nk_oldest_row(const nk_chain *chain, const int next[], int line) {
     return NK_MAX(oldest, 0);
 }
 
-static int nk_chunk_end(const nk_link *link, int row) { return NK_MIN((row / link->chunk + 1) * link->chunk, link->height); }
+static int nk_chunk_end(const nk_link *link, int row) {
+    return NK_MIN((row / link->chunk + 1) * link->chunk, link->height);
+}
 
 /* A link that must run before this one's next chunk can, or -1. */
 static int nk_awaited(const nk_chain *chain, const int next[], int index) {
@@ -98,8 +101,8 @@ static void nk_run_chain(const nk_chain *chain, const nk_memory *memory, const n
         int index = sink;
         for (int awaited; (awaited = nk_awaited(chain, next, index)) >= 0;) index = awaited;
         const nk_link *link = &chain->links[index];
-        nk_task task = {{NULL}, strip->scratch + chain->line_bytes, 0, 1, next[index], nk_chunk_end(link, next[index])};
-        const int written = link->use[0].line;
+        const int top = next[index], written = link->use[0].line;
+        nk_task task = {{NULL}, strip->scratch + chain->line_bytes, 0, 1, top, nk_chunk_end(link, top), 0};
         if (written && task.bottom - first[written] > chain->lines[written - 1].capacity)
             first[written] = nk_slide(chain, next, written, first[written], strip->scratch);
         for (int operand = 0; operand < NK_OPERANDS; operand++) {

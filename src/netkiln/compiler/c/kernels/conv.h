@@ -1,103 +1,212 @@
-/* Direct convolution of floats, and with a 1x1 window any matrix product. blocks.h has the layout. */
+/* Direct convolution, and with a 1x1 window any matrix product. arithmetic.h has the layer and the operands.
+ *
+ * A unit of work is one block of output pixels times one panel of output channels. Weights are packed as
+ * [group][panel][kernel row][kernel column][input channel][the panel's channels]; the last panel may be narrower. An
+ * input that the products cannot read as it is, because it needs padding or has another type or order, is first staged
+ * in scratch, block by block.
+ */
 #ifndef NK_CONV_H
 #define NK_CONV_H
 
-#include "epilogue.h"
-#include "stage.h"
-#include "tile.h"
+#include "arithmetic.h"
 
+/* The steps of a product in each pass of its loop. With two, clang spills, and so does gcc for x86 and 32-bit Arm. */
+#ifndef NK_STEPS_A_PASS
+#if defined(__clang__) || defined(NK_X86_VECTORS) || defined(__arm__)
+#define NK_STEPS_A_PASS 1
+#else
+#define NK_STEPS_A_PASS 2
+#endif
+#endif
+
+/* The pixels from `begin` to `end`, times some panels of one group. Staging starts at output row `top`. */
 typedef struct {
-    nk_blocking blocking;
-    nk_epilogue epilogue;
-} nk_conv_layer;
+    unsigned top, begin, end;
+    int group;
+    nk_range panels;
+} nk_block;
 
-/* A residual was written layers ago, and may be far away. It arrives while the tile's products are computed. */
-NK_INLINE void nk_fetch_residual(const nk_conv_layer *l, nk_conv_operands o, nk_block block, unsigned first, int c, int channels) {
-    const nk_blocking *b = &l->blocking;
-    const nk_image *other = &l->epilogue.residual;
-    if (NK_LANES == 1 || !other->c || !nk_is_regular(b) || b->per_row) return;
-    const nk_point corner = nk_tile_pixel(b, block, first, 0), direction = nk_tile_direction(b);
-    const char *const from = nk_operands_at(&l->epilogue, &b->out, o, corner.y, corner.x, c).residual;
-    NK_UNROLL for (int r = 0; r < b->tile.rows; r++)
-        NK_UNROLL for (int line = 0; line < channels * nk_size(other->type); line += 64)
-            NK_PREFETCH(from + r * (direction.y * other->row + direction.x * other->pixel) * nk_size(other->type) + line);
+NK_INLINE int nk_filters(const nk_conv_layer *l) { return l->out.c / l->groups; }
+NK_INLINE int nk_panels(const nk_conv_layer *l) { return NK_CEIL_DIV(nk_filters(l), l->tile.vectors * NK_LANES); }
+
+/* A task has a multiple of this many pixels, and its last tile can run past them if it is ragged. */
+NK_INLINE int nk_grain(const nk_conv_layer *l) { return l->per_row ? l->per_row : l->out.h * l->out.w; }
+NK_INLINE int nk_is_ragged(const nk_conv_layer *l) { return nk_grain(l) % l->tile.rows != 0; }
+
+/* In a single column of pixels, such a tile is moved back instead, within its block, which no other worker writes. */
+NK_INLINE int nk_moves_back(const nk_conv_layer *l) {
+    return nk_is_ragged(l) && l->out.w == 1 && !l->staged_w && nk_grain(l) > l->tile.rows;
 }
 
-NK_INLINE void nk_conv_finish(const nk_conv_layer *l, nk_conv_operands o, nk_block block, unsigned first, int c, int channels,
-                              nk_vec sums[NK_MAX_ROWS][NK_MAX_VECTORS]) {
-    const nk_blocking *b = &l->blocking;
-    const int rows = b->tile.rows, vectors = NK_CEIL_DIV(channels, NK_LANES);
-    const nk_point corner = nk_tile_pixel(b, block, first, 0), direction = nk_tile_direction(b);
-    nk_conv_operands here = nk_operands_at(&l->epilogue, &b->out, o, corner.y, corner.x, c);
-    NK_UNROLL for (int v = 0; v < vectors; v++) {
-        const nk_vec bias = nk_bias(here, v * NK_LANES);
-        NK_UNROLL for (int r = 0; r < rows; r++) sums[r][v] = nk_add(sums[r][v], bias);
+/* A block has at least this many pixels. Fewer join the block before them. */
+NK_INLINE int nk_least_block(const nk_conv_layer *l) { return nk_moves_back(l) ? l->tile.rows : 1; }
+
+/* Takes the first of `units`, and those after it that read the same input. */
+NK_INLINE nk_block nk_take_block(const nk_conv_layer *l, nk_range pixels, nk_range *units) {
+    const int panels = nk_panels(l), panel = units->first % panels, group = units->first / panels % l->groups;
+    const int begin = pixels.first + units->first / panels / l->groups * l->block;
+    const int end = pixels.last - begin < l->block + nk_least_block(l) ? pixels.last : begin + l->block;
+    const int count = NK_MIN(panels - panel, units->last - units->first), top = l->staged_w ? begin / l->out.w : 0;
+    units->first += count;
+    return (nk_block){(unsigned)top, (unsigned)begin, (unsigned)end, group, {panel, panel + count}};
+}
+
+/* Strides of what the products read. Where neighbouring pixels touch, a row of the window is one run. */
+NK_INLINE ptrdiff_t nk_pitch(const nk_conv_layer *l) { return l->planes ? 1 : l->staged_w ? l->depth : l->in.pixel; }
+
+NK_INLINE ptrdiff_t nk_read_at(const nk_conv_layer *l, ptrdiff_t y, ptrdiff_t x) {
+    return y * (l->staged_w ? (ptrdiff_t)l->staged_w * l->depth : l->in.row) + x * nk_pitch(l);
+}
+
+NK_INLINE int nk_runs(const nk_conv_layer *l) {
+    return nk_pitch(l) == l->depth && l->window.dilation_w == 1 ? 1 : l->window.kernel_w;
+}
+
+NK_INLINE int nk_run_steps(const nk_conv_layer *l) {
+    return NK_CEIL_DIV(l->window.kernel_w / nk_runs(l) * l->depth, l->step);
+}
+
+/* Of the weights for some output channels, which are filled up to whole vectors. */
+NK_INLINE ptrdiff_t nk_weight_bytes(const nk_conv_layer *l, int channels) {
+    const ptrdiff_t filter = nk_size(l->weight_type) * l->window.kernel_h * nk_runs(l) * nk_run_steps(l) * l->step;
+    return filter * NK_CEIL_DIV(channels, NK_LANES) * NK_LANES;
+}
+
+/* From each pixel of a tile to the next, or (0, 0) if that varies. */
+NK_INLINE nk_point nk_tile_direction(const nk_conv_layer *l) {
+    const int across = l->out.w % l->tile.rows == 0;
+    return (nk_point){!across && l->out.w == 1 && (!nk_is_ragged(l) || nk_moves_back(l)), across};
+}
+
+/* Row `r` of the tile that starts at pixel `first`. Rows past the end repeat the last pixel, and store it again. */
+NK_INLINE nk_point nk_tile_pixel(const nk_conv_layer *l, nk_block block, unsigned first, int r) {
+    const unsigned width = (unsigned)l->out.w;
+    if (nk_moves_back(l) && nk_tile_direction(l).y) first = NK_MIN(first, block.end - (unsigned)l->tile.rows);
+    if (nk_tile_direction(l).x) return (nk_point){first / width, (ptrdiff_t)(first % width) + r};
+    if (nk_tile_direction(l).y) return (nk_point){(ptrdiff_t)first + r, 0};
+    const unsigned pixel = nk_is_ragged(l) ? NK_MIN(first + (unsigned)r, block.end - 1) : first + (unsigned)r;
+    return (nk_point){pixel / width, pixel % width};
+}
+
+NK_INLINE ptrdiff_t nk_window_at(const nk_conv_layer *l, ptrdiff_t y, ptrdiff_t x) {
+    return nk_read_at(l, y * l->window.stride_h, x * l->window.stride_w);
+}
+
+/* A residual was written layers ago, and may be far away. It arrives while the tile's products are computed. */
+NK_INLINE void nk_fetch_residual(const nk_conv_layer *l, nk_operands o, nk_destination to) {
+    const nk_image *other = &l->epilogue.residual;
+    if (NK_LANES == 1 || !other->c || !nk_is_regular(to.direction) || l->per_row) return;
+    const ptrdiff_t size = nk_size(other->type);
+    const char *from = o.residual + (nk_offset(other, to.at[0]) + to.c) * size;
+    NK_HOLD(from);
+    NK_EACH_SUM(to.rows, NK_CEIL_DIV(to.channels * size, 64))
+        NK_PREFETCH(from + r * nk_offset(other, to.direction) * size + v * 64);
+}
+
+#endif /* What follows is defined for each arithmetic. */
+
+/* Stages the input rows that a block reads: dense and padded. A line is a row of pixels, or of one plane. */
+NK_INLINE void NK_OF(stage_block)(const nk_conv_layer *l, nk_block block, const char *in, char *to) {
+    const nk_window *w = &l->window;
+    const int lines = l->planes ? l->depth : 1, depth = l->depth / lines, width = l->staged_w;
+    const int left = NK_MIN(w->pad_left, width), inside = NK_MIN(l->in.w, width - left);
+    const int reach = (w->kernel_h - 1) * w->dilation_h + 1 - w->pad_top;
+    const int end = (int)((block.end - 1) / (unsigned)l->out.w) * w->stride_h + reach;
+    const ptrdiff_t size = nk_size(l->in.type), pixel = depth * l->unit_bytes;
+    const int adjacent = (depth == 1 || l->in.channel == 1) && l->depth * l->groups == l->in.c;
+    int y = (int)block.top * w->stride_h - w->pad_top;
+
+    /* A dense column of pixels, as a pointwise convolution has, is staged in long runs. */
+    if (width == 1 && inside == 1 && l->in.h == l->out.h && w->kernel_h == 1 && w->stride_h == 1 && !w->pad_top
+        && adjacent && lines == 1 && l->in.row == depth && depth < NK_BYTES) {
+        for (; y + NK_BYTES <= end; y += NK_BYTES, to += NK_BYTES * pixel)
+            NK_OF(stage)(l, to, in + y * depth * size, 1, NK_BYTES * depth);
     }
-    NK_UNROLL for (int r = 0; r < rows; r++) {
-        const nk_point at = nk_tile_pixel(b, block, first, r);
-        if (r && !nk_is_regular(b)) here = nk_operands_at(&l->epilogue, &b->out, o, at.y, at.x, c);
-        NK_UNROLL for (int v = 0; v < vectors; v++) {
-            const int count = NK_MIN(NK_LANES, channels - v * NK_LANES);
-            nk_finish(&l->epilogue, &b->out, here, r * direction.y, r * direction.x, v * NK_LANES, count, sums[r][v]);
+    for (; y < end; y++) {
+        NK_ROLLED for (int line = 0; line < lines; line++, to += width * pixel) {
+            if (y < 0 || y >= l->in.h) {
+                NK_OF(pad)(l, to, (ptrdiff_t)width * depth);
+                continue;
+            }
+            NK_OF(pad)(l, to, (ptrdiff_t)left * depth);
+            NK_OF(pad)(l, to + (left + inside) * pixel, (ptrdiff_t)(width - left - inside) * depth);
+            const char *const from = in + (y * l->in.row + line * l->in.channel) * size;
+            if (adjacent && l->in.pixel == depth) NK_OF(stage)(l, to + left * pixel, from, 1, inside * depth);
+            else NK_OF(stage_pixels)(l, to + left * pixel, from, inside);
         }
     }
 }
 
 /* Computes `channels` channels from `c` for a block's pixels. */
-NK_INLINE void nk_conv_panel(const nk_conv_layer *l, nk_conv_operands o, const float *source, nk_block block,
-                             const char *weights, int c, int channels) {
-    const nk_blocking *b = &l->blocking;
-    const int rows = b->tile.rows, vectors = NK_CEIL_DIV(channels, NK_LANES), runs = nk_runs(b), run = nk_run(b);
-    uintptr_t ahead = (uintptr_t)weights + (uintptr_t)(b->window.kernel_h * runs * run) * vectors * NK_LANES * nk_size(b->weight_type);
+NK_INLINE void NK_OF(panel)(const nk_conv_layer *l, nk_operands o, nk_block block, int c, int channels) {
+    const nk_window *window = &l->window;
+    const nk_point direction = nk_tile_direction(l);
+    const int rows = l->tile.rows, vectors = NK_CEIL_DIV(channels, NK_LANES), steps = nk_run_steps(l);
+    const int unit = l->unit_bytes, step = l->step * unit, due = l->prefetch * NK_STEPS_A_PASS;
+    uintptr_t ahead = (uintptr_t)o.weights + (uintptr_t)nk_weight_bytes(l, channels);
+    const char *const weights = NK_OF(unpack)(l, o, o.weights, nk_weight_bytes(l, channels));
 
     NK_ROLLED for (unsigned first = block.begin; first < block.end; first += (unsigned)rows) {
+        /* Each row's window is `apart` from the first one's, which starts at `corner`. */
+        nk_point at[NK_MAX_ROWS];
         ptrdiff_t apart[NK_MAX_ROWS];
-        const float *const corner = source + nk_tile_windows(b, block, first, apart);
-        nk_vec sums[NK_MAX_ROWS][NK_MAX_VECTORS];
-        NK_UNROLL for (int r = 0; r < rows; r++)
-            NK_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = nk_splat(0.0f);
-        nk_fetch_residual(l, o, block, first, c, channels);
-        const char *w = weights;
-        NK_ROLLED for (int ky = 0; ky < b->window.kernel_h; ky++) {
-            NK_ROLLED for (int plane = 0; plane < b->planes * b->depth; plane++) {
-                const float *from = corner + nk_run_start(b, ky, 0) + plane * b->staged_w;
+        NK_UNROLL for (int r = 0; r < rows; r++) {
+            at[r] = nk_tile_pixel(l, block, first, r);
+            apart[r] = nk_is_regular(direction) ? r * nk_window_at(l, direction.y, direction.x)
+                                                : nk_window_at(l, at[r].y - at[0].y, at[r].x - at[0].x);
+            if (r && !nk_is_regular(direction)) NK_HOLD(apart[r]);
+        }
+        const char *const corner = o.in + nk_window_at(l, at[0].y - (ptrdiff_t)block.top, at[0].x) * unit, *w = weights;
+        const nk_destination to = {at, direction, rows, rows, rows, c, channels};
+        NK_OF(sums) sums[NK_MAX_ROWS][NK_MAX_VECTORS];
+        NK_EACH_SUM(rows, vectors) sums[r][v] = NK_OF(start)(o, c + v * NK_LANES);
+        nk_fetch_residual(l, o, to);
+
+#define NK_STEPS(count, distance) NK_UNROLL for (int k = 0; k < (count); k++) \
+    w = NK_OF(accumulate)(sums, rows, vectors, from + k * (distance), apart, l->weight_type, w)
+        NK_ROLLED for (int ky = 0; ky < window->kernel_h; ky++) {
+            NK_ROLLED for (int plane = 0; plane < l->planes * l->depth; plane++) {
+                const char *from = corner + (nk_read_at(l, ky * window->dilation_h, 0) + plane * l->staged_w) * unit;
                 NK_HOLD(from);
-                NK_UNROLL for (int kx = 0; kx < b->window.kernel_w; kx++)
-                    w = nk_accumulate(sums, rows, vectors, from + kx * b->window.dilation_w, apart, b->weight_type, w);
+                NK_STEPS(window->kernel_w, window->dilation_w * unit);
             }
-            NK_ROLLED for (int kx = 0; kx < runs * !b->planes; kx++) {
-                const float *from = corner + nk_run_start(b, ky, kx);
-                NK_ROLLED for (int passes = run / NK_STEPS_A_PASS; passes > 0; passes--, from += NK_STEPS_A_PASS) {
+            NK_ROLLED for (int kx = 0; kx < nk_runs(l) * !l->planes; kx++) {
+                const char *from = corner + nk_read_at(l, ky * window->dilation_h, kx * window->dilation_w) * unit;
+                NK_ROLLED for (int passes = steps / NK_STEPS_A_PASS; passes > 0; passes--) {
                     NK_HOLD(from);
-                    NK_UNROLL for (int k = 0; k < NK_STEPS_A_PASS; k++) w = nk_accumulate(sums, rows, vectors, from + k, apart, b->weight_type, w);
-                    ahead = nk_fetch_ahead(b, ahead);
+                    NK_STEPS(NK_STEPS_A_PASS, step);
+                    NK_UNROLL for (int line = 0; line < due; line += 64) NK_PREFETCH(ahead + (uintptr_t)line);
+                    ahead += (uintptr_t)due, from += NK_STEPS_A_PASS * step;
                 }
-                NK_UNROLL for (int k = 0; k < run % NK_STEPS_A_PASS; k++) w = nk_accumulate(sums, rows, vectors, from + k, apart, b->weight_type, w);
+                NK_STEPS(steps % NK_STEPS_A_PASS, step);
             }
         }
-        nk_conv_finish(l, o, block, first, c, channels, sums);
+#undef NK_STEPS
+        NK_OF(factors) factors[NK_MAX_VECTORS];
+        NK_UNROLL for (int v = 0; v < vectors; v++) factors[v] = NK_OF(load_factors)(&l->epilogue, o, c + v * NK_LANES);
+        NK_OF(finish)(&l->epilogue, &l->out, o, to, factors, sums);
     }
 }
 
-NK_INLINE void nk_conv(const nk_conv_layer *l, const nk_task *task) {
-    const nk_blocking *b = &l->blocking;
-    const nk_conv_operands o = nk_conv_operands_of(task);
-    const ptrdiff_t channel_bytes = nk_size(b->weight_type) * b->window.kernel_h * b->window.kernel_w * b->depth;
-    float *const staged = (float *)(void *)task->scratch;
+NK_INLINE void NK_OF(conv)(const nk_conv_layer *l, const nk_task *task) {
+    const nk_operands whole = nk_operands_of(task);
+    const int panels = nk_panels(l), width = l->tile.vectors * NK_LANES, last = nk_filters(l) - (panels - 1) * width;
+    /* Packed nibbles start each panel on a whole byte. */
+    const ptrdiff_t panel_bytes = NK_CEIL_DIV(nk_weight_bytes(l, width), 1 + l->nibbles);
+    const ptrdiff_t group_bytes = (panels - 1) * panel_bytes + NK_CEIL_DIV(nk_weight_bytes(l, last), 1 + l->nibbles);
+    const nk_range pixels = l->per_row ? nk_share(task, 0, l->per_row) : (nk_range){0, l->out.h * l->out.w};
+    const int count = (pixels.last - pixels.first - nk_least_block(l) + l->block) / l->block * l->groups * panels;
 
-    for (nk_range units = nk_task_units(b, task); units.first < units.last;) {
-        const nk_block block = nk_take_block(b, task, &units);
-        const char *in = o.in + block.group * b->depth * b->in.channel * nk_size(b->in.type);
-        if (b->staged_w) nk_stage(b, in, nk_staged_rows(b, block), staged);
-        const float *source = b->staged_w ? staged : (const float *)(const void *)in;
-
+    for (nk_range units = l->per_row ? (nk_range){0, count} : nk_share(task, count, 0); units.first < units.last;) {
+        const nk_block block = nk_take_block(l, pixels, &units);
+        nk_operands o = whole;
+        o.in += block.group * (l->in.c / l->groups) * l->in.channel * nk_size(l->in.type);
+        if (l->staged_w) NK_OF(stage_block)(l, block, o.in, o.scratch), o.in = o.scratch;
         for (int panel = block.panels.first; panel < block.panels.last; panel++) {
-            const char *weights = o.weights + nk_packed_channel(b, block.group, panel) * channel_bytes;
-            const int c = nk_panel_channel(b, block.group, panel);
-            if (nk_is_narrow(b, panel)) nk_conv_panel(l, o, source, block, weights, c, b->out.c / b->groups % nk_panel_width(b));
-            else nk_conv_panel(l, o, source, block, weights, c, nk_panel_width(b));
+            const int c = block.group * nk_filters(l) + panel * width;
+            o.weights = whole.weights + block.group * group_bytes + panel * panel_bytes;
+            if (last < width && (panels == 1 || panel == panels - 1)) NK_OF(panel)(l, o, block, c, last);
+            else NK_OF(panel)(l, o, block, c, width);
         }
     }
 }
-
-#endif

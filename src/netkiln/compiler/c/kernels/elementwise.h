@@ -1,20 +1,16 @@
-/* Broadcasting arithmetic followed by a function. Operands: output, then up to three inputs. */
+/* Broadcasting arithmetic in floats, followed by a function. Operands: output, then up to three inputs. An input may be
+ * the output's own memory if the run is a whole number of vectors. */
 #ifndef NK_ELEMENTWISE_H
 #define NK_ELEMENTWISE_H
 
 #include "functions.h"
 #include "loops.h"
 
-typedef enum {
-    NK_FIRST, NK_ADD, NK_SUB, NK_MUL, NK_DIV, NK_MAXIMUM, NK_MINIMUM, NK_SLOPE, NK_POW, NK_LESS, NK_LESS_OR_EQUAL,
-    NK_EQUAL, NK_MULTIPLY_ADD, NK_DEQUANTIZE, NK_WHERE
-} nk_operation;
-
 typedef struct {
+    NK_WALK;
     nk_operation operation;
     nk_function function;
-    nk_type types[NK_WALKERS];
-    nk_loops loops;
+    nk_type second_type, third_type;
 } nk_elementwise_layer;
 
 NK_INLINE nk_vec nk_operate(nk_operation operation, nk_vec a, nk_vec b, nk_vec c) {
@@ -36,7 +32,7 @@ NK_INLINE nk_vec nk_operate(nk_operation operation, nk_vec a, nk_vec b, nk_vec c
         nk_store_floats(x, a);
         nk_store_floats(y, b);
         for (int i = 0; i < NK_LANES; i++)
-            x[i] = operation == NK_POW ? powf(x[i], y[i]) : (float)(operation == NK_EQUAL ? x[i] == y[i] : x[i] <= y[i]);
+            x[i] = operation == NK_POW ? powf(x[i], y[i]) : operation == NK_EQUAL ? x[i] == y[i] : x[i] <= y[i];
         return nk_load_floats(x);
     }
     }
@@ -47,17 +43,16 @@ NK_INLINE void nk_elementwise(const nk_elementwise_layer *l, const nk_task *task
     const char *const first = task->operand[1], *const second = task->operand[2], *const third = task->operand[3];
     const ptrdiff_t *const stride = l->loops.run.stride;
     const int lanes = nk_width(l->loops.run.size);
-    const nk_range units = nk_units(&l->loops, task);
-
-    for (int unit = units.first; unit < units.last; unit++) {
-        const nk_position at = nk_locate(&l->loops, unit);
+    NK_EACH_PIECE(at, &l->loops, task) {
         NK_ROLLED for (ptrdiff_t next = at.begin; next < at.end; next += NK_LANES) {
             const ptrdiff_t i = nk_start(next, l->loops.run.size);
-            const nk_vec a = nk_load(l->types[1], first, at.offset[1] + i * stride[1], stride[1], lanes);
-            const nk_vec b = l->operation == NK_FIRST ? a : nk_load(l->types[2], second, at.offset[2] + i * stride[2], stride[2], lanes);
-            const nk_vec c = l->operation < NK_MULTIPLY_ADD ? a : nk_load(l->types[3], third, at.offset[3] + i * stride[3], stride[3], lanes);
+            const nk_vec a = nk_load(l->in_type, first, at.offset[1] + i * stride[1], stride[1], lanes);
+            const nk_vec b = l->operation == NK_FIRST ? a
+                : nk_load(l->second_type, second, at.offset[2] + i * stride[2], stride[2], lanes);
+            const nk_vec c = l->operation < NK_MULTIPLY_ADD ? a
+                : nk_load(l->third_type, third, at.offset[3] + i * stride[3], stride[3], lanes);
             const nk_vec result = nk_apply(&l->function, nk_operate(l->operation, a, b, c));
-            nk_store(l->types[0], out, at.offset[0] + i * stride[0], stride[0], lanes, result);
+            nk_store(l->out_type, out, at.offset[0] + i * stride[0], stride[0], lanes, result);
         }
     }
 }

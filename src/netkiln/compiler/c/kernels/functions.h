@@ -127,7 +127,8 @@ NK_INLINE nk_vec nk_apply(const nk_function *f, nk_vec x) {
     if (NK_IS(NK_HARD_SIGMOID)) return nk_clamp(nk_fma(x, alpha, beta), 0.0f, 1.0f);
     if (NK_IS(NK_HARD_SWISH)) return nk_mul(x, nk_clamp(nk_fma(x, alpha, beta), 0.0f, 1.0f));
     if (NK_IS(NK_GELU)) return nk_gelu(x);
-    if (NK_IS(NK_GELU_TANH)) return nk_gate(x, nk_mul(x, nk_fma(nk_mul(x, x), nk_splat(0.07135481f), nk_splat(1.59576912f))));
+    if (NK_IS(NK_GELU_TANH))
+        return nk_gate(x, nk_mul(x, nk_fma(nk_mul(x, x), nk_splat(0.07135481f), nk_splat(1.59576912f))));
     if (NK_IS(NK_SOFTSIGN)) return nk_div(x, nk_add(one, nk_abs(x)));
     if (NK_IS(NK_AFFINE)) return nk_fma(x, alpha, beta);
     if (NK_IS(NK_ABS)) return nk_abs(x);
@@ -137,7 +138,8 @@ NK_INLINE nk_vec nk_apply(const nk_function *f, nk_vec x) {
     if (NK_IS(NK_SQUARE)) return nk_mul(x, x);
     float lanes[NK_LANES];
     nk_store_floats(lanes, x);
-    NK_ROLLED for (int lane = 0; lane < NK_LANES * (NK_FUNCTIONS >> NK_SOFTPLUS != 0); lane++) lanes[lane] = nk_apply_libm(f, lanes[lane]);
+    NK_ROLLED for (int lane = 0; lane < NK_LANES * (NK_FUNCTIONS >> NK_SOFTPLUS != 0); lane++)
+        lanes[lane] = nk_apply_libm(f, lanes[lane]);
     return nk_load_floats(lanes);
 }
 

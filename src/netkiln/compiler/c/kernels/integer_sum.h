@@ -1,5 +1,5 @@
 /* Weighted sums of integers: interpolation along one axis, which the third walker counts and the run does not follow,
- * or a reduction. Operands: output, input, and for interpolation per position and tap the input's offset, and its weight.
+ * or a reduction. Operands: output, input, and for interpolation per position and tap the input's offset and weight.
  * Tensors are bytes, or int32 between two passes.
  */
 #ifndef NK_INTEGER_SUM_H
@@ -9,34 +9,32 @@
 #include "rescale.h"
 
 typedef struct {
-    nk_type out_type, in_type;
+    NK_WALK;
     int taps;         /* 0 for a reduction */
     nk_loops reduced; /* walks the input */
     int32_t bias;     /* takes the zero point away */
-    int32_t multiplier, shift;
     nk_rescaling rescaling;
-    nk_loops loops;
 } nk_integer_sum_layer;
 
 NK_INLINE void nk_integer_sum(const nk_integer_sum_layer *l, const nk_task *task) {
     char *const out = task->operand[0];
     const char *const in = task->operand[1];
-    const int32_t *const offsets = (const int32_t *)(void *)task->operand[2], *const weights = (const int32_t *)(void *)task->operand[3];
+    const int32_t *const offsets = (const int32_t *)(void *)task->operand[2];
+    const int32_t *const weights = (const int32_t *)(void *)task->operand[3];
+    const nk_rescaling *r = &l->rescaling;
     const ptrdiff_t *const stride = l->loops.run.stride;
     const int lanes = nk_width(l->loops.run.size);
-    const nk_range units = nk_units(&l->loops, task);
-
-    for (int unit = units.first; unit < units.last; unit++) {
-        const nk_position at = nk_locate(&l->loops, unit);
+    NK_EACH_PIECE(at, &l->loops, task) {
         NK_ROLLED for (ptrdiff_t next = at.begin; next < at.end; next += NK_LANES) {
-            const ptrdiff_t i = nk_start(next, l->loops.run.size), start = at.offset[1] + i * stride[1], to = at.offset[0] + i * stride[0];
+            const ptrdiff_t i = nk_start(next, l->loops.run.size), start = at.offset[1] + i * stride[1];
+            const ptrdiff_t to = at.offset[0] + i * stride[0];
             nk_ints sum = nk_splat_int(l->bias);
             NK_UNROLL_TWICE for (int tap = 0; tap < l->taps; tap++) {
                 const ptrdiff_t entry = at.offset[2] * l->taps + tap;
                 sum += nk_load_lanes(l->in_type, in, start + offsets[entry], stride[1], lanes) * weights[entry];
             }
-            for (int row = 0; row < l->reduced.rows; row++) {
-                const ptrdiff_t first = start + nk_locate(&l->reduced, row).offset[0];
+            NK_EACH_UNIT(row, &l->reduced, {0, l->reduced.rows}) {
+                const ptrdiff_t first = start + row.offset[0];
                 NK_ROLLED for (ptrdiff_t k = 0; k < l->reduced.run.size; k++)
                     sum += nk_load_lanes(l->in_type, in, first + k * l->reduced.run.stride[0], stride[1], lanes);
             }
@@ -45,9 +43,9 @@ NK_INLINE void nk_integer_sum(const nk_integer_sum_layer *l, const nk_task *task
                 nk_store_ints(sums, sum);
                 for (int lane = 0; lane < lanes; lane++) ((int32_t *)(void *)out)[to + lane * stride[0]] = sums[lane];
             } else {
-                sum = nk_rescale(&l->rescaling, nk_uniform_factors(&l->rescaling, l->multiplier, l->shift), sum);
+                sum = nk_rescale(r, nk_uniform_factors(r, r->multiplier, r->shift), sum);
                 const nk_ints values[4] = {sum, sum, sum, sum};
-                nk_store_clipped(&l->rescaling, (uint8_t *)out + to, stride[0], lanes, values);
+                nk_store_clipped(r, (uint8_t *)out + to, stride[0], lanes, values);
             }
         }
     }

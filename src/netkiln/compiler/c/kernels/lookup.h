@@ -1,5 +1,5 @@
-/* Any function of a byte, from a table of 256 entries. Operands: output, input, tables. The third walker moves from
- * one channel's table to the next.
+/* Any function of a byte, from a table of 256 entries of one or two bytes. Operands: output, input, tables. The third
+ * walker moves between the channels' tables. The input may be the output's memory if the run is whole vectors.
  *
  * Tables that are clipped straight lines, as batch norm gives, come as slopes and offsets in place of entries:
  * (x * slope + offset) >> 16. Each row repeats to `period` values, a divisor of the run, and has at least 16.
@@ -11,16 +11,16 @@
 #include "rescale.h"
 
 typedef struct {
-    nk_type out_type; /* of one or two bytes */
-    int period;       /* 0 for tables of entries */
+    NK_WALK;
+    int period; /* 0 for tables of entries */
     nk_rescaling rescaling;
-    nk_loops loops;
 } nk_lookup_layer;
 
-NK_INLINE void nk_apply_lines(const nk_lookup_layer *l, uint8_t *out, const uint8_t *in, const int32_t *lines, nk_position at) {
+NK_INLINE void nk_apply_lines(const nk_lookup_layer *l, uint8_t *out, const uint8_t *in, const int32_t *lines,
+                              nk_position at) {
     const int count = NK_MIN(l->period, NK_BYTES);
     ptrdiff_t phase = at.begin % l->period;
-    NK_ROLLED for (ptrdiff_t i = at.begin; i < at.end; i += count, phase = phase + count < l->period ? phase + count : 0) {
+    NK_ROLLED for (ptrdiff_t i = at.begin; i < at.end; i += count) {
         nk_ints values[4];
         NK_UNROLL for (int part = 0; part < 4; part++) {
             const int first = part * NK_LANES < count ? part * NK_LANES : 0;
@@ -28,6 +28,7 @@ NK_INLINE void nk_apply_lines(const nk_lookup_layer *l, uint8_t *out, const uint
             values[part] = (x * slopes + nk_load_ints(lines + NK_MAX(l->period, 16) + phase + first)) >> 16;
         }
         nk_store_clipped(&l->rescaling, out + i, 1, count, values);
+        phase = phase + count < l->period ? phase + count : 0;
     }
 }
 
@@ -36,10 +37,7 @@ NK_INLINE void nk_lookup(const nk_lookup_layer *l, const nk_task *task) {
     const uint8_t *const in = (const uint8_t *)task->operand[1], *const tables = (const uint8_t *)task->operand[2];
     const ptrdiff_t *const stride = l->loops.run.stride, length = l->loops.run.size, size = nk_size(l->out_type);
     const int count = (int)NK_MIN(length, NK_BYTES);
-    const nk_range units = nk_units(&l->loops, task);
-
-    for (int unit = units.first; unit < units.last; unit++) {
-        const nk_position at = nk_locate(&l->loops, unit);
+    NK_EACH_PIECE(at, &l->loops, task) {
         if (l->period) {
             nk_apply_lines(l, out + at.offset[0], in + at.offset[1], (const int32_t *)(const void *)tables, at);
             continue;

@@ -5,7 +5,7 @@
 #include "base.h"
 
 #define NK_MAX_LOOPS 7
-#define NK_WALKERS 4
+#define NK_WALKERS NK_OPERANDS
 
 typedef struct {
     int size;
@@ -22,19 +22,24 @@ typedef struct {
     nk_loop outer[NK_MAX_LOOPS]; /* innermost first */
 } nk_loops;
 
+/* The fields that such a kernel's layer starts with. The first walker is the output, and the second the input. */
+#define NK_WALK nk_type out_type, in_type; nk_loops loops
+
+typedef enum {
+    NK_FIRST, NK_ADD, NK_SUB, NK_MUL, NK_DIV, NK_MAXIMUM, NK_MINIMUM, NK_SLOPE, NK_POW, NK_LESS, NK_LESS_OR_EQUAL,
+    NK_EQUAL, NK_MULTIPLY_ADD, NK_DEQUANTIZE, NK_WHERE
+} nk_operation;
+
 /* Where one row of one piece starts in each tensor, and the part of the run that the piece covers. */
 typedef struct {
     ptrdiff_t offset[NK_WALKERS], begin, end;
+    nk_range units; /* this one, and those still to come */
 } nk_position;
 
-NK_INLINE nk_range nk_units(const nk_loops *loops, const nk_task *task) {
-    return nk_share(task, loops->pieces * loops->rows, loops->per_row);
-}
-
 /* Pieces are outermost, so that a transposition works on a strip that stays in cache. */
-NK_INLINE nk_position nk_locate(const nk_loops *loops, int unit) {
-    nk_position at = {{0, 0, 0, 0}, 0, loops->run.size};
-    unsigned rest = (unsigned)unit;
+NK_INLINE nk_position nk_locate(const nk_loops *loops, nk_range units) {
+    nk_position at = {{0}, 0, loops->run.size, units};
+    unsigned rest = (unsigned)units.first;
     NK_UNROLL for (int index = 0; index < loops->count; index++) {
         const nk_loop *loop = &loops->outer[index];
         const int outermost = index == loops->count - 1 && loops->pieces == 1;
@@ -48,5 +53,12 @@ NK_INLINE nk_position nk_locate(const nk_loops *loops, int unit) {
     }
     return at;
 }
+
+/* Loops over the pieces of these units, or of a task's share of all. */
+#define NK_EACH_UNIT(at, loops, ...) \
+    for (nk_position at = {.units = __VA_ARGS__}; \
+         at.units.first < at.units.last && (at = nk_locate(loops, at.units), 1); at.units.first++)
+#define NK_EACH_PIECE(at, loops, task) \
+    NK_EACH_UNIT(at, loops, nk_share(task, (loops)->pieces * (loops)->rows, (loops)->per_row))
 
 #endif

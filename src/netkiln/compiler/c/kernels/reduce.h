@@ -4,15 +4,14 @@
 
 #include "elementwise.h"
 
-/* Sums are taken in batches of this many, so that rounding errors stay small on large images. */
-#define NK_BATCH 256
+/* Sums are taken in parts of this many, so that rounding errors stay small on large images. */
+#define NK_PARTIAL 256
 
 typedef struct {
+    NK_WALK; /* over the axes that are kept */
     nk_operation operation; /* NK_ADD, NK_MUL, NK_MAXIMUM or NK_MINIMUM */
     nk_function before, after;
     float initial, factor;
-    nk_type out_type, in_type;
-    nk_loops kept;    /* walks the output and the input */
     nk_loops reduced; /* walks the input */
     int along;        /* lanes lie along the reduced run, and the kept run has one element */
 } nk_reduce_layer;
@@ -23,12 +22,12 @@ NK_INLINE nk_vec nk_combine(const nk_reduce_layer *l, nk_vec a, nk_vec b) { retu
 NK_INLINE nk_vec nk_reduce_runs(const nk_reduce_layer *l, const char *in, ptrdiff_t start, ptrdiff_t length, int step,
                                 ptrdiff_t lane_stride, int lanes) {
     nk_vec total = nk_splat(l->initial);
-    for (int row = 0; row < l->reduced.rows; row++) {
-        const ptrdiff_t offset = start + nk_locate(&l->reduced, row).offset[0];
-        for (ptrdiff_t batch = 0; batch < length; batch += NK_BATCH * step) {
+    NK_EACH_UNIT(row, &l->reduced, {0, l->reduced.rows}) {
+        const ptrdiff_t offset = start + row.offset[0];
+        for (ptrdiff_t first = 0; first < length; first += NK_PARTIAL * step) {
             nk_vec part = nk_splat(l->initial);
-            const ptrdiff_t end = NK_MIN(batch + NK_BATCH * step, length);
-            NK_ROLLED for (ptrdiff_t i = batch; i < end; i += step) {
+            const ptrdiff_t end = NK_MIN(first + NK_PARTIAL * step, length);
+            NK_ROLLED for (ptrdiff_t i = first; i < end; i += step) {
                 const nk_vec v = nk_load(l->in_type, in, offset + i * l->reduced.run.stride[0], lane_stride, lanes);
                 part = nk_combine(l, part, nk_apply(&l->before, v));
             }
@@ -39,10 +38,10 @@ NK_INLINE nk_vec nk_reduce_runs(const nk_reduce_layer *l, const char *in, ptrdif
 }
 
 NK_INLINE nk_vec nk_reduce_along(const nk_reduce_layer *l, const char *in, ptrdiff_t start) {
-    const ptrdiff_t stride = l->reduced.run.stride[0], rest = l->reduced.run.size % NK_LANES, whole = l->reduced.run.size - rest;
+    const ptrdiff_t stride = l->reduced.run.stride[0], size = l->reduced.run.size, whole = size - size % NK_LANES;
     float lanes[NK_LANES];
     nk_store_floats(lanes, nk_reduce_runs(l, in, start, whole, NK_LANES, stride, NK_LANES));
-    nk_vec total = nk_reduce_runs(l, in, start + whole * stride, rest, 1, 0, 1);
+    nk_vec total = nk_reduce_runs(l, in, start + whole * stride, size - whole, 1, 0, 1);
     for (int lane = 0; lane < NK_LANES; lane++) total = nk_combine(l, total, nk_splat(lanes[lane]));
     return total;
 }
@@ -50,15 +49,13 @@ NK_INLINE nk_vec nk_reduce_along(const nk_reduce_layer *l, const char *in, ptrdi
 NK_INLINE void nk_reduce(const nk_reduce_layer *l, const nk_task *task) {
     char *const out = task->operand[0];
     const char *const in = task->operand[1];
-    const ptrdiff_t *const stride = l->kept.run.stride;
-    const int lanes = nk_width(l->kept.run.size);
-    const nk_range units = nk_units(&l->kept, task);
-
-    for (int unit = units.first; unit < units.last; unit++) {
-        const nk_position at = nk_locate(&l->kept, unit);
+    const ptrdiff_t *const stride = l->loops.run.stride;
+    const int lanes = nk_width(l->loops.run.size);
+    NK_EACH_PIECE(at, &l->loops, task) {
         NK_ROLLED for (ptrdiff_t next = at.begin; next < at.end; next += NK_LANES) {
-            const ptrdiff_t i = nk_start(next, l->kept.run.size), start = at.offset[1] + i * stride[1];
-            const nk_vec total = l->along ? nk_reduce_along(l, in, start) : nk_reduce_runs(l, in, start, l->reduced.run.size, 1, stride[1], lanes);
+            const ptrdiff_t i = nk_start(next, l->loops.run.size), start = at.offset[1] + i * stride[1];
+            const nk_vec total = l->along ? nk_reduce_along(l, in, start)
+                                          : nk_reduce_runs(l, in, start, l->reduced.run.size, 1, stride[1], lanes);
             const nk_vec result = nk_apply(&l->after, nk_mul(total, nk_splat(l->factor)));
             nk_store(l->out_type, out, at.offset[0] + i * stride[0], stride[0], lanes, result);
         }

@@ -6,8 +6,6 @@
 
 #include "access.h"
 
-#define NK_BYTES (4 * NK_LANES)
-
 NK_INLINE nk_ints nk_splat_int(int32_t value) { return (nk_ints){0} + value; }
 
 NK_INLINE nk_ints nk_load_ints(const void *from) {
@@ -24,26 +22,13 @@ NK_INLINE nk_bytes nk_splat_byte(int value) {
     return v;
 }
 
-NK_INLINE void nk_store_bytes(uint8_t *to, nk_bytes v, int first, int count) { memcpy(to, (const char *)&v + first, (size_t)count); }
+NK_INLINE void nk_store_bytes(uint8_t *to, nk_bytes v, int first, int count) {
+    memcpy(to, (const char *)&v + first, (size_t)count);
+}
 
-NK_INLINE nk_ints nk_choose(nk_ints mask, nk_ints then, nk_ints otherwise) { return otherwise ^ ((then ^ otherwise) & mask); }
-
-/* Three routes to the same result. Planning takes the first that the layer's largest sum allows. */
-typedef enum {
-    NK_LOW_PRODUCT,  /* the product fits 32 bits, so no wide multiplier is needed */
-    NK_HIGH_PRODUCT, /* all that the lower half of the product holds is shifted out; shifts are stored less 32 */
-    NK_LONG_PRODUCT  /* 64 bits, a lane at a time */
-} nk_product;
-
-typedef struct {
-    nk_product product;
-    int lift;                  /* sums are shifted left by this much first */
-    int early_zero, late_zero; /* the zero point goes in with the rounding where that cannot overflow */
-    int low, high;
-    int leaky; /* negative sums have their own multiplier */
-    /* A convolution's table has rows of this many: biases, multipliers, those for negative sums, and shifts as bytes. */
-    int channels;
-} nk_rescaling;
+NK_INLINE nk_ints nk_choose(nk_ints mask, nk_ints then, nk_ints otherwise) {
+    return otherwise ^ ((then ^ otherwise) & mask);
+}
 
 typedef struct {
     nk_ints multiplier, negative, shift, rounding;
@@ -58,12 +43,6 @@ NK_INLINE nk_factors nk_uniform_factors(const nk_rescaling *r, int32_t multiplie
     return nk_make_factors(r, nk_splat_int(multiplier), nk_splat_int(multiplier), nk_splat_int(shift));
 }
 
-NK_INLINE nk_factors nk_channel_factors(const nk_rescaling *r, const int32_t *table, ptrdiff_t c) {
-    const int32_t *const multipliers = table + r->channels, *const negatives = multipliers + r->leaky * r->channels;
-    const nk_ints shift = nk_widen((const uint8_t *)(negatives + r->channels) + c, NK_LANES);
-    return nk_make_factors(r, nk_load_ints(multipliers + c), nk_load_ints(negatives + c), shift);
-}
-
 /* Everything but the clipping. */
 NK_INLINE nk_ints nk_rescale(const nk_rescaling *r, nk_factors f, nk_ints sum) {
     const nk_ints multiplier = r->leaky ? nk_if_negative(sum, f.negative, f.multiplier) : f.multiplier;
@@ -73,12 +52,13 @@ NK_INLINE nk_ints nk_rescale(const nk_rescaling *r, nk_factors f, nk_ints sum) {
         nk_store_ints(lanes[1], multiplier);
         nk_store_ints(lanes[2], f.shift);
         NK_ROLLED for (int i = 0; i < NK_LANES; i++) {
-            const int64_t value = ((int64_t)lanes[0][i] * lanes[1][i] + ((int64_t)1 << (lanes[2][i] - 1))) >> lanes[2][i];
+            const int64_t value = ((int64_t)lanes[0][i] * lanes[1][i] + (1ll << (lanes[2][i] - 1))) >> lanes[2][i];
             lanes[0][i] = (int32_t)NK_MIN(NK_MAX(value, -256), 256);
         }
         return nk_load_ints(lanes[0]) + r->late_zero;
     }
-    const nk_ints product = r->product == NK_LOW_PRODUCT ? sum * multiplier : nk_high_product((nk_ints)((nk_words)sum << r->lift), multiplier);
+    const nk_ints product = r->product == NK_LOW_PRODUCT ? sum * multiplier
+        : nk_high_product((nk_ints)((nk_words)sum << r->lift), multiplier);
     return ((product + f.rounding) >> f.shift) + r->late_zero;
 }
 
@@ -86,28 +66,6 @@ NK_INLINE nk_bytes nk_clip(const nk_rescaling *r, const nk_ints values[4]) {
     nk_bytes v = nk_narrow(values[0], values[1], values[2], values[3]);
     if (r->low > 0) v = nk_max_bytes(v, nk_splat_byte(r->low));
     return r->high < 255 ? nk_min_bytes(v, nk_splat_byte(r->high)) : v;
-}
-
-/* Rescales and stores `channels` channels for each of `rows` pixels. Narrowing is shared among up to four vectors,
- * and so is the store where the pixels are known to be `touching`. */
-NK_INLINE void nk_finish_sums(const nk_rescaling *r, const nk_factors factors[], nk_ints sums[][NK_MAX_VECTORS], int rows,
-                              int channels, uint8_t *const to[], int touching) {
-    const int vectors = NK_CEIL_DIV(channels, NK_LANES), together = NK_LANES == 1 ? 1 : 4 / vectors;
-    NK_UNROLL for (int first = 0; first < rows; first += together) {
-        const int count = NK_MIN(together, rows - first);
-        nk_ints values[4];
-        NK_UNROLL for (int i = 0; i < 4; i++)
-            values[i] = i < count * vectors ? nk_rescale(r, factors[i % vectors], sums[first + i / vectors][i % vectors]) : values[0];
-#if NK_LANES == 1
-        (void)touching;
-        NK_UNROLL for (int i = 0; i < channels; i++)
-            to[first][i] = (uint8_t)(r->low == 0 && r->high == 255 ? nk_to_byte(values[i]) : NK_MIN(NK_MAX(values[i], r->low), r->high));
-#else
-        const nk_bytes bytes = nk_clip(r, values);
-        if (touching && channels % NK_LANES == 0) nk_store_bytes(to[first], bytes, 0, count * channels);
-        else NK_UNROLL for (int i = 0; i < count; i++) nk_store_bytes(to[first + i], bytes, i * vectors * NK_LANES, channels);
-#endif
-    }
 }
 
 /* Loads `count` lanes of bytes or of int32, `stride` apart, starting at element `index`. */
@@ -123,9 +81,9 @@ NK_INLINE nk_ints nk_load_lanes(nk_type type, const void *base, ptrdiff_t index,
 }
 
 /* Clips and stores `count` lanes of up to four vectors, `stride` apart. */
-NK_INLINE void nk_store_clipped(const nk_rescaling *r, uint8_t *to, ptrdiff_t stride, int count, const nk_ints values[4]) {
+NK_INLINE void nk_store_clipped(const nk_rescaling *r, uint8_t *to, ptrdiff_t stride, int count, const nk_ints v[4]) {
     uint8_t lanes[NK_BYTES];
-    nk_store_bytes(stride == 1 ? to : lanes, nk_clip(r, values), 0, count);
+    nk_store_bytes(stride == 1 ? to : lanes, nk_clip(r, v), 0, count);
     for (int i = 0; stride != 1 && i < count; i++) to[i * stride] = lanes[i];
 }
 

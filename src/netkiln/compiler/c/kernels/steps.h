@@ -4,11 +4,11 @@
 
 #include "base.h"
 
-/* Defines a step's function: `kernel` with the constants that follow, the fields of its layer struct. */
-#define NK_KERNEL(function, kernel, ...)                   \
-    static void function(const nk_task *task) {            \
-        static const kernel##_layer layer = {__VA_ARGS__}; \
-        kernel(&layer, task);                              \
+/* Defines a step's function: `kernel` with the constants that follow, the fields of its layer's struct. */
+#define NK_KERNEL(function, kernel, type, ...)   \
+    static void function(const nk_task *task) {  \
+        static const type layer = {__VA_ARGS__}; \
+        kernel(&layer, task);                    \
     }
 
 typedef enum { NK_NOWHERE, NK_ARENA, NK_WEIGHTS, NK_INPUT, NK_OUTPUT, NK_LINE } nk_space;
@@ -53,9 +53,10 @@ static char *nk_address(const nk_memory *memory, const nk_place *place) {
 
 static void nk_work(void *argument, int worker) {
     const nk_job *job = (const nk_job *)argument;
-    nk_task task = {{NULL}, job->memory->scratch + (size_t)worker * job->memory->scratch_bytes, worker, job->workers, 0, 0};
-    for (int index = 0; index < NK_OPERANDS; index++) task.operand[index] = nk_address(job->memory, &job->step->operand[index]);
-    if (job->step->chain) job->step->run_chain(job->step->chain, job->memory, &task);
+    const nk_memory *memory = job->memory;
+    nk_task task = {{NULL}, memory->scratch + (size_t)worker * memory->scratch_bytes, worker, job->workers, 0, 0, 0};
+    for (int i = 0; i < NK_OPERANDS; i++) task.operand[i] = nk_address(memory, &job->step->operand[i]);
+    if (job->step->chain) job->step->run_chain(job->step->chain, memory, &task);
     else job->step->kernel(&task);
 }
 

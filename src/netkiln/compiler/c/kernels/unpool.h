@@ -9,7 +9,7 @@
 
 typedef struct {
     nk_image in, indices, out;
-    int batch;              /* images in the output */
+    int images;             /* in the output */
     ptrdiff_t image_stride; /* between them */
 } nk_unpool_layer;
 
@@ -21,12 +21,16 @@ NK_INLINE void nk_unpool(const nk_unpool_layer *l, const nk_task *task) {
     for (ptrdiff_t y = 0; y < l->in.h; y++) {
         for (ptrdiff_t x = 0; x < l->in.w; x++) {
             for (ptrdiff_t c = 0; c < l->in.c; c++) {
-                const int64_t found = nk_read_integer(l->indices.type, indices, y * l->indices.row + x * l->indices.pixel + c * l->indices.channel);
-                if (found < 0 || found >= (int64_t)plane * channels * l->batch) continue;
+                const ptrdiff_t at = y * l->indices.row + x * l->indices.pixel + c * l->indices.channel;
+                const int64_t found = nk_read_integer(l->indices.type, indices, at);
+                if (found < 0 || found >= (int64_t)plane * channels * l->images) continue;
                 const uint32_t planes = (uint32_t)found / plane, pixel = (uint32_t)found % plane;
-                ptrdiff_t to = l->batch == 1 ? planes * l->out.channel : planes / channels * l->image_stride + planes % channels * l->out.channel;
-                to += l->out.row == width * l->out.pixel ? pixel * l->out.pixel : pixel / width * l->out.row + pixel % width * l->out.pixel;
-                memcpy(out + to * size, in + (y * l->in.row + x * l->in.pixel + c * l->in.channel) * size, (size_t)size);
+                const uint32_t image = l->images == 1 ? 0 : planes / channels;
+                const uint32_t row = l->out.row == width * l->out.pixel ? 0 : pixel / width;
+                const ptrdiff_t to = image * l->image_stride + (planes - image * channels) * l->out.channel
+                                   + row * l->out.row + (pixel - row * width) * l->out.pixel;
+                const ptrdiff_t from = y * l->in.row + x * l->in.pixel + c * l->in.channel;
+                memcpy(out + to * size, in + from * size, (size_t)size);
             }
         }
     }

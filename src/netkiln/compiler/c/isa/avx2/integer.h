@@ -13,18 +13,21 @@ NK_INLINE __m128i nk_load_piece(const void *from, int count) {
 
 NK_INLINE nk_bytes nk_load_bytes(const uint8_t *from, int count) {
     if (count == 32) return (nk_bytes)_mm256_loadu_si256((const __m256i *)(const void *)from);
-    return (nk_bytes)_mm256_set_m128i(count > 16 ? nk_load_piece(from + 16, count - 16) : _mm_setzero_si128(), nk_load_piece(from, NK_MIN(count, 16)));
+    const __m128i high = count > 16 ? nk_load_piece(from + 16, count - 16) : _mm_setzero_si128();
+    return (nk_bytes)_mm256_set_m128i(high, nk_load_piece(from, NK_MIN(count, 16)));
 }
 
-NK_INLINE nk_ints nk_widen(const uint8_t *from, int count) { return (nk_ints)_mm256_cvtepu8_epi32(nk_load_piece(from, count)); }
+NK_INLINE nk_ints nk_widen(const uint8_t *from, int count) {
+    return (nk_ints)_mm256_cvtepu8_epi32(nk_load_piece(from, count));
+}
 
 NK_INLINE nk_shorts nk_widen_to_shorts(const uint8_t *from, int count, int zero) {
     return (nk_shorts)_mm256_cvtepu8_epi16(nk_load_piece(from, count)) - (int16_t)zero;
 }
 
 NK_INLINE nk_ints nk_high_product(nk_ints a, nk_ints b) {
-    const __m256i even = _mm256_mul_epi32((__m256i)a, (__m256i)b);
-    const __m256i odd = _mm256_mul_epi32(_mm256_shuffle_epi32((__m256i)a, 0xf5), _mm256_shuffle_epi32((__m256i)b, 0xf5));
+    const __m256i x = (__m256i)a, y = (__m256i)b, even = _mm256_mul_epi32(x, y);
+    const __m256i odd = _mm256_mul_epi32(_mm256_shuffle_epi32(x, 0xf5), _mm256_shuffle_epi32(y, 0xf5));
     return (nk_ints)_mm256_blend_epi32(_mm256_shuffle_epi32(even, 0xf5), odd, 0xaa);
 }
 
@@ -34,7 +37,8 @@ NK_INLINE nk_ints nk_if_negative(nk_ints a, nk_ints then, nk_ints otherwise) {
 
 NK_INLINE nk_bytes nk_narrow(nk_ints a, nk_ints b, nk_ints c, nk_ints d) {
     const __m256i low = _mm256_packs_epi32((__m256i)a, (__m256i)b), high = _mm256_packs_epi32((__m256i)c, (__m256i)d);
-    return (nk_bytes)_mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    return (nk_bytes)_mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order);
 }
 
 NK_INLINE nk_bytes nk_max_bytes(nk_bytes a, nk_bytes b) { return (nk_bytes)_mm256_max_epu8((__m256i)a, (__m256i)b); }
@@ -43,14 +47,14 @@ NK_INLINE nk_bytes nk_min_bytes(nk_bytes a, nk_bytes b) { return (nk_bytes)_mm25
 /* A shuffle gives zero where the index has its top bit. Each further bit chooses between two halves of the table. */
 NK_INLINE nk_bytes nk_look_up(const uint8_t *table, nk_bytes v) {
     const __m256i low = (__m256i)v, high = (__m256i)(v ^ 0x80);
-    __m256i found[8];
+    __m256i x[8];
     NK_UNROLL for (int i = 0; i < 8; i++) {
-        found[i] = _mm256_or_si256(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(nk_load_piece(table + 16 * i, 16)), low),
-                                   _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(nk_load_piece(table + 16 * i + 128, 16)), high));
+        x[i] = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(nk_load_piece(table + 16 * i, 16)), low)
+             | _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(nk_load_piece(table + 16 * i + 128, 16)), high);
     }
-    NK_UNROLL for (int i = 0; i < 4; i++) found[i] = _mm256_blendv_epi8(found[i], found[i + 4], _mm256_slli_epi16(low, 1));
-    NK_UNROLL for (int i = 0; i < 2; i++) found[i] = _mm256_blendv_epi8(found[i], found[i + 2], _mm256_slli_epi16(low, 2));
-    return (nk_bytes)_mm256_blendv_epi8(found[0], found[1], _mm256_slli_epi16(low, 3));
+    NK_UNROLL for (int i = 0; i < 4; i++) x[i] = _mm256_blendv_epi8(x[i], x[i + 4], _mm256_slli_epi16(low, 1));
+    NK_UNROLL for (int i = 0; i < 2; i++) x[i] = _mm256_blendv_epi8(x[i], x[i + 2], _mm256_slli_epi16(low, 2));
+    return (nk_bytes)_mm256_blendv_epi8(x[0], x[1], _mm256_slli_epi16(low, 3));
 }
 
 typedef nk_shorts nk_pair;
@@ -73,10 +77,12 @@ NK_INLINE nk_ints nk_dot_shorts(nk_ints sum, nk_shorts values, nk_shorts weights
     return count > 0 ? nk_dot_pair(sum, values, weights) : sum;
 }
 
-NK_INLINE nk_shorts nk_widen_weights(const int8_t *from) { return (nk_shorts)_mm256_cvtepi8_epi16(nk_load_piece(from, 16)); }
+NK_INLINE nk_shorts nk_widen_weights(const int8_t *from) {
+    return (nk_shorts)_mm256_cvtepi8_epi16(nk_load_piece(from, 16));
+}
 
-NK_INLINE nk_shorts nk_interleave_pair(const uint8_t *first, const uint8_t *second, int count) {
-    return (nk_shorts)_mm256_cvtepu8_epi16(_mm_unpacklo_epi8(nk_load_piece(first, count), nk_load_piece(second, count)));
+NK_INLINE nk_shorts nk_interleave_pair(const uint8_t *a, const uint8_t *b, int count) {
+    return (nk_shorts)_mm256_cvtepu8_epi16(_mm_unpacklo_epi8(nk_load_piece(a, count), nk_load_piece(b, count)));
 }
 
 NK_INLINE nk_shorts nk_interleave_one(const uint8_t *first, int count) { return (nk_shorts)nk_widen(first, count); }
@@ -84,7 +90,7 @@ NK_INLINE nk_shorts nk_interleave_one(const uint8_t *first, int count) { return 
 /* For vnni/dot.h: lane i takes from[i] as its byte number `byte`, which was zero. */
 NK_INLINE nk_ints nk_insert_bytes(nk_ints words, const uint8_t *from, int count, int byte) {
     const nk_words index = (nk_words){0, 1, 2, 3, 4, 5, 6, 7} << 8 * byte | (0x80808080u ^ 0x80u << 8 * byte);
-    return words | (nk_ints)_mm256_shuffle_epi8(_mm256_set1_epi64x((long long)nk_load_few(from, count)), (__m256i)index);
+    return words | (nk_ints)_mm256_shuffle_epi8(_mm256_set1_epi64x((int64_t)nk_load_few(from, count)), (__m256i)index);
 }
 
 #endif

@@ -6,7 +6,8 @@
 
 NK_INLINE __m128i nk_load_piece(const void *from, int count) {
     if (count == 8) return _mm_loadl_epi64((const __m128i *)from);
-    return count == 16 ? _mm_loadu_si128((const __m128i *)from) : _mm_maskz_loadu_epi8((uint16_t)((1u << count) - 1u), from);
+    return count == 16 ? _mm_loadu_si128((const __m128i *)from)
+                       : _mm_maskz_loadu_epi8((uint16_t)((1u << count) - 1u), from);
 }
 
 NK_INLINE __m256i nk_load_half(const void *from, int count) {
@@ -18,7 +19,9 @@ NK_INLINE nk_bytes nk_load_bytes(const uint8_t *from, int count) {
     return (nk_bytes)(count == 64 ? _mm512_loadu_si512(from) : _mm512_maskz_loadu_epi8(~0ull >> (64 - count), from));
 }
 
-NK_INLINE nk_ints nk_widen(const uint8_t *from, int count) { return (nk_ints)_mm512_cvtepu8_epi32(nk_load_piece(from, count)); }
+NK_INLINE nk_ints nk_widen(const uint8_t *from, int count) {
+    return (nk_ints)_mm512_cvtepu8_epi32(nk_load_piece(from, count));
+}
 
 NK_INLINE nk_shorts nk_widen_to_shorts(const uint8_t *from, int count, int zero) {
     return (nk_shorts)_mm512_cvtepu8_epi16(nk_load_half(from, count)) - (int16_t)zero;
@@ -48,7 +51,8 @@ NK_INLINE nk_bytes nk_min_bytes(nk_bytes a, nk_bytes b) { return (nk_bytes)_mm51
 NK_INLINE __m512i nk_look_up_low(const uint8_t *table, __m512i v) {
     const __m512i index = _mm512_srli_epi16(v, 1);
     const __m512i low = _mm512_permutex2var_epi16(_mm512_loadu_si512(table), index, _mm512_loadu_si512(table + 64));
-    const __m512i high = _mm512_permutex2var_epi16(_mm512_loadu_si512(table + 128), index, _mm512_loadu_si512(table + 192));
+    const __m512i high =
+        _mm512_permutex2var_epi16(_mm512_loadu_si512(table + 128), index, _mm512_loadu_si512(table + 192));
     const __m512i both = _mm512_mask_blend_epi16(_mm512_test_epi16_mask(v, _mm512_set1_epi16(0x80)), low, high);
     return _mm512_mask_blend_epi16(_mm512_test_epi16_mask(v, _mm512_set1_epi16(1)), both, _mm512_srli_epi16(both, 8));
 }
@@ -78,7 +82,9 @@ NK_INLINE nk_ints nk_dot_shorts(nk_ints sum, nk_shorts values, nk_shorts weights
     return count > 0 ? nk_dot_pair(sum, values, weights) : sum;
 }
 
-NK_INLINE nk_shorts nk_widen_weights(const int8_t *from) { return (nk_shorts)_mm512_cvtepi8_epi16(nk_load_half(from, 32)); }
+NK_INLINE nk_shorts nk_widen_weights(const int8_t *from) {
+    return (nk_shorts)_mm512_cvtepi8_epi16(nk_load_half(from, 32));
+}
 
 /* For vnni/dot.h: lane i takes from[i] as its byte number `byte`, which was zero. */
 NK_INLINE nk_ints nk_insert_bytes(nk_ints words, const uint8_t *from, int count, int byte) {

@@ -45,8 +45,9 @@ NK_INLINE nk_vec nk_if_less(nk_vec a, nk_vec b, nk_vec then, nk_vec otherwise) {
 }
 
 NK_INLINE void nk_zip(nk_vec a, nk_vec b, nk_vec to[2]) {
-    to[0] = _mm512_permutex2var_ps(a, _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23), b);
-    to[1] = _mm512_permutex2var_ps(a, _mm512_setr_epi32(8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31), b);
+    const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    const __m512i high = _mm512_setr_epi32(8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+    to[0] = _mm512_permutex2var_ps(a, low, b), to[1] = _mm512_permutex2var_ps(a, high, b);
 }
 
 NK_INLINE nk_vec nk_bits_to_exponent(nk_vec v) {

@@ -8,22 +8,28 @@
 
 NK_INLINE uint8x8_t nk_load_piece(const void *from, int count) {
     if (count == 8) return vld1_u8((const uint8_t *)from);
-    return count > 4 ? vcreate_u8(nk_load_few(from, count)) : vreinterpret_u8_u32(vdup_n_u32((uint32_t)nk_load_few(from, count)));
+    if (count > 4) return vcreate_u8(nk_load_few(from, count));
+    return vreinterpret_u8_u32(vdup_n_u32((uint32_t)nk_load_few(from, count)));
 }
 
 NK_INLINE nk_bytes nk_load_bytes(const uint8_t *from, int count) {
     if (count == 16) return (nk_bytes)vld1q_u8(from);
-    return (nk_bytes)vcombine_u8(nk_load_piece(from, NK_MIN(count, 8)), count > 8 ? nk_load_piece(from + 8, count - 8) : vdup_n_u8(0));
+    const uint8x8_t high = count > 8 ? nk_load_piece(from + 8, count - 8) : vdup_n_u8(0);
+    return (nk_bytes)vcombine_u8(nk_load_piece(from, NK_MIN(count, 8)), high);
 }
 
-NK_INLINE nk_ints nk_widen(const uint8_t *from, int count) { return (nk_ints)vmovl_u16(vget_low_u16(vmovl_u8(nk_load_piece(from, count)))); }
+NK_INLINE nk_ints nk_widen(const uint8_t *from, int count) {
+    return (nk_ints)vmovl_u16(vget_low_u16(vmovl_u8(nk_load_piece(from, count))));
+}
 
 NK_INLINE nk_shorts nk_widen_to_shorts(const uint8_t *from, int count, int zero) {
     return (nk_shorts)vsubl_u8(nk_load_piece(from, count), vdup_n_u8((uint8_t)zero));
 }
 
 /* The doubling saturates only for two values of -2^31, and no multiplier is that. */
-NK_INLINE nk_ints nk_high_product(nk_ints a, nk_ints b) { return (nk_ints)vqdmulhq_s32((int32x4_t)a, (int32x4_t)b) >> 1; }
+NK_INLINE nk_ints nk_high_product(nk_ints a, nk_ints b) {
+    return (nk_ints)vqdmulhq_s32((int32x4_t)a, (int32x4_t)b) >> 1;
+}
 
 NK_INLINE nk_ints nk_if_negative(nk_ints a, nk_ints then, nk_ints otherwise) {
     return (nk_ints)vbslq_s32((uint32x4_t)(a >> 31), (int32x4_t)then, (int32x4_t)otherwise);
@@ -64,14 +70,18 @@ NK_INLINE nk_ints nk_dot_pair(nk_ints sum, nk_pair pair, nk_shorts weights) {
 
 NK_INLINE nk_ints nk_dot_shorts(nk_ints sum, nk_shorts values, nk_shorts weights, int count) {
     const int32x4_t half = vmlal_s16((int32x4_t)sum, vget_low_s16((int16x8_t)values), vget_low_s16((int16x8_t)weights));
-    return (nk_ints)(count == 1 ? half : vmlal_s16(half, vget_high_s16((int16x8_t)values), vget_high_s16((int16x8_t)weights)));
+    if (count == 1) return (nk_ints)half;
+    return (nk_ints)vmlal_s16(half, vget_high_s16((int16x8_t)values), vget_high_s16((int16x8_t)weights));
 }
 
 NK_INLINE nk_shorts nk_widen_weights(const int8_t *from) { return (nk_shorts)vmovl_s8(vld1_s8(from)); }
-NK_INLINE nk_shorts nk_interleave_one(const uint8_t *first, int count) { return (nk_shorts)vmovl_u8(nk_load_piece(first, count)); }
+NK_INLINE nk_shorts nk_interleave_one(const uint8_t *first, int count) {
+    return (nk_shorts)vmovl_u8(nk_load_piece(first, count));
+}
 
 NK_INLINE nk_shorts nk_interleave_pair(const uint8_t *first, const uint8_t *second, int count) {
-    const uint32x2_t both = vset_lane_u32((uint32_t)nk_load_few(second, count), vreinterpret_u32_u8(nk_load_piece(first, count)), 1);
+    const uint32x2_t one = vreinterpret_u32_u8(nk_load_piece(first, count));
+    const uint32x2_t both = vset_lane_u32((uint32_t)nk_load_few(second, count), one, 1);
     return (nk_shorts)vmovl_u8(vreinterpret_u8_u32(both));
 }
 

@@ -13,6 +13,8 @@ NK_INLINE nk_ints nk_load_taps(const uint8_t *const rows[], int taps, ptrdiff_t 
 }
 
 NK_INLINE nk_ints nk_load_tap_weights(const int8_t *from) { return *from; }
-NK_INLINE nk_ints nk_dot_taps(nk_ints sum, nk_ints values, nk_ints weights, int taps) { return sum + taps * values * weights; }
+NK_INLINE nk_ints nk_dot_taps(nk_ints sum, nk_ints values, nk_ints weights, int taps) {
+    return sum + taps * values * weights;
+}
 
 #endif

@@ -39,6 +39,8 @@ NK_INLINE nk_ints nk_load_taps(const uint8_t *const rows[], int taps, ptrdiff_t 
 }
 
 NK_INLINE nk_ints nk_load_tap_weights(const int8_t *from) { return nk_load_weights(from); }
-NK_INLINE nk_ints nk_dot_taps(nk_ints sum, nk_ints values, nk_ints weights, int taps) { return taps ? nk_dot(sum, values, weights) : sum; }
+NK_INLINE nk_ints nk_dot_taps(nk_ints sum, nk_ints values, nk_ints weights, int taps) {
+    return taps ? nk_dot(sum, values, weights) : sum;
+}
 
 #endif

@@ -1,27 +1,23 @@
 /* Interpolates along one axis, which the third walker counts and the run does not follow.
  * Operands: output, input, then per position and tap the input's offset, and its weight.
  */
-#ifndef NK_FILTER_H
-#define NK_FILTER_H
+#ifndef NK_INTERPOLATE_H
+#define NK_INTERPOLATE_H
 
 #include "access.h"
 #include "loops.h"
 
 typedef struct {
-    nk_type out_type, in_type;
+    NK_WALK;
     int taps;
-    nk_loops loops;
-} nk_filter_layer;
+} nk_interpolate_layer;
 
-NK_INLINE void nk_filter(const nk_filter_layer *l, const nk_task *task) {
+NK_INLINE void nk_interpolate(const nk_interpolate_layer *l, const nk_task *task) {
     char *const out = task->operand[0];
     const char *const in = task->operand[1];
     const ptrdiff_t *const stride = l->loops.run.stride;
     const int lanes = nk_width(l->loops.run.size);
-    const nk_range units = nk_units(&l->loops, task);
-
-    for (int unit = units.first; unit < units.last; unit++) {
-        const nk_position at = nk_locate(&l->loops, unit);
+    NK_EACH_PIECE(at, &l->loops, task) {
         const int32_t *const offsets = (const int32_t *)(void *)task->operand[2] + at.offset[2] * l->taps;
         const float *const weights = (const float *)(void *)task->operand[3] + at.offset[2] * l->taps;
         NK_ROLLED for (ptrdiff_t next = at.begin; next < at.end; next += NK_LANES) {
