@@ -17,6 +17,7 @@ from netkiln.compiler.structs import Function
 from netkiln.compiler.tensor import Tensor, channels_last, constant, row_major, temporary, with_item
 from netkiln.model.graph import Array, attribute, constant_of, input_of, shape_of, sole_consumer
 from netkiln.model.windows import Window
+from netkiln.ops import ADDITIONS
 from netkiln.passes.integer.grids import along
 
 # An input with fewer channels is rearranged block by block inside the convolution, and needs no copy of its own.
@@ -186,7 +187,7 @@ def gather_epilogue(context: Context, value: ir.Value, bias: Array, axis: int) -
     while (node := following()) and (affine := _affine(node, value, axis)):
         scales, shifts = epilogue.affine or (1.0, 0.0)
         epilogue, value = replace(epilogue, affine=(scales * affine[0], shifts * affine[0] + affine[1])), take(node)
-    if (node := following()) and node.op_type in ("Add", "Sum") and len(node.inputs) == 2 and axis == 1:
+    if (node := following()) and node.op_type in ADDITIONS and len(node.inputs) == 2 and axis == 1:
         (other,) = (operand for operand in node.inputs if operand is not value)
         if other and context.is_ready(other) and shape_of(other) == shape_of(value):
             residual = context.with_adjacent_channels(context.tensor(other))

@@ -14,11 +14,12 @@ from netkiln.compiler.lower.convolutions import lower_convolution, lower_matmul
 from netkiln.compiler.lower.elementwise import leading_order
 from netkiln.compiler.lower.movement import axis_by_axis
 from netkiln.compiler.lower.pooling import lower_average
-from netkiln.compiler.lower.reductions import axes_of, result_with_kept_axes
+from netkiln.compiler.lower.reductions import result_with_kept_axes
 from netkiln.compiler.plan import Call, Operands
 from netkiln.compiler.tensor import Tensor, constant, with_item
 from netkiln.model.graph import Array, attribute, constant_of, shape_of
 from netkiln.model.windows import RESIZE_BITS, fixed_weights, resize_taps
+from netkiln.ops.axes import reduced
 from netkiln.ops.weights import to_rows
 
 _ENTRIES = 256
@@ -93,7 +94,7 @@ def _finished(node: ir.Node, layer: structs.IntegerSum, weight: int) -> structs.
 
 def reduce_sum(context: Context, node: ir.Node) -> None:
     source = context.tensor(node.inputs[0])
-    out, view = result_with_kept_axes(context, node.outputs[0], source, axes_of(node))
+    out, view = result_with_kept_axes(context, node.outputs[0], source, reduced(node))
     loops = loops_over(view.shape, [view.strides, source.strides], piece=calls.SHORT_PIECE)
     layer = structs.IntegerSum(view.dtype, source.dtype, loops, reduced=calls.reduced_loops(view, source))
     context.emit(_call(_finished(node, layer, source.size // view.size), (view, source), source.size / 8))

@@ -14,6 +14,7 @@ from netkiln.compiler.plan import Call
 from netkiln.compiler.tensor import Order, Tensor, channels_last, constant, row_major, temporary, with_item
 from netkiln.model.graph import Array, attribute, shape_of
 from netkiln.model.windows import Taps, resize_taps
+from netkiln.ops.axes import padded, permutation
 
 # From the output, the input, the axis and the indices along it.
 _Pass = Callable[[Tensor, Tensor, int, Array], Call]
@@ -52,8 +53,7 @@ def dropout(context: Context, node: ir.Node) -> None:
 
 
 def transpose(context: Context, node: ir.Node) -> None:
-    source = context.tensor(node.inputs[0])
-    context.bind(node.outputs[0], source.transpose(attribute(node, "perm") or range(source.rank)[::-1]))
+    context.bind(node.outputs[0], context.tensor(node.inputs[0]).transpose(permutation(node)))
 
 
 def expand(context: Context, node: ir.Node) -> None:
@@ -170,9 +170,10 @@ def tile(context: Context, node: ir.Node) -> None:
 
 def pad(context: Context, node: ir.Node) -> None:
     source, value, mode = context.tensor(node.inputs[0]), node.outputs[0], attribute(node, "mode", "constant")
-    axes = [int(axis) % source.rank for axis in constant_input(node, 3, "axes", range(source.rank))]
+    for index, role in ((1, "pads"), (3, "axes")):
+        constant_input(node, index, role)
     pads = {}
-    for axis, before, after in zip(axes, *constant_input(node, 1, "pads").reshape(2, -1).tolist(), strict=True):
+    for axis, (before, after) in padded(node).items():
         source = source.slice(axis, max(0, -before), source.shape[axis] + min(0, before) + min(0, after))
         if before > 0 or after > 0:
             pads[axis] = max(0, before), max(0, after)

@@ -17,6 +17,7 @@ from netkiln.compiler.structs import IDENTITY, Function, Operation
 from netkiln.compiler.tensor import Tensor, channels_last, constant, row_major, temporary
 from netkiln.model.graph import Array, attribute, input_of, shape_of
 from netkiln.model.windows import Window
+from netkiln.ops import operator_of
 
 # The operation, and further arguments of `calls.reduce`.
 REDUCTIONS: dict[str, tuple[Operation, dict[str, Any]]] = {
@@ -62,19 +63,12 @@ def result_with_kept_axes(
     return out, out.reshape(*_kept_shape(source, axes))
 
 
-def axes_of(node: ir.Node) -> set[int]:
-    rank = len(shape_of(node.inputs[0]))
-    if "Global" in node.op_type:
-        return set(range(2, rank))
-    axes = {int(axis) % rank for axis in constant_input(node, 1, "axes", []).ravel()}
-    return axes if axes or attribute(node, "noop_with_empty_axes") else set(range(rank))
-
-
 def reduction(context: Context, node: ir.Node) -> None:
     operation, options = REDUCTIONS[node.op_type]
     if not compares_bytes(node, operation):
         require_floats(node.inputs[0])
-    source, axes = context.tensor(node.inputs[0]), axes_of(node)
+    constant_input(node, 1, "axes")
+    source, axes = context.tensor(node.inputs[0]), operator_of(node).axes(node)
     out, view = result_with_kept_axes(context, node.outputs[0], source, axes)
     if node.op_type == "ReduceLogSumExp":
         largest, rest = below_maximum(context, source, axes, IDENTITY)
