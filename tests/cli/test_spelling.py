@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,25 @@ from netkiln.cli.spelling import flag_of, spelled_for
 from netkiln.keywords import Keyword, spelled, spelled_by, unspelled
 
 SOURCE = Path(netkiln.__file__).parent
-TREES = {
-    path.relative_to(SOURCE).as_posix(): ast.parse(text)
-    for path in SOURCE.rglob("*.py")
-    if "Keyword(" in (text := path.read_text(encoding="utf-8"))
-}
+TEXTS = {path.relative_to(SOURCE).as_posix(): path.read_text("utf-8") for path in SOURCE.rglob("*.py")}
+TREES = {file: ast.parse(text) for file, text in TEXTS.items() if "Keyword(" in text}
+# A flag in a sentence. Alone in its string it is a C compiler's, and after rpicam-vid it is the camera's.
+FLAG = re.compile(r"(?<=[ `(])(--[a-z]|-o )|^--[a-z][\w-]* |^--$")
+
+
+def flags_in(text):
+    tree = ast.parse(text)
+    docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    strings = (node for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    return [s.lineno for s in strings if s not in docstrings and FLAG.search(s.value) and "rpicam-vid" not in s.value]
+
+
+def test_no_message_below_the_command_line_names_a_flag():
+    assert flags_in('f("Add --force.")\nf(f"--size {size} is odd")\nrun("cc", "-o", "--version")') == [1, 2]
+    below = {file: text for file, text in TEXTS.items() if not file.startswith("cli/") and re.search("--|-o ", text)}
+    # Its flags are a result, not advice: `Evaluation.preprocessing` holds them for pasting.
+    del below["tasks/conventions.py"]
+    assert not [f"{file}:{line}" for file, text in below.items() for line in flags_in(text)], "Use a Keyword."
 
 
 def keywords_in(node):
