@@ -23,7 +23,7 @@ from netkiln.data.masks import Color
 from netkiln.data.sources import Frame, MediaSource
 from netkiln.data.video import VIDEO_SUFFIXES, VideoWriter, is_our_video
 from netkiln.errors import OutputError, UsageError, warn
-from netkiln.files import FileNames, read_bytes, writing
+from netkiln.files import FileNames, read_bytes
 from netkiln.jobs import Job, objection, replacing
 from netkiln.keywords import Keyword
 from netkiln.model.graph import Array
@@ -47,12 +47,6 @@ def is_ours(path: Path) -> bool:
         with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
             return archive.comment == _MARK.encode()
     return _MARK.encode() in read_bytes(path, OutputError, _HEADER_BYTES)
-
-
-def save_picture(path: Path, pixels: Array, *, force: bool = False) -> None:
-    """Writes a PNG or a JPEG that a later run may replace."""
-    with writing(path, force=force, is_ours=is_ours) as partial:
-        encode_picture(partial, pixels)
 
 
 def encode_picture(path: Path, pixels: Array) -> None:

@@ -126,3 +126,16 @@ def test_the_advice_on_a_faulty_file_is_a_flag_that_it_takes(folder, cli):
     refused = cli(*command)
     assert refused.code == 2 and "add --skip-bad to train" in refused.err
     assert cli(*command, "--skip-bad").code == 0
+
+
+def test_the_masks_of_one_video_are_not_replaced_by_those_of_another(folder, cli):
+    for name, shade in (("day", 250), ("night", 5)):
+        writer = cv2.VideoWriter(f"{name}.avi", cv2.VideoWriter_fourcc(*"MJPG"), 5, (64, 32))
+        writer.write(np.full((32, 64, 3), shade, np.uint8))
+        writer.release()
+    command = "bonnet", "video", "-p", "log", "-l", "out", "-v"
+    assert cli(*command, "day.avi").code == 0 and cli(*command, "day.avi").code == 0
+    before = (picture := next(folder.glob("out/full_*.jpg"))).read_bytes()
+    refused = cli(*command, "night.avi")
+    assert refused.code == 2 and "day.avi" in refused.err and picture.read_bytes() == before
+    assert cli(*command, "night.avi", "--force").code == 0 and picture.read_bytes() != before

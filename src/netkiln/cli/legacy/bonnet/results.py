@@ -22,7 +22,7 @@ from netkiln.jobs import Job, replacing
 from netkiln.model import Model
 from netkiln.model.graph import Array, name_of
 from netkiln.report.terminal import say, waiting
-from netkiln.running.files import save_picture
+from netkiln.running.files import encode_picture
 from netkiln.running.pipeline import Result, following
 from netkiln.running.views import print_results
 from netkiln.tasks import require_task, task_of
@@ -99,18 +99,22 @@ def _with_masks(results: Iterable[Result], model: Model, folder: Path, force: bo
     for result in results:
         if result.rgb is not None and result.prediction:
             mask = cv2.resize(colors[result.prediction.mask], size, interpolation=cv2.INTER_NEAREST_EXACT)
+            source = Path(result.image)
             if result.frame is None:
-                source = Path(result.image)
                 suffix = source.suffix if source.suffix.lower() in (".jpg", ".jpeg", ".png") else ".png"
                 target = folder / free.take(source.stem, suffix)
                 if target.exists() and source.exists() and target.samefile(source):
                     raise OutputError(f"{source} would be replaced by its own mask", "Choose another -l.")
-                save_picture(target, mask, force=force)
+                pictures = {target: mask}
             else:
                 photo = cv2.resize(result.rgb, size)
                 together = np.hstack([photo, cv2.addWeighted(photo, 1, mask, 0.5, 0), mask])
-                save_picture(folder / f"mask_{result.frame}.jpg", mask, force=force)
-                save_picture(folder / f"full_{result.frame}.jpg", together, force=force)
+                pictures = {folder / f"mask_{result.frame}.jpg": mask, folder / f"full_{result.frame}.jpg": together}
+            # A camera has a name, and no file.
+            job = Job.of(model.job, source if source.exists() else result.image)
+            for target, pixels in pictures.items():
+                with replacing(target, job, force=force) as partial:
+                    encode_picture(partial, pixels)
         yield result
 
 
