@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -62,17 +62,15 @@ class _Rehearsed(Exception):
 
 
 @contextmanager
-def writing(
-    path: Path, *, force: bool = False, is_ours: Callable[[Path], bool] | None = None, durable: bool = False
-) -> Iterator[Path]:
+def writing(path: Path, *, force: bool = False, durable: bool = False) -> Iterator[Path]:
     """Yields a path beside `path` to write to, and renames it into place if the block ends well.
 
-    An existing file is replaced only with `force`, or if `is_ours` allows it. `jobs` has the rule for results.
+    An existing file is replaced only with `force`. `jobs` has the rule for results.
     A `durable` file is on the disk before it is renamed, so that a power cut leaves the old one or the new one.
     """
     if path.is_dir():
         raise OutputError(f"{path} is a folder", "Give the name of a file.")
-    if path.exists() and not force and not (is_ours and is_ours(path)):
+    if path.exists() and not force:
         raise OutputError(
             f"{path} exists, and netkiln did not write it", f"Choose another name, or add {Keyword('force', True)}."
         )
