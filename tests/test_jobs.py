@@ -60,6 +60,18 @@ def test_the_model_that_training_began_with_does_not_replace_its_result():
         start.save("best.onnx")
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+def test_a_float_model_that_was_only_in_memory_is_not_replaced_by_its_reduced_form(precision):
+    model = netkiln.load(onnx_model((1, 3, 4, 4), "y = Conv (x, w)", w=weights(2, 3, 1, 1)))
+    small = netkiln.quantize(model, precision, [weights(1, 3, 4, 4, seed=seed) for seed in range(20)], verify=False)
+    model.save("m.onnx")
+    with pytest.raises(OutputError):
+        small.save("m.onnx")
+    for _ in range(2):
+        small.save("small.onnx")
+        model.save("m.onnx")
+
+
 def test_a_model_is_not_saved_over_its_own_source(cli):
     assert cli("convert", export("a/m.onnx"), "-o", "m.onnx").code == 0
     before = contents()

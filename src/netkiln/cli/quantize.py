@@ -33,12 +33,12 @@ def quantize(
     Example: netkiln quantize model.onnx -o small.onnx --images photos/
     """
     from netkiln.loading.sources import named_origin
-    from netkiln.model.model import require_savable
+    from netkiln.model.model import reducing, require_savable
     from netkiln.quantizing import AccuracyGoal, quantize_and_judge
     from netkiln.quantizing.views import print_quantized, quantized_as_json
     from netkiln.report.terminal import print_json, progress_bar
 
-    require_savable(output, named_origin(source.model, source.weights), force=force)
+    require_savable(output, reducing(named_origin(source.model, source.weights)), force=force)
     goal = AccuracyGoal(data, split, max_drop, engine, threads)
     model = source.load(images=images)
     with progress_bar() as progress:

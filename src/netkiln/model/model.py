@@ -17,6 +17,8 @@ from netkiln.model.graph import IR_VERSION, MISSING, name_of, shape_of
 
 CARD_KEY = "netkiln.card"
 SOURCE_KEY = "netkiln.source"
+# Graph metadata: the scales of an FP16 Model, as JSON.
+FP16_KEY = "netkiln.fp16"
 
 # Under any of these names, ONNX bytes would pass for another format.
 _OTHER_SUFFIXES = (
@@ -110,7 +112,13 @@ class Model:
         proto.doc_string = blank_stamp()
         content = proto.SerializeToString()
         del proto
-        write_outputs({Path(path): content}, self.job, force=force, durable=True)
+        is_reduced = self.card.quantization or FP16_KEY in self.graph.metadata_props
+        write_outputs({Path(path): content}, reducing(self.job) if is_reduced else self.job, force=force, durable=True)
+
+
+def reducing(job: Job) -> Job:
+    """Reducing precision is another job, since the float Model cannot be had back from its result."""
+    return Job.of(job, "reduced precision")
 
 
 def require_savable(path: Path, job: Job, *, force: bool = False) -> None:

@@ -9,8 +9,8 @@ from netkiln.errors import ModelError
 from netkiln.model import Model
 from netkiln.model.card import validation_problems
 from netkiln.model.graph import name_of
+from netkiln.model.model import FP16_KEY
 
-RECORD = "netkiln.fp16"  # graph metadata: a ScaleRecord as JSON
 KEPT = "netkiln.fp32"  # node metadata: why this layer stays FP32
 CONVERSION = "netkiln.conversion"  # node metadata: this Cast or Mul is no layer of the author's
 
@@ -28,7 +28,7 @@ class ScaleRecord(BaseModel):
 
 def read_record(graph: ir.Graph) -> ScaleRecord:
     try:
-        return ScaleRecord.model_validate_json(graph.metadata_props.get(RECORD, "{}"))
+        return ScaleRecord.model_validate_json(graph.metadata_props.get(FP16_KEY, "{}"))
     except ValidationError as cause:
         raise ModelError(
             f"{graph.name}: its record of FP16 scales is damaged, or from a newer netkiln", *validation_problems(cause)
@@ -40,7 +40,7 @@ def extend_record(graph: ir.Graph, exponents: dict[str, int], copies: list[str])
     for name, exponent in exponents.items():
         record.exponents[name] = record.exponents.get(name, 0) + exponent
     record.copies += copies
-    graph.metadata_props[RECORD] = record.model_dump_json()
+    graph.metadata_props[FP16_KEY] = record.model_dump_json()
 
 
 def scales_of(model: Model) -> dict[str, float]:
