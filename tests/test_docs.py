@@ -20,7 +20,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_A_DEVICE = re.compile(r"--engine cuda|\"cuda\"|camera:|rpicam-vid|torchrun|--install-completion")
 INSTALLS_OR_MEASURES = re.compile(r"pip install|make (demo|test|bench)|python -m benchmarks|\. \.venv")
 # Examples of training are alternatives, so each finds its folder empty.
-NEW_RUNS = {r"netkiln.train\b.*\brun\b": "run", r"darknet detector train (?!.*backup/)": "backup"}
+NEW_RUNS = {
+    r"netkiln.train\b.*\brun\b": "run",
+    r"darknet detector train (?!.*backup/)": "backup",
+    r"netkiln n2d2 .*-learn": "weights_validation",
+}
 
 
 def blocks(page):
