@@ -11,6 +11,7 @@ import pytest
 import typer
 
 from netkiln.cli import app
+from netkiln.formats.tensorflow import conversion, worker
 
 from support import ROOT
 from support.stand_ins import names_for, write_files_for
@@ -87,6 +88,8 @@ def run_command(words, cli, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # TensorFlow starts once, and not for each example.
+    monkeypatch.setattr(conversion, "run_worker", worker.serve)
     write_files_for(page.stem, tmp_path)
     names = names_for(page.stem)
     for kind, block in blocks(page):

@@ -2,7 +2,9 @@
 
 import shutil
 from importlib import import_module
+from pathlib import Path
 
+import cv2
 import numpy as np
 
 import netkiln
@@ -105,6 +107,7 @@ def _n2d2(folder):
 
 def _tensorflow(folder):
     require_tensorflow()
+    (folder / "model.onnx").unlink()  # An example writes it.
     tf = import_module("tensorflow")
     network, v1 = small_unet(tf), tf.compat.v1
     network.save(folder / "model.keras")
@@ -135,7 +138,16 @@ def _checking(folder):
     netkiln.check(netkiln.load(folder / "model.onnx"), folder / "photos" / "red", dump=folder / "device")
 
 
+def _deep_photos(folder):
+    shutil.copy(folder / "model.onnx", folder / "thermal.onnx")
+    (folder / "frames").mkdir()
+    random = np.random.default_rng(0)
+    cv2.imwrite(str(folder / "frames" / "0.png"), random.integers(7700, 7900, (12, 16), np.uint16))
+    cv2.imwrite(str(folder / "scan.tif"), random.integers(0, 4096, (48, 64, 3), np.uint16))
+
+
 def _trained(folder):
+    (folder / "small.onnx").unlink()  # An example writes it.
     netkiln.load(folder / "fire.cfg").save(folder / "run" / "best.onnx")
 
 
@@ -158,6 +170,7 @@ _MORE = {
     "n2d2": [_n2d2],
     "ncsdk": [_caffe, _tensorflow],
     "quantization-aware": [_trained],
+    "running": [_deep_photos],
     "tensorflow": [_tensorflow],
     "zoo": [_zoo],
 }
@@ -170,7 +183,7 @@ def write_files_for(page, folder):
 
 def names_for(page):
     """What a page's Python takes as given."""
-    names = {"netkiln": netkiln, "model": netkiln.load("model.onnx"), "small": netkiln.load("small.onnx")}
+    names = {path.stem: netkiln.load(path) for path in map(Path, ("model.onnx", "small.onnx")) if path.exists()}
     if page == "onnx":
         names["module"] = import_module("torch").nn.Conv2d(3, 4, 3)
-    return names | {"samples": "photos"}
+    return names | {"netkiln": netkiln, "samples": "photos"}
