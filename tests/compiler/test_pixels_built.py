@@ -46,7 +46,7 @@ def test_an_argmax_segmenter_serves_the_demo_and_a_cpp_program(cli, tmp_path):
     builder = GraphBuilder("mask")
     strongest = builder.op("ArgMax", builder.input("image", (1, 3, 24, 24)), axis=1, name="strongest")
     how = Preprocessing(channels="bgr", resize="letterbox", interpolation="darknet", mean=(0.013, 0.037, 0))
-    model = builder.finish([strongest], Card(task="classify", labels=("blue", "green", "red"), preprocessing=how))
+    model = builder.finish([strongest], Card(task="segment", labels=("blue", "green", "red"), preprocessing=how))
     model.save(tmp_path / "mask.onnx")
     folder, rgb = tmp_path / "c", photo(50, 31)
     build(cli, folder, tmp_path / "mask.onnx", "--name", "mask", "--threads", 2, flags="-O0")
