@@ -152,6 +152,16 @@ class Interpolate(Walk):
 
 
 @dataclass(frozen=True)
+class GridSample(Walk):
+    grid_type: Type
+    grid_step: int
+    in_: Image
+    taps: int
+    padding: Literal["zeros", "border", "reflection"]
+    aligned: bool
+
+
+@dataclass(frozen=True)
 class Elementwise(Walk):
     operation: Operation
     function: Function

@@ -154,6 +154,20 @@ def gather(node: ir.Node) -> None:
     _require(node, fits, f"an index lies outside an axis of {size}")
 
 
+def grid_sample(node: ir.Node) -> None:
+    _require_choice(node, "mode", "linear", "nearest", "cubic")
+    _require_choice(node, "padding_mode", "zeros", "border", "reflection")
+
+
+def affine_grid(node: ir.Node) -> None:
+    batch, *_, rank = shape_of(node.outputs[0])
+    _require(node, shape_of(node.inputs[0]) == (batch, rank, rank + 1), f"it needs {batch} map(s) of {rank}x{rank + 1}")
+
+
+def _require_choice(node: ir.Node, name: str, *choices: str) -> None:
+    _require(node, attribute(node, name, choices[0]) in choices, f"its {name} must be one of {', '.join(choices)}")
+
+
 def _settle(node: ir.Node, shape: Sequence[int]) -> None:
     _require(node, 0 not in shape or 0 in shape_of(node.inputs[0]), _TOO_SMALL)
     for output in node.outputs:

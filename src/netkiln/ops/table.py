@@ -15,7 +15,7 @@ from netkiln.ops import axes, shapes
 # A function takes one tensor, element by element. Arithmetic and logic broadcast several.
 Kind = Literal[
     "function", "arithmetic", "logic", "product", "normalisation", "softmax", "pooling", "reduction", "index",
-    "reshape", "transpose", "mover", "cast", "quantization", "integer",
+    "reshape", "transpose", "mover", "cast", "quantization", "integer", "sampling", "recurrent",
 ]  # fmt: skip
 Role = Literal["kernel", "bias", "scale", "slope", "statistic"]
 # Epilogue: inside the product before it. Table: as a function of one tensor. Unchanged: it needs no rewriting.
@@ -124,6 +124,8 @@ _conversion = partial(Operator, shape=shapes.inferred, flops=_free, weights=(), 
 _integer = partial(Operator, kind="integer", shape=shapes.inferred, weights=(), axes=axes.every, channels="fixed",
                    batches=axes.first_varies, scale="blocked", values="computed", int8=("unchanged",), fp16="widened",
                    backward="nothing", limits="")
+_sampling = partial(Operator, kind="sampling", flops=_free, weights=(), channels="fixed", values="computed", int8=(),
+                    fp16="widened", backward="inputs")
 _AFFINE: tuple[Role | None, ...] = (None, "scale", "bias")
 
 _ROWS = {
@@ -141,6 +143,10 @@ _ROWS = {
     "Resize": _pooling(shape=shapes.resize, flops=_free, axes=resize_taps, batches=axes.first_varies,
                        values="averaged", int8=("mover", "arithmetic"), fp16="direct", backward="nothing",
                        limits="Every coordinate mode; constant scales; cubic stays in float"),
+    "GridSample": _sampling(shape=shapes.grid_sample, axes=axes.spatial, batches=lambda node, varies: all(varies),
+                            scale="first", limits="Two spatial axes. A coordinate of NaN gives NaN"),
+    "AffineGrid": _sampling(shape=shapes.affine_grid, axes=axes.starting_at(1), batches=axes.first_varies,
+                            scale="first", limits="A constant size"),
     "Add": _sum(weights=("bias", "bias"), int8=("arithmetic", *_FUSED), fp16="direct"),
     "Sub": _sum(weights=("statistic", "statistic"), int8=("arithmetic", *_FUSED), fp16="direct"),
     "Sum": _sum(weights=(), int8=("arithmetic", "table"), fp16="widened"),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from netkiln.compiler.calls import CannotLower
-from netkiln.compiler.lower import borders, convolutions, elementwise, integers, movement, pooling, reductions
+from netkiln.compiler.lower import borders, convolutions, elementwise, integers, movement, pooling, reductions, sampling
 from netkiln.compiler.lower.context import Context, require_storable
 from netkiln.compiler.lower.elementwise import FUNCTIONS
 from netkiln.compiler.tensor import temporary
@@ -48,6 +48,8 @@ OPERATORS: dict[str, Lowering] = {
     "MaxPool": pooling.max_pool,
     "MaxUnpool": pooling.max_unpool,
     "Resize": movement.resize,
+    "AffineGrid": sampling.affine_grid,
+    "GridSample": sampling.grid_sample,
     # The integer form of model/integer.py.
     **dict.fromkeys(("IntegerAdd", "IntegerMul"), integers.arithmetic),
     **dict.fromkeys(("IntegerConv", "IntegerConvTranspose"), integers.conv),

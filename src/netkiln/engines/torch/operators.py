@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from torch.nn import functional
 
-from netkiln.engines.torch import movement, windows
+from netkiln.engines.torch import movement, sampling, windows
 from netkiln.engines.torch.layer import Function, Layer
 from netkiln.model.graph import dtype_of, sole_consumer
 from netkiln.ops import RESHAPES, operator_of
@@ -238,6 +238,8 @@ OPERATORS: dict[str, Operator] = {
     "Pad": movement.pad,
     "QuantizeLinear": movement.quantize,
     "Resize": windows.resize,
+    "AffineGrid": sampling.affine_grid,
+    "GridSample": sampling.grid_sample,
     "Slice": movement.slice_,
     "SpaceToDepth": movement.space_to_depth,
     "Split": movement.split,
