@@ -83,7 +83,7 @@ class Convolution:
     out: Tensor
     source: Tensor
     # [output channel][input channel of its group][row][column]. A Tensor is a matrix that the network computes,
-    # as [output channel][input channel].
+    # as [output channel][row, column and input channel].
     weights: Array | Tensor
     window: Window
     groups: int

@@ -20,30 +20,38 @@ from netkiln.model.windows import Window
 from netkiln.ops import ADDITIONS
 from netkiln.passes.integer.grids import along
 
+Weights = Array | Tensor
 # An input with fewer channels is rearranged block by block inside the convolution, and needs no copy of its own.
 _FEW_CHANNELS = 8
 
 
 def conv(context: Context, node: ir.Node) -> None:
     require_floats(node.inputs[0])
-    channels = shape_of(node.outputs[0])[1]
-    weights, bias = constant_input(node, 1, "weights"), constant_input(node, 2, "bias", np.zeros(channels))
     planar_window(node)
-    lower_convolution(context, node, weights, *gather_epilogue(context, node.outputs[0], bias, 1))
+    value, addend, array = node.outputs[0], input_of(node, 2), constant_of(node.inputs[1])
+    shape, weights = shape_of(value), context.tensor(node.inputs[1]) if array is None else array
+    if addend is None or constant_of(addend) is not None:
+        bias = constant_input(node, 2, "bias", np.zeros(shape[1]))
+        lower_convolution(context, node, weights, *gather_epilogue(context, value, bias, 1))
+    else:
+        row = context.with_adjacent_channels(context.tensor(addend).reshape(1, shape[1], *[1] * (len(shape) - 2)))
+        lower_convolution(context, node, weights, Epilogue(np.zeros(shape[1]), residual=row.broadcast(shape)), value)
 
 
-def lower_convolution(context: Context, node: ir.Node, weights: Array, epilogue: Epilogue, value: ir.Value) -> None:
+def lower_convolution(context: Context, node: ir.Node, weights: Weights, epilogue: Epilogue, value: ir.Value) -> None:
     """Computes `value` by a convolution with the geometry of `node`, which may be transposed."""
     window, groups = planar_window(node), attribute(node, "group", 1)
     weights = weights.reshape(*weights.shape[:2], *window.kernel)
     transposed = node.op_type.endswith("ConvTranspose")
     if transposed:
-        by_group = weights.reshape(groups, -1, *weights.shape[1:]).swapaxes(1, 2)
-        weights = by_group.reshape(-1, *by_group.shape[2:])
+        depth, filters = weights.shape[0] // groups, weights.shape[1]
+        by_group = weights.reshape(groups, depth, filters, *window.kernel).transpose([0, 2, 1, 3, 4])
+        shape = groups * filters, depth, *window.kernel
+        weights = context.reshape(by_group, *shape) if isinstance(by_group, Tensor) else by_group.reshape(shape)
 
     source = context.tensor(node.inputs[0])
-    if 1 < groups == source.shape[1] < len(weights):
-        source, groups = _repeat_channels(context, source, len(weights) // groups), len(weights)
+    if 1 < groups == source.shape[1] < weights.shape[0]:
+        source, groups = _repeat_channels(context, source, weights.shape[0] // groups), weights.shape[0]
     if min(source.strides) < 0:
         source = context.dense_copy(source, channels_last(source.rank))
     if source.shape[1] >= _FEW_CHANNELS or groups > 1:
@@ -51,8 +59,16 @@ def lower_convolution(context: Context, node: ir.Node, weights: Array, epilogue:
     out = context.result(value, channels_last(source.rank))
     epilogue = replace(epilogue, residual=epilogue.residual and images(epilogue.residual))
     whole = Convolution(images(out), images(source), weights, window, groups, epilogue)
-    context.emit(*(_phases(whole, weights) if transposed else [whole]))
+    for part in _phases(whole) if transposed else [whole]:
+        context.emit(replace(part, weights=_as_rows(context, part.weights)))
     context.bind(value, out)
+
+
+def _as_rows(context: Context, weights: Weights) -> Weights:
+    """Computed filters become the rows of a matrix, which is packed in each run."""
+    if not isinstance(weights, Tensor):
+        return weights
+    return context.reshape(weights.transpose([0, 2, 3, 1]), weights.shape[0], math.prod(weights.shape[1:]))
 
 
 def _repeat_channels(context: Context, source: Tensor, times: int) -> Tensor:
@@ -84,14 +100,23 @@ def _axis_phases(window: Window, axis: int, outputs: int, inputs: int) -> Iterat
         yield _Phase(start, len(range(start, outputs, stride)), taps, dilation // math.gcd(stride, dilation), first)
 
 
-def _phases(whole: Convolution, weights: Array) -> Iterator[Convolution]:
+def _phases(whole: Convolution) -> Iterator[Convolution]:
     axes = (_axis_phases(whole.window, i, whole.out.shape[i + 1], whole.source.shape[i + 1]) for i in (0, 1))
     for down, across in itertools.product(*axes):
-        used = weights[:, :, down.taps][:, :, :, across.taps]
-        yield _phase_of(whole, down, across, used if used.size else np.zeros_like(weights[:, :, :1, :1]))
+        yield _phase_of(whole, down, across, _taps_of(whole.weights, down.taps, across.taps))
 
 
-def _phase_of(whole: Convolution, down: _Phase, across: _Phase, weights: Array) -> Convolution:
+def _taps_of(weights: Weights, rows: list[int], columns: list[int]) -> Weights:
+    if not rows or not columns:
+        return np.zeros((*weights.shape[:2], 1, 1), weights.dtype)
+    if not isinstance(weights, Tensor):
+        return weights[:, :, rows][:, :, :, columns]
+    for axis, taps in ((2, rows), (3, columns)):
+        weights = weights.slice(axis, taps[0], len(taps), taps[1] - taps[0] if len(taps) > 1 else 1)
+    return weights
+
+
+def _phase_of(whole: Convolution, down: _Phase, across: _Phase, weights: Weights) -> Convolution:
     out, source, residual = whole.out, whole.source, whole.epilogue.residual
     for axis, phase in ((1, down), (2, across)):
         place = axis, phase.start, phase.outputs, whole.window.strides[axis - 1]
@@ -108,7 +133,7 @@ def _as_image(matrix: Tensor) -> Tensor:
     return matrix.transpose([1, 0]).insert_axis(2)
 
 
-def _multiply(context: Context, out: Tensor, left: Tensor, right: Array | Tensor, epilogue: Epilogue) -> None:
+def multiply(context: Context, out: Tensor, left: Tensor, right: Array | Tensor, epilogue: Epilogue) -> None:
     """out = left @ right, for matrices or batches of them."""
     weights = right.transpose([1, 0]) if isinstance(right, Tensor) else right.T[:, :, None, None]
     epilogue = replace(epilogue, residual=epilogue.residual and _as_image(epilogue.residual))
@@ -129,10 +154,10 @@ def gemm(context: Context, node: ir.Node) -> None:
     if alpha == 1 and bias is not None and (bias.ndim < 2 or len(bias) == 1):
         epilogue, value = gather_epilogue(context, value, np.broadcast_to(beta * bias.ravel(), columns), 1)
         out = context.result(value, row_major(2))
-        _multiply(context, out, left, right, epilogue)
+        multiply(context, out, left, right, epilogue)
     else:
         product, out = temporary(shape_of(value), np.float32), context.result(value, row_major(2))
-        _multiply(context, product, left, right, Epilogue(np.zeros(columns), Function("affine", alpha)))
+        multiply(context, product, left, right, Epilogue(np.zeros(columns), Function("affine", alpha)))
         term = constant(np.zeros((), np.float32)) if addend is None else context.tensor(addend)
         context.emit(calls.elementwise(out, "multiply_add", [term, constant(np.array(beta, np.float32)), product]))
     context.bind(value, out)
@@ -159,14 +184,14 @@ def lower_matmul(context: Context, node: ir.Node, array: Array | None, epilogue:
             # In a part of a concatenation, the rows may lie unevenly apart. The Concat then copies them.
             out = temporary(out.shape, out.dtype)
         flat = context.reshape(left, rows, left.shape[-1])
-        _multiply(context, out.reshape(rows, columns), flat, array.reshape(-1, columns), epilogue)
+        multiply(context, out.reshape(rows, columns), flat, array.reshape(-1, columns), epilogue)
     else:
         right = context.tensor(node.inputs[1])
         left = left.insert_axis(0) if left.rank == 1 else left
         right = right.insert_axis(1) if right.rank == 1 else right
         batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
         left, right = (side.broadcast((*batch, *side.shape[-2:])).batched(len(batch)) for side in (left, right))
-        _multiply(context, out.reshape(*batch, left.shape[-2], columns).batched(len(batch)), left, right, epilogue)
+        multiply(context, out.reshape(*batch, left.shape[-2], columns).batched(len(batch)), left, right, epilogue)
     context.bind(value, out)
 
 

@@ -6,19 +6,21 @@ from functools import partial
 import numpy as np
 
 from netkiln.compiler import structs
-from netkiln.compiler.calls import row_by_row
+from netkiln.compiler.calls import copy, fill, row_by_row
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.plan import Call
 from netkiln.compiler.select import folding
 from netkiln.compiler.select.arithmetic import Arithmetic, arithmetic_for
 from netkiln.compiler.select.tiles import Candidate
 from netkiln.compiler.targets import Target
-from netkiln.compiler.tensor import ceil_div, constant, round_up
+from netkiln.compiler.tensor import Tensor, ceil_div, constant, round_up, temporary
 from netkiln.model.graph import Array
 
 
 def candidate(convolution: Convolution, target: Target) -> Candidate:
-    count = folding.depthwise_pixels_to_fold(convolution, target.lanes)
+    count = (
+        1 if isinstance(convolution.weights, Tensor) else folding.depthwise_pixels_to_fold(convolution, target.lanes)
+    )
     vectors = convolution.pixels // count * ceil_div(convolution.groups, target.lanes)
     cycles = vectors * (convolution.taps + 4) * 0.6
     weight_bytes = round_up(convolution.groups, target.lanes) * convolution.taps * convolution.weights.dtype.itemsize
@@ -31,16 +33,30 @@ def candidate(convolution: Convolution, target: Target) -> Candidate:
 
 def _build(convolution: Convolution, arithmetic: Arithmetic, count: int, cycles: float) -> list[Call]:
     array, source = convolution.weights, convolution.source
-    assert isinstance(array, np.ndarray)
     if count > 1:
         convolution = folding.fold_depthwise(convolution, count)
-    weights = constant(_packed(np.tile(array[:, 0], (count, 1, 1)), arithmetic))
+    if isinstance(array, Tensor):
+        weights, before = _packed_at_run_time(array, arithmetic.target.lanes)
+    else:
+        weights, before = constant(_packed(np.tile(array[:, 0], (count, 1, 1)), arithmetic)), []
     (fields, operands), width = arithmetic.bind(convolution, weights), convolution.out.shape[2]
     # The shortest span that covers a row in as few spans as the longest does, so that the last is nearly as long.
     layer = structs.Depthwise(*fields, span=ceil_div(width, ceil_div(width, arithmetic.longest_span)))
     scratch = arithmetic.reads_padding * ((source.shape[2] - 1) * source.strides[2] + source.shape[0])
     call = Call(layer, operands, cycles, scratch, f"{count} pixels as one" * (count > 1), arithmetic.name)
-    return [row_by_row(call, convolution.rows)]
+    return [*before, call] if before else [row_by_row(call, convolution.rows)]
+
+
+def _packed_at_run_time(filters: Tensor, lanes: int) -> tuple[Tensor, list[Call]]:
+    """`_packed` for floats that the network computes, as [channel][tap], and the calls that fill it."""
+    (channels, taps), width = filters.shape, min(lanes, filters.shape[0])
+    packed, whole = temporary((ceil_div(channels, lanes), lanes, taps), filters.dtype, (0, 2, 1)), channels // lanes
+    steps = [fill(packed, 0)] if channels < lanes else []
+    if whole:
+        steps.append(copy(packed.slice(0, 0, whole), filters.slice(0, 0, whole * lanes).reshape(whole, lanes, taps)))
+    if channels % lanes:
+        steps.append(copy(packed.select(0, whole).slice(0, 0, width), filters.slice(0, channels - width, width)))
+    return packed, steps
 
 
 def _packed(filters: Array, arithmetic: Arithmetic) -> Array:

@@ -151,7 +151,11 @@ def _packed_at_run_time(matrix: Tensor, zero: int, arithmetic: Arithmetic, tile:
 def _build(whole: Convolution, reading: _Reading, tile: Tile, cycles: float, lean: bool) -> list[Call]:
     arithmetic, convolution = reading.arithmetic, _flattened(whole)
     target, dot, (_, height, width) = arithmetic.target, arithmetic.dot, convolution.out.shape
-    if isinstance(whole.weights, Tensor):
+    if isinstance(whole.weights, Tensor) and whole.groups > 1:
+        matrices = whole.weights.reshape(whole.groups, whole.filters, whole.weights.shape[1]).batched(1)
+        first, before = _packed_at_run_time(matrices, whole.epilogue.weights_zero, arithmetic, tile)
+        weights = replace(first, shape=(whole.groups * first.size,), batch=())
+    elif isinstance(whole.weights, Tensor):
         weights, before = _packed_at_run_time(whole.weights, whole.epilogue.weights_zero, arithmetic, tile)
     else:
         weights, before = constant(_packed(whole, whole.weights, reading, tile)), []
