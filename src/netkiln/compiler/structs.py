@@ -223,6 +223,26 @@ class Lookup(Walk):
 
 
 @dataclass(frozen=True)
+class Recurrent(Layer):
+    out_type: Type
+    weight_type: Type
+    gates: int
+    steps: int
+    hidden: int
+    padded: int
+    block: int
+    out_step: int
+    in_step: int
+    gate: Function
+    candidate: Function
+    output: Function
+    clip: float
+    reset_last: bool
+    peepholes: bool
+    coupled: bool
+
+
+@dataclass(frozen=True)
 class Unpool(Layer):
     in_: Image
     indices: Image

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from netkiln import limits
 from netkiln.model.graph import IR_VERSION, OPSET, attribute, constant_of, input_of, shape_of
 from netkiln.model.windows import window_of
+from netkiln.ops.recurrent import DIRECTIONS, GATES
 
 # Inference reads the values of shapes, axes and scales; copying weights to it would only cost time.
 _LARGEST_CONSTANT_READ = 1024
@@ -92,6 +93,11 @@ def pool(node: ir.Node) -> None:
     _settle(node, shape)
 
 
+def lp_pool(node: ir.Node) -> None:
+    _require(node, attribute(node, "p", 2) >= 1, "its power must be at least 1")
+    pool(node)
+
+
 def resize(node: ir.Node) -> None:
     shape, given = list(shape_of(node.outputs[0])), shape_of(node.inputs[0])
     if (scales := constant_of(input_of(node, 2))) is not None and scales.size:
@@ -162,6 +168,16 @@ def grid_sample(node: ir.Node) -> None:
 def affine_grid(node: ir.Node) -> None:
     batch, *_, rank = shape_of(node.outputs[0])
     _require(node, shape_of(node.inputs[0]) == (batch, rank, rank + 1), f"it needs {batch} map(s) of {rank}x{rank + 1}")
+
+
+def recurrent(node: ir.Node) -> None:
+    _require_choice(node, "direction", *DIRECTIONS)
+    (_, ways, batch, hidden), features = shape_of(node.outputs[0]), shape_of(node.inputs[0])[2]
+    rows, state = GATES[node.op_type] * hidden, (ways, batch, hidden)
+    shapes = (ways, rows, features), (ways, rows, hidden), (ways, 2 * rows), (batch,), state, state, (ways, 3 * hidden)
+    for value, shape in zip(node.inputs[1:], shapes, strict=False):
+        if value is not None:
+            _require(node, shape_of(value) == shape, f"{value.name} must be of {'x'.join(map(str, shape))}")
 
 
 def _require_choice(node: ir.Node, name: str, *choices: str) -> None:

@@ -83,6 +83,10 @@ def _per_product(node: ir.Node) -> int:
     return 2 * size_of(node.outputs[0]) * shape_of(node.inputs[0])[0 if attribute(node, "transA") else -1]
 
 
+def _per_step(node: ir.Node) -> int:
+    return 2 * math.prod(shape_of(node.inputs[0])[:2]) * (size_of(node.inputs[1]) + size_of(node.inputs[2]))
+
+
 # fmt: off
 _WINDOWS, _CONSTANTS = "One or two spatial axes", "Constant indices, shapes and pads"
 _TABLE: tuple[Int8Form, ...] = ("table",)
@@ -130,7 +134,7 @@ _AFFINE: tuple[Role | None, ...] = (None, "scale", "bias")
 
 _ROWS = {
     "Conv ConvTranspose": _product(shape=shapes.convolution, flops=_per_filter, axes=axes.starting_at(1),
-                                   batches=axes.first_varies, limits=f"{_WINDOWS}; constant weights"),
+                                   batches=axes.first_varies, limits=f"{_WINDOWS}; by computed weights, in float"),
     "Gemm": _product(shape=shapes.gemm, flops=_per_product, axes=axes.summed, limits="",
                      batches=lambda node, varies: not any(varies[1:]) and axes.broadcasts(node, varies, start=2)),
     "MatMul": _product(shape=shapes.inferred, flops=_per_product, axes=axes.summed, batches=axes.matmul_batches,
@@ -138,6 +142,8 @@ _ROWS = {
     "MaxPool": _window(flops=_per_tap(1), values="selected", int8=("mover",), fp16="direct", backward="inputs"),
     "AveragePool": _window(flops=_per_tap(2), values="averaged", int8=("arithmetic",), fp16="widened",
                            backward="inputs"),
+    "LpPool": _window(shape=shapes.lp_pool, flops=_per_tap(2), values="computed", int8=(), fp16="widened",
+                      backward="inputs"),
     "MaxUnpool": _window(shape=shapes.inferred, batches=lambda node, varies: all(varies[:2]), flops=_free,
                          values="selected", int8=("mover",), fp16="direct", backward="inputs"),
     "Resize": _pooling(shape=shapes.resize, flops=_free, axes=resize_taps, batches=axes.first_varies,
@@ -147,6 +153,11 @@ _ROWS = {
                             scale="first", limits="Two spatial axes. A coordinate of NaN gives NaN"),
     "AffineGrid": _sampling(shape=shapes.affine_grid, axes=axes.starting_at(1), batches=axes.first_varies,
                             scale="first", limits="A constant size"),
+    "GRU LSTM RNN": Operator(kind="recurrent", shape=shapes.recurrent, flops=_per_step, axes=axes.every,
+                             weights=(None, "kernel", "kernel", "bias", None, None, None, "scale"), channels="fixed",
+                             batches=axes.first_varies, scale="blocked", values="computed", int8=(), fp16="widened",
+                             backward="inputs",
+                             limits="Constant weights and lengths; Sigmoid, HardSigmoid, Tanh or Relu"),
     "Add": _sum(weights=("bias", "bias"), int8=("arithmetic", *_FUSED), fp16="direct"),
     "Sub": _sum(weights=("statistic", "statistic"), int8=("arithmetic", *_FUSED), fp16="direct"),
     "Sum": _sum(weights=(), int8=("arithmetic", "table"), fp16="widened"),
@@ -216,7 +227,6 @@ _ROWS = {
 }
 # Passes understand these, but only the reference runs them.
 REFERENCE_ONLY = {
-    "LpPool": _window(flops=_per_tap(2), values="computed", int8=(), fp16="widened", backward="inputs"),
     "TopK": _index(axes=axes.one(-1), scale="first", int8=()),
 }
 # fmt: on

@@ -5,7 +5,17 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from netkiln.compiler.calls import CannotLower
-from netkiln.compiler.lower import borders, convolutions, elementwise, integers, movement, pooling, reductions, sampling
+from netkiln.compiler.lower import (
+    borders,
+    convolutions,
+    elementwise,
+    integers,
+    movement,
+    pooling,
+    recurrent,
+    reductions,
+    sampling,
+)
 from netkiln.compiler.lower.context import Context, require_storable
 from netkiln.compiler.lower.elementwise import FUNCTIONS
 from netkiln.compiler.tensor import temporary
@@ -50,6 +60,8 @@ OPERATORS: dict[str, Lowering] = {
     "Resize": movement.resize,
     "AffineGrid": sampling.affine_grid,
     "GridSample": sampling.grid_sample,
+    **dict.fromkeys(of_kind("recurrent"), recurrent.recurrent),
+    "LpPool": pooling.lp_pool,
     # The integer form of model/integer.py.
     **dict.fromkeys(("IntegerAdd", "IntegerMul"), integers.arithmetic),
     **dict.fromkeys(("IntegerConv", "IntegerConvTranspose"), integers.conv),

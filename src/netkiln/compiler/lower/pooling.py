@@ -10,8 +10,10 @@ import onnx_ir as ir
 from netkiln.compiler import calls, structs
 from netkiln.compiler.calls import CannotLower, image_of, rows_of
 from netkiln.compiler.lower.context import Context, images, planar_window, require_floats
+from netkiln.compiler.lower.elementwise import finish
 from netkiln.compiler.plan import Call
-from netkiln.compiler.tensor import Tensor, channels_last, temporary, with_item
+from netkiln.compiler.structs import IDENTITY, Function
+from netkiln.compiler.tensor import Tensor, channels_last, constant, temporary, with_item
 from netkiln.model.graph import attribute, dtype_of, input_of, shape_of
 from netkiln.model.windows import Window
 
@@ -40,6 +42,22 @@ def lower_average(context: Context, node: ir.Node, factors: Tensor | None = None
     counted = (*window.pads_begin, *window.pads_end) if attribute(node, "count_include_pad") else ()
     context.emit(pool(images(out), images(source), window, None, factors, average=True, counted=counted, **fields))
     context.bind(node.outputs[0], out)
+
+
+def lp_pool(context: Context, node: ir.Node) -> None:
+    require_floats(node.inputs[0])
+    window, power, source = planar_window(node), attribute(node, "p", 2), context.tensor(node.inputs[0])
+    order = channels_last(source.rank)
+    terms, means = temporary(source.shape, np.float32, order), temporary(shape_of(node.outputs[0]), np.float32, order)
+    context.emit(calls.elementwise(terms, "first", [source], Function("square" if power == 2 else "abs")))
+    if power > 2:
+        sizes, terms = terms, temporary(source.shape, np.float32, order)
+        context.emit(calls.elementwise(terms, "first", [sizes], Function("power", power)))
+    # Every tap counts, even past the padding, so that the mean is a fixed part of the sum.
+    counted = (*window.pads_begin, *(pad + stride for pad, stride in zip(window.pads_end, window.strides, strict=True)))
+    context.emit(pool(images(means), images(terms), window, average=True, counted=counted))
+    root = {1: IDENTITY, 2: Function("sqrt")}.get(power, Function("power", 1 / power))
+    finish(context, node, "mul", [means, constant(np.array(math.prod(window.kernel), np.float32))], root)
 
 
 def max_pool(context: Context, node: ir.Node) -> None:

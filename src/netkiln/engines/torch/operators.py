@@ -8,10 +8,10 @@ import onnx_ir as ir
 import torch
 from torch.nn import functional
 
-from netkiln.engines.torch import movement, sampling, windows
+from netkiln.engines.torch import movement, recurrent, sampling, windows
 from netkiln.engines.torch.layer import Function, Layer
 from netkiln.model.graph import dtype_of, sole_consumer
-from netkiln.ops import RESHAPES, operator_of
+from netkiln.ops import RESHAPES, of_kind, operator_of
 
 Operator = Callable[[Layer], Function]
 
@@ -240,6 +240,8 @@ OPERATORS: dict[str, Operator] = {
     "Resize": windows.resize,
     "AffineGrid": sampling.affine_grid,
     "GridSample": sampling.grid_sample,
+    **dict.fromkeys(of_kind("recurrent"), recurrent.recurrent),
+    "LpPool": windows.lp_pool,
     "Slice": movement.slice_,
     "SpaceToDepth": movement.space_to_depth,
     "Split": movement.split,

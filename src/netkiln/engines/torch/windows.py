@@ -98,6 +98,19 @@ def average_pool(layer: Layer) -> Function:
     return lambda x: sums(functional.pad(x, sides)) / divisors
 
 
+def lp_pool(layer: Layer) -> Function:
+    convolve, window, channels = _function("conv", layer), window_of(layer.node), layer.shape[1]
+    ones, power = layer.tensor(np.ones((channels, 1, *window.kernel))), layer.get("p", 2)
+    sides, options = _sides(window.pads_begin, _overhangs(layer, window)), (window.strides, 0, window.dilations)
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        sums = convolve(functional.pad(x.abs() ** power, sides), ones, None, *options, channels)
+        # The root has no gradient at zero, which is common after a ReLU.
+        return torch.where(sums == 0, 0, torch.where(sums == 0, 1, sums) ** (1 / power))
+
+    return run
+
+
 def _stays_local(layer: Layer, indices: ir.Value | None) -> bool:
     """Whether pooling indices may count within a channel, as torch's do. ONNX's count through the whole tensor."""
     pool = indices.producer() if indices else None

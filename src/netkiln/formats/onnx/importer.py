@@ -12,6 +12,7 @@ from netkiln.errors import ModelError, UnsupportedError, UsageError
 from netkiln.formats import ReadOptions
 from netkiln.formats.evidence.ultralytics import card_from_metadata
 from netkiln.formats.onnx import inputs
+from netkiln.formats.onnx.composites import is_composite
 from netkiln.formats.onnx.parse import FILE_OPSET, external_tensors, tidy_graph
 from netkiln.formats.onnx.resolve import resolve
 from netkiln.model import Card, Model, Source
@@ -68,6 +69,8 @@ def from_proto(proto: onnx.ModelProto, options: ReadOptions, origin: str, name: 
 def _is_as_saved(graph: ir.Graph, card: Card, options: ReadOptions) -> bool:
     """Whether a graph that has a Card is still a Model's. Other tools keep metadata when they rewrite a graph."""
     if any(node.domain or node.meta[FILE_OPSET] != OPSET or node.op_type == "Constant" for node in graph):
+        return False
+    if any(map(is_composite, graph)):
         return False
     if any(value.dtype is None or value.shape is None or None in inputs.extents(value) for value in graph.inputs):
         return False

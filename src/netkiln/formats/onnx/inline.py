@@ -10,9 +10,12 @@ import onnx_ir as ir
 
 from netkiln.formats.onnx.opset_rules import NotConvertible
 from netkiln.formats.onnx.parse import FILE_OPSET
-from netkiln.model.graph import OPSET, attribute, constant_of, input_of, name_of, shape_of
+from netkiln.model.graph import OPSET, Array, attribute, constant_of, input_of, name_of, shape_of
+from netkiln.ops import infer_shapes, of_kind
 from netkiln.passes.editor import Editor, discard
 from netkiln.passes.size import FIXED_SIZE
+
+_NAMED = of_kind("product", "recurrent")
 
 
 def take_branch(editor: Editor, node: ir.Node) -> None:
@@ -81,6 +84,37 @@ def slice_instead_of_sequence(editor: Editor, node: ir.Node, unknown: Set[ir.Val
         editor.set_input(node, index, role, np.array([value], np.int64))
     if len(shape) != 4 or axis % 4 != 1:
         editor.graph.metadata_props[FIXED_SIZE] = "true"
+
+
+class Body:
+    """The nodes that stand for one. Each has its shapes at once, and arrays become constants."""
+
+    def __init__(self, editor: Editor, node: ir.Node) -> None:
+        self.graph, self._editor, self._node = editor.graph, editor, node
+        self._nodes: list[ir.Node] = []
+
+    def node(self, op_type: str, *operands: ir.Value | Array | None, outputs: int = 1, **attributes: Any) -> ir.Node:
+        editor = self._editor
+        name = editor.fresh(f"{self._node.name}.{op_type.lower()}")
+        inputs = [editor.constant(f"{name}.constant", x) if isinstance(x, np.ndarray) else x for x in operands]
+        values = [ir.val(editor.fresh(f"{name}:{index}") if index else name) for index in range(outputs)]
+        node = ir.node(op_type, inputs, attributes, outputs=values, name=name)
+        infer_shapes(node)
+        self._nodes.append(node)
+        return node
+
+    def op(self, op_type: str, *operands: ir.Value | Array | None, **attributes: Any) -> ir.Value:
+        return self.node(op_type, *operands, **attributes).outputs[0]
+
+    def replace(self, results: Sequence[ir.Value]) -> None:
+        """Puts the nodes where the walk comes next. The last product, or else the last node, takes the old name."""
+        results = [value if value.producer() in self._nodes else self.op("Identity", value) for value in results]
+        weighted = [node for node in self._nodes if node.op_type in _NAMED]
+        (weighted or self._nodes)[-1].name = self._node.name
+        for output, result in zip(self._node.outputs, results, strict=False):
+            self._editor.take_over(output, result)
+        self.graph.insert_after(self._node, self._nodes)
+        discard(self.graph, self._node)
 
 
 def _replace(editor: Editor, node: ir.Node, nodes: list[ir.Node], results: Sequence[ir.Value | None]) -> None:

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from netkiln.errors import ModelError
+from netkiln.formats.onnx.composites import decompose, is_composite
 from netkiln.formats.onnx.inline import expand, slice_instead_of_sequence, take_branch
 from netkiln.formats.onnx.opset_rules import NotConvertible
 from netkiln.formats.onnx.opsets import convert, schema_of
@@ -42,6 +43,12 @@ def resolve(graph: ir.Graph, origin: str) -> dict[ir.Node, str]:
         try:
             if node.op_type == "SequenceAt":
                 slice_instead_of_sequence(editor, node, unknown)
+            if is_composite(node):
+                if unknown.isdisjoint(node.inputs):
+                    decompose(editor, node)
+                else:
+                    unknown.update(node.outputs)
+                continue
             schema = schema_of(node)
             if unknown.isdisjoint(node.inputs):
                 _resolve_node(editor, node, schema, origin)
