@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from netkiln.ops.table import OPERATORS, REFERENCE_ONLY, Operator
+from netkiln.ops.table import OPERATORS, Operator
 
 PAGE = Path(__file__).with_suffix(".md")
 _PARTIAL_FORMS = {"epilogue": "in the layer before", "table": "by table"}
@@ -18,7 +18,7 @@ def _in_int8(record: Operator) -> str:
 def page() -> str:
     rows: dict[tuple[str, str, str], list[str]] = {}
     for name, record in OPERATORS.items():
-        if record.kind != "integer" and name not in REFERENCE_ONLY:
+        if record.kind != "integer":
             kind = "mover" if record.values == "moved" and record.int8 else record.kind
             rows.setdefault((kind, _in_int8(record), record.limits), []).append(name)
     lines = [f"| {', '.join(sorted(names))} | {int8} | {limits} |\n" for (_, int8, limits), names in rows.items()]

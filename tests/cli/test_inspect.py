@@ -50,8 +50,8 @@ def test_a_model_with_nms_in_its_graph_can_be_inspected_and_run(cli, tmp_path):
 
 
 def test_a_model_that_cannot_be_compiled_is_shown_with_exit_1(cli, tmp_path):
-    proto = onnx_model((1, 8), "[first] r = Relu(x); a = CumSum(r, axis); y = Hardmax(a)", axis=np.int64(1))
+    proto = onnx_model((1, 8), "[first] r = Relu(x); a = Atan(r); y = Hardmax(a)")
     outcome = cli("inspect", saved(proto, tmp_path / "net.onnx"), "--html", tmp_path / "page.html")
     shown, refusal = outcome.out.split("It cannot be compiled")
-    assert outcome.code == 1 and "first" in shown and "CumSum" in refusal and "Hardmax" in refusal
+    assert outcome.code == 1 and "first" in shown and "Atan" in refusal and "Hardmax" in refusal
     assert "It cannot be compiled" in (tmp_path / "page.html").read_text()

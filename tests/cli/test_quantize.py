@@ -89,8 +89,8 @@ def test_the_function_raises_on_lost_answers_and_hands_the_model_over_on_request
 
 
 def test_a_model_that_cannot_be_compiled_is_refused_before_any_sample_is_read():
-    model = netkiln.load(onnx_model((1, 8), "a = CumSum(x, axis); y = Hardmax(a)", axis=np.int64(1)))
-    with pytest.raises(UnsupportedError, match=r"(?s)CumSum.*Hardmax"):
+    model = netkiln.load(onnx_model((1, 8), "a = Atan(x); y = Hardmax(a)"))
+    with pytest.raises(UnsupportedError, match=r"(?s)Atan.*Hardmax"):
         netkiln.quantize(model, "int8", "a folder that does not exist")
 
 

@@ -17,7 +17,7 @@ WITHOUT_STRUCT = structs.Layer, structs.Chain, structs.Walk, structs.Sliding, st
 
 @pytest.mark.parametrize("record", [r for r in vars(structs).values() if is_dataclass(r) and isinstance(r, type)])
 def test_a_record_has_the_fields_of_its_struct(record):
-    name = "_".join(re.findall("[A-Z][a-z]+", record.__name__)).lower() + "_layer" * issubclass(record, structs.Layer)
+    name = "_".join(re.findall("[A-Z][a-z]*", record.__name__)).lower() + "_layer" * issubclass(record, structs.Layer)
     bodies = re.findall(rf"typedef struct {{([^{{}}]*)}} nk_{name};", CODE)
     assert len(bodies) == (record not in WITHOUT_STRUCT)
     for body in bodies:

@@ -15,7 +15,6 @@ from netkiln.errors import UnsupportedError
 from netkiln.model.graph import constant_of, dtype_of, shape_of
 from netkiln.ops import OPERATORS, flops, of_kind
 from netkiln.ops.evaluate import evaluate
-from netkiln.ops.table import REFERENCE_ONLY
 
 from support import ROOT
 from support.onnx_suite import node_cases
@@ -44,7 +43,7 @@ MAY_LIST_OPERATORS = (
 
 
 def test_every_table_is_complete():
-    compiled, integer = OPERATORS.keys() - REFERENCE_ONLY.keys(), of_kind("integer")
+    compiled, integer = OPERATORS.keys(), of_kind("integer")
     gaps = {
         "no record in ops/table.py": {*LOWERINGS, *TORCH_FUNCTIONS, *INTEGER_FUNCTIONS} - compiled,
         "no lowering in the compiler": compiled - LOWERINGS.keys(),

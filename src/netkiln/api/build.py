@@ -89,7 +89,8 @@ def build(
     code = compile_and_verify(subject, settings, inputs_to_check(subject, samples, cpu, seed), original, progress)
 
     vector, tolerance = code.test_vector()
-    files = emit_folder(code.artifact, [vector], tolerance, labelled=labelled, dump_names=dump_names(subject))
+    ranked, names = [code.ranked_scores(vector)], dump_names(subject)
+    files = emit_folder(code.artifact, [vector], tolerance, ranked=ranked, labelled=labelled, dump_names=names)
     files |= {TUNING_FILE: tuning_bytes(code.goal.choices, cpu)} if code.goal.choices else {}
     write_folder(folder, files, model.job, force=force)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from netkiln.checking.sides import precision_of
-from netkiln.checking.verify import Verification, vector_without_running, verify
+from netkiln.checking.verify import Verification, ranked_scores, vector_without_running, verify
 from netkiln.compiler import Goal, make_plan
 from netkiln.compiler.emit import Artifact, emit_artifact
 from netkiln.compiler.pixels import PixelEntry, pixel_entry
@@ -78,6 +78,10 @@ class Compiled:
         if self.verification:
             return self.verification.test_vector, self.verification.test_tolerance
         return vector_without_running(create_engine(self.model, "reference"), self.inputs[0], precision_of(self.model))
+
+    def ranked_scores(self, vector: Sequence[Array]) -> dict[str, Array]:
+        """From the engine whose indices the vector's outputs follow."""
+        return ranked_scores(self.engine or create_engine(self.model, "reference"), vector)
 
 
 def inputs_to_check(model: Model, samples: SampleSource | None, target: Target, seed: int) -> Sequence[Sample]:

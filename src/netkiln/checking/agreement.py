@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +10,9 @@ from typing import Literal
 
 import numpy as np
 
-from netkiln.checking.ties import has_jumps
+from netkiln.checking.ties import has_jumps, on_same_ranking, rankings_of, traced
 from netkiln.engines.base import Engine
+from netkiln.engines.choose import create_engine
 from netkiln.errors import NetkilnError
 from netkiln.model import Model
 from netkiln.model.graph import Array
@@ -33,6 +34,7 @@ _LEAST_DB = {"fp32": 50.0, "fp16": 30.0, "int8": 12.0}
 # Fewer than this settle only clear cases, so it is the least that is asked for.
 FEWEST_ASKED = 4
 _WORST_KEPT = 4
+_NOTHING: Mapping[str, Array] = {}
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,11 @@ def measure_agreement(
 ) -> Agreement:
     """Runs both engines on every sample. `precision` is the subject's, and sets the thresholds."""
     tally = AgreementTally(subject_engine.model, reference_engine.model, precision)
+    outputs, rankings = subject_engine.model.output_shapes, rankings_of(subject_engine.model)
     for index, sample in enumerate(samples):
-        tally.add(sample, subject_engine(*sample.inputs), reference_engine(*sample.inputs))
+        found = traced(subject_engine, sample.inputs, {*outputs, *rankings}) if rankings else {}
+        actual = [found[name] for name in outputs] if outputs.keys() <= found.keys() else subject_engine(*sample.inputs)
+        tally.add(sample, actual, reference_engine(*sample.inputs), found)
         progress("Comparing answers", index + 1, len(samples))
     return tally.result()
 
@@ -103,7 +108,11 @@ class AgreementTally:
         with suppress(NetkilnError):
             task = task_of(model)
             self._answers = task.comparer(task, precision) if task.comparer else None
-        self._raw, self._is_seeded = RawOutputs(reference), SEEDED in model.graph.metadata_props
+        self._rankings = rankings_of(reference)
+        self._ranker = create_engine(reference, "reference") if self._rankings else None
+        scores = [value for node in self._rankings.values() if (value := node.inputs[0])]
+        self._raw = RawOutputs([*reference.graph.outputs, *scores])
+        self._is_seeded = SEEDED in model.graph.metadata_props
         self._least_db = _LEAST_DB["int8" if has_jumps(reference) else precision]
         self._same, self._total = 0.0, 0
         self._errors: list[float] = []
@@ -112,11 +121,14 @@ class AgreementTally:
         self._seen: set[int] = set()
         self._worst: dict[bool, list[tuple[tuple[float, ...], SampleAgreement]]] = {True: [], False: []}
 
-    def add(self, sample: Sample, actual: Sequence[Array], expected: Sequence[Array]) -> None:
+    def add(
+        self, sample: Sample, actual: Sequence[Array], expected: Sequence[Array], chosen: Mapping[str, Array] = _NOTHING
+    ) -> None:
+        """`chosen` has the subject's indices from each TopK, by the reference's names."""
         # A copy of an earlier sample is no new evidence.
         if (key := fingerprint(sample)) not in self._seen:
             self._seen.add(key)
-            self._add_new(sample, actual, expected)
+            self._add_new(sample, actual, expected, chosen)
         self._samples += 1
 
     def result(self) -> Agreement:
@@ -156,10 +168,22 @@ class AgreementTally:
         """Whether the sample that was added at this place is one of those that agree least so far."""
         return any(entry.index == index for _, entry in self._worst[not self._total])
 
-    def _add_new(self, sample: Sample, actual: Sequence[Array], expected: Sequence[Array]) -> None:
+    def _add_raw(
+        self, sample: Sample, actual: Sequence[Array], expected: Sequence[Array], chosen: Mapping[str, Array]
+    ) -> float:
+        """Rows are compared with the same rows, wherever the reference ranks them. The ranking is a part of its own."""
+        if self._ranker and self._rankings.keys() <= chosen.keys():
+            indices = {name: chosen[name] for name in self._rankings}
+            found, ours, theirs = on_same_ranking(self._ranker, sample.inputs, indices)
+            actual, expected = [*actual, *ours], [*(found[name] for name in self._ranker.model.output_shapes), *theirs]
+        return self._raw.add(actual, expected)
+
+    def _add_new(
+        self, sample: Sample, actual: Sequence[Array], expected: Sequence[Array], chosen: Mapping[str, Array]
+    ) -> None:
         finite = [all(np.isfinite(array).all() for array in side) for side in (actual, expected)]
         self._finite &= all(finite)
-        snr = _in_decibels(self._raw.add(actual, expected) if all(finite) else math.inf)
+        snr = _in_decibels(self._add_raw(sample, actual, expected, chosen) if all(finite) else math.inf)
         found = None
         if self._answers and all(finite):
             found = self._answers.compare(actual, expected, sample.placement)

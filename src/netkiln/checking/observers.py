@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from netkiln.checking.agreement import TOLERANCES, AgreementTally, Precision
@@ -12,7 +12,7 @@ from netkiln.checking.pairing import find_taps
 from netkiln.checking.rounding import RoundingTally, relative_error
 from netkiln.checking.sides import Replacements, Side, precision_of, side_of
 from netkiln.checking.tally import LayerTally
-from netkiln.checking.ties import choosers_of, trace_on_indices
+from netkiln.checking.ties import choosers_of, is_ranking, trace_on_indices
 from netkiln.compress.fp16 import is_fp16, widen
 from netkiln.engines.base import Engine
 from netkiln.engines.integer import IntegerEngine
@@ -22,7 +22,8 @@ from netkiln.model.graph import Array
 from netkiln.passes.integer import is_quantized
 from netkiln.tasks.samples import Sample
 
-# Outputs of the subject and of the reference, each on its own indices, by their own names.
+# Outputs of the subject and of the reference, each on its own indices, by their own names. With the subject's
+# come its indices from each TopK.
 Outputs = tuple[Mapping[str, Array], Mapping[str, Array]]
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8")
 # NCSDK's limit for its FP16 device. Trained layers reach 0.007 with FP16 sums, and 0.003 with FP32 sums.
@@ -81,9 +82,11 @@ class EngineObserver(Observer):
     def observe(self, index: int, sample: Sample) -> Outputs:
         expected = self._expected(sample)
         fed = self._replacements(expected, lambda tally: True)
-        # At INT8, indices that differ are part of the loss.
+        # At INT8, pooling indices that differ are part of the loss. Rows in another order would hide all the rest.
         is_float = self.comparison.precision != "int8"
-        on_same_indices = self._replacements(expected, lambda tally: is_float and tally.tap.chooser is not None)
+        on_same_indices = self._replacements(
+            expected, lambda tally: tally.tap.chooser is not None and (is_float or is_ranking(tally.tap.chooser))
+        )
 
         outputs, seen = {}, set()
         for tally, actual in self._read(self._engine, sample, on_same_indices):
@@ -113,7 +116,9 @@ class EngineObserver(Observer):
                 if name in integers:
                     bits.add(sample, name, actual, integers[name])
         names = self.comparison.subject.model.output_shapes
-        return dict(zip(names, self._engine(*sample.inputs), strict=True)), expected
+        ranks = any(is_ranking(tally.tap.chooser) for tally in seen)
+        chosen = _given_out(self._read(self._engine, sample, {})) if ranks else {}
+        return chosen | dict(zip(names, self._engine(*sample.inputs), strict=True)), expected
 
     def harm_of(self, suspects: Sequence[LayerTally], sample: Sample) -> list[float]:
         expected, reference = self._expected(sample), self.comparison.reference
@@ -176,7 +181,12 @@ class DumpObserver(Observer):
             for name, wanted in bits.reference.trace(*sample.inputs, replace=device):
                 if name in device:
                     bits.add(sample, name, device[name], wanted)
-        return {tally.tap.stored.tensor: actual for tally, actual in found.items() if tally.tap.is_output}, plain
+        return _given_out(found.items()), plain
+
+
+def _given_out(tensors: Iterable[tuple[LayerTally, Array]]) -> dict[str, Array]:
+    taps = ((tally.tap, array) for tally, array in tensors)
+    return {tap.stored.tensor: array for tap, array in taps if tap.is_output or is_ranking(tap.chooser)}
 
 
 def comparison_of(

@@ -141,7 +141,9 @@ def _observe(
         actual, expected = observer.observe(index, sample)
         if answers and all(ours.get(name) in actual for name in reference.output_shapes):
             outputs = [actual[ours[name]].reshape(shape) for name, shape in reference.output_shapes.items()]
-            answers.add(sample, outputs, [expected[name] for name in reference.output_shapes])
+            taps = (tally.tap for tally in comparison.tallies.values() if tally.tap.stored.tensor in actual)
+            chosen = {tap.counterpart: actual[tap.stored.tensor] for tap in taps}
+            answers.add(sample, outputs, [expected[name] for name in reference.output_shapes], chosen)
             worst = {place: kept for place, kept in (*worst.items(), (index, sample)) if answers.is_among_worst(place)}
         else:
             answers = None

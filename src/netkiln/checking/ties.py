@@ -1,10 +1,10 @@
 """Near-ties: indices that differ between two engines only because two values are all but equal.
 
-One such index in front of an unpooling moves a value to another pixel, which no tolerance on the outputs allows for.
-So both sides are compared on the same indices, and each index that differs must be a near-tie.
+One such index moves a value to another pixel in an unpooling, or a whole row after a TopK, which no tolerance on the
+outputs allows for. So both sides are compared on the same indices, and each that differs must be a near-tie.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -33,6 +33,41 @@ def choosers_of(model: Model) -> dict[str, ir.Node]:
     }
 
 
+def is_ranking(node: ir.Node | None) -> bool:
+    return node is not None and node.op_type == "TopK"
+
+
+def rankings_of(model: Model) -> dict[str, ir.Node]:
+    """The choosers that put many values in order, among which some near-tie is all but certain."""
+    return {name: node for name, node in choosers_of(model).items() if is_ranking(node)}
+
+
+def traced(
+    engine: Engine, inputs: Sequence[Array], names: Collection[str], replace: Mapping[str, Array] | None = None
+) -> dict[str, Array]:
+    """Those of these tensors that the engine shows, and its inputs."""
+    found = dict(zip(engine.model.input_shapes, inputs, strict=True))
+    return found | {name: array for name, array in engine.trace(*inputs, replace=replace) if name in names}
+
+
+def on_same_ranking(
+    reference: Engine, inputs: Sequence[Array], chosen: Mapping[str, Array]
+) -> tuple[dict[str, Array], list[Array], list[Array]]:
+    """The reference's outputs on another's rankings, however bad; and the scores that were ranked, for each side.
+
+    The other's are the nearest to the reference's that give its ranking: what it chose has the score of that rank.
+    """
+    rankings = rankings_of(reference.model)
+    sources = [name_of(node.inputs[0]) for node in rankings.values()]
+    found = traced(reference, inputs, {*reference.model.output_shapes, *rankings, *sources}, chosen)
+    implied = [found[source].copy() for source in sources]
+    for scores, (name, node) in zip(implied, rankings.items(), strict=True):
+        axis, own = attribute(node, "axis", -1), found[name]
+        found[name] = chosen[name].reshape(own.shape)
+        np.put_along_axis(scores, found[name].clip(0, scores.shape[axis] - 1), _picked(node, scores, own), axis)
+    return found, implied, [found[source] for source in sources]
+
+
 def near_ties(node: ir.Node, source: Array, actual: Array, expected: Array, tolerance: float) -> Array:
     """Where `actual` differs from `expected`, but picks from `source` a value that is as good.
 
@@ -47,6 +82,9 @@ def near_ties(node: ir.Node, source: Array, actual: Array, expected: Array, tole
         close = np.abs(_picked(node, source, actual) - _picked(node, source, expected)) <= margin
     if node.op_type == "MaxPool":
         close &= _in_reach(node, source.shape, actual, expected)
+    if is_ranking(node):
+        axis = attribute(node, "axis", -1)
+        close &= np.diff(np.sort(actual, axis), axis=axis).all(axis, keepdims=True)  # Nothing is chosen twice.
     return np.asarray(differing & close)
 
 
@@ -81,7 +119,14 @@ def outputs_on_same_indices(
     names = set(choosers_of(reference.model))
     if isinstance(reference, IntegerEngine):
         names = {name_of(node.outputs[0]) for node in reference.integer.graph if node.op_type == "QuantizeLinear"}
+        names |= rankings_of(reference.model).keys()
     chosen = {name: array for name, array in engine.trace(*inputs) if name in names} if names else {}
+    return outputs_on_indices(reference, inputs, chosen, tolerance)
+
+
+def outputs_on_indices(
+    reference: Engine, inputs: Sequence[Array], chosen: Mapping[str, Array], tolerance: float
+) -> list[Array]:
     wanted = reference.model.output_shapes
     found = dict(zip(reference.model.input_shapes, inputs, strict=True))
     found.update(item for item in trace_on_indices(reference, inputs, chosen, tolerance) if item[0] in wanted)
@@ -95,7 +140,7 @@ def _picked(node: ir.Node, source: Array, indices: Array) -> Array:
             source = source.transpose(0, 1, *range(source.ndim - 1, 1, -1))
         limit, values = source.size, source.take(indices, mode="clip")
     else:
-        axis = attribute(node, "axis", -1 if node.op_type == "TopK" else 0) % source.ndim
+        axis = attribute(node, "axis", -1 if is_ranking(node) else 0) % source.ndim
         kept = indices if indices.ndim == source.ndim else np.expand_dims(indices, axis)
         limit = source.shape[axis]
         values = np.take_along_axis(source, kept.clip(0, limit - 1), axis).reshape(indices.shape)

@@ -8,14 +8,22 @@ import numpy as np
 
 from netkiln.checking.agreement import TOLERANCES, Precision
 from netkiln.checking.rounding import RoundingTally, relative_error
-from netkiln.checking.ties import near_ties, outputs_on_same_indices
+from netkiln.checking.ties import (
+    choosers_of,
+    near_ties,
+    outputs_on_indices,
+    outputs_on_same_indices,
+    rankings_of,
+    traced,
+)
 from netkiln.engines.base import Engine
 from netkiln.engines.integer import IntegerEngine
 from netkiln.model.graph import Array, dtype_of, name_of
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.samples import Sample
 
-Runner = Callable[[list[Array]], list[Array]]
+# Gives the outputs, and perhaps the indices that it chose on the way.
+Runner = Callable[[list[Array]], dict[str, Array]]
 # The outputs that a sample must give, and the error of each tensor that was compared.
 _Compared = tuple[list[Array], dict[str, float]]
 
@@ -85,7 +93,28 @@ def vector_without_running(reference: Engine, sample: Sample, precision: Precisi
     decided = _against_float64(reference, reference, [sample], None) if precision == "fp32" else None
     if decided and decided.test_tolerance > tolerance:
         return decided.test_vector, decided.test_tolerance
-    return [*sample.inputs, *reference(*sample.inputs)], tolerance
+    # A trace, as the ranked scores that are stored beside it are.
+    outputs = traced(reference, sample.inputs, reference.model.output_shapes)
+    return [*sample.inputs, *(outputs[name] for name in reference.model.output_shapes)], tolerance
+
+
+def ranked_scores(engine: Engine, vector: Sequence[Array]) -> dict[str, Array]:
+    """What each TopK reads on a test vector. Given the very same scores, any build settles their near-ties alike."""
+    names = {name_of(node.inputs[0]) for node in rankings_of(engine.model).values()}
+    inputs = vector[: len(engine.model.input_shapes)]
+    return {name: array for name, array in engine.trace(*inputs) if name in names} if names else {}
+
+
+def _from_the_file(reference: Engine, inputs: list[Array], theirs: dict[str, Array]) -> dict[str, float]:
+    """How far each output of the loaded graph is from the file's. Loading may round differently, and tip a near-tie."""
+    names, tolerance = list(reference.model.output_shapes), TOLERANCES["fp32"]
+    expected = [theirs[name] for name in names]
+    errors = list(map(relative_error, reference(*inputs), expected))
+    chosen = {name: theirs[name] for name in choosers_of(reference.model) if name in theirs}
+    if max(errors) > tolerance and chosen:
+        settled = outputs_on_indices(reference, inputs, chosen, tolerance)
+        errors = min(errors, list(map(relative_error, settled, expected)), key=max)
+    return dict(zip(names, errors, strict=True))
 
 
 def _against_float64(
@@ -109,8 +138,8 @@ def _against_float64(
             tied = near_ties(node, exact[source], indices, expected[name], tally.limit(source))
             if ((indices != expected[name]) & ~tied).any():
                 return None
-        pairs = zip(names, original(sample.inputs), reference(*sample.inputs), strict=True) if original else ()
-        if any(relative_error(ours, theirs) > tally.limit(name) for name, theirs, ours in pairs):
+        errors = _from_the_file(reference, sample.inputs, original(sample.inputs)) if original else {}
+        if any(error > tally.limit(name) for name, error in errors.items()):
             return None
         vector = vector or [*sample.inputs, *(exact[name] for name in names)]
     name = max(names, key=lambda name: tally.subject[name] / tally.limit(name))
@@ -127,11 +156,12 @@ def _at_outputs(
     def compared(expected: list[Array]) -> _Compared:
         return expected, dict(zip(engine.model.output_shapes, map(relative_error, actual, expected), strict=False))
 
-    found = compared(original(inputs) if original else reference(*inputs))
+    theirs = original(inputs) if original else None
+    found = compared([theirs[name] for name in reference.model.output_shapes] if theirs else reference(*inputs))
     if tolerance == 0 or max(found[1].values()) <= tolerance:
         return found
     # The loaded graph, layer by layer, settles ties and has an exact sigmoid. It must first be shown to equal the file.
-    if original and max(map(relative_error, reference(*inputs), found[0])) > tolerance:
+    if theirs and max(_from_the_file(reference, inputs, theirs).values()) > tolerance:
         return found
     return compared(outputs_on_same_indices(engine, reference, inputs, tolerance))
 
@@ -139,8 +169,13 @@ def _at_outputs(
 def _step_by_step(engine: Engine, reference: Engine, inputs: list[Array]) -> _Compared:
     """Each step starts from the reference's tensors, so that drift hides no fault and looks like none."""
     expected = dict(reference.trace(*inputs))
-    pairs = ((name, array) for name, array in engine.trace(*inputs, replace=expected) if name in expected)
-    errors = {name: relative_error(array, expected[name]) for name, array in pairs if array.dtype.kind == "f"}
+    errors, rankings = {}, rankings_of(reference.model)
+    for name, array in engine.trace(*inputs, replace=expected):
+        if name in expected and array.dtype.kind == "f":
+            errors[name] = relative_error(array, expected[name])
+        elif name in rankings and (source := expected.get(name_of(rankings[name].inputs[0]))) is not None:
+            tied = near_ties(rankings[name], source, array, expected[name], TOLERANCES["fp16"])
+            errors[name] = 0 if ((array == expected[name]) | tied).all() else math.inf
     outputs = engine(*inputs)
     named = zip(engine.model.output_shapes, outputs, strict=False)
     return outputs, errors | {name: math.inf for name, array in named if not np.isfinite(array).all()}

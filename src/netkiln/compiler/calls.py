@@ -10,7 +10,7 @@ import numpy as np
 from netkiln.compiler import structs
 from netkiln.compiler.plan import ByRows, Call, Rows
 from netkiln.compiler.structs import IDENTITY, Function, Loop, Loops, Operation
-from netkiln.compiler.tensor import ALIGNMENT, Tensor, constant, with_item
+from netkiln.compiler.tensor import ALIGNMENT, Tensor, constant, temporary, with_item
 from netkiln.model.graph import Array
 from netkiln.model.windows import Window
 
@@ -151,6 +151,29 @@ def elementwise(out: Tensor, operation: Operation, inputs: Sequence[Tensor], fun
         return Call(layer, tensors, cycles, variant=variant)
 
     return walking(tensors, call, in_place=True)
+
+
+def exact(out: Tensor, operation: Operation, inputs: Sequence[Tensor]) -> Call:
+    """`elementwise`, on integers."""
+    tensors = (out, *(tensor.broadcast(out.shape) for tensor in inputs))
+    first, *others = (tensor.dtype for tensor in inputs)
+    loops = loops_over(out.shape, [tensor.strides for tensor in tensors])
+    return Call(structs.Exact(out.dtype, first, loops, operation, *others), tensors, out.size * 2, variant=operation)
+
+
+def accumulate(
+    out: Tensor,
+    operation: Operation,
+    updates: Tensor,
+    indices: Tensor | None = None,
+    coordinates: structs.Coordinates | None = None,
+) -> Call:
+    """out = operation(updates, out), one element after another in row-major order. `indices` move each within `out`."""
+    counter = temporary(out.shape, out.dtype).strides
+    walkers = [counter, *(tensor.strides for tensor in (out, updates, indices) if tensor)]
+    run, *outer = [Loop(loop.size, loop.stride[1:]) for loop in merged_loops(out.shape, walkers)] or [Loop(1, (0,))]
+    layer = structs.Scatter(out.dtype, updates.dtype, around(run, outer, run.size), coordinates, operation)
+    return Call(layer, (out, updates, indices), 0, variant="" if operation == "first" else operation)
 
 
 def reduced_loops(out: Tensor, source: Tensor) -> Loops:

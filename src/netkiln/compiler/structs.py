@@ -16,7 +16,7 @@ Type = np.dtype[Any]
 Product = Literal["low_product", "high_product", "long_product"]
 Operation = Literal[
     "first", "add", "sub", "mul", "div", "maximum", "minimum", "slope", "pow", "less", "less_or_equal", "equal",
-    "multiply_add", "dequantize", "where",
+    "mod", "fmod", "multiply_add", "dequantize", "where",
 ]  # fmt: skip
 
 
@@ -84,6 +84,15 @@ class Loops:
     count: int
     outer: tuple[Loop, ...]
     per_row: int = 0
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    type: Type
+    count: int
+    step: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -186,6 +195,32 @@ class Argmax(Walk):
     last_wins: bool
     size: int
     stride: int
+
+
+@dataclass(frozen=True)
+class TopK(Walk):
+    k: int
+    smallest: bool
+    size: int
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Gather(Walk):
+    coordinates: Coordinates
+
+
+@dataclass(frozen=True)
+class Scatter(Walk):
+    coordinates: Coordinates | None
+    operation: Operation
+
+
+@dataclass(frozen=True)
+class Exact(Walk):
+    operation: Operation
+    second_type: Type
+    third_type: Type | None = None
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from netkiln.model.graph import Array, attribute, constant_of, dtype_of, name_of
 from netkiln.model.windows import convolve, convolve_transposed, window_of
 from netkiln.ops import CONVOLUTIONS, PRODUCTS
 from netkiln.ops.evaluate import Evaluator, open_session
+from netkiln.ops.exact import may_trap
 from netkiln.ops.weights import to_rows
 from netkiln.passes.editor import is_used, values_of
 
@@ -31,17 +32,21 @@ class ReferenceEngine(Engine):
         """`accumulate` is the type in which FP16 convolutions and matrix products keep their sums."""
         super().__init__(model)
         self._threads, self._accumulate = threads, accumulate
-        self._has_halves = any(value.dtype == ir.DataType.FLOAT16 for value in values_of(model.graph))
+        has_halves = any(value.dtype == ir.DataType.FLOAT16 for value in values_of(model.graph))
+        self._by_layer = has_halves or may_trap(model.graph)
         self._evaluate = Evaluator(threads)
         # Made on first use, because a session holds its own copy of the weights, and tracing needs none.
         self._session: onnxruntime.InferenceSession | None = None
         self._constants: dict[ir.Value, Array] = {}
 
     def _run(self, inputs: list[Array]) -> list[Array]:
-        if self._has_halves:
+        if self._by_layer:
             return self._traced_outputs(inputs)
         self._session = self._session or open_session(self.model.to_proto(), self._threads)
-        return list(self._session.run(None, dict(zip(self.model.input_shapes, inputs, strict=True))))
+        try:
+            return list(self._session.run(None, dict(zip(self.model.input_shapes, inputs, strict=True))))
+        except Exception as cause:  # ONNX Runtime's exceptions share no other base class.
+            raise UnsupportedError(f"ONNX Runtime cannot run {self.model.name} on this input", str(cause)) from cause
 
     def _traced_outputs(self, inputs: list[Array]) -> list[Array]:
         found, wanted = dict(zip(self.model.input_shapes, inputs, strict=True)), self.model.output_shapes

@@ -41,6 +41,11 @@ def reduced(node: ir.Node) -> Sequence[int]:
     return axes if axes or attribute(node, "noop_with_empty_axes") else every(node)
 
 
+def running(node: ir.Node) -> Sequence[int]:
+    axis = constant_of(node.inputs[1])
+    return every(node) if axis is None else [every(node)[axis.item()]]
+
+
 def permutation(node: ir.Node) -> tuple[int, ...]:
     return tuple(attribute(node, "perm") or every(node)[::-1])
 

@@ -9,6 +9,7 @@ import onnxruntime
 
 from netkiln.errors import UnsupportedError
 from netkiln.model.graph import IR_VERSION, OPSET, Array
+from netkiln.ops import exact
 
 
 def open_session(proto: onnx.ModelProto, threads: int = 1, *, optimize: bool = False) -> onnxruntime.InferenceSession:
@@ -38,6 +39,8 @@ class Evaluator:
 
         An input that the node leaves out takes None, or no entry at all.
         """
+        if exact.is_defined_here(node):
+            return [exact.compute(node, *map(np.asarray, arrays))]
         given = iter(array for array in arrays if array is not None)
         names = ["" if value is None else f"input{index}" for index, value in enumerate(node.inputs)]
         feeds = {name: np.asarray(next(given), order="C") for name in names if name}

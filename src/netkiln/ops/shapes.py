@@ -155,9 +155,44 @@ def reshape(node: ir.Node) -> None:
 
 
 def gather(node: ir.Node) -> None:
-    indices, size = constant_of(node.inputs[1]), shape_of(node.inputs[0])[attribute(node, "axis", 0)]
-    fits = indices is None or not np.any((indices < -size) | (indices >= size))
-    _require(node, fits, f"an index lies outside an axis of {size}")
+    _require_inside(node, [shape_of(node.inputs[0])[attribute(node, "axis", 0)]])
+
+
+def by_element(node: ir.Node) -> None:
+    """GatherElements and ScatterElements."""
+    (data, indices, *updates), axis = map(shape_of, node.inputs), attribute(node, "axis", 0)
+    _require(node, len(data) == len(indices) and -len(data) <= axis < len(data), "their ranks do not fit")
+    fits = all(n <= size for at, (n, size) in enumerate(zip(indices, data, strict=True)) if at != axis % len(data))
+    _require(node, fits, "its indices are larger than its data")
+    _require(node, updates in ([], [indices]), "it needs one update for each index")
+    gather(node)
+
+
+def by_tuple(node: ir.Node) -> None:
+    """GatherND and ScatterND."""
+    (data, indices, *updates), first = map(shape_of, node.inputs), attribute(node, "batch_dims", 0)
+    _require(node, 0 <= first < len(indices) and first + indices[-1] <= len(data), "its indices name too many axes")
+    _require(node, data[:first] == indices[:first], "their batches differ")
+    _require(node, updates in ([], [indices[:-1] + data[indices[-1] :]]), "it needs one update for each index")
+    _require_inside(node, data[first : first + indices[-1]])
+
+
+def _require_inside(node: ir.Node, sizes: Sequence[int]) -> None:
+    indices, ends = constant_of(node.inputs[1]), np.array(sizes)
+    fits = indices is None or not np.any((indices < -ends) | (indices >= ends))
+    _require(node, fits, f"an index lies outside an axis of {' or '.join(map(str, sizes))}")
+    known = attribute(node, "reduction", "none") in ("none", "add", "mul", "max", "min")
+    _require(node, known, "its reduction is not one of ONNX's")
+
+
+def top_k(node: ir.Node) -> None:
+    axis = attribute(node, "axis", -1)
+    _require(node, shape_of(node.outputs[0])[axis] <= shape_of(node.inputs[0])[axis], "k is longer than the axis")
+
+
+def running(node: ir.Node) -> None:
+    axis, rank = constant_of(node.inputs[1]), len(shape_of(node.inputs[0]))
+    _require(node, axis is None or (axis.size == 1 and -rank <= axis.item() < rank), "it has no such axis")
 
 
 def grid_sample(node: ir.Node) -> None:

@@ -88,7 +88,7 @@ def _per_step(node: ir.Node) -> int:
 
 
 # fmt: off
-_WINDOWS, _CONSTANTS = "One or two spatial axes", "Constant indices, shapes and pads"
+_WINDOWS, _CONSTANTS = "One or two spatial axes", "Constant shapes and pads"
 _TABLE: tuple[Int8Form, ...] = ("table",)
 _FUSED: tuple[Int8Form, ...] = ("epilogue", "table")
 
@@ -122,6 +122,8 @@ _index = partial(Operator, kind="index", shape=shapes.inferred, flops=_free, wei
 _copy = partial(Operator, flops=_free, weights=(), values="moved", fp16="direct", limits=_CONSTANTS)
 _mover = partial(_copy, kind="mover", shape=shapes.inferred, batches=axes.first_varies, channels="moved",
                  scale="first", int8=("mover",), backward="nothing")
+_scatter = partial(_mover, axes=axes.every, channels="fixed", scale="blocked", values="computed", int8=(),
+                   fp16="widened", backward="inputs", limits="")
 _conversion = partial(Operator, shape=shapes.inferred, flops=_free, weights=(), batches=axes.first_varies,
                       scale="blocked", values="converted", int8=("unchanged",), backward="inputs")
 # Only the reference and the compiler meet these, once every scale is settled. model/integer.py defines them.
@@ -165,6 +167,7 @@ _ROWS = {
     "Mul": _factor(weights=("scale", "scale"), scale="product", int8=("arithmetic", *_FUSED), fp16="direct"),
     "Div": _factor(weights=("statistic", "statistic"), scale="first", int8=_FUSED, fp16="direct"),
     "Pow": _factor(weights=(), scale="blocked", int8=_TABLE, fp16="widened"),
+    "Mod": _factor(weights=(), scale="blocked", values="stepped", int8=(), fp16="widened"),
     "Max Min": _factor(weights=(), scale="all", values="selected", int8=("mover", "table"), fp16="direct"),
     "Relu": _rectifier(scale="first", values="selected", backward="output"),
     "Clip": _rectifier(scale="all", values="selected", backward="inputs"),
@@ -198,13 +201,19 @@ _ROWS = {
     "ReduceL1 ReduceL2": _float_reduction(scale="first"),
     "ReduceLogSum ReduceLogSumExp ReduceProd ReduceSumSquare": _float_reduction(scale="blocked"),
     "ArgMax ArgMin": _index(axes=axes.one(0), scale="ignored", int8=("mover",)),
+    "TopK": _index(shape=shapes.top_k, axes=axes.one(-1), scale="first", int8=(), limits="A constant k"),
     "Identity": _mover(kind="reshape", axes=axes.none, int8=("mover", "table")),
     "Flatten Squeeze Unsqueeze": _mover(kind="reshape", axes=axes.none),
     "Reshape": _mover(kind="reshape", shape=shapes.reshape, axes=axes.none),
     "Transpose": _mover(kind="transpose", axes=axes.permuted),
     "Concat": _mover(axes=axes.one(0), batches=lambda node, varies: all(varies), scale="all"),
     "Split": _mover(axes=axes.one(0)),
-    "Gather": _mover(shape=shapes.gather, axes=axes.one(0)),
+    "Gather": _mover(shape=shapes.gather, axes=axes.one(0), limits=""),
+    "GatherElements": _mover(shape=shapes.by_element, axes=axes.every, limits=""),
+    "GatherND": _mover(shape=shapes.by_tuple, axes=axes.every, limits=""),
+    "ScatterElements": _scatter(shape=shapes.by_element),
+    "ScatterND": _scatter(shape=shapes.by_tuple),
+    "CumSum": _float_reduction(shape=shapes.running, axes=axes.running, scale="first", limits="A constant axis"),
     "Slice": _mover(axes=axes.sliced),
     "Pad": _mover(axes=axes.padded, channels="kept", scale="all"),
     "Expand Tile": _mover(axes=axes.every),
@@ -212,6 +221,7 @@ _ROWS = {
     "Dropout": _mover(axes=axes.none, channels="broadcast", int8=("unchanged",), backward="output"),
     "Equal Greater GreaterOrEqual Less LessOrEqual": _logic(scale="blocked", values="stepped", fp16="widened"),
     "And Or Xor Not": _logic(scale="blocked", values="computed", fp16="widened"),
+    "IsInf IsNaN": _logic(scale="ignored", values="computed", fp16="direct"),
     "Where": _logic(scale="all", values="moved", fp16="direct"),
     "Cast CastLike": _conversion(kind="cast", axes=axes.none, channels="broadcast", fp16="direct",
                                  limits="float32, float16, bool, uint8, int8, uint16, int16, int32, int64"),
@@ -225,12 +235,8 @@ _ROWS = {
     "IntegerSoftmax": _integer(flops=_per_input(3)),
     "IntegerLookup IntegerMul IntegerResize": _integer(flops=_free),
 }
-# Passes understand these, but only the reference runs them.
-REFERENCE_ONLY = {
-    "TopK": _index(axes=axes.one(-1), scale="first", int8=()),
-}
 # fmt: on
-OPERATORS = {name: record for names, record in _ROWS.items() for name in names.split()} | REFERENCE_ONLY
+OPERATORS = {name: record for names, record in _ROWS.items() for name in names.split()}
 
 
 def of_kind(*kinds: Kind) -> frozenset[str]:

@@ -122,7 +122,7 @@ def test_an_nhwc_image_of_any_type_becomes_float32_nchw(dtype, tmp_path):
     assert model.input_shapes == {"x": (1, 3, 6, 8)}
     assert "Transpose" not in operators(simplify(model))
     assert_close(run_onnx(simplify(model).to_proto(), nchw)[0], expected)
-    np.testing.assert_array_equal(run_original(path, model)([nchw])[0], expected)
+    np.testing.assert_array_equal(run_original(path, model)([nchw])["y"], expected)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_fixed_batch_becomes_one(tmp_path):
     path, batch = saved(proto, tmp_path / "a.onnx"), weights(4, 3, 8, 8)
     model, expected = netkiln.load(path), run_onnx(proto, batch)[0][2:3]
     assert_close(run_onnx(model.to_proto(), batch[2:3])[0], expected)
-    assert_close(run_original(path, model)([batch[2:3]])[0], expected)
+    assert_close(run_original(path, model)([batch[2:3]])["y"], expected)
 
 
 def test_a_batch_whose_samples_mix_is_kept():

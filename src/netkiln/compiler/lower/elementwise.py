@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from netkiln.compiler import calls
 from netkiln.compiler.calls import CannotLower
+from netkiln.compiler.lower import exact
 from netkiln.compiler.lower.context import Context, compares_bytes, constant_input
 from netkiln.compiler.structs import IDENTITY, Function, Operation
 from netkiln.compiler.tensor import Order, Tensor, channels_last, row_major, temporary
@@ -41,6 +42,10 @@ FUNCTIONS: dict[str, Callable[[ir.Node], Function]] = {
     "Gelu": lambda node: Function("gelu_tanh" if attribute(node, "approximate") == "tanh" else "gelu"),
     "HardSigmoid": _tuned("hard_sigmoid", 0.2, 0.5),
     "HardSwish": _tuned("hard_swish", 1 / 6, 0.5),
+    "IsInf": lambda node: Function(
+        "is_infinite", *(float(attribute(node, f"detect_{side}", 1)) for side in ("positive", "negative"))
+    ),
+    "IsNaN": _plain("is_nan"),
     "LeakyRelu": _tuned("leaky", 0.01),
     "Neg": _plain("affine", -1.0),
     "Not": _plain("affine", -1.0, 1.0),
@@ -52,7 +57,7 @@ FUNCTIONS: dict[str, Callable[[ir.Node], Function]] = {
 
 def function_of(node: ir.Node | None) -> Function | None:
     """The node as a function of its first input that can follow another kernel's arithmetic, if it is one."""
-    if node is None or node.op_type not in FUNCTIONS or dtype_of(node.inputs[0]).kind != "f":
+    if node is None or node.op_type not in FUNCTIONS or dtype_of(node.outputs[0]).kind != "f":
         return None
     if any(value is not None and constant_of(value) is None for value in node.inputs[1:]):
         return None
@@ -66,6 +71,7 @@ OPERATIONS: dict[str, Operation] = {
     "Sub": "sub",
     "Mul": "mul",
     "Div": "div",
+    "Mod": "mod",
     "Pow": "pow",
     "Max": "maximum",
     "Min": "minimum",
@@ -107,30 +113,33 @@ def finish(
     context.bind(value, out)
 
 
-def _require_exact_as_floats(node: ir.Node) -> None:
-    for value in node.inputs:
-        is_exponent = node.op_type == "Pow" and value is node.inputs[1]
-        if value is not None and dtype_of(value).kind not in "fb" and not is_exponent:
-            raise CannotLower(f"it is supported on floats, not on {dtype_of(value)}")
+def _is_on_integers(node: ir.Node) -> bool:
+    return dtype_of(node.inputs[node.op_type == "Where"]).kind in "iu"
 
 
 def function(context: Context, node: ir.Node) -> None:
-    _require_exact_as_floats(node)
-    finish(context, node, "first", [context.tensor(node.inputs[0])], FUNCTIONS[node.op_type](node))
+    if _is_on_integers(node):
+        exact.function(context, node, leading_order(context, node))
+    else:
+        finish(context, node, "first", [context.tensor(node.inputs[0])], FUNCTIONS[node.op_type](node))
 
 
 def operation(context: Context, node: ir.Node) -> None:
-    if not compares_bytes(node, OPERATIONS[node.op_type]):
-        _require_exact_as_floats(node)
-    order, name = leading_order(context, node), OPERATIONS[node.op_type]
-    exponent = constant_of(node.inputs[1]) if node.op_type == "Pow" else None
-    if exponent is not None and exponent.size == 1:
-        power = _POWERS.get(exponent.item(), Function("power", exponent.item()))
-        finish(context, node, "first", [context.tensor(node.inputs[0])], power)
-        return
+    order = leading_order(context, node)
+    name = "fmod" if attribute(node, "fmod") else OPERATIONS[node.op_type]
     inputs = [context.tensor(value, order) for value in node.inputs]
     if node.op_type.startswith("Greater"):
         inputs.reverse()
+    if _is_on_integers(node) and not compares_bytes(node, name):
+        exact.operation(context, node, order, name, inputs)
+        return
+    if name == "mod":
+        raise CannotLower("on floats it needs fmod=1")
+    exponent = constant_of(node.inputs[1]) if node.op_type == "Pow" else None
+    if exponent is not None and exponent.size == 1:
+        power = _POWERS.get(exponent.item(), Function("power", exponent.item()))
+        finish(context, node, "first", inputs[:1], power)
+        return
     while len(inputs) > 2 and name != "where":
         partial = temporary(shape_of(node.outputs[0]), np.float32, order)
         context.emit(calls.elementwise(partial, name, inputs[:2]))

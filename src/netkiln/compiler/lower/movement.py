@@ -165,7 +165,10 @@ def repeat(context: Context, value: ir.Value, source: Tensor, *, whole: bool) ->
 
 
 def tile(context: Context, node: ir.Node) -> None:
-    repeat(context, node.outputs[0], context.tensor(node.inputs[0]), whole=True)
+    if all(size in (1, tiled) for size, tiled in zip(*map(shape_of, (node.inputs[0], node.outputs[0])), strict=True)):
+        expand(context, node)
+    else:
+        repeat(context, node.outputs[0], context.tensor(node.inputs[0]), whole=True)
 
 
 def pad(context: Context, node: ir.Node) -> None:

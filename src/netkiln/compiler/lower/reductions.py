@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from netkiln.compiler import calls, structs
 from netkiln.compiler.calls import CannotLower
+from netkiln.compiler.lower import exact
 from netkiln.compiler.lower.context import Context, compares_bytes, constant_input, require_floats
 from netkiln.compiler.lower.elementwise import finish
 from netkiln.compiler.lower.pooling import pool
@@ -65,12 +66,12 @@ def result_with_kept_axes(
 
 def reduction(context: Context, node: ir.Node) -> None:
     operation, options = REDUCTIONS[node.op_type]
-    if not compares_bytes(node, operation):
-        require_floats(node.inputs[0])
     constant_input(node, 1, "axes")
     source, axes = context.tensor(node.inputs[0]), operator_of(node).axes(node)
     out, view = result_with_kept_axes(context, node.outputs[0], source, axes)
-    if node.op_type == "ReduceLogSumExp":
+    if source.dtype.kind != "f" and not compares_bytes(node, operation):
+        exact.reduction(context, node, operation, view)
+    elif node.op_type == "ReduceLogSumExp":
         largest, rest = below_maximum(context, source, axes, IDENTITY)
         context.emit(calls.elementwise(view, "add", [reduced(context, rest, axes, operation, **options), largest]))
     else:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from netkiln.compress.fp16.exponents import Scaling
 from netkiln.compress.fp16.groups import is_float
+from netkiln.compress.fp16.indices import layers_on_indices
 from netkiln.compress.fp16.record import CONVERSION, KEPT, extend_record, read_record
 from netkiln.model import Model
 from netkiln.model.graph import OPSET, attribute, constant_of, name_of, set_attributes
@@ -32,6 +33,8 @@ def to_half(model: Model) -> Model:
     """A copy in FP16, but for its inputs, its outputs and the layers that are marked or have no FP16 form."""
     model = model.copy()
     graph, editor = model.graph, Editor(model.graph)
+    for node, reason in layers_on_indices(graph).items():
+        node.metadata_props.setdefault(KEPT, reason)
     for node in graph:
         if not _has_half_form(node):
             node.metadata_props.setdefault(KEPT, f"ONNX has no FP16 form of this {node.op_type}")

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.compress.fp16.groups import Range, ScaleRule, is_float, peak_of, rule_of, terms_of, tied_by
+from netkiln.compress.fp16.indices import layers_on_indices
 from netkiln.compress.fp16.record import LARGEST_EXPONENT
 from netkiln.inspection.health import FP16_LARGEST
 from netkiln.model.graph import constant_of, name_of
@@ -88,7 +89,7 @@ def choose_exponents(graph: ir.Graph, ranges: Mapping[str, Range]) -> Scaling:
         node: "its constants do not fit FP16 at any scale"
         for node, rule in rules.items()
         if not _fit_constants(bounds, groups, node, rule)
-    }
+    } | layers_on_indices(graph)
     _lift(bounds, groups, rules, ranges, *_NEEDED)
     for node, rule in rules.items():
         unscaled = list(_in_true_scale(node, rule))

@@ -115,7 +115,7 @@ def _random(random: np.random.Generator, array: Array, size: float) -> Array:
 def _back(
     node: ir.Node, tensors: Gradients, given: Gradients, run: Evaluator, random: np.random.Generator
 ) -> Gradients:
-    if not given and node.op_type != "ArgMax":
+    if not given and node.op_type not in INDEXING:
         return {}
     if (found := pass_back(node, tensors, given, run)) is not None:
         return found

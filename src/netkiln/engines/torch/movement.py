@@ -66,17 +66,6 @@ def tile(layer: Layer) -> Function:
     return lambda x, _: x.repeat(repeats)
 
 
-def gather(layer: Layer) -> Function:
-    axis = layer.axis(0)
-    size = layer.shape[axis]
-
-    def run(x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        taken = x.index_select(axis, indices.reshape(-1) % size)
-        return taken.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-
-    return run
-
-
 def slice_(layer: Layer) -> Function:
     starts = layer.constant(1)
     axes = [axis % len(layer.shape) for axis in layer.constant(3, range(len(starts)))]

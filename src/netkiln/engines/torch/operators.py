@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from torch.nn import functional
 
-from netkiln.engines.torch import movement, recurrent, sampling, windows
+from netkiln.engines.torch import indexing, movement, recurrent, sampling, windows
 from netkiln.engines.torch.layer import Function, Layer
 from netkiln.model.graph import dtype_of, sole_consumer
 from netkiln.ops import RESHAPES, of_kind, operator_of
@@ -65,9 +65,13 @@ def _multiply(layer: Layer) -> Function:
     return (lambda *operands: operands[gates[0]]) if gates else torch.mul
 
 
-def _divide(layer: Layer) -> Function:
-    is_float = dtype_of(layer.node.outputs[0]).kind == "f"
-    return partial(torch.div, rounding_mode=None if is_float else "trunc")
+def _is_infinite(layer: Layer) -> Function:
+    above, below = bool(layer.get("detect_positive", 1)), bool(layer.get("detect_negative", 1))
+    return lambda x: (x.isposinf() & above) | (x.isneginf() & below)
+
+
+def _power(layer: Layer) -> Function:
+    return torch.pow if dtype_of(layer.node.outputs[0]).kind == "f" else lambda x, y: x.pow(y.long()).to(x.dtype)
 
 
 _FUNCTIONS: dict[str, Operator] = {
@@ -84,6 +88,8 @@ _FUNCTIONS: dict[str, Operator] = {
     "Elu": lambda layer: partial(functional.elu, alpha=layer.get("alpha", 1.0)),
     "Gelu": lambda layer: partial(functional.gelu, approximate=layer.get("approximate", "none")),
     "HardSigmoid": _hard_sigmoid,
+    "IsInf": _is_infinite,
+    "IsNaN": _plain(torch.isnan),
     "LeakyRelu": _leaky_relu,
     "Not": _plain(torch.logical_not),
     "Relu": lambda layer: torch.relu_ if layer.may_overwrite else torch.relu,
@@ -93,7 +99,7 @@ _FUNCTIONS: dict[str, Operator] = {
     "ThresholdedRelu": lambda layer: partial(functional.threshold, threshold=layer.get("alpha", 1.0), value=0.0),
     "Add": _plain(torch.add),
     "And": _plain(torch.logical_and),
-    "Div": _divide,
+    "Div": indexing.divide,
     "Equal": _plain(torch.eq),
     "Greater": _plain(torch.gt),
     "GreaterOrEqual": _plain(torch.ge),
@@ -102,9 +108,10 @@ _FUNCTIONS: dict[str, Operator] = {
     "Max": _chained(torch.maximum),
     "Mean": _plain(lambda *operands: reduce(torch.add, operands) / len(operands)),
     "Min": _chained(torch.minimum),
+    "Mod": indexing.divide,
     "Mul": _multiply,
     "Or": _plain(torch.logical_or),
-    "Pow": _plain(torch.pow),
+    "Pow": _power,
     "PRelu": _prelu,
     "Sub": _plain(torch.sub),
     "Sum": _chained(torch.add),
@@ -129,8 +136,18 @@ _REDUCTIONS: dict[str, Function] = {
 }
 
 
+def _integer_mean(x: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    return x.sum(axes, True).div(math.prod(x.shape[axis] for axis in axes), rounding_mode="trunc")
+
+
+def _on_integers(function: Function, x: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    return torch.as_tensor(function(x.long(), axes), dtype=x.dtype)
+
+
 def reduction(layer: Layer) -> Function:
     function, keeps = _REDUCTIONS[layer.node.op_type], layer.get("keepdims", 1)
+    if dtype_of(layer.node.outputs[0]).kind in "iu":
+        function = partial(_on_integers, _integer_mean if layer.node.op_type == "ReduceMean" else function)
     layer.constant(1)  # Computed axes are refused.
     axes = list(operator_of(layer.node).axes(layer.node))
     if not axes:  # To torch, no axes means all of them.
@@ -223,11 +240,14 @@ OPERATORS: dict[str, Operator] = {
     "Concat": movement.concat,
     "Conv": windows.conv,
     "ConvTranspose": windows.conv_transposed,
+    "CumSum": indexing.cumulative_sum,
     "DepthToSpace": movement.depth_to_space,
     "DequantizeLinear": movement.dequantize,
     "Dropout": movement.dropout,
     "Expand": movement.expand,
-    "Gather": movement.gather,
+    "Gather": indexing.gather,
+    "GatherElements": indexing.gather_elements,
+    "GatherND": indexing.gather_nd,
     "Gemm": gemm,
     "LayerNormalization": layer_norm,
     "LpNormalization": lp_norm,
@@ -242,9 +262,12 @@ OPERATORS: dict[str, Operator] = {
     "GridSample": sampling.grid_sample,
     **dict.fromkeys(of_kind("recurrent"), recurrent.recurrent),
     "LpPool": windows.lp_pool,
+    "ScatterElements": indexing.scatter_elements,
+    "ScatterND": indexing.scatter_nd,
     "Slice": movement.slice_,
     "SpaceToDepth": movement.space_to_depth,
     "Split": movement.split,
     "Tile": movement.tile,
+    "TopK": indexing.top_k,
     "Transpose": movement.transpose,
 }

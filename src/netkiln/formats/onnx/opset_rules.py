@@ -30,10 +30,7 @@ def _constant(node: ir.Node, index: int) -> Array:
 
 def _follow(editor: Editor, node: ir.Node, op_type: str, operand: ir.Value, **attributes: Any) -> None:
     """Puts a node after `node`, which takes over its output."""
-    follower = editor.node(op_type, [None, operand], f"{node.name}.{op_type.lower()}", **attributes)
-    editor.graph.insert_after(node, follower)
-    editor.take_over(node.outputs[0], follower.outputs[0])
-    follower.replace_input_with(0, node.outputs[0])
+    _following(editor, node)(op_type, node.outputs[0], operand, **attributes)
 
 
 def _softmax(editor: Editor, node: ir.Node, opset: int) -> None:
@@ -165,15 +162,60 @@ def _roi_align(editor: Editor, node: ir.Node, opset: int) -> None:
         set_attributes(node, coordinate_transformation_mode="output_half_pixel")
 
 
+def _following(editor: Editor, node: ir.Node) -> Callable[..., ir.Value]:
+    """Gives a function that puts one node after another behind `node`. The latest takes over its output."""
+    last = node
+
+    def add(op_type: str, *operands: ir.Value | Array | None, **attributes: Any) -> ir.Value:
+        nonlocal last
+        name = f"{node.name}.{op_type.lower()}"
+        inputs = [editor.constant(f"{name}.operand", x) if isinstance(x, np.ndarray) else x for x in operands]
+        follower = editor.node(op_type, [None] * len(inputs), name, **attributes)
+        editor.graph.insert_after(last, follower)
+        editor.take_over(last.outputs[0], follower.outputs[0])
+        for index, value in enumerate(inputs):
+            follower.replace_input_with(index, value)
+        last = follower
+        return follower.outputs[0]
+
+    return add
+
+
+def _long_indices(editor: Editor, node: ir.Node, opset: int) -> None:
+    """From opset 29, GatherND and ScatterND take int32 too."""
+    if dtype_of(node.inputs[1]) == np.int32:
+        cast = editor.node("Cast", [node.inputs[1]], f"{node.name}.cast", to=int(ir.DataType.INT64))
+        editor.graph.insert_before(node, cast)
+        node.replace_input_with(1, cast.outputs[0])
+
+
 def _scatter(editor: Editor, node: ir.Node, opset: int) -> None:
+    """The mean, of opset 29, is a sum over a count. On integers it rounds down."""
     node.op_type = "ScatterElements" if node.op_type == "Scatter" else node.op_type
-    if attribute(node, "reduction") == "mean":
-        raise NotConvertible(f"its reduction by the mean has no counterpart in opset {OPSET}")
+    if node.op_type == "ScatterND":
+        _long_indices(editor, node, opset)
+    if attribute(node, "reduction") != "mean":
+        return
+    set_attributes(node, reduction="add")
+    (data, indices, updates), total, then = node.inputs, node.outputs[0], _following(editor, node)
+    ones = [then("Expand", np.ones((), dtype_of(data)), then("Shape", value)) for value in (data, updates)]
+    counts = then(node.op_type, ones[0], indices, ones[1], **{name: attribute(node, name) for name in node.attributes})
+    then("Div", total if dtype_of(data).kind == "f" else then("Sub", total, then("Mod", total, counts)), counts)
+
+
+def _top_k(editor: Editor, node: ir.Node, opset: int) -> None:
+    """Unsorted results may come in any order, so every engine gives the sorted one."""
+    set_attributes(node, sorted=None)
 
 
 def _modulo(editor: Editor, node: ir.Node, opset: int) -> None:
-    if dtype_of(node.inputs[0]).kind == "f" and not attribute(node, "fmod"):
-        raise NotConvertible(f"the floored remainder of floats has no counterpart in opset {OPSET}")
+    """From opset 28, the remainder of floats too may take the divisor's sign."""
+    if dtype_of(node.inputs[0]).kind != "f" or attribute(node, "fmod"):
+        return
+    set_attributes(node, fmod=1)
+    divisor, rest, then = node.inputs[1], node.outputs[0], _following(editor, node)
+    is_opposed = then("Less", then("Mul", rest, then("Sign", divisor)), np.zeros((), dtype_of(divisor)))
+    then("Where", is_opposed, then("Add", rest, divisor), rest)
 
 
 def _gemm(editor: Editor, node: ir.Node, opset: int) -> None:
@@ -214,6 +256,7 @@ RULES: dict[str, Callable[[Editor, ir.Node, int], None]] = {
     "DequantizeLinear": _dequantize,
     "DFT": _fourier,
     "Dropout": _dropout,
+    "GatherND": _long_indices,
     "Gemm": _gemm,
     "GridSample": _grid_sample,
     "GroupNormalization": _group_norm,
@@ -225,6 +268,7 @@ RULES: dict[str, Callable[[Editor, ir.Node, int], None]] = {
     "Softmax": _softmax,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
+    "TopK": _top_k,
     "Upsample": _resize,
     **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), _scatter),
     **dict.fromkeys(("Conv", "MaxPool", "AveragePool", "LpPool"), _window),

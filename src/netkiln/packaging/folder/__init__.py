@@ -10,11 +10,12 @@ import numpy as np
 from netkiln.compiler.c import render, source_text
 from netkiln.compiler.emit import Artifact, board_files
 from netkiln.compiler.plan import Plan
+from netkiln.compiler.tensor import TYPES
 from netkiln.files import Files
 from netkiln.model.graph import Array
 from netkiln.task_names import TaskName
 
-# As MAX_RANK in layers.c.
+# As MAX_RANK in harness.h.
 _MAX_RANK = 8
 BUILD_FILES = "Makefile", "CMakeLists.txt", "README.md"
 
@@ -36,15 +37,21 @@ def emit_folder(
     vectors: Sequence[Sequence[Array]],
     tolerance: float,
     *,
+    ranked: Sequence[Mapping[str, Array]] = (),
     labelled: Labelled | None = None,
     dump_names: Mapping[str, str] | None = None,
 ) -> Files:
-    """Each test vector is the inputs and then the expected outputs. `dump_names` maps tensors to their files."""
+    """Each test vector is the inputs and then the expected outputs. `dump_names` maps tensors to their files.
+
+    `ranked` has for each vector the inner tensors that the test compares, and then overwrites with the stored ones.
+    """
     plan = artifact.plan
     # A vendor's IDE compiles every file in a folder, so there the library has one of its own.
     home = "library/" if plan.target.is_bare_metal else ""
     fields = {**artifact.fields, "samples": len(vectors), "tolerance": tolerance, "home": home}
     fields |= {"labelled": labelled and _describe(labelled), "taps": _taps(plan, dump_names or {})}
+    # An input needs no comparing.
+    fields["ranked"] = [tap for tap in _taps(plan, {n: n for n in ranked[0]} if ranked else {}) if tap["step"] >= 0]
     result = {home + path: data for path, data in artifact.files.items()}
     result |= {path: render(path, fields, __name__).encode() for path in BUILD_FILES}
     programs = "selftest.c", "layers.c", "harness.h", *["accuracy.h"] * bool(labelled), "demo.c"
@@ -53,8 +60,13 @@ def emit_folder(
     result |= {f"programs/{path}": text.encode() for path, text in artifact.demo_files.items()}
     result |= {f"programs/{path}": data for path, data in board_files(artifact).items()}
 
-    pairs = (pair for vector in vectors for pair in zip(vector, (*plan.inputs, *plan.outputs), strict=True))
-    blocks = [np.asarray(array, port.tensor.dtype).tobytes() for array, port in pairs]
+    blocks = []
+    for index, vector in enumerate(vectors):
+        stored = list(zip(vector, (port.tensor for port in (*plan.inputs, *plan.outputs)), strict=True))
+        stored[len(plan.inputs) : len(plan.inputs)] = [
+            (ranked[index][t["file"]], t["tensor"]) for t in fields["ranked"]
+        ]
+        blocks += [np.asarray(array, tensor.dtype).tobytes() for array, tensor in stored]
     for image, truth in labelled.samples if labelled else ():
         blocks += [struct.pack("<3I", image.shape[1], image.shape[0], truth.nbytes), image.tobytes(), truth.tobytes()]
     result["test_vectors.bin"] = b"".join(blocks)
@@ -80,6 +92,7 @@ def _taps(plan: Plan, names: Mapping[str, str]) -> list[dict[str, Any]]:
             "file": names[name],
             "step": step,
             "tensor": tensor,
+            "type": TYPES[tensor.dtype],
             "offset": plan.offset_of(tensor),
             "base": "arena" if tensor.buffer.space == "arena" else f"{tensor.buffer.space}{tensor.buffer.port}",
         }

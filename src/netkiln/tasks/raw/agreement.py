@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, name_of, shape_of
 from netkiln.ops import CARRIERS
 from netkiln.tasks.agreement import Distance, variation_of
@@ -26,17 +25,18 @@ _CONSTANT = 1e-6
 
 
 class RawOutputs:
-    def __init__(self, reference: Model) -> None:
+    def __init__(self, outputs: Sequence[ir.Value]) -> None:
         self._pieces = [
             (index, _Piece(name_of(output), shape_of(output), source, places))
-            for index, output in enumerate(reference.graph.outputs)
+            for index, output in enumerate(outputs)
             for source, places in _joined(output, np.arange(math.prod(shape_of(output))))
             if places.size
         ]
 
     def add(self, actual: Sequence[Array], expected: Sequence[Array]) -> float:
-        """Returns this sample's largest error, as a share of its values."""
-        return max((piece.add(actual[index], expected[index]) for index, piece in self._pieces), default=0.0)
+        """Returns this sample's largest error, as a share of its values. The last outputs may be left out."""
+        given = ((index, piece) for index, piece in self._pieces if index < len(actual))
+        return max((piece.add(actual[index], expected[index]) for index, piece in given), default=0.0)
 
     def worst(self) -> tuple[Distance, str | None]:
         """The part that is furthest off, and its name."""

@@ -32,7 +32,8 @@ NK_INLINE nk_vec nk_operate(nk_operation operation, nk_vec a, nk_vec b, nk_vec c
         nk_store_floats(x, a);
         nk_store_floats(y, b);
         for (int i = 0; i < NK_LANES; i++)
-            x[i] = operation == NK_POW ? powf(x[i], y[i]) : operation == NK_EQUAL ? x[i] == y[i] : x[i] <= y[i];
+            x[i] = operation == NK_POW ? powf(x[i], y[i]) : operation == NK_FMOD ? fmodf(x[i], y[i])
+                 : operation == NK_EQUAL ? x[i] == y[i] : x[i] <= y[i];
         return nk_load_floats(x);
     }
     }

@@ -27,6 +27,7 @@
 #define fmaxf __builtin_fmaxf
 #define fmin __builtin_fmin
 #define fminf __builtin_fminf
+#define fmodf __builtin_fmodf
 #define log __builtin_log
 #define log1pf __builtin_log1pf
 #define logf __builtin_logf

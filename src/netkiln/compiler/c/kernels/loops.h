@@ -27,7 +27,7 @@ typedef struct {
 
 typedef enum {
     NK_FIRST, NK_ADD, NK_SUB, NK_MUL, NK_DIV, NK_MAXIMUM, NK_MINIMUM, NK_SLOPE, NK_POW, NK_LESS, NK_LESS_OR_EQUAL,
-    NK_EQUAL, NK_MULTIPLY_ADD, NK_DEQUANTIZE, NK_WHERE
+    NK_EQUAL, NK_MOD, NK_FMOD, NK_MULTIPLY_ADD, NK_DEQUANTIZE, NK_WHERE
 } nk_operation;
 
 /* Where one row of one piece starts in each tensor, and the part of the run that the piece covers. */
