@@ -38,6 +38,7 @@ MAY_LIST_OPERATORS = (
         "training/labelling/logits.py",
         "training/detection/heads.py",
     ),
+    *("passes/gelu.py", "passes/layer_norms.py", "passes/patterns.py"),
     "tasks/detect/evidence.py",
 )
 

@@ -34,7 +34,11 @@ def node_cases():
     found = []
     for case in cases:
         graph = case.model.graph
-        if len(graph.node) != 1 or graph.node[0].op_type not in {*OPERATORS, "Upsample"} or "expanded" in case.name:
+        if (
+            len(graph.node) != 1
+            or graph.node[0].op_type not in {*OPERATORS, "Upsample", "Attention"}
+            or "expanded" in case.name
+        ):
             continue
         if graph.node[0].op_type == "CumSum":
             _in_single_precision(case)

@@ -7,11 +7,13 @@ from typing import Literal
 from netkiln.compiler import schedule
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.lower import lower_graph
+from netkiln.compiler.lower.attention_pattern import join_attention
 from netkiln.compiler.lower.context import Context
 from netkiln.compiler.lower.patterns import join_activations
 from netkiln.compiler.plan import Plan, Port, Step
 from netkiln.compiler.schedule.memory import place_activations, place_weights
 from netkiln.compiler.select import select_kernels
+from netkiln.compiler.select.attention import Attention
 from netkiln.compiler.targets import Target
 from netkiln.compiler.tensor import ALIGNMENT, aligned
 from netkiln.errors import UnsupportedError, UsageError
@@ -90,6 +92,8 @@ def lower_model(model: Model, *, fuse: bool = True) -> Context:
     else:
         graph = model.copy().graph
         fold_constants(graph)
+    if fuse:
+        join_attention(graph)
     remove_dead(graph)
     return lower_graph(graph, model.card.preprocessing, fuse=fuse)
 
@@ -98,7 +102,8 @@ def choose_kernels(context: Context, target: Target, goal: Goal, *, lean: bool =
     convolutions = [work.task for work in context.work if isinstance(work.task, Convolution)]
     selected, steps = select_kernels(convolutions, target, goal.choices, goal.weight_growth, lean=lean), []
     for work in context.work:
-        *before, last = selected[work.task] if isinstance(work.task, Convolution) else [work.task]
+        task = work.task.call(target) if isinstance(work.task, Attention) else work.task
+        *before, last = selected[task] if isinstance(task, Convolution) else [task]
         steps += [*(Step(call, tuple(work.layers)) for call in before), Step(last, tuple(work.layers), work.taps)]
     return steps
 

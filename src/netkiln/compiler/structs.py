@@ -14,6 +14,7 @@ from netkiln.model.graph import Array
 
 Type = np.dtype[Any]
 Product = Literal["low_product", "high_product", "long_product"]
+Guard = Literal["no_guard", "empty_guard", "nan_guard"]
 Operation = Literal[
     "first", "add", "sub", "mul", "div", "maximum", "minimum", "slope", "pow", "less", "less_or_equal", "equal",
     "mod", "fmod", "multiply_add", "dequantize", "where",
@@ -190,6 +191,17 @@ class Reduce(Walk):
 
 
 @dataclass(frozen=True)
+class Norm(Walk):
+    size: int
+    epsilon: float
+    centred: bool
+    scale_type: Type
+    bias_type: Type | None
+    has_bias: bool
+    function: Function
+
+
+@dataclass(frozen=True)
 class Argmax(Walk):
     smallest: bool
     last_wins: bool
@@ -284,6 +296,43 @@ class Unpool(Layer):
     out: Image
     images: int
     image_stride: int
+
+
+@dataclass(frozen=True)
+class Matrix:
+    type: Type
+    row: int
+    column: int
+
+
+@dataclass(frozen=True)
+class Scores:
+    scale: float
+    cap: float
+    fill: float
+    masks_if: bool
+    mask_first: bool
+    guard: Guard
+
+
+@dataclass(frozen=True)
+class Attention(Layer):
+    out: Matrix
+    query: Matrix
+    key: Matrix
+    value: Matrix
+    bias: Matrix | None
+    mask: Matrix | None
+    has_bias: bool
+    has_mask: bool
+    queries: int
+    keys: int
+    depth: int
+    value_depth: int
+    chunk: int
+    tile: Tile
+    scores: Scores
+    capping: Function
 
 
 @dataclass(frozen=True)

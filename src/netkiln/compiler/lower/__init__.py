@@ -17,8 +17,11 @@ from netkiln.compiler.lower import (
     reductions,
     sampling,
 )
+from netkiln.compiler.lower.attention import attention
+from netkiln.compiler.lower.attention_pattern import ATTENTION
 from netkiln.compiler.lower.context import Context, require_storable
 from netkiln.compiler.lower.elementwise import FUNCTIONS
+from netkiln.compiler.lower.norms import layer_norm
 from netkiln.compiler.tensor import temporary
 from netkiln.model.card import Preprocessing
 from netkiln.model.graph import dtype_of, shape_of
@@ -55,7 +58,7 @@ OPERATORS: dict[str, Lowering] = {
     "AveragePool": pooling.average_pool,
     "BatchNormalization": reductions.batch_norm,
     "Gemm": convolutions.gemm,
-    "LayerNormalization": reductions.layer_norm,
+    "LayerNormalization": layer_norm,
     "LpNormalization": reductions.lp_norm,
     "LRN": reductions.lrn,
     "MatMul": convolutions.matmul,
@@ -105,11 +108,13 @@ def lower_graph(graph: ir.Graph, preprocessing: Preprocessing | None, *, fuse: b
 
 
 def _lower_node(context: Context, node: ir.Node) -> None:
-    if node.op_type not in OPERATORS:
+    # No Model holds an Attention node: it is made for lowering.
+    lowering = attention if ATTENTION in node.meta else OPERATORS.get(node.op_type)
+    if lowering is None:
         raise CannotLower("the compiler has no kernel for it")
     computed = [value for value in (*node.inputs, *node.outputs) if value and value.name and not value.const_value]
     for value in computed:
         require_storable(value)
         if 0 in shape_of(value) and node.op_type not in _MOVERS:
             raise CannotLower("tensors with no elements are not supported")
-    OPERATORS[node.op_type](context, node)
+    lowering(context, node)

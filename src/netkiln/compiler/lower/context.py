@@ -11,6 +11,7 @@ from netkiln.compiler import calls
 from netkiln.compiler.calls import CannotLower
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.plan import Call, Port
+from netkiln.compiler.select.attention import Attention
 from netkiln.compiler.tensor import TYPES, Buffer, Order, Tensor, channels_last, constant, dense, row_major, temporary
 from netkiln.model.card import Preprocessing
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, input_of, layer_names, name_of, shape_of
@@ -19,12 +20,14 @@ from netkiln.model.windows import Window, window_of
 # Kernels count elements in 32 bits.
 _MAX_ELEMENTS = 2**31 - 1
 
+Task = Call | Convolution | Attention
+
 
 @dataclass
 class Work:
     """A step whose kernel may be still to choose."""
 
-    task: Call | Convolution
+    task: Task
     layers: list[str]
     taps: dict[str, Tensor] = field(default_factory=dict)
 
@@ -53,7 +56,7 @@ class Context:
         self.fused.add(node)
         self._layers += layer_names(node)
 
-    def emit(self, *tasks: Call | Convolution) -> None:
+    def emit(self, *tasks: Task) -> None:
         self.work += [Work(task, self._layers) for task in tasks if task.out.size]
 
     def is_ready(self, value: ir.Value) -> bool:

@@ -99,16 +99,21 @@ def leading_order(context: Context, node: ir.Node) -> Order:
     return whole[0].order if whole else row_major(len(shape))
 
 
+def with_activation(context: Context, node: ir.Node) -> tuple[ir.Value, Function]:
+    """Takes in the activation that follows the node, if one does. Returns the value to compute, and its function."""
+    following = sole_consumer(node.outputs[0]) if context.fuse else None
+    if following and (activation := function_of(following)):
+        context.absorb(following)
+        return following.outputs[0], activation
+    return node.outputs[0], IDENTITY
+
+
 def finish(
     context: Context, node: ir.Node, operation: Operation, inputs: Sequence[Tensor], function: Function = IDENTITY
 ) -> None:
     """Computes the node's output, and with it the activation that follows if there is room for one."""
-    value, order = node.outputs[0], leading_order(context, node)
-    following = sole_consumer(value) if context.fuse and function == IDENTITY else None
-    if following and (activation := function_of(following)):
-        context.absorb(following)
-        function, value = activation, following.outputs[0]
-    out = context.result(value, order)
+    value, function = with_activation(context, node) if function == IDENTITY else (node.outputs[0], function)
+    out = context.result(value, leading_order(context, node))
     context.emit(calls.elementwise(out, operation, inputs, function))
     context.bind(value, out)
 

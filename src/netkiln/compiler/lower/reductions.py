@@ -158,8 +158,7 @@ def group_norm(context: Context, node: ir.Node) -> None:
     finish(context, node, "multiply_add", [centred, scales.reshape(batch, channels, *ones), shifts])
 
 
-def layer_norm(context: Context, node: ir.Node) -> None:
-    require_floats(node.inputs[0])
+def layer_norm_in_steps(context: Context, node: ir.Node) -> None:
     source = context.tensor(node.inputs[0])
     axes = range(attribute(node, "axis", -1) % source.rank, source.rank)
     centred, scaled = (temporary(source.shape, np.float32, source.order) for _ in range(2))

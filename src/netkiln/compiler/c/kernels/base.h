@@ -97,7 +97,7 @@ NK_INLINE ptrdiff_t nk_size(nk_type type) {
          : type == NK_FLOAT16 || type == NK_UINT16 || type == NK_INT16 ? 2 : 1;
 }
 
-#define NK_OPERANDS 5
+#define NK_OPERANDS 6
 
 /* One worker's share of one step. */
 typedef struct {

@@ -1,0 +1,61 @@
+"""The register tile and the blocks of kernels/attention.h."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from netkiln.compiler import structs
+from netkiln.compiler.plan import Call, Operands
+from netkiln.compiler.select.arithmetic import arithmetic_for
+from netkiln.compiler.select.tiles import FIRST_LEVEL_CACHE, product_cycles, tiles
+from netkiln.compiler.structs import IDENTITY, Function, Tile
+from netkiln.compiler.targets import Target
+from netkiln.compiler.tensor import Tensor, ceil_div
+
+# For one vector of scores: its maximum, its exponential and their sum.
+_SOFTMAX_CYCLES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """What to compute, not yet how. The operands are the kernel's, and their batch holds the heads and windows."""
+
+    operands: Operands
+    scores: structs.Scores
+
+    @property
+    def out(self) -> Tensor:
+        assert self.operands[0] is not None
+        return self.operands[0]
+
+    def call(self, target: Target) -> Call:
+        out, query, key, values, bias, mask = (
+            structs.Matrix(t.dtype, *t.strides) if t else None for t in self.operands
+        )
+        assert out and query and key and values and self.operands[2]
+        (queries, value_depth), (keys, depth) = self.out.shape, self.operands[2].shape
+        arithmetic = arithmetic_for(target, np.dtype(np.float32))
+
+        def cycles(tile: Tile) -> float:
+            width = tile.vectors * target.lanes
+
+            def product(rows: int, steps: int) -> float:
+                whole, rest = divmod(rows, tile.rows)
+                parts = (tile, whole * tile.rows), (Tile(rest, tile.vectors), rest)
+                return sum(product_cycles(part, arithmetic, count, steps, width) for part, count in parts if count)
+
+            block = product(keys, depth) + product(value_depth, keys) + _SOFTMAX_CYCLES * keys * tile.vectors
+            return ceil_div(queries, width) * block
+
+        tile = min(tiles(arithmetic, queries), key=cycles)
+        width = tile.vectors * target.lanes
+        # A chunk's scores, keys and values are read again and again.
+        room = min(FIRST_LEVEL_CACHE, target.cache_bytes // 4) // (4 * (width + depth + value_depth))
+        chunk = min(keys, tile.rows * max(1, room // tile.rows))
+        widened = max(size * (matrix.type != np.float32) for matrix, size in ((key, depth), (values, value_depth)))
+        scratch = 4 * (width * (depth + value_depth + chunk) + chunk * widened)
+        cap = Function("tanh") if self.scores.cap else IDENTITY
+        sizes = queries, keys, depth, value_depth, chunk
+        terms = bias, mask, bool(bias), bool(mask)
+        layer = structs.Attention(out, query, key, values, *terms, *sizes, tile, self.scores, cap)
+        return Call(layer, self.operands, cycles(tile), scratch, str(tile))
