@@ -6,7 +6,7 @@ import pytest
 
 import netkiln
 from netkiln import zoo
-from netkiln.errors import ModelError
+from netkiln.errors import ModelError, UnsupportedError
 from netkiln.inspection.health import findings, looks_drawn, require_healthy
 from netkiln.model.graph import MISSING
 from netkiln.ops.builder import GraphBuilder
@@ -140,7 +140,12 @@ def test_ranges_are_findings_but_no_warnings_before_their_cure():
 @pytest.mark.slow
 def test_trained_networks_have_no_errors_and_do_not_look_untrained():
     paths = [path for kind in ("onnx/*/*.onnx", "*/*/*.cfg", "*/*/*.prototxt") for path in shared("models").glob(kind)]
-    assert len(paths) >= 13
+    inspected = 0
     for path in paths:
-        wrong = [item for item in found(netkiln.load(path)) if item[1] == "untrained" or item[2] == "error"]
-        assert not wrong, path
+        try:
+            model = netkiln.load(path)
+        except UnsupportedError:  # The folder also holds networks with layers that netkiln lacks.
+            continue
+        assert not [item for item in found(model) if item[1] == "untrained" or item[2] == "error"], path
+        inspected += 1
+    assert inspected >= 13
