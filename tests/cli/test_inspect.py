@@ -40,13 +40,14 @@ def test_a_model_without_weights_can_be_inspected(cli, tmp_path):
     assert "Parameters  112" in outcome.out
 
 
+@pytest.mark.slow
 def test_a_model_with_nms_in_its_graph_can_be_inspected_and_run(cli, tmp_path):
     append_decoding(fixed_detector([(0, 0.9, 0, 0, 8, 8)], ("cat",))).save(tmp_path / "decoded.onnx")
     layers = json.loads(cli("inspect", tmp_path / "decoded.onnx", "--json").out)["layers"]
     assert [layer["shape"] for layer in layers if layer["op"] == "NonMaxSuppression"] == [[None, 3]]
     outcome = cli("run", tmp_path / "decoded.onnx", save(tmp_path / "a.png", plain("red", 32, 32)))
     assert "cat 0.900 at 0, 0, 8, 8" in outcome.out
-    assert "ONNX Runtime" in outcome.err
+    assert "ONNX Runtime" not in outcome.err
 
 
 def test_a_model_that_cannot_be_compiled_is_shown_with_exit_1(cli, tmp_path):

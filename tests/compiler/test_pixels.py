@@ -69,7 +69,7 @@ def build(tmp_path, monkeypatch):
     return lambda model: Entry(tmp_path, model)
 
 
-@pytest.mark.parametrize(("family", "fit"), list(zip(DETECTORS, FITS * 2, strict=False)))
+@pytest.mark.parametrize(("family", "fit"), list(zip(DETECTORS, FITS * 3, strict=False)))
 def test_boxes_agree_with_python(build, family, fit):
     entry = build(DETECTORS[family].model(**fit))
     for size, (score, iou, capacity) in zip(SIZES, [(0.35, 0.3, 999), (0.0, 0.6, 200), (0.4, 0.45, 4)], strict=False):

@@ -56,7 +56,7 @@ def make_detectors():
     yolox, yolov5, yolov8 = uniform(1, 126, 5 + CLASSES), uniform(1, 378, 5 + CLASSES), uniform(1, 4 + CLASSES, 126)
     yolov5[..., :4] *= 70
     yolov8[:, :4] *= 70
-    return {
+    families = {
         "yolo": darknet(yolo, [normal(1, fields, 4, 6), normal(1, fields, 8, 12)]),
         "diou": darknet(yolo, [normal(1, fields, 4, 6), normal(1, fields, 8, 12)], nms="diou", nms_beta=0.8),
         "new_coords": darknet(
@@ -70,6 +70,13 @@ def make_detectors():
         "yolox": Detector(Decoding(layout="yolox", classes=CLASSES), [yolox]),
         "yolov5": Detector(Decoding(layout="yolov5", classes=CLASSES), [yolov5]),
         "yolov8": Detector(Decoding(layout="yolov8", classes=CLASSES), [yolov8]),
+    }
+    # Centres in fractions, y first, and a background before the scores of classes 1 and up.
+    ssd = Decoding(layout="separate", classes=CLASSES, boxes="center", axes="yx", units="fractions")
+    ssd, tables = ssd.replace(background="first", first_class=1), [uniform(1, 150, 4), uniform(CLASSES, 150)]
+    return families | {
+        "across_classes": Detector(ssd.replace(best_class_only=True, across_classes=True, max_candidates=40), tables),
+        "limited_classes": Detector(ssd.replace(max_class_candidates=12, max_class_boxes=9), tables),
     }
 
 
@@ -128,6 +135,10 @@ def all_cells(detector, threshold):
     if layout == "darknet":
         for head, output in zip(detector.decoding.heads, outputs, strict=True):
             yield from darknet_cells(head, output, threshold)
+    elif layout == "separate":
+        for (y, x, h, w), scores in zip(outputs[0][0], outputs[1].T, strict=True):
+            lowest = scores[1:].max() if detector.decoding.best_class_only else 0
+            yield (x, y, w, h), [0, *scores[1:] * (scores[1:] >= lowest)]
     elif layout == "yolox":
         places = [(s, *place) for s in (8, 16, 32) for place in np.ndindex(HEIGHT // s, WIDTH // s)]
         for (stride, row, column), raw in zip(places, outputs[0][0], strict=True):
@@ -157,9 +168,16 @@ def expected_boxes(detector, photo_size, score, iou):
     """Rows of (class, score, left, top, right, bottom), best first, for a photo that was stretched to the input."""
     cells = all_cells(detector, score)
     candidates = [(value, index, box) for box, scores in cells for index, value in enumerate(scores) if value > score]
-    kept = []
-    for value, index, box in sorted(candidates, key=lambda candidate: -candidate[0]):
-        if all(index != other or overlap(box, rival, detector.decoding) <= iou for other, _, rival in kept):
+    kept, entered, decoding = [], [], detector.decoding
+    for value, index, box in sorted(candidates, key=lambda candidate: -candidate[0])[: decoding.max_candidates]:
+        entered.append(index)
+        rivals = [rival for other, _, rival in kept if other == index or decoding.across_classes]
+        if (
+            entered.count(index) > (decoding.max_class_candidates or math.inf)
+            or len(rivals) == decoding.max_class_boxes
+        ):
+            continue
+        if all(overlap(box, rival, decoding) <= iou for rival in rivals):
             kept.append((index, value, box))
     rows = np.array([(i, p, x - w / 2, y - h / 2, x + w / 2, y + h / 2) for i, p, (x, y, w, h) in kept])
     if detector.decoding.layout in ("yolov5", "yolov8"):

@@ -4,10 +4,12 @@ import numpy as np
 import onnx
 import pytest
 
+from netkiln.engines.choose import require_compilable
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import NetkilnWarning, UsageError
+from netkiln.formats.onnx.nms import without_nms
 from netkiln.model import Card, Preprocessing
-from netkiln.tasks.tail import append_decoding
+from netkiln.tasks.tail import TailBuilder, append_decoding
 
 from support.heads import DETECTORS, SIZE, as_rows, assert_same_boxes, expected_boxes, fixed_model, photo
 
@@ -26,6 +28,25 @@ def test_the_graph_finds_the_boxes_of_the_formulas(family):
     rows = np.column_stack([classes[0], scores[0], boxes[0]])
     assert_same_boxes(rows[:count], expected_boxes(detector, SIZE, 0.35, 0.3))
     np.testing.assert_array_equal(rows[count:], [[-1, 0, 0, 0, 0, 0]] * (900 - count))
+
+
+@pytest.mark.parametrize("family", ["yolo", "yolov8", "across_classes", "limited_classes"])
+def test_a_decoded_model_hands_its_nms_back_to_the_card_to_be_compiled(family):
+    def from_the_image(model):
+        tail = TailBuilder(model.graph, model.graph.outputs, model.name)
+        nothing = tail("ReduceMin", tail("Mul", model.graph.inputs[0], 0.0), keepdims=0)
+        outputs = [tail("Add", output, nothing) for output in model.graph.outputs]
+        model.graph.outputs.clear()
+        model.graph.outputs.extend(outputs)
+        return model
+
+    detector = DETECTORS[family]
+    lifted = without_nms(append_decoding(from_the_image(detector.model()), score=0.35, iou=0.3, max_boxes=30))
+    require_compilable(lifted)
+    rows = as_rows(ReferenceEngine(lifted).predict(photo(*SIZE)).boxes)
+    if family == "yolov8":
+        rows[:, 2:] = rows[:, 2:].clip(0, SIZE * 2)
+    assert_same_boxes(rows, expected_boxes(detector, SIZE, 0.35, 0.3)[:30])
 
 
 @pytest.mark.parametrize(("limits", "count"), [({"max_boxes": 5}, 5), ({"score": 1}, 0)])

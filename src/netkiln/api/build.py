@@ -18,6 +18,7 @@ from netkiln.engines.choose import require_model
 from netkiln.errors import UsageError
 from netkiln.files import StrPath
 from netkiln.folders import earlier_files, require_writable, write_folder
+from netkiln.formats.onnx.nms import without_nms
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.packaging.folder import BUILD_FILES, emit_folder
@@ -70,6 +71,7 @@ def build(
     progress: is called with a stage's name, the count done and the total.
     """
     require_model(model, "build")
+    model = without_nms(model)
     if tune and tuning is not None:
         raise UsageError(
             f"{Keyword('tune')} makes the choices that {Keyword('tuning')} reads, so give only one of them"

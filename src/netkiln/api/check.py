@@ -17,6 +17,7 @@ from netkiln.engines.integer import IntegerEngine
 from netkiln.engines.reference import Accumulation, ReferenceEngine
 from netkiln.errors import NotRunError, UsageError
 from netkiln.files import StrPath
+from netkiln.formats.onnx.nms import without_nms
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.progress import Progress, no_progress
@@ -63,6 +64,8 @@ def check(
     """
     given = model_of(model, "check")
     require_model(reference or given, "check")
+    if not isinstance(model, Engine) and engine != "reference":
+        given, reference = without_nms(given), reference and without_nms(reference)
     _require_options(precision, accumulate, limit, repeat)
     if limit and samples is None:
         raise UsageError(

@@ -4,7 +4,7 @@ from functools import partial
 
 from netkiln.data.datasets import Dataset
 from netkiln.engines.base import Engine
-from netkiln.engines.choose import engine_for, model_of
+from netkiln.engines.choose import as_run_by, engine_for, model_of
 from netkiln.errors import UsageError
 from netkiln.evaluation import evaluation_by, set_up_scoring
 from netkiln.evaluation.scoring import Evaluation
@@ -36,6 +36,7 @@ def evaluate(
     """
     if limit is not None and limit < 1:
         raise UsageError(f"{Keyword('limit', limit)} must be at least 1")
+    model = as_run_by(model, engine)
     make_engine = partial(engine_for, model, engine, threads, cuda_graph)
     setup = set_up_scoring(model_of(model, "evaluate"), make_engine, data, split, progress, (score, iou, max_boxes))
     return evaluation_by(setup, limit, find_preprocessing=find_preprocessing)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from netkiln.data.sources import find_sources
 from netkiln.engines.base import Engine
-from netkiln.engines.choose import engine_for, model_of
+from netkiln.engines.choose import as_run_by, engine_for, model_of
 from netkiln.errors import UsageError
 from netkiln.files import StrPath
 from netkiln.keywords import Keyword
@@ -47,6 +47,7 @@ def run(
     complete once the generator ends or is closed. After an error, its video and JSON Lines are named
     NAME.unfinished.* instead.
     """
+    model = as_run_by(model, engine)
     subject = model_of(model, "run")
     task = task_of(subject) if (score, iou, max_boxes) == (None, None, None) else decoded_task_of(subject)
     limits = limits_for(subject, score, iou, max_boxes)

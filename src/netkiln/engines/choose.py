@@ -1,7 +1,10 @@
 """Which engine runs a Model, and what a Model needs before one can."""
 
+from contextlib import suppress
+
 from netkiln.engines.base import Engine
-from netkiln.errors import ModelError, UsageError, warn
+from netkiln.errors import ModelError, UnsupportedError, UsageError, warn
+from netkiln.formats.onnx.nms import without_nms
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.text import some
@@ -27,7 +30,7 @@ def create_engine(
     if engine == "native":
         from netkiln.engines.native import NativeEngine
 
-        return NativeEngine(model, threads, target=target, fuse=fuse)
+        return NativeEngine(without_nms(model), threads, target=target, fuse=fuse)
     if engine == "reference":
         from netkiln.engines.integer import IntegerEngine
         from netkiln.engines.reference import ReferenceEngine
@@ -52,6 +55,16 @@ def model_of(model: Model | Engine, function: str) -> Model:
     return model
 
 
+def as_run_by(model: Model | Engine, engine: str) -> Model | Engine:
+    """What to give `engine_for`, whose native engine takes no NMS inside a graph."""
+    if isinstance(model, Model) and engine == "native":
+        with suppress(UnsupportedError):
+            if (lifted := without_nms(model)) is not model:
+                require_compilable(lifted)
+            return lifted
+    return model
+
+
 def engine_for(model: Model | Engine, engine: str, threads: int, cuda_graph: bool | None = None) -> Engine:
     if isinstance(model, Engine):
         return model
@@ -65,7 +78,7 @@ def require_compilable(model: Model) -> None:
     """Raises the compiler's own error, which names every layer that it cannot take. No C is made."""
     from netkiln.compiler import lower_model
 
-    lower_model(model)
+    lower_model(without_nms(model))
 
 
 def require_model(model: object, function: str) -> None:

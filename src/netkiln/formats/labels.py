@@ -9,7 +9,7 @@ from netkiln.model.names import read_labels
 from netkiln.tasks import all_tasks, task_type
 
 _SUFFIXES = (".names", ".labels")
-_FILES = ("labels.txt", "classes.txt", "synset_words.txt")
+_FILES = ("labels.txt", "classes.txt", "labelmap.txt", "synset_words.txt")
 
 
 def read_labels_for(model: Model, path: Path, error: type[NetkilnError]) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -31,6 +32,9 @@ Rescale = Literal["fixed", "shift", "double-shift"]
 Calibration = Literal["auto", "minmax", "percentile", "mse", "kl"]
 Text = Annotated[str, AfterValidator(storable)]
 Byte = Annotated[int, Field(ge=0, le=255)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+# The C holds these in an int.
+Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 
 class _Record(BaseModel):
@@ -95,16 +99,35 @@ class Decoding(_Record):
     """From a detector's raw outputs to boxes."""
 
     # decoded: the graph itself ends in decoding and NMS, and gives boxes, scores, classes and a count.
-    layout: Literal["darknet", "yolox", "yolov5", "yolov8", "decoded"]
+    # separate: one output holds the boxes, and the next their scores.
+    layout: Literal["darknet", "yolox", "yolov5", "yolov8", "separate", "decoded"]
     classes: PositiveInt
     heads: tuple[Head, ...] = ()
     strides: tuple[PositiveInt, ...] = (8, 16, 32)
-    # For yolov5 and yolov8: centre and size or two corners, in pixels or as fractions of the input.
+    # For yolov5, yolov8 and separate: centre and size or two corners, in pixels or as fractions of the input.
     boxes: Literal["center", "corners"] | None = None
     units: Literal["pixels", "fractions"] | None = None
+    # For separate: which axis comes first in a box, a score that belongs to no class, and the number of the first
+    # class that has a score. `classes` also counts the numbers below that one.
+    axes: Literal["xy", "yx"] | None = None
+    background: Literal["first", "last"] | None = None
+    first_class: NonNegativeInt | None = None
+    # Whether a box gets its best class alone, and is clipped to the photo. None: as is usual for the layout.
+    best_class_only: bool | None = None
+    clip: bool | None = None
     # Boxes suppress each other when IoU, or for `diou` IoU - (d^2 / c^2) ** nms_beta, exceeds the limit.
     nms: Literal["iou", "diou"] = "iou"
     nms_beta: PositiveFloat = 0.6
+    # Whether they do so even where their classes differ.
+    across_classes: bool | None = None
+    # How many of the best boxes enter NMS, in all and of each class, and how many of each class leave it.
+    max_candidates: Count | None = None
+    max_class_candidates: Count | None = None
+    max_class_boxes: Count | None = None
+    # The limits that hold unless the caller gives others.
+    score: Fraction | None = None
+    iou: Fraction | None = None
+    max_boxes: Count | None = None
 
 
 class Quantization(_Record):

@@ -17,6 +17,7 @@ from netkiln.engines.choose import create_engine, engine_for, require_compilable
 from netkiln.errors import NetkilnWarning, UsageError
 from netkiln.evaluation import evaluation_by, set_up_scoring
 from netkiln.files import StrPath
+from netkiln.formats.onnx.nms import without_nms
 from netkiln.inspection.health import require_healthy
 from netkiln.keywords import Keyword
 from netkiln.model import Model
@@ -61,6 +62,7 @@ def quantize_and_judge(
         )
     except ValidationError as cause:
         raise UsageError("the settings for quantizing are not valid", *validation_problems(cause)) from cause
+    model = without_nms(model)
     _require_quantizable(model, precision, settings, goal)
     if verify:
         require_compilable(model)

@@ -78,15 +78,16 @@ def limits_for(
     max_boxes: int | None = None,
     usual: Limits | None = None,
 ) -> Limits:
-    """The given limits, checked, with the `usual` ones or the task's for the others."""
+    """The given limits, checked, with the Model's own for the others. `usual` replaces its score and count."""
     for name, value in (("score", score), ("iou", iou)):
         if value is not None and not 0 <= value <= 1:
             raise UsageError(f"{Keyword(name, value)} is not between 0 and 1")
     if max_boxes is not None and max_boxes < 1:
         raise UsageError(f"{Keyword('max_boxes', max_boxes)} must be at least 1")
-    usual = usual or task_type(model).limits
+    own = task_type(model).limits_of(model)
+    usual = usual or own
     return Limits(
-        usual.score if score is None else score, usual.iou if iou is None else iou, max_boxes or usual.max_boxes
+        usual.score if score is None else score, own.iou if iou is None else iou, max_boxes or usual.max_boxes
     )
 
 

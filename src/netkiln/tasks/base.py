@@ -83,7 +83,7 @@ class Task(ABC):
     scorer: ClassVar["type[Scorer] | None"]
     # Whether its answer is more than the outputs themselves.
     decodes: ClassVar[bool] = True
-    limits: ClassVar[Limits] = Limits()
+    limits = Limits()
     # Whether answers and labels are given for each pixel.
     per_pixel: ClassVar[bool] = False
     # Whether the first output holds class scores alone, all on one scale.
@@ -113,6 +113,11 @@ class Task(ABC):
     @abstractmethod
     def of(cls, model: Model) -> Self:
         """Raises a NetkilnError where the outputs do not fit."""
+
+    @classmethod
+    def limits_of(cls, model: Model) -> Limits:
+        """The `limits` of its instance for this Model, whether or not the outputs fit."""
+        return cls.limits
 
     @property
     def limits_used(self) -> Collection[str]:

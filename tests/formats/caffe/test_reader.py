@@ -207,8 +207,8 @@ def test_layers_keep_their_names_and_outputs_take_their_blobs(tmp_path):
 
 
 def test_outputs_leave_an_unsupported_layer_out(tmp_path):
-    path = save(tmp_path, NET + layer("DetectionOutput", "boxes", "score"), WEIGHTS)
-    with pytest.raises(UnsupportedError, match=r"(?s)boxes \(DetectionOutput, .* line 5.*`outputs"):
+    path = save(tmp_path, NET + layer("Proposal", "boxes", "score"), WEIGHTS)
+    with pytest.raises(UnsupportedError, match=r"(?s)boxes \(Proposal, .* line 5.*`outputs"):
         read(path)
     assert load(path, outputs=["score"]).output_shapes == {"score": (1, 2, 6, 8)}
 

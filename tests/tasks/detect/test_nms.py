@@ -3,7 +3,9 @@ import pytest
 
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model import Card, Decoding, Preprocessing
+from netkiln.tasks.base import Limits
 from netkiln.tasks.detect.decode import suppress
+from netkiln.tasks.detect.layout import BoxLayout
 
 from support.heads import fixed_model, photo
 
@@ -26,8 +28,9 @@ def test_many_boxes_give_what_one_by_one_gives(count, classes):
     for box in sorted(range(count), key=lambda box: -scores[box]):
         if not any(labels[box] == labels[other] and iou(boxes[box], boxes[other]) > 0.4 for other in expected):
             expected.append(box)
-    assert suppress(corners, scores, labels, 0.4, 1000).tolist() == expected
-    assert suppress(corners, scores, labels, 0.4, 20).tolist() == expected[:20]
+    layout = BoxLayout((), (96, 96), (), best_class_only=False, clip=False, nms_beta=None)
+    assert suppress(layout, corners, scores, labels, Limits(0, 0.4, 1000)).tolist() == expected
+    assert suppress(layout, corners, scores, labels, Limits(0, 0.4, 20)).tolist() == expected[:20]
 
 
 def test_a_weak_box_is_found_behind_many_copies_of_a_strong_one():

@@ -56,11 +56,6 @@ class Quantizer:
     def __init__(
         self, model: Model, samples: Sequence[Sample], settings: Quantization, progress: Progress = no_progress
     ) -> None:
-        if model.card.decoding and model.card.decoding.layout == "decoded":
-            raise UnsupportedError(
-                f"{model.name} has box decoding and NMS inside its graph, whose shapes depend on the data",
-                "Quantize the model as it was before they were put there.",
-            )
         self._model, self._samples, self._settings, self._progress = prepare(model), samples, settings, progress
         _require_layers(self._model, settings.kept_float)
         if all(unit.kind == "float" for unit in find_units(self._model.graph, settings.kept_float)):

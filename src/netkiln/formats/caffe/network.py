@@ -179,7 +179,7 @@ def _results(specs: list[Spec]) -> list[Top]:
 
 
 def _is_scorer(spec: Spec) -> bool:
-    return spec.type.endswith(("Loss", "Accuracy")) or spec.type == "HDF5Output"
+    return spec.type.endswith(("Loss", "Accuracy")) or spec.type in ("HDF5Output", "DetectionEvaluate")
 
 
 def _loss_weight(spec: Spec) -> float:

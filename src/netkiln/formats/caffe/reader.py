@@ -18,6 +18,7 @@ from netkiln.formats.caffe.caffemodel import SavedLayer, read_caffemodel, weight
 from netkiln.formats.caffe.inputs import read_input, with_bias_after
 from netkiln.formats.caffe.layer import Layer, Shape, Weights
 from netkiln.formats.caffe.layers import LAYERS, WITH_BLOBS
+from netkiln.formats.caffe.layers.detection import decoding_of
 from netkiln.formats.caffe.network import CaffeNetwork, Spec, Top, inference_network
 from netkiln.formats.caffe.prototxt import Prototxt, SolverFile, parse
 from netkiln.formats.caffe.snapshot_check import check_for_snapshot
@@ -27,6 +28,7 @@ from netkiln.model import Card, Model, Source
 from netkiln.model.graph import Array, dtype_of, set_multipliers
 from netkiln.ops.builder import GraphBuilder
 from netkiln.ops.shapes import ShapeError
+from netkiln.passes.editor import remove_dead
 from netkiln.text import read_text
 
 FORMAT = "caffe"
@@ -88,6 +90,8 @@ def read_network(
     if options.outputs and not any(len(card.labels) in shape[1:] for shape in model.output_shapes.values()):
         # Inner layers are not classes.
         card = Card(preprocessing=card.preprocessing)
+    if model.card.decoding and not card.decoding:
+        card = card.replace(decoding=model.card.decoding)
     return with_labels_beside(Model(model.graph, card, Source(FORMAT, text)), path), layers
 
 
@@ -157,13 +161,17 @@ def _blobs_by_layer(saved: list[SavedLayer], network: CaffeNetwork) -> dict[str,
 def build(
     name: str, network: CaffeNetwork, shapes: Sequence[Shape], weights: Weights
 ) -> tuple[Model, dict[Spec, Layer]]:
-    """The Model, without Card or source, and what became of each layer. `shapes` are the inputs'."""
+    """The Model, without source or preprocessing, and what became of each layer. `shapes` are the inputs'."""
     builder = GraphBuilder(name)
     values = {top: builder.input(top.blob, shape) for top, shape in zip(network.inputs, shapes, strict=True)}
     layers: dict[Spec, Layer] = {}
     for spec in network.layers:
         if spec.type not in LAYERS:
-            raise _refusal(spec)
+            advice = f"To run the network up to an earlier layer, name that layer with {Keyword('outputs')}."
+            raise spec.error("is of a type that is not supported", advice, kind=UnsupportedError)
+        if spec.type == "DetectionOutput" and network.outputs != tuple(spec.tops):
+            advice = f"End the network there, with {Keyword('outputs', [spec.name])}."
+            raise spec.error("must give the network's only result", advice, kind=UnsupportedError)
     for spec in network.layers:
         if spec in layers:
             continue
@@ -181,6 +189,12 @@ def build(
         values.update(zip(last.tops, [results] if isinstance(results, ir.Value) else results, strict=False))
     for layer in layers.values():
         _note_multipliers(layer)
+    if network.layers and network.layers[-1].type == "DetectionOutput":
+        _name_after_blobs(builder.graph, {top: values[top] for top in values if top not in network.outputs}, ())
+        assert not isinstance(results, ir.Value)
+        model = builder.finish(results, Card(decoding=decoding_of(layers[network.layers[-1]])))
+        remove_dead(model.graph)
+        return model, layers
     outputs = [_value(top, values) for top in network.outputs]
     _name_after_blobs(builder.graph, values, network.wanted)
     return builder.finish(outputs), layers
@@ -219,10 +233,3 @@ def _name_after_blobs(graph: ir.Graph, values: dict[Top, ir.Value], kept: Sequen
     for blob, value in {top.blob: value for top, value in values.items()}.items():
         if blob and blob not in taken and value.producer() and value.name not in kept:
             value.name = blob
-
-
-def _refusal(spec: Spec) -> Exception:
-    advice = f"To run the network up to an earlier layer, name that layer with {Keyword('outputs')}."
-    if spec.type in ("PriorBox", "DetectionOutput"):
-        advice = f"For an SSD's raw heads, name them as in {Keyword('outputs', ['mbox_loc', 'mbox_conf_flatten'])}."
-    return spec.error("is of a type that is not supported", advice, kind=UnsupportedError)

@@ -27,6 +27,10 @@ _PARAMETERS = {
         scale:float mean_file:string crop_size:int mirror:bool""",
     "dense_image_data": """source:string batch_size:int rand_skip:int shuffle:bool new_height:int new_width:int
         is_color:bool=true mean_file:string root_folder:string mirror:bool crop_width:int crop_height:int""",
+    "detection_output": """num_classes:int share_location:bool=true background_label_id:int nms_param:NMS
+        save_output_param:Saving code_type:CORNER|CENTER_SIZE|CORNER_SIZE variance_encoded_in_target:bool
+        keep_top_k:int=-1 confidence_threshold:float visualize:bool visualize_threshold:float save_file:string
+        clip:bool""",
     "dropout": "dropout_ratio:float=0.5 sample_weights_test:bool",
     "dummy_data": "shape:Shape* data_filler:Filler* num:int* channels:int* height:int* width:int*",
     "eltwise": "operation:PROD|SUM|MAX=SUM coeff:float* stable_prod_grad:bool",
@@ -50,6 +54,8 @@ _PARAMETERS = {
         stride_w:int pad_h:int pad_w:int engine:ENGINE global_pooling:bool round_mode:CEIL|FLOOR ceil_mode:bool=true""",
     "power": "power:float=1 scale:float=1 shift:float",
     "prelu": "filler:Filler channel_shared:bool",
+    "prior_box": """min_size:float* max_size:float* aspect_ratio:float* flip:bool=true clip:bool variance:float*
+        img_size:int img_h:int img_w:int step:float step_h:float step_w:float offset:float=0.5""",
     "relu": "negative_slope:float engine:ENGINE",
     "relu6": "negative_slope:float",
     "reshape": "shape:Shape axis:int num_axes:int=-1",
@@ -93,6 +99,9 @@ _TEXT = {
         solver_mode:CPU|GPU device_id:int random_seed:long=-1 type:string delta:double=1e-8 rms_decay:double=0.99
         solver_type:SGD|NESTEROV|ADAGRAD|RMSPROP|ADADELTA|ADAM momentum2:double=0.999 debug_info:bool
         layer_wise_reduce:bool weights:string*""",
+    "NMS": "nms_threshold:float=0.3 top_k:int eta:float=1",
+    "Saving": """output_directory:string output_name_prefix:string output_format:string label_map_file:string
+        name_size_file:string num_test_image:int""",
     "Shape": "dim:long*",
     "Rates": "name:string share_mode:STRICT|PERMISSIVE lr_mult:float=1 decay_mult:float=1",
     "State": "phase:TRAIN|TEST=TEST level:int stage:string*",

@@ -36,11 +36,16 @@ def tensorflow_metadata(path: Path) -> dict[str, str]:
 
 
 def card_from_metadata(
-    metadata: Mapping[str, str], output_shapes: Iterable[Sequence[int]], *, in_pixels: bool = True
+    metadata: Mapping[str, str],
+    output_shapes: Iterable[Sequence[int]],
+    *,
+    in_pixels: bool = True,
+    lifted: Decoding | None = None,
 ) -> Card | None:
     """None unless the metadata is that of Ultralytics: YOLOv5 writes `stride` and `names`, later ones also `task`.
 
     ONNX exports give boxes `in_pixels`. What TensorFlow's give depends on their version, so it is left to the graph.
+    `lifted` is what an NMS at the end of the graph did.
     """
     labels = _labels(metadata.get("names", ""))
     shapes = list(output_shapes)
@@ -57,6 +62,10 @@ def card_from_metadata(
         return card(_V8_CLASSIFIER if task else _V5_CLASSIFIER, task="classify")
     if task not in ("detect", None):
         return card(undecodable=f"an Ultralytics {_OTHER_TASKS.get(task or '', task)} export")
+    if lifted and lifted.classes == classes:
+        return card(task="detect", decoding=lifted.replace(axes="xy", units="pixels", clip=True))
+    if lifted:
+        return None
     arguments = _literal(metadata.get("args", ""))
     if metadata.get("end2end") == "True" or (isinstance(arguments, dict) and arguments.get("nms")):
         return card(undecodable="an Ultralytics end-to-end export (export it without nms or end2end)")

@@ -13,6 +13,7 @@ from netkiln.formats import ReadOptions
 from netkiln.formats.evidence.ultralytics import card_from_metadata
 from netkiln.formats.onnx import inputs
 from netkiln.formats.onnx.composites import is_composite
+from netkiln.formats.onnx.nms import fix_paddle_inputs, has_nms, lift_nms
 from netkiln.formats.onnx.parse import FILE_OPSET, external_tensors, tidy_graph
 from netkiln.formats.onnx.resolve import resolve
 from netkiln.model import Card, Model, Source
@@ -51,17 +52,20 @@ def from_proto(proto: onnx.ModelProto, options: ReadOptions, origin: str, name: 
     channels_last = {name_of(value) for value in graph.inputs if card is None and inputs.is_channels_last(value)}
     size = options.size or (None if inputs.declared_size(graph) else inputs.size_in_metadata(metadata))
     try:
-        resolved = _at_size(graph, size, options.inputs, origin)
+        sized = _at_size(graph, size, options.inputs, origin)
     except UnsupportedError:
         if not early:
             cut_outputs(graph, options.outputs)  # Raises: a misspelt name is the fault to report.
         raise
+    resolved, lifted = sized.graph, sized.card.decoding
     if not options.inputs:
         inputs.wrap_images(resolved, channels_last)
     model = _single_batch(Model(resolved))
 
-    whole = [value.name for value in resolved.outputs] == ends
-    card = card or card_from_metadata(metadata, model.output_shapes.values()) or Card()
+    whole = bool(lifted) or [value.name for value in resolved.outputs] == ends
+    if card and lifted:
+        card = card.replace(decoding=lifted, undecodable=None).credited("graph")
+    card = card or card_from_metadata(metadata, model.output_shapes.values(), lifted=lifted) or sized.card
     model = model.with_card(card_of_part(card, same_inputs=not options.inputs, same_task=whole))
     return model if early else cut(model, outputs=options.outputs)
 
@@ -85,21 +89,25 @@ def _is_as_saved(graph: ir.Graph, card: Card, options: ReadOptions) -> bool:
     return True
 
 
-def _at_size(declared: ir.Graph, size: Size | None, starts: tuple[str, ...], origin: str) -> ir.Graph:
-    """The graph resolved at `size`. Shape arithmetic is folded afresh, so that it holds for that size."""
+def _at_size(declared: ir.Graph, size: Size | None, starts: tuple[str, ...], origin: str) -> Model:
+    """The graph resolved at `size`, with any NMS in the Card. Shape arithmetic is folded afresh for that size."""
 
-    def resolved(size: Size | None) -> ir.Graph:
+    def resolved(size: Size | None) -> Model:
         graph = declared.clone()
         inputs.fix_inputs(graph, size, origin)
+        detects_at = inputs.declared_size(graph) if has_nms(graph) else None
+        if detects_at:
+            fix_paddle_inputs(graph, detects_at)
         reasons = resolve(graph, origin)
         if starts:
             cut_inputs(graph, starts)
             # After an unsupported layer, the shapes that the file declares are all there is to start from.
             inputs.fix_inputs(graph, None, origin)
             reasons = resolve(graph, origin)
-        if reasons:
+        decoding = lift_nms(graph, declared, reasons, detects_at, origin) if reasons and detects_at else None
+        if reasons and not decoding:
             refuse_unsupported(graph, reasons, origin)
-        return graph
+        return Model(graph, Card(decoding=decoding).credited("graph"))
 
     own = inputs.declared_size(declared)
     try:
@@ -110,19 +118,19 @@ def _at_size(declared: ir.Graph, size: Size | None, starts: tuple[str, ...], ori
         return at_own
     assert size is not None
 
-    def resized(size: Size) -> ir.Graph:
-        graph = resolved(size)
+    def resized(size: Size) -> Model:
+        model = resolved(size)
         if at_own is not None:
-            require_same_batch(at_own, graph)
-        return graph
+            require_same_batch(at_own.graph, model.graph)
+        return model
 
     try:
-        graph = resized(size)
+        model = resized(size)
     except ShapeError as cause:
         raise size_error(origin, cause, size, own, resized) from cause
     if at_own is not None:
-        warn_of_fixed_resizes(at_own, graph, origin)
-    return graph
+        warn_of_fixed_resizes(at_own.graph, model.graph, origin)
+    return model
 
 
 def _source(metadata: Mapping[str, str], origin: str) -> Source | None:

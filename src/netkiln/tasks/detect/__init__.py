@@ -17,8 +17,8 @@ from netkiln.tasks.base import Evidence, Limits, Readout, Task
 from netkiln.tasks.class_scores import class_names
 from netkiln.tasks.conventions import image_size_of
 from netkiln.tasks.detect.decode import decode_boxes, surviving
-from netkiln.tasks.detect.evidence import class_counts, read_boxes
-from netkiln.tasks.detect.layout import BoxLayout, grids_of
+from netkiln.tasks.detect.evidence import class_counts, read_axes, read_boxes
+from netkiln.tasks.detect.layout import ULTRALYTICS, BoxLayout, layout_of
 from netkiln.tasks.detect.scoring import BoxScorer, SameBoxes
 from netkiln.tasks.detect.tail import candidates, detections
 from netkiln.tasks.draw import paste, scored_label, text_tag
@@ -28,8 +28,6 @@ from netkiln.tasks.tail import TailBuilder
 
 _Rectangle = tuple[int, int, int, int]
 
-# These give a box its best class alone and clip it to the photo. The Card must also say how their boxes are coded.
-_ULTRALYTICS = ("yolov5", "yolov8")
 _BOX_CODING = {"decoding.boxes", "decoding.units"}
 _C_CANDIDATE_BYTES = 1024 * 16
 
@@ -39,14 +37,25 @@ class Detect(Task):
     name, noun, comparer, scorer = "detect", "a detector", SameBoxes, BoxScorer
 
     layout: BoxLayout
+    limits: Limits
 
     @classmethod
     def settle(cls, model: Model, found: Evidence) -> None:
         claims, layout = found.claims, found.claims.get("decoding.layout")
-        is_open = layout in _ULTRALYTICS and not claims.keys() >= _BOX_CODING if layout else "undecodable" not in claims
+        is_open = layout in ULTRALYTICS and not claims.keys() >= _BOX_CODING if layout else "undecodable" not in claims
         classes = claims.get("decoding.classes", len(claims.get("labels", ())))
         if is_open and (decoding := read_boxes(model, classes, is_detector="task" in claims)):
             found.add("graph", Card(decoding=decoding).claims())
+        if layout != "separate":
+            return
+        if "decoding.boxes" in claims and not claims.keys() >= {"decoding.axes", "decoding.units"}:
+            found.add("graph", read_axes(model, is_corners=claims["decoding.boxes"] == "corners"))
+        # A list of names may or may not start with the background.
+        labels, first = claims.get("labels", ()), claims.get("decoding.first_class", 0)
+        if len(labels) == classes + 1 and claims.get("decoding.background") == "first" and not first:
+            claims["labels"] = labels[1:]
+        elif labels and len(labels) == classes - first:
+            claims["labels"] = ("background",) * first + tuple(labels)
 
     @classmethod
     def label_counts(cls, model: Model) -> set[int]:
@@ -54,16 +63,29 @@ class Detect(Task):
 
     @classmethod
     def possible_label_counts(cls, model: Model) -> set[int]:
-        return cls.label_counts(model) or class_counts(model) - {0}
+        if (decoding := model.card.decoding) is None:
+            return class_counts(model) - {0}
+        scored = decoding.classes - (decoding.first_class or 0)
+        return {decoding.classes, scored, scored + (decoding.background == "first")}
+
+    @classmethod
+    def limits_of(cls, model: Model) -> Limits:
+        stated = {name: getattr(model.card.decoding, name, None) for name in vars(Limits())}
+        own: dict[str, Any] = {name: value for name, value in stated.items() if value is not None}
+        return Limits(**own)
 
     @classmethod
     def of(cls, model: Model) -> Self:
         if (decoding := model.card.decoding) is None:
             raise _not_boxes(model)
-        size, is_ultralytics = image_size_of(model), decoding.layout in _ULTRALYTICS
-        grids = () if decoding.layout == "decoded" else grids_of(model, decoding, size)
-        labels, beta = class_names(model, decoding.classes), decoding.nms_beta if decoding.nms == "diou" else None
-        return cls(labels, BoxLayout(labels, size, grids, is_ultralytics, is_ultralytics, beta))
+        layout = layout_of(model.name, model.output_shapes, decoding, image_size_of(model), ())
+        labels = class_names(model, decoding.classes)
+        return cls(labels, replace(layout, labels=labels), cls.limits_of(model))
+
+    @property
+    def counted_classes(self) -> int:
+        """How many counters of candidates the C keeps."""
+        return len(self.labels) if self.layout.max_class_candidates else 0
 
     @property
     def limits_used(self) -> Collection[str]:
@@ -78,7 +100,8 @@ class Detect(Task):
             raise UsageError(f"{tail.name} already decodes its boxes", "Convert it as it is.")
         if self.layout.nms_beta:
             warn(f"{tail.name} asks for distance-IoU NMS, which ONNX lacks; plain IoU may drop a few more close boxes")
-        return detections(tail, self.layout, limits), {"decoding": Decoding(layout="decoded", classes=len(self.labels))}
+        decoding = Decoding(layout="decoded", classes=len(self.labels), **vars(limits))
+        return detections(tail, self.layout, limits), {"decoding": decoding}
 
     def condense(self, tail: TailBuilder) -> tuple[list[ir.Value], ir.Value | None]:
         if not self.layout.grids or self.layout.trees:
@@ -100,7 +123,7 @@ class Detect(Task):
     def c_scratch_bytes(self, model: Model) -> int:
         if not self.layout.grids:
             raise UnsupportedError(f"{model.name} decodes its boxes inside the graph")
-        return _C_CANDIDATE_BYTES
+        return _C_CANDIDATE_BYTES + 4 * self.counted_classes
 
     def summarize(self, answer: Prediction) -> Readout:
         boxes = answer.boxes

@@ -31,6 +31,7 @@ typedef struct {
     int logits; /* whether xy, objectness and uncertainty still need a sigmoid */
     int size_rule, class_rule;
     int tree; /* where this grid's class tree starts in the detector's `parents` */
+    int y_first; /* whether a box's fields are y, x, h, w */
 } nk_grid;
 
 typedef struct {
@@ -39,6 +40,10 @@ typedef struct {
     int grid_count, classes;
     int best_class_only, clip;
     float nms_beta; /* 0 for plain IoU */
+    int first_class; /* the number that the first of the `classes` goes by */
+    int across_classes; /* whether boxes of different classes suppress each other */
+    /* How many boxes enter NMS, in all and of each class, and how many of each class leave it. 0: any number. */
+    int max_candidates, max_class_candidates, max_class_boxes;
 } nk_detector;
 
 typedef struct {
@@ -54,7 +59,8 @@ typedef struct {
     const nk_candidate *last;
 } nk_batch;
 
-#define NK_BOXES_SCRATCH_BYTES (NK_BATCH * sizeof(nk_candidate))
+/* `counted` is the number of classes where there is a `max_class_candidates`, and otherwise 0. */
+#define NK_BOXES_SCRATCH_BYTES(counted) (NK_BATCH * sizeof(nk_candidate) + (counted) * sizeof(int32_t))
 
 /* The order of taking: by falling score, and equal scores by place. */
 static inline int nk_comes_before(const nk_candidate *a, const nk_candidate *b) {
@@ -171,7 +177,8 @@ static inline void nk_collect(nk_batch *batch, const nk_detector *detector, cons
 static inline void nk_edges(const nk_grid *grid, const float *outputs, int cell, size_t side, const nk_axis *axis,
                             float *low, float *high) {
     const float *raw = nk_fields_at(outputs, grid->box, cell);
-    float centre = raw[side * grid->box.step], size = raw[(2 + side) * grid->box.step];
+    const size_t field = grid->y_first ? 1 - side : side;
+    float centre = raw[field * grid->box.step], size = raw[(2 + field) * grid->box.step];
     if (grid->columns) {
         const float offset = ((grid->logits ? nk_probability_of(centre) : centre) - 0.5f) * grid->scale_xy + 0.5f;
         centre = (float)(side ? cell / grid->columns : cell % grid->columns) + offset;
@@ -215,17 +222,25 @@ static inline int nk_find_boxes(const nk_detector *detector, const float *output
                                 float iou, void *scratch, NK_BOX *boxes, int capacity) {
     nk_batch batch = {.heap = (nk_candidate *)scratch, .threshold = score};
     nk_candidate last;
-    int found = 0;
+    int32_t *entered = (int32_t *)(batch.heap + NK_BATCH);
+    for (int index = 0; detector->max_class_candidates && index < detector->classes; index++) entered[index] = 0;
+    int found = 0, taken = 0;
     do {
         nk_collect(&batch, detector, outputs);
         for (int i = 0; i < batch.count && found < capacity; i++) {
             last = batch.heap[i];
-            NK_BOX box = {.index = last.index, .score = last.score};
+            if (detector->max_candidates && ++taken > detector->max_candidates) {
+                capacity = found;
+                break;
+            }
+            if (detector->max_class_candidates && ++entered[last.index] > detector->max_class_candidates) continue;
+            NK_BOX box = {.index = last.index + detector->first_class, .score = last.score};
             nk_edges(&detector->grids[last.grid], outputs, last.cell, 0, &at->x, &box.left, &box.right);
             nk_edges(&detector->grids[last.grid], outputs, last.cell, 1, &at->y, &box.top, &box.bottom);
-            int beaten = 0;
+            int beaten = 0, rivals = 0;
             for (const NK_BOX *kept = boxes; kept < boxes + found && !beaten; kept++) {
-                beaten = kept->index == box.index && nk_overlap_exceeds(kept, &box, detector->nms_beta, iou);
+                if (kept->index != box.index && !detector->across_classes) continue;
+                beaten = ++rivals == detector->max_class_boxes || nk_overlap_exceeds(kept, &box, detector->nms_beta, iou);
             }
             if (!beaten) boxes[found++] = box;
         }

@@ -8,7 +8,7 @@ import numpy as np
 from netkiln.model.graph import Array
 from netkiln.tasks.base import Limits
 from netkiln.tasks.class_scores import logit, sigmoid, softmax
-from netkiln.tasks.detect.layout import BoxLayout, Grid, sibling_groups
+from netkiln.tasks.detect.layout import SWAPPED_AXES, BoxLayout, Grid, sibling_groups
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Box
 
@@ -31,7 +31,7 @@ def decode_boxes(layout: BoxLayout, outputs: Sequence[Array], placement: Placeme
         corners, scores, classes = (output[0, kept] for output in outputs[:3])
         return surviving(layout, corners, scores, classes, placement, limits)
     flat = [output.reshape(-1).astype(np.float32, copy=False) for output in outputs]
-    found = [_likely_cells(grid, flat[grid.output], limits.score, layout.best_class_only) for grid in layout.grids]
+    found = [_likely_cells(grid, flat, limits.score, layout.best_class_only) for grid in layout.grids]
     corners, table = (np.concatenate(parts) for parts in zip(*found, strict=True))
     for candidates in _best_then_all(table.ravel(), limits.score, _FIRST_TRY * limits.max_boxes):
         cells, classes = np.divmod(candidates, table.shape[1])
@@ -57,7 +57,7 @@ def surviving(
     for index, axis in enumerate((placement.x, placement.y)):
         pixels = axis.start + (corners[:, index::2] - axis.box_offset) * (axis.length / axis.scaled)
         fractions[:, index::2] = pixels / axis.source
-    best = suppress(fractions, scores, classes, limits.iou, limits.max_boxes, layout.nms_beta)
+    best, classes = suppress(layout, fractions, scores, classes, limits), classes + layout.first_class
     xyxy = (fractions[best].clip(0, 1) if layout.clip else fractions[best]) * (placement.source_size * 2)
     return tuple(
         Box(layout.labels[index], index, value, tuple(edges))
@@ -65,9 +65,9 @@ def surviving(
     )
 
 
-def _likely_cells(grid: Grid, flat: Array, score: float, best_class_only: bool) -> tuple[Array, Array]:
+def _likely_cells(grid: Grid, outputs: list[Array], score: float, best_class_only: bool) -> tuple[Array, Array]:
     """For each cell that may exceed `score`: its corners in input pixels, and a score for each class."""
-    raw_classes = grid.classes.read(flat)
+    flat, raw_classes = outputs[grid.output], grid.classes.read(outputs[grid.output_of("classes")])
     if grid.objectness is None:
         cells = np.flatnonzero(raw_classes.max(axis=1) > score)
         weights = np.ones((len(cells), 1), np.float32)
@@ -105,6 +105,7 @@ def _deepest_likely_class(raw: Array, parents: Sequence[int]) -> Array:
 
 def _corners(grid: Grid, flat: Array, cells: Array) -> Array:
     raw = grid.box.read(flat)[cells]
+    raw = raw[:, SWAPPED_AXES] if grid.y_first else raw
     if grid.size_rule == "corners":
         return np.asarray(raw * (grid.stride * 2), np.float32)
     centres, sizes = raw[:, :2], raw[:, 2:]
@@ -118,16 +119,17 @@ def _corners(grid: Grid, flat: Array, cells: Array) -> Array:
     return np.concatenate([centres - halves, centres + halves], axis=1, dtype=np.float32)
 
 
-def suppress(
-    corners: Array, scores: Array, classes: Array, iou: float, max_boxes: int, beta: float | None = None
-) -> Array:
-    """Greedy by score, within each class: the indices that stay. With `beta`, overlap is IoU - (d^2 / c^2) ** beta."""
-    order, sides = np.argsort(-scores, kind="stable"), np.ascontiguousarray(corners.T)
+def suppress(layout: BoxLayout, corners: Array, scores: Array, classes: Array, limits: Limits) -> Array:
+    """Greedy NMS, by score: the indices that stay."""
+    order = np.argsort(-scores, kind="stable")[: layout.max_candidates]
+    order = _first_of_each_class(order, classes, layout.max_class_candidates)
+    sides, groups = np.ascontiguousarray(corners.T), np.zeros_like(classes) if layout.across_classes else classes
 
     def clashes(first: Array, second: Array, among: Array | bool = True) -> tuple[Array, Array]:
         """The places in `first` and in `second` of the pairs that overlap too much, in the order of `first`."""
-        rows, columns = np.divmod(np.flatnonzero((classes[first, None] == classes[second]) & among), len(second))
-        close = _overlap(sides.take(first[rows], axis=1), sides.take(second[columns], axis=1), beta) > iou
+        rows, columns = np.divmod(np.flatnonzero((groups[first, None] == groups[second]) & among), len(second))
+        pairs = sides.take(first[rows], axis=1), sides.take(second[columns], axis=1)
+        close = _overlap(*pairs, layout.nms_beta) > limits.iou
         return rows[close], columns[close]
 
     kept = order[:0]
@@ -140,14 +142,22 @@ def suppress(
         for place, beaten in zip(rivals.tolist(), np.split(worse, starts[1:]), strict=False):
             if alive[place]:
                 alive[beaten] = False
-        kept = np.concatenate([kept, block[alive]])
-        if len(kept) >= max_boxes:
+        kept = _first_of_each_class(np.concatenate([kept, block[alive]]), groups, layout.max_class_boxes)
+        if len(kept) >= limits.max_boxes:
             break
-    return kept[:max_boxes]
+    return kept[: limits.max_boxes]
+
+
+def _first_of_each_class(order: Array, classes: Array, count: int | None) -> Array:
+    if count is None:
+        return order
+    places = np.argsort(classes[order], kind="stable")
+    grouped = classes[order[places]]
+    return np.asarray(order[np.sort(places[np.arange(len(order)) - np.searchsorted(grouped, grouped) < count])])
 
 
 def _overlap(first: Array, second: Array, beta: float | None) -> Array:
-    """Of pairs of boxes, given as rows of lefts, tops, rights and bottoms."""
+    """Of pairs of boxes, given as rows of lefts, tops, rights and bottoms: IoU, less (d^2 / c^2) ** beta."""
     width, height = np.maximum(np.minimum(first[2:], second[2:]) - np.maximum(first[:2], second[:2]), 0)
     shared = width * height
     areas = [(right - left) * (bottom - top) for left, top, right, bottom in (first, second)]

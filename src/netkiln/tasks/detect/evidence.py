@@ -13,15 +13,20 @@ import onnx_ir as ir
 
 from netkiln.errors import UnsupportedError
 from netkiln.model import Decoding, Model
-from netkiln.model.graph import Array, dtype_of, name_of, shape_of
+from netkiln.model.graph import Array, attribute, dtype_of, name_of, shape_of
 from netkiln.ops.evaluate import open_session
-from netkiln.tasks.detect.layout import cell_count
+from netkiln.passes.editor import Editor
+from netkiln.tasks.detect.layout import Fields, cell_count, table_of
 from netkiln.tasks.origins import comes_from, origins
 
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32))
 _YOLOV5_ANCHORS = 3
 # Quantized scores pass 0 and 1 by a few steps.
 _SCORE_SLACK = 0.02
+# The share of the centres' variation that one frequency holds where they follow grids.
+_GRID_SHARE = 0.1
+# How far the outermost centres may lie from the input's edges, as a share of its width.
+_EDGE_SLACK = 0.26
 
 
 def class_counts(model: Model) -> set[int]:
@@ -40,18 +45,51 @@ def read_boxes(model: Model, classes: int, *, is_detector: bool) -> Decoding | N
     output, tables = model.graph.outputs[0], _tables(model)
     if not tables or not (classes or is_detector or comes_from(output, "Sigmoid")):
         return None
-    blank = {name_of(value): np.zeros(shape_of(value), dtype_of(value)) for value in model.graph.inputs}
-    try:
-        values = open_session(model.to_proto()).run([output.name], blank)[0][0].astype(np.float64)
-    except UnsupportedError:
+    if (values := first_output_on_blank(model)) is None:
         return None
     fits = []
     for strides, anchors, _, planar in tables:
-        rows = values.T if planar else values
+        rows = values[0].T if planar else values[0]
         if _ends_in_scores(output, len(strides)) and np.abs(rows[:, 4:] - 0.5).max() <= 0.5 + _SCORE_SLACK:
             fits += _decodings(model, rows, strides, anchors, planar=planar, counted=bool(classes))
     fits = [decoding for decoding in fits if classes in (0, decoding.classes)]
     return fits[0] if len(fits) == 1 else None
+
+
+def read_axes(model: Model, *, is_corners: bool) -> dict[str, str]:
+    """Claims on the order and units of separate boxes that follow grids, where x repeats many times as y rises."""
+    graph = model.graph.clone()
+    table = table_of(shape_of(graph.outputs[0]), fields=4)
+    if table is None or table.cells < 4 or model.size is None:
+        return {}
+    for node in graph:
+        if node.op_type == "TopK" and len(node.outputs) == 2:
+            # Taking the first candidates, not the best, leaves them in the order of their grid.
+            shape = shape_of(node.outputs[1])
+            first = np.indices(shape)[attribute(node, "axis", -1)]
+            node.outputs[1].replace_all_uses_with(Editor(graph).constant("first", first))
+    if (boxes := first_output_on_blank(Model(graph))) is None:
+        return {}
+    rows = Fields(table, range(4)).read(boxes.ravel())
+    centres = (rows[:, :2] + rows[:, 2:]) / 2 if is_corners else rows[:, :2]
+    # Faster changes than these come from the several anchors of a cell.
+    power = np.abs(np.fft.rfft(centres, axis=0)[1 : 4 * math.isqrt(table.cells)]) ** 2
+    cycles = power.argmax(axis=0) + 1
+    if cycles.max() < 2 * cycles.min() or not (power.max(axis=0) > _GRID_SHARE * power.sum(axis=0)).all():
+        return {}
+    low, high = np.percentile(centres[:, cycles.argmax()], (2, 98))
+    for units, width in (("fractions", 1), ("pixels", model.size[0])):
+        if abs(low / width) < _EDGE_SLACK and abs(high / width - 1) < _EDGE_SLACK:
+            return {"decoding.axes": "yx" if cycles.argmax() else "xy", "decoding.units": units}
+    return {}
+
+
+def first_output_on_blank(model: Model) -> Array | None:
+    blank = {name_of(value): np.zeros(shape_of(value), dtype_of(value)) for value in model.graph.inputs}
+    try:
+        return np.array(open_session(model.to_proto()).run([model.graph.outputs[0].name], blank)[0], np.float64)
+    except UnsupportedError:
+        return None
 
 
 def _tables(model: Model) -> list[tuple[tuple[int, ...], int, int, bool]]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -11,8 +11,13 @@ import numpy as np
 
 from netkiln.errors import ModelError
 from netkiln.keywords import Keyword
-from netkiln.model import Decoding, Head, Model
+from netkiln.model import Decoding, Head
 from netkiln.model.graph import Array
+
+# These give a box its best class alone and clip it to the photo. The Card must also say how their boxes are coded.
+ULTRALYTICS = ("yolov5", "yolov8")
+# Turns a box's fields from y first to x first.
+SWAPPED_AXES = (1, 0, 3, 2)
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,12 @@ class Grid:
     # plain: probabilities as they are. unbounded: as they are, and possibly above 1. tree: see `parents`.
     class_rule: Literal["plain", "unbounded", "sigmoid", "softmax", "tree"] = "plain"
     parents: tuple[int, ...] = ()
+    y_first: bool = False
+    # The output that holds `classes`, where that is another one.
+    class_output: int | None = None
+
+    def output_of(self, part: str) -> int:
+        return self.class_output if part == "classes" and self.class_output is not None else self.output
 
     @cached_property
     def points(self) -> Array | None:
@@ -87,6 +98,12 @@ class BoxLayout:
     clip: bool
     # For distance-IoU NMS.
     nms_beta: float | None
+    # As in the Card's Decoding.
+    first_class: int = 0
+    across_classes: bool = False
+    max_candidates: int | None = None
+    max_class_candidates: int | None = None
+    max_class_boxes: int | None = None
 
     @property
     def trees(self) -> list[tuple[int, ...]]:
@@ -102,10 +119,39 @@ def cell_count(size: tuple[int, int], strides: Sequence[int]) -> int:
     return sum(math.ceil(size[0] / stride) * math.ceil(size[1] / stride) for stride in strides)
 
 
-def grids_of(model: Model, decoding: Decoding, size: tuple[int, int]) -> tuple[Grid, ...]:
-    """Raises ModelError where the outputs' shapes contradict the Decoding."""
-    outputs = list(model.output_shapes.items())
+def table_of(shape: Sequence[int], *, cells: int = 0, fields: int = 0) -> Table | None:
+    """A tensor as a table with so many `cells` or `fields`, either way round. None where it is no such table."""
+    sides = [side for side in shape if side != 1]
+    if len(sides) > 2:
+        return None
+    rows, columns = [*sides, 1, 1][:2]
+    tables = Table(0, rows, columns, planar=False), Table(0, columns, rows, planar=True)
+    return next((table for table in tables if table.cells == cells or table.fields == fields), None)
 
+
+def layout_of(
+    origin: str, shapes: Mapping[str, tuple[int, ...]], decoding: Decoding, size: tuple[int, int], labels: Sequence[str]
+) -> BoxLayout:
+    """Raises ModelError where the outputs' `shapes` contradict the Decoding."""
+    usual = decoding.layout in ULTRALYTICS
+    return BoxLayout(
+        tuple(labels),
+        size,
+        () if decoding.layout == "decoded" else _grids(origin, list(shapes.items()), decoding, size),
+        best_class_only=usual if decoding.best_class_only is None else decoding.best_class_only,
+        clip=usual if decoding.clip is None else decoding.clip,
+        nms_beta=decoding.nms_beta if decoding.nms == "diou" else None,
+        first_class=(decoding.first_class or 0) if decoding.layout == "separate" else 0,
+        across_classes=bool(decoding.across_classes),
+        max_candidates=decoding.max_candidates,
+        max_class_candidates=decoding.max_class_candidates,
+        max_class_boxes=decoding.max_class_boxes,
+    )
+
+
+def _grids(
+    origin: str, outputs: list[tuple[str, tuple[int, ...]]], decoding: Decoding, size: tuple[int, int]
+) -> tuple[Grid, ...]:
     def require(index: int, expected: tuple[int | None, ...], *, flat: bool = False) -> tuple[int, ...]:
         name, stored = outputs[index]
         shape = (1, math.prod(stored)) if flat else stored
@@ -114,14 +160,16 @@ def grids_of(model: Model, decoding: Decoding, size: tuple[int, int]) -> tuple[G
         ):
             needed = "x".join(str(length or "N") for length in expected)
             raise ModelError(
-                f"output {name} of {model.name} is {'x'.join(map(str, stored))}, but its Card needs {needed}",
+                f"output {name} of {origin} is {'x'.join(map(str, stored))}, but its Card needs {needed}",
                 f"The Card says {decoding.layout} with {decoding.classes} classes.",
                 f"Correct it, or check {Keyword('outputs')}.",
             )
         return shape
 
     classes = decoding.classes
-    if decoding.layout in ("yolov5", "yolov8"):
+    if decoding.layout == "separate":
+        return (_coded(_separate_grid(origin, [shape for _, shape in outputs], decoding), decoding, size),)
+    if decoding.layout in ULTRALYTICS:
         fields, stored = classes + (5 if decoding.layout == "yolov5" else 4), outputs[0][1]
         # Either is also exported transposed.
         planar = stored[1:2] == (fields,) if decoding.layout == "yolov8" else stored[1:2] == (fields,) != stored[2:]
@@ -130,15 +178,13 @@ def grids_of(model: Model, decoding: Decoding, size: tuple[int, int]) -> tuple[G
         grid = _plain_grid(0, table, 0, classes)
         if decoding.layout == "yolov8":
             grid = Grid(0, grid.box, Fields(table, range(4, fields)))
-        unit = size if decoding.units == "fractions" else (1, 1)
-        size_rule: Literal["plain", "corners"] = "corners" if decoding.boxes == "corners" else "plain"
-        return (dataclasses.replace(grid, stride=unit, anchor=unit, size_rule=size_rule),)
+        return (_coded(grid, decoding, size),)
     if decoding.layout == "yolox":
         require(0, (1, cell_count(size, decoding.strides), 5 + classes))
         return tuple(_yolox_grids(decoding, size))
 
     if len(decoding.heads) != len(outputs):
-        raise ModelError(f"{model.name} has {len(outputs)} outputs, but its Card has {len(decoding.heads)} heads")
+        raise ModelError(f"{origin} has {len(outputs)} outputs, but its Card has {len(decoding.heads)} heads")
     grids: list[Grid] = []
     for index, head in enumerate(decoding.heads):
         if head.kind == "detection":
@@ -146,10 +192,10 @@ def grids_of(model: Model, decoding: Decoding, size: tuple[int, int]) -> tuple[G
             grids += _detection_grids(index, head, classes, size)
             continue
         if not head.anchors:
-            raise ModelError(f"head {index} in the Card of {model.name} has no anchors")
+            raise ModelError(f"head {index} in the Card of {origin} has no anchors")
         ordered = all(-1 <= parent < child for child, parent in enumerate(head.parents))
         if head.parents and not (ordered and len(head.parents) == classes):
-            raise ModelError(f"the class tree of {model.name} must list {classes} classes, each after its parent")
+            raise ModelError(f"the class tree of {origin} must list {classes} classes, each after its parent")
         fields = (9 if head.kind == "gaussian" else 5) + classes
         _, _, rows, columns = require(index, (1, len(head.anchors) * fields, None, None))
         table = Table(0, rows * columns, len(head.anchors) * fields, planar=True)
@@ -158,6 +204,34 @@ def grids_of(model: Model, decoding: Decoding, size: tuple[int, int]) -> tuple[G
             grid = _plain_grid(index, table, number * fields, classes)
             grids.append(_darknet_grid(dataclasses.replace(grid, columns=columns, stride=stride, anchor=anchor), head))
     return tuple(grids)
+
+
+def _coded(grid: Grid, decoding: Decoding, size: tuple[int, int]) -> Grid:
+    """For boxes that the graph has already decoded."""
+    unit = size if decoding.units == "fractions" else (1, 1)
+    size_rule: Literal["plain", "corners"] = "corners" if decoding.boxes == "corners" else "plain"
+    return dataclasses.replace(grid, stride=unit, anchor=unit, size_rule=size_rule, y_first=decoding.axes == "yx")
+
+
+def _separate_grid(origin: str, shapes: list[tuple[int, ...]], decoding: Decoding) -> Grid:
+    scored, first = decoding.classes - (decoding.first_class or 0), int(decoding.background == "first")
+    columns = scored + bool(decoding.background)
+    boxes = table_of(shapes[0], fields=4) if len(shapes) == 2 else None
+    scores = boxes and table_of(shapes[1], cells=boxes.cells)
+    if not boxes or not scores or scores.fields != columns or scored < 1:
+        given = ", ".join("x".join(map(str, shape)) for shape in shapes)
+        raise ModelError(
+            f"the outputs of {origin} are {given}, but its Card needs Nx4 boxes and Nx{columns} scores",
+            f"Correct it, or check {Keyword('outputs')}.",
+        )
+    if unknown := [name for name in ("boxes", "axes", "units") if getattr(decoding, name) is None]:
+        choices = {"boxes": "corners (or center)", "axes": "xy (or yx)", "units": "pixels (or fractions)"}
+        raise ModelError(
+            f"{origin} does not show how its boxes are coded",
+            f"Give a Card ({Keyword('card')}) whose `decoding` has layout: separate, classes: {decoding.classes}, "
+            + ", ".join(f"{name}: {choices[name]}" for name in unknown),
+        )
+    return Grid(0, Fields(boxes, range(4)), Fields(scores, range(first, first + scored)), class_output=1)
 
 
 def _plain_grid(output: int, table: Table, first: int, classes: int) -> Grid:

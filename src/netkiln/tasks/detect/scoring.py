@@ -216,7 +216,7 @@ class SameBoxes(Comparer):
             return [self.task.decode(side, placement, limits).boxes for side in (actual, expected)]
 
         margin, usual = _SCORE_MARGIN[self.precision], self.task.limits
-        ours, theirs = lists = boxes_at(replace(usual, score=usual.score - margin))
+        ours, theirs = lists = boxes_at(replace(usual, score=max(usual.score - margin, 0)))
         # A full list was cut by count, so its last score is the cut that matters.
         cut = max([usual.score] + [boxes[-1].score + margin for boxes in lists if len(boxes) == usual.max_boxes])
         found, wanted = ([box for box in boxes if box.score >= cut] for boxes in lists)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from netkiln.model.graph import integers, shape_of
 from netkiln.tasks.base import Limits
 from netkiln.tasks.detect.decode import LARGEST_LOG_SIZE, TREE_THRESHOLD
-from netkiln.tasks.detect.layout import BoxLayout, Fields, Grid, Table, sibling_groups
+from netkiln.tasks.detect.layout import SWAPPED_AXES, BoxLayout, Fields, Grid, Table, sibling_groups
 from netkiln.tasks.tail import FLOAT, INT64, TailBuilder
 
 
@@ -27,17 +27,20 @@ def candidates(tail: TailBuilder, layout: BoxLayout, score: float) -> tuple[list
         rows = tail("Reshape", stored, integers(table.fields if table.planar else table.cells, -1))
         return rows if table.planar else tail("Transpose", rows)
 
-    def read(output: int, fields: Fields) -> ir.Value:
+    def read(grid: Grid, fields: Fields) -> ir.Value:
+        output = grid.output_of("classes") if fields is grid.classes else grid.output
         return tail.pick(by_field(output, fields.table), fields.picked)
 
-    corners = [_corners(tail, grid, read(grid.output, grid.box)) for grid in layout.grids]
-    return corners, [_scores(tail, grid, partial(read, grid.output), score) for grid in layout.grids]
+    corners = [_corners(tail, grid, read(grid, grid.box)) for grid in layout.grids]
+    return corners, [_scores(tail, grid, partial(read, grid), score) for grid in layout.grids]
 
 
 def detections(tail: TailBuilder, layout: BoxLayout, limits: Limits) -> list[ir.Value]:
     corners, scores = candidates(tail, layout, limits.score)
     if layout.best_class_only:
         scores = [tail("Mul", part, tail("Hardmax", part, axis=0)) for part in scores]
+    if layout.first_class:
+        scores = [tail("Pad", part, integers(layout.first_class, 0, 0, 0)) for part in scores]
     # One more candidate, empty and with score 0, is what the padding points at.
     all_corners = tail("Transpose", tail("Concat", *corners, np.zeros((4, 1)), axis=1))
     all_scores = tail("Unsqueeze", tail("Concat", *scores, np.zeros((len(layout.labels), 1)), axis=1), integers(0))
@@ -46,23 +49,42 @@ def detections(tail: TailBuilder, layout: BoxLayout, limits: Limits) -> list[ir.
     max_boxes = tail.constant("decode/max_boxes", integers(limits.max_boxes))
     iou = tail.constant("decode/iou", np.array([limits.iou], np.float32))
     score = tail.constant("decode/score", np.array([limits.score], np.float32))
-    operands = [tail("Unsqueeze", all_corners, integers(0)), all_scores, max_boxes, iou, score]
+    each = tail.constant("decode/max_class_boxes", integers(layout.max_class_boxes)) if layout.max_class_boxes else None
+    entering = _entering(tail, layout, all_scores)
+    operands = [tail("Unsqueeze", all_corners, integers(0)), entering, each or max_boxes, iou, score]
     # Rows of (batch, class, candidate).
     selected = tail.declared("NonMaxSuppression", operands, [None, 3], INT64)
     padded = tail.declared("Concat", [selected, tail.constant("decode/padding", padding)], [None, 3], INT64, axis=0)
-    padded_scores = tail.declared("GatherND", [all_scores, padded], [None], FLOAT)
+    padded_scores = tail.declared("GatherND", [entering, padded], [None], FLOAT)
     order = tail.declared("TopK", [padded_scores, max_boxes], [limits.max_boxes], FLOAT, INT64)
     best = tail("Unsqueeze", tail.declared("Gather", [padded, order], [limits.max_boxes, 3], INT64), integers(0))
 
     boxes = tail("Gather", all_corners, tail("Gather", best, np.array(2), axis=2), name="boxes")
-    best_scores = tail("GatherND", all_scores, best, name="scores")
+    best_scores = tail("GatherND", entering, best, name="scores")
     real = tail("Greater", best_scores, score)
-    classes = tail("Where", real, tail("Gather", best, np.array(1), axis=2), np.array(-1), name="classes")
+    if layout.across_classes:
+        found = tail("GatherND", tail("ArgMax", all_scores, axis=1), best)
+    else:
+        found = tail("Gather", best, np.array(1), axis=2)
+    classes = tail("Where", real, found, np.array(-1), name="classes")
     count = tail("ReduceSum", tail("Cast", real, to=INT64), integers(1), keepdims=0, name="count")
     return [boxes, best_scores, classes, count]
 
 
+def _entering(tail: TailBuilder, layout: BoxLayout, scores: ir.Value) -> ir.Value:
+    """The scores that NMS is given: 1 x groups x candidates, where the boxes of a group suppress each other."""
+    _, classes, cells = shape_of(scores)
+    for count, rows in ((layout.max_candidates, 1), (layout.max_class_candidates, classes)):
+        if count and count < classes * cells // rows:
+            table = tail("Reshape", scores, integers(rows, -1))
+            best, places = tail.node("TopK", table, integers(count), name="decode/TopK", outputs=2).outputs
+            kept = tail("ScatterElements", tail("Mul", table, 0.0), places, best, axis=1)
+            scores = tail("Reshape", kept, integers(1, classes, cells))
+    return tail("ReduceMax", scores, integers(1)) if layout.across_classes else scores
+
+
 def _corners(tail: TailBuilder, grid: Grid, raw: ir.Value) -> ir.Value:
+    raw = tail("Gather", raw, integers(*SWAPPED_AXES)) if grid.y_first else raw
     stride = np.array(grid.stride, float)[:, None]
     if grid.size_rule == "corners":
         return tail("Mul", raw, np.tile(stride, (2, 1)))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from netkiln.formats.caffe.layer import Layer
-from netkiln.formats.caffe.layers import elementwise, linear, normalization, pooling, shapes
+from netkiln.formats.caffe.layers import detection, elementwise, linear, normalization, pooling, shapes
 
 CONVOLUTIONS = ("Convolution", "ConvolutionDepthwise", "DepthwiseConvolution", "Deconvolution")
 WITH_BLOBS = (*CONVOLUTIONS, "BatchNorm", "Bias", "BN", "InnerProduct", "Normalize", "PReLU", "Scale")
@@ -23,6 +23,7 @@ LAYERS: dict[str, Callable[[Layer], ir.Value | Sequence[ir.Value]]] = {
     "Crop": shapes.crop,
     "Deconvolution": linear.deconvolution,
     "DepthwiseConvolution": linear.convolution,
+    "DetectionOutput": detection.detection_output,
     "Dropout": elementwise.dropout,
     "Eltwise": elementwise.eltwise,
     "ELU": elementwise.elu,
@@ -35,6 +36,7 @@ LAYERS: dict[str, Callable[[Layer], ir.Value | Sequence[ir.Value]]] = {
     "Pooling": pooling.pooling,
     "Power": elementwise.power,
     "PReLU": elementwise.prelu,
+    "PriorBox": detection.prior_box,
     "ReLU": elementwise.relu,
     "ReLU6": elementwise.relu6,
     "Reshape": shapes.reshape,

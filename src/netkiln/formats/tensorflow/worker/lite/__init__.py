@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from tensorflow.lite.python import schema_py_generated as schema
 from tf2onnx import handler
 
 from netkiln.errors import ModelError, UnsupportedError, UsageError
 from netkiln.formats.tensorflow.exchange import Conversion, Request
 from netkiln.formats.tensorflow.worker.ends import require_known
+from netkiln.formats.tensorflow.worker.lite.detection import POST_PROCESS, lift_post_process
 from netkiln.formats.tensorflow.worker.lite.graph import LiteGraph
 from netkiln.formats.tensorflow.worker.lite.metadata import card_of
 from netkiln.formats.tensorflow.worker.lite.rewrites import (
@@ -26,7 +26,7 @@ from netkiln.keywords import Keyword
 from netkiln.text import some
 
 _FOLDED = {"DENSIFY", "BROADCAST_ARGS"}
-_NMS = ("TFLite_Detection_PostProcess", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
+_NMS = (POST_PROCESS, "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 _REFUSED = {
     **dict.fromkeys(("IF", "WHILE", "WHERE", "UNIQUE", *_NMS), "what it does depends on the data"),
     **dict.fromkeys(("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"), "it is random"),
@@ -42,6 +42,8 @@ def convert(request: Request, folder: Path) -> Conversion:
     card = card_of(graph, content, same_inputs=not request.inputs, same_outputs=not request.outputs)
     replace_custom(graph)
     _cut(graph, request)
+    if decoding := lift_post_process(graph, request.path):
+        card = card.replace(decoding=decoding).credited("graph")
     _refuse_unsupported(graph, request.path)
     names = [[graph.name(index) for index in side] for side in (graph.inputs, graph.outputs)]
     float_borders(graph)
@@ -55,7 +57,9 @@ def convert(request: Request, folder: Path) -> Conversion:
     (path := folder / "model.tflite").write_bytes(graph.to_bytes())
     fed, given = (dict(zip(*pair, strict=True)) for pair in zip(names, (inputs, outputs), strict=True))
     rounds = any(graph.is_quantized(index) for operator in graph.operators for index in operator.inputs if index >= 0)
-    return Conversion(to_onnx(None, graph.names, tflite_path=str(path)), fed, given, sized, card=card, rounds=rounds)
+    return Conversion(
+        to_onnx(None, graph.names, tflite_path=str(path)), fed, given, sized, card=card.to_json(), rounds=rounds
+    )
 
 
 def _cut(graph: LiteGraph, request: Request) -> None:
@@ -131,12 +135,7 @@ def _run(graph: LiteGraph, request: Request, *, resize: bool) -> tuple[Any, list
         ]
         size = request.size if resize or any(shape[axis] is None for axis in spatial_axes(shape)) else None
         tensor.shape, tensor.shapeSignature = fixed_shape(shape, size, graph.name(index), request.path), None
-    interpreter = tf.lite.Interpreter(
-        model_content=graph.to_bytes(),
-        experimental_op_resolver_type=tf.lite.experimental.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-        experimental_preserve_all_tensors=True,
-    )
-    interpreter.allocate_tensors()
+    interpreter = graph.interpreter()
     inputs = [sample(details["shape"], details["dtype"]) for details in interpreter.get_input_details()]
     for index, array in zip(graph.inputs, inputs, strict=True):
         interpreter.set_tensor(index, array)

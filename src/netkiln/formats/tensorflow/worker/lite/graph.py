@@ -6,6 +6,7 @@ from typing import Any
 
 import flatbuffers
 import numpy as np
+import tensorflow as tf
 from tensorflow.lite.python import schema_py_generated as schema
 
 from netkiln.model.graph import unique_name
@@ -72,6 +73,15 @@ class LiteGraph:
         tensor = self.tensors[index]
         return np.frombuffer(bytes(self.model.buffers[tensor.buffer].data), np.int32).reshape(tensor.shape)
 
+    def floats(self, index: int) -> Any:
+        """The real values of a constant, with one scale if it is quantized."""
+        tensor = self.tensors[index]
+        kind = next(name for name, code in vars(schema.TensorType).items() if code == tensor.type and name.isupper())
+        stored = np.frombuffer(bytes(self.model.buffers[tensor.buffer].data), kind.lower()).astype(np.float32)
+        if self.is_quantized(index):
+            stored = (stored - np.float32(tensor.quantization.zeroPoint[0])) * np.float32(tensor.quantization.scale[0])
+        return stored.reshape(tensor.shape)
+
     def is_quantized(self, index: int) -> bool:
         grid = self.tensors[index].quantization
         return grid is not None and grid.scale is not None and len(grid.scale) > 0
@@ -133,6 +143,16 @@ class LiteGraph:
         builder = flatbuffers.Builder(sum(len(buffer.data) for buffer in model.buffers if buffer.data is not None) + 1)
         builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
         return bytes(builder.Output())
+
+    def interpreter(self) -> Any:
+        """TFLite's own, ready to run. It keeps every tensor."""
+        interpreter = tf.lite.Interpreter(
+            model_content=self.to_bytes(),
+            experimental_op_resolver_type=tf.lite.experimental.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+            experimental_preserve_all_tensors=True,
+        )
+        interpreter.allocate_tensors()
+        return interpreter
 
     def _name(self, index: int, wanted: str) -> None:
         name = unique_name(wanted, self.names)

@@ -10,17 +10,18 @@ import numpy as np
 from flatbuffers.table import Table
 from tensorflow.lite.python import schema_py_generated as schema
 
+from netkiln.formats.tensorflow.worker.lite.detection import POST_PROCESS
 from netkiln.formats.tensorflow.worker.lite.graph import LiteGraph
 from netkiln.model import Card, Preprocessing
 
 # Field numbers and enum values of TFLite Support's metadata_schema.fbs.
 _SUBGRAPHS, _INPUTS, _OUTPUTS, _PROCESS_UNITS, _FILES = 3, 2, 3, 4, 6
-_NORMALIZATION, _AXIS_LABELS = 1, 2
+_NORMALIZATION, _AXIS_LABELS, _VALUE_LABELS = 1, 2, 3
 # Mean and std for pixels from 0 to 1, from -1 to 1, from 0 to 255 and from -128 to 127.
 _USUAL_SCALES = ((0, 255), (127.5, 127.5), (0, 1), (128, 1))
 
 
-def card_of(graph: LiteGraph, content: bytes, *, same_inputs: bool, same_outputs: bool) -> str:
+def card_of(graph: LiteGraph, content: bytes, *, same_inputs: bool, same_outputs: bool) -> Card:
     card = Card()
     # The model runs without its metadata, so damage there only leaves the Card empty.
     with suppress(struct.error, zipfile.BadZipFile, LookupError, ValueError, TypeError):
@@ -29,16 +30,26 @@ def card_of(graph: LiteGraph, content: bytes, *, same_inputs: bool, same_outputs
         main = _tables(Table(raw, struct.unpack_from("<I", raw)[0]), _SUBGRAPHS)[0]
         if same_inputs and len(graph.inputs) == 1:
             card = card.replace(preprocessing=_preprocessing(_tables(main, _INPUTS)[0], graph))
-        if same_outputs and len(graph.outputs) == 1:
-            files = [file for file in _tables(_tables(main, _OUTPUTS)[0], _FILES) if _byte(file, 2) == _AXIS_LABELS]
+        if same_outputs:
+            # A detector's labels name the values of its output of classes.
+            kind = _AXIS_LABELS if len(graph.outputs) == 1 else _VALUE_LABELS
+            files = [file for end in _tables(main, _OUTPUTS) for file in _tables(end, _FILES) if _byte(file, 2) == kind]
             text = zipfile.ZipFile(io.BytesIO(content)).read(files[0].String(_field(files[0], 0)).decode())
             labels = [line.strip() for line in text.decode("utf-8-sig").strip().splitlines()]
             # Some tools store other text in the labels' place.
-            card = card.replace(labels=labels if len(labels) in graph.tensors[graph.outputs[0]].shape[1:] else ())
+            card = card.replace(labels=labels if len(labels) in _class_counts(graph) else ())
     card = card.credited("file")
     if same_inputs and len(graph.inputs) == 1 and card.preprocessing is None:
         card = card.replace(preprocessing=_of_byte_input(graph.tensors[graph.inputs[0]])).credited("format")
-    return card.to_json()
+    return card
+
+
+def _class_counts(graph: LiteGraph) -> list[int]:
+    if len(graph.outputs) == 1:
+        return list(graph.tensors[graph.outputs[0]].shape[1:])
+    last = graph.operators[-1]
+    # With or without a background.
+    return [graph.tensors[last.inputs[1]].shape[-1] - extra for extra in (0, 1) if graph.kind(last) == POST_PROCESS]
 
 
 def _of_byte_input(source: Any) -> Preprocessing | None:
