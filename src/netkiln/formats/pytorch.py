@@ -1,21 +1,35 @@
 """A `torch.nn.Module` in memory, by way of PyTorch's own ONNX exporter. Import this only once a module is at hand."""
 
 import io
+import json
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
+from torch.nn import functional
 
 from netkiln.errors import ModelError, UsageError
 from netkiln.formats import ReadOptions
 from netkiln.formats.onnx import from_proto
 from netkiln.model import Model
+from netkiln.passes.idioms.adaptive_pooling import ADAPTIVE
+from netkiln.passes.size import FIXED_SIZE
 
 # The newest that the tracing exporter writes.
 _OPSET = 20
+_DOMAIN = "netkiln"
+# Each with the operator that it is, and its number of spatial axes.
+_ADAPTIVE_POOLS: dict[Callable[..., Any], tuple[str, int]] = {
+    functional.adaptive_avg_pool1d: ("AveragePool", 1),
+    functional.adaptive_avg_pool2d: ("AveragePool", 2),
+    functional.adaptive_max_pool1d: ("MaxPool", 1),
+    functional.adaptive_max_pool2d: ("MaxPool", 2),
+}
 
 
 def from_module(module: Any, options: ReadOptions) -> Model:
@@ -30,18 +44,19 @@ def from_module(module: Any, options: ReadOptions) -> Model:
         try:
             # The tracing exporter needs no further package. These settings keep it from folding batch norm,
             # dropping dropout, and merging parameters that happen to be equal.
-            torch.onnx.export(
-                module,
-                (example,),
-                exported,
-                dynamo=False,
-                opset_version=_OPSET,
-                training=torch.onnx.TrainingMode.PRESERVE,
-                do_constant_folding=False,
-                keep_initializers_as_inputs=True,
-                input_names=["input"],
-                output_names=["output"] if count == 1 else [f"output{index}" for index in range(count)],
-            )
+            with _Exportable() as stand_ins:
+                torch.onnx.export(
+                    module,
+                    (example,),
+                    exported,
+                    dynamo=False,
+                    opset_version=_OPSET,
+                    training=torch.onnx.TrainingMode.PRESERVE,
+                    do_constant_folding=False,
+                    keep_initializers_as_inputs=True,
+                    input_names=["input"],
+                    output_names=["output"] if count == 1 else [f"output{index}" for index in range(count)],
+                )
         except Exception as cause:  # The module's own code runs here, and may raise anything.
             raise ModelError(f"PyTorch cannot export {name} to ONNX", str(cause).partition("\n")[0]) from cause
     proto = onnx.ModelProto.FromString(exported.getvalue())
@@ -50,7 +65,64 @@ def from_module(module: Any, options: ReadOptions) -> Model:
     for node in proto.graph.node:
         if node.op_type == "Dropout":
             del node.input[2:]
+        elif node.domain == _DOMAIN:
+            size = [length or None for length in node.attribute.pop().ints]
+            node.domain = ""
+            node.metadata_props.add(key=ADAPTIVE, value=json.dumps([node.op_type, *size]))
+    if stand_ins.reads_size:
+        proto.graph.metadata_props.add(key=FIXED_SIZE, value="true")
     return from_proto(proto, options, name, name)
+
+
+class _AdaptivePool(torch.autograd.Function):
+    """Exports as a placeholder, whose windows loading lays out. A length of 0 keeps the input's."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, op_type: str, size: list[int]) -> torch.Tensor:
+        pool = next(pool for pool, form in _ADAPTIVE_POOLS.items() if form == (op_type, len(size)))
+        result: torch.Tensor = pool(x, [new or int(old) for new, old in zip(size, x.shape[2:], strict=True)])
+        return result
+
+    @staticmethod
+    def symbolic(graph: Any, x: Any, op_type: str, size: list[int]) -> Any:
+        known = x.type().varyingSizes() or [None] * (2 + len(size))
+        shape = [*known[:2], *(new or old for new, old in zip(size, known[2:], strict=True))]
+        return graph.op(f"{_DOMAIN}::{op_type}", x, size_i=size).setType(x.type().with_sizes(shape))
+
+
+class _Exportable(torch.overrides.TorchFunctionMode):
+    """Stands in for the functions that the exporter refuses, or writes for one size only."""
+
+    # Whether a length that the module worked out from a tensor's shape became a constant.
+    reads_size = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is functional.max_unpool2d:
+            return _unpool(*args, **kwargs)
+        if function in _ADAPTIVE_POOLS:
+            given = dict(zip(("input", "output_size"), args, strict=False)) | kwargs
+            (op_type, axes), size = _ADAPTIVE_POOLS[function], given["output_size"]
+            size = list(size) if isinstance(size, list | tuple) else [size] * axes
+            is_global = op_type == "AveragePool" and all(isinstance(length, int) and length == 1 for length in size)
+            if given["input"].dim() == 2 + axes and not is_global:
+                if any(isinstance(length, torch.Tensor) for length in size):
+                    self.reads_size = True
+                return _AdaptivePool.apply(given["input"], op_type, [int(length or 0) for length in size])
+        return function(*args, **kwargs)
+
+
+def _unpool(
+    x: torch.Tensor, indices: torch.Tensor, kernel_size: Any, stride: Any, padding: Any, output_size: Any
+) -> Any:
+    """The scatter that loading knows as unpooling."""
+    *planes, height, width = map(int, x.shape)
+    if output_size is None:
+        settings = (np.broadcast_to(setting, 2) for setting in (kernel_size, stride or kernel_size, padding))
+        output_size = [(n - 1) * s + k - 2 * p for n, k, s, p in zip((height, width), *settings, strict=True)]
+    size = [int(length) for length in output_size[-2:]]
+    zeros = torch.zeros(*planes, math.prod(size), dtype=x.dtype, device=x.device)
+    return zeros.scatter(-1, indices.reshape(*planes, -1), x.reshape(*planes, -1)).reshape(*planes, *size)
 
 
 @contextmanager

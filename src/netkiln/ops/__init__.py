@@ -18,6 +18,7 @@ ARITHMETIC = of_kind("arithmetic")
 ELEMENTWISE = of_kind("function", "arithmetic", "logic")
 # Sums of tensors, with no term negated or divided.
 ADDITIONS = frozenset({"Add", "Sum"})
+SCATTERS = frozenset({"ScatterElements", "ScatterND"})
 SOFTMAXES = of_kind("softmax")
 # What a network ends in to give scores from 0 to 1, or a mask by a threshold.
 THRESHOLDS = frozenset({"Greater", "GreaterOrEqual"})

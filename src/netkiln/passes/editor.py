@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from netkiln.model.graph import Array, add_constant, name_of, unique_name
+from netkiln.model.graph import Array, add_constant, name_of, set_attributes, unique_name
+from netkiln.ops import infer_shapes
 
 
 def values_of(graph: ir.Graph) -> Iterator[ir.Value]:
@@ -39,6 +41,17 @@ class Editor:
         name = self.fresh(name)
         return ir.node(op_type, inputs, attributes, outputs=[ir.val(name)], name=name)
 
+    def add(
+        self, before: ir.Node, op_type: str, operands: Sequence[ir.Value | Array | None], **attributes: Any
+    ) -> ir.Node:
+        """Puts a node into the graph, named after the one that it comes before, and infers its shape."""
+        name = f"{before.name}.{op_type.lower()}"
+        inputs = [self.constant(f"{name}.{n}", x) if isinstance(x, np.ndarray) else x for n, x in enumerate(operands)]
+        node = self.node(op_type, inputs, name, **attributes)
+        self.graph.insert_before(before, node)
+        infer_shapes(node)
+        return node
+
     def take_over(self, old: ir.Value, new: ir.Value) -> None:
         """Makes `new` stand for `old`, under its name."""
         old.replace_all_uses_with(new, replace_graph_outputs=True)
@@ -62,12 +75,23 @@ class Editor:
         return True
 
 
-def make_identity(node: ir.Node, source: ir.Value) -> None:
-    node.op_type = "Identity"
+def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)
+
+
+def rewire(node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> None:
+    """Makes the node another layer, with the same name and outputs."""
+    node.op_type = op_type
     node.attributes.clear()
-    node.resize_inputs(1)
+    set_attributes(node, **attributes)
+    set_inputs(node, inputs)
+
+
+def make_identity(node: ir.Node, source: ir.Value) -> None:
+    rewire(node, "Identity", [source])
     node.resize_outputs(1)
-    node.replace_input_with(0, source)
 
 
 def is_used(value: ir.Value) -> bool:

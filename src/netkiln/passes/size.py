@@ -10,6 +10,8 @@ from netkiln.model import Model
 from netkiln.model.graph import input_of, name_of, shape_of
 from netkiln.ops import infer_shapes
 from netkiln.ops.shapes import ShapeError
+from netkiln.passes.editor import Editor
+from netkiln.passes.idioms import forget_size, refit
 
 Size = tuple[int, int]
 
@@ -38,7 +40,10 @@ def set_size(model: Model, size: Size, origin: str | None = None) -> Model:
         for value in copy.graph.inputs:
             if shape_of(value)[2:] == own[::-1]:
                 value.shape = ir.Shape([*shape_of(value)[:2], to[1], to[0]])
+        forget_size(copy.graph)
+        editor = Editor(copy.graph)
         for node in copy.graph:
+            refit(editor, node)
             infer_shapes(node)
         require_same_batch(model.graph, copy.graph)
         return copy

@@ -8,14 +8,17 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from netkiln.errors import ModelError, UnsupportedError, UsageError
+from netkiln.errors import ModelError, UnsupportedError, UsageError, warn
 from netkiln.formats import ReadOptions
 from netkiln.formats.evidence.ultralytics import card_from_metadata
 from netkiln.formats.onnx import inputs
 from netkiln.formats.onnx.composites import is_composite
+from netkiln.formats.onnx.dynamic import dynamic_to_float
 from netkiln.formats.onnx.nms import fix_paddle_inputs, has_nms, lift_nms
 from netkiln.formats.onnx.parse import FILE_OPSET, external_tensors, tidy_graph
+from netkiln.formats.onnx.qoperators import qoperators_to_qdq
 from netkiln.formats.onnx.resolve import resolve
+from netkiln.keywords import Keyword
 from netkiln.model import Card, Model, Source
 from netkiln.model.graph import OPSET, constant_of, dtype_of, input_of, name_of, shape_of
 from netkiln.model.model import CARD_KEY, SOURCE_KEY
@@ -24,7 +27,8 @@ from netkiln.ops.evaluate import open_session
 from netkiln.ops.shapes import ShapeError
 from netkiln.passes.cut import card_of_part, cut, cut_inputs, cut_outputs, refuse_unsupported
 from netkiln.passes.editor import Editor, remove_dead, values_of
-from netkiln.passes.size import Size, require_same_batch, set_size, size_error, warn_of_fixed_resizes
+from netkiln.passes.idioms import follows_size
+from netkiln.passes.size import FIXED_SIZE, Size, require_same_batch, set_size, size_error, warn_of_fixed_resizes
 
 # The input in which each of these operators holds the shape of its output.
 _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "Resize": 3}
@@ -39,7 +43,8 @@ def from_proto(proto: onnx.ModelProto, options: ReadOptions, origin: str, name: 
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     graph = tidy_graph(proto, origin)
     card = Card.from_json(metadata[CARD_KEY], origin) if CARD_KEY in metadata else None
-    if card is not None and _is_as_saved(graph, card, options):
+    rewritten = _standard_quantization(graph, origin)
+    if card is not None and not rewritten and _is_as_saved(graph, card, options):
         model = Model(graph, card, _source(metadata, origin))
         return cut(set_size(model, options.size, origin) if options.size else model, options.inputs, options.outputs)
 
@@ -68,6 +73,16 @@ def from_proto(proto: onnx.ModelProto, options: ReadOptions, origin: str, name: 
     card = card or card_from_metadata(metadata, model.output_shapes.values(), lifted=lifted) or sized.card
     model = model.with_card(card_of_part(card, same_inputs=not options.inputs, same_task=whole))
     return model if early else cut(model, outputs=options.outputs)
+
+
+def _standard_quantization(graph: ir.Graph, origin: str) -> bool:
+    """Rewrites ONNX Runtime's forms of quantization, and says whether there were any."""
+    if count := dynamic_to_float(graph):
+        warn(
+            f"{origin} is dynamically quantized, so {count} layer(s) were loaded with float weights, and do not round "
+            f"their inputs. For INT8, build it with {Keyword('precision', 'int8')} and some images"
+        )
+    return qoperators_to_qdq(graph) or count > 0
 
 
 def _is_as_saved(graph: ir.Graph, card: Card, options: ReadOptions) -> bool:
@@ -117,6 +132,10 @@ def _at_size(declared: ir.Graph, size: Size | None, starts: tuple[str, ...], ori
     if at_own is not None and size in (None, own):
         return at_own
     assert size is not None
+    is_whole = not starts and not has_nms(declared)
+    if at_own and is_whole and any(map(follows_size, at_own.graph)) and FIXED_SIZE not in at_own.graph.metadata_props:
+        # As the file spells them out, idioms hold at its own size alone.
+        declared = at_own.graph
 
     def resized(size: Size) -> Model:
         model = resolved(size)

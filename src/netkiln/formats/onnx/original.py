@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from netkiln.errors import UnsupportedError
 from netkiln.formats.identify import starts_like_onnx
+from netkiln.formats.onnx.dynamic import dynamic_to_float
 from netkiln.formats.onnx.inputs import extents, is_channels_last, pixel_range
 from netkiln.formats.onnx.parse import parse
 from netkiln.model import Model
@@ -30,6 +31,8 @@ def run_original(path: Path, model: Model) -> Callable[[list[Array]], dict[str, 
         return None
     proto = parse(path)
     graph = ir.serde.deserialize_graph(proto.graph)
+    if dynamic_to_float(graph):
+        return None  # The file rounds activations that the Model leaves as they are.
     declared = {name_of(value): value for value in graph.inputs if not value.is_initializer()}
     outputs = [value.name for value in graph.outputs]
     if list(declared) != list(model.input_shapes) or not set(model.output_shapes) <= set(outputs):

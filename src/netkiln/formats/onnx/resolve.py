@@ -20,6 +20,7 @@ from netkiln.ops import infer_shapes
 from netkiln.ops.shapes import DynamicShapeError, ShapeError
 from netkiln.passes.constants import fold_constant
 from netkiln.passes.editor import Editor, is_used, make_identity, remove_dead
+from netkiln.passes.idioms import forget_size, refit, restore_idioms
 from netkiln.passes.integer.rewriter import Rewriter, shift_to_unsigned
 from netkiln.passes.size import FIXED_SIZE
 
@@ -32,6 +33,7 @@ def resolve(graph: ir.Graph, origin: str) -> dict[ir.Node, str]:
 
     Values that depend on those nodes, or on an input with no shape, are left as the file declared them.
     """
+    forget_size(graph)
     editor = Editor(graph)
     graph.meta[WEIGHT_COUNT] = 0
     for value in graph.initializers.values():
@@ -60,6 +62,7 @@ def resolve(graph: ir.Graph, origin: str) -> dict[ir.Node, str]:
         unknown.update(node.outputs)
     remove_dead(graph)
     if not unknown:
+        restore_idioms(graph)
         # From opset 21 on, ONNX Runtime's optimiser refuses int8 activations beside a Reshape or the like.
         shift_to_unsigned(Rewriter(graph, "fixed"), constants=False)
         remove_dead(graph)
@@ -76,6 +79,7 @@ def _resolve_node(editor: Editor, node: ir.Node, schema: onnx.defs.OpSchema, ori
     elif not onnx.defs.has(node.op_type, OPSET) or node.op_type == "MeanVarianceNormalization":
         expand(editor, node, schema)
     else:
+        refit(editor, node)
         before = set(node.predecessors())
         convert(editor, node, schema)
         # The walk will reach the nodes that conversion put after this one, but not those that it put before.
