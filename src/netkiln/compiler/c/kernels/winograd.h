@@ -21,6 +21,14 @@
 /* Steps of a product that are unrolled. */
 #define NK_QUAD NK_MIN(NK_LANES, 4)
 
+/* gcc keeps the transforms' constants and spare addresses in vector registers, and would spill sums to leave them. */
+#if defined(NK_IN_PLACE) && NK_LANES == 16
+#define NK_TEN(tens) tens "0", tens "1", tens "2", tens "3", tens "4", tens "5", tens "6", tens "7", tens "8", tens "9"
+#define NK_FREE_VECTORS() __asm__ volatile("" ::: NK_TEN("xmm"), NK_TEN("xmm1"), NK_TEN("xmm2"), "xmm30", "xmm31")
+#else
+#define NK_FREE_VECTORS() ((void)0)
+#endif
+
 NK_INLINE int nk_points(const nk_winograd_layer *l) { return l->points_h * l->points_w; }
 NK_INLINE int nk_per_lane(const nk_winograd_layer *l) { return 4 / (int)nk_size(l->weight_type); }
 NK_INLINE int nk_tile_h(const nk_winograd_layer *l) { return l->points_h - l->part_h + 1; }
@@ -90,6 +98,7 @@ NK_INLINE void NK_OF(multiply)(const nk_winograd_layer *l, const char *transform
     const int rows = l->tile.rows, depth = l->in.c / nk_per_lane(l), rest = depth % NK_LANES;
     const ptrdiff_t point_bytes = (ptrdiff_t)nk_parts(l) * depth * vectors * NK_BYTES;
     ptrdiff_t apart[NK_MAX_ROWS];
+    if (depth >= 128) NK_FREE_VECTORS(); /* Shorter products lose more by it, in their transforms, than they gain. */
     NK_UNROLL for (int r = 0; r < rows; r++) apart[r] = r * NK_LANES * nk_per_lane(l);
     NK_ROLLED for (int point = 0; point < nk_points(l); point++, weights += point_bytes) {
         const char *from = transformed + (ptrdiff_t)point * l->point_stride * NK_BYTES;
