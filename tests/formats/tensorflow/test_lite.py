@@ -5,6 +5,8 @@ import onnxruntime
 import pytest
 
 import netkiln
+from netkiln.compiler import make_plan
+from netkiln.compiler.targets import find_target
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.passes.integer import is_quantized, to_integer
 
@@ -110,6 +112,18 @@ def test_a_fused_clip_to_plus_or_minus_one(tf, tmp_path):
     (output,) = netkiln.compile(netkiln.load(path), "reference")(np.moveaxis(X * 3, 3, 1))
     assert_close(output, interpret(tf, path, X * 3))
     assert (output.min(), output.max()) == (-1, 1)
+
+
+@pytest.mark.parametrize("precision", ["float", "int8"])
+def test_gelu_and_mirrored_padding(tf, tmp_path, precision):
+    def layer(x):
+        x = tf.pad(tf.nn.gelu(x), [[0, 0], [14, 1], [0, 3], [0, 0]], "SYMMETRIC")
+        return tf.nn.gelu(tf.pad(x, [[0, 0], [1, 2], [2, 0], [0, 0]], "REFLECT"), approximate=True)
+
+    path = save(tf, tmp_path / "net.tflite", small(tf, layer), precision)
+    model = netkiln.load(path)
+    assert_computes(model, X, interpret(tf, path, X), tolerance=1e-5 if precision == "float" else 0.03)
+    assert make_plan(model, find_target("portable")).steps
 
 
 def test_an_unknown_operator_is_named_with_the_cut_that_avoids_it(tf, tmp_path):

@@ -13,6 +13,7 @@ from tf2onnx import handler, tfonnx
 
 from netkiln.errors import FreeSizeError, UnsupportedError
 from netkiln.formats.tensorflow.exchange import UNNAMED, is_channels_last
+from netkiln.formats.tensorflow.worker import handlers
 from netkiln.formats.tensorflow.worker.nodes import NodeDef
 from netkiln.keywords import Keyword
 from netkiln.text import some
@@ -23,6 +24,8 @@ _ENDINGS = re.compile(r"(_prequant|_Gemm__\d+)+$")
 _REWRITTEN = {"_FusedConv2D", "QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3", "QuantizeAndDequantizeV4"}
 _ONLY_FOLDED = {"Dequantize", "ListDiff", "BroadcastArgs", "ConcatOffset", "FakeQuantWithMinMaxVarsPerChannel"}
 _CONTROL_FLOW = {"Switch", "RefSwitch", "Enter", "Exit", "LoopCond", "NextIteration", "While", "StatelessWhile", "Case"}
+
+handlers.register(_OPSET)
 
 
 @cache
