@@ -1,4 +1,4 @@
-"""GridSample and AffineGrid, against ONNX Runtime and PyTorch."""
+"""GridSample, AffineGrid and LpPool, against ONNX Runtime and PyTorch."""
 
 from itertools import product
 
@@ -27,7 +27,11 @@ def samplers():
         onnx_model((2, len(size), len(size) + 1), f"y = AffineGrid<align_corners={aligned}>(x, s)", s=[2, 3, *size])
         for size, aligned in (((5, 18), 0), ((4, 3), 1), ((2, 3, 4), 0))
     ]
-    return [sampler(images[index % 4], *options) for index, options in enumerate(settings)] + grids
+    pools = [
+        onnx_model((2, 5, 7, 8), f"y = LpPool<p={power}, kernel_shape=[3,2], {options}>(x)")
+        for power, options in enumerate(("dilations=[1,2]", "strides=[3,2], ceil_mode=1", "pads=[1,0,2,1]"), start=1)
+    ]
+    return [sampler(images[index % 4], *options) for index, options in enumerate(settings)] + grids + pools
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 from netkiln.compiler.lower import OPERATORS
 
+SUPPORTED = {*OPERATORS, "Attention", "Einsum", "GlobalLpPool", "RMSNormalization", "Upsample"}
 TYPES = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64
 
 
@@ -34,13 +35,9 @@ def node_cases():
     found = []
     for case in cases:
         graph = case.model.graph
-        if (
-            len(graph.node) != 1
-            or graph.node[0].op_type not in {*OPERATORS, "Upsample", "Attention"}
-            or "expanded" in case.name
-        ):
+        if len(graph.node) != 1 or graph.node[0].op_type not in SUPPORTED or "expanded" in case.name:
             continue
-        if graph.node[0].op_type == "CumSum":
+        if graph.node[0].op_type in ("CumSum", "Einsum"):
             _in_single_precision(case)
         if graph.input[0].type.tensor_type.elem_type not in TYPES:
             continue

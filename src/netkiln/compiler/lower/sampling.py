@@ -41,6 +41,8 @@ def affine_grid(context: Context, node: ir.Node) -> None:
     require_floats(node.inputs[0])
     value, theta = node.outputs[0], context.tensor(node.inputs[0])
     batch, *sizes, rank = shape_of(value)
+    if attribute(node, "align_corners") and 1 in sizes:
+        raise CannotLower("runtimes disagree on where the aligned corners of an axis of 1 lie")
     columns = [theta.select(2, column).reshape(batch, *[1] * rank, rank) for column in range(rank + 1)]
     # A plane for each coordinate keeps the runs long.
     order, total = (0, rank + 1, *range(1, rank + 1)), columns[-1]

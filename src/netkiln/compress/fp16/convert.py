@@ -101,10 +101,10 @@ def _has_half_form(node: ir.Node) -> bool:
         # Such a layer takes its type from an attribute.
         return node.op_type == "Cast" or not any(map(is_float, node.outputs))
     schema = onnx.defs.get_schema(node.op_type, OPSET)
+    # Constant settings stay in FP32. Computed ones, such as a grid to sample at, arrive as halves.
+    inputs += [value if constant_of(value) is None else None for value in node.inputs[len(inputs) :]]
     pairs = [*zip(inputs, schema.inputs, strict=False), *zip(node.outputs, schema.outputs, strict=False)]
-    takes_halves = all("tensor(float16)" in formal.types for value, formal in pairs if is_float(value))
-    settings = node.inputs[len(inputs) :]
-    return takes_halves and all(constant_of(value) is not None for value in settings if is_float(value))
+    return all("tensor(float16)" in formal.types for value, formal in pairs if is_float(value))
 
 
 def _convert_at_borders(

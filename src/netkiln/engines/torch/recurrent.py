@@ -69,7 +69,7 @@ def recurrent(layer: Layer) -> Function:
         return [torch.stack([outputs[t] for t in range(steps)]), *state]
 
     def run(x: Tensor, *operands: Tensor | None) -> list[Tensor]:
-        w, r, biases, _, h, c, peepholes, *_ = *operands, *[None] * 5
+        w, r, biases, _, h, c, peepholes = [*operands, *[None] * 5][:7]
         ways = [
             one_way(backwards, x, *(None if item is None else item[way] for item in (w, r, biases, h, c, peepholes)))
             for way, backwards in enumerate(recurrence.backwards)
