@@ -4,7 +4,7 @@ import netkiln
 from netkiln.engines.choose import create_engine
 from netkiln.errors import ModelError, UsageError
 
-from support import assert_close
+from support import assert_close, toys
 from support.onnx_text import run_onnx, weights
 
 
@@ -114,3 +114,13 @@ def test_a_module_may_assign_to_slices():
     model = netkiln.load(Net(), size=(7, 6))
     assert not any("Scatter" in node.op_type for node in model.graph)
     assert_as_module(lambda x: run_onnx(model.to_proto(), x), Net(), 7, 6)
+
+
+@pytest.mark.slow
+def test_a_module_that_unpools_and_pools_adaptively_trains(idioms, tmp_path):
+    for index in range(16):
+        color = (200, 10 * index, 0) if index % 2 else (0, 10 * index, 200)
+        for split in "train", "val":
+            toys.save(tmp_path / "data" / split / str(index % 2) / f"{index}.png", toys.plain(color, 11, 9))
+    model = netkiln.load(idioms, size=(11, 9), outputs=["output0"], std=255)
+    assert netkiln.train(model, tmp_path / "data", tmp_path / "run", epochs=20, batch=8).metrics["top1"] == 1

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import netkiln
+from netkiln.errors import ModelError
 from netkiln.passes.size import set_size
 
 from support import assert_close
@@ -116,3 +117,14 @@ def test_an_assignment_needs_no_transposes():
     constants = {"places": [[1], [2]], "new": weights(2, 2, 3), "zeros": np.zeros((2, 1, 5))}
     model = simplified(onnx_model((2, 3, 5), body, row=np.full((2, 1, 5), 2), **constants))
     assert set(operators(model)) == {"Slice", "Concat"}
+
+
+def test_an_assignment_takes_only_sizes_that_keep_its_axis():
+    body = """t = Transpose<perm=[3,1,2,0]>(x); old = Slice(t, start, end); new = Neg(old)
+    s = ScatterND(t, places, new); y = Transpose<perm=[3,1,2,0]>(s)"""
+    proto, x = onnx_model((1, 3, 6, 8), body, start=[-2], end=[99], places=[[6], [7]]), weights(1, 3, 9, 8)
+    expected = np.concatenate([x[..., :6], -x[..., 6:]], axis=3)
+    for source in proto, netkiln.load(proto).to_proto():
+        assert_close(run_onnx(netkiln.load(source, size=(8, 9)).to_proto(), x)[0], expected)
+        with pytest.raises(ModelError, match="fixed positions on an axis of 8"):
+            netkiln.load(source, size=(12, 6))

@@ -74,7 +74,7 @@ def from_module(module: Any, options: ReadOptions) -> Model:
     return from_proto(proto, options, name, name)
 
 
-class _AdaptivePool(torch.autograd.Function):
+class _AdaptivePool(torch.autograd.Function):  # type: ignore[misc]
     """Exports as a placeholder, whose windows loading lays out. A length of 0 keeps the input's."""
 
     @staticmethod
@@ -90,7 +90,7 @@ class _AdaptivePool(torch.autograd.Function):
         return graph.op(f"{_DOMAIN}::{op_type}", x, size_i=size).setType(x.type().with_sizes(shape))
 
 
-class _Exportable(torch.overrides.TorchFunctionMode):
+class _Exportable(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Stands in for the functions that the exporter refuses, or writes for one size only."""
 
     # Whether a length that the module worked out from a tensor's shape became a constant.

@@ -104,3 +104,16 @@ def test_both_forms_build_and_pass(tmp_path):
         model = netkiln.load(dynamic_file(tmp_path / "d.onnx"))
     report = netkiln.build(model, tmp_path / "d", original=tmp_path / "d.onnx")
     assert (report.passed, report.reference) == (True, "ONNX Runtime on the graph as loaded")
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_dynamically_quantized_lstm_loads(tmp_path, per_channel):
+    body = '[lstm] y = LSTM<hidden_size=3, direction="bidirectional">(x, w, r)'
+    proto = onnx_model((5, 1, 4), body, 17, "float[5,2,1,3] y", w=weights(2, 12, 4), r=weights(2, 12, 3))
+    del proto.opset_import[1:]
+    x = weights(5, 1, 4)
+    (expected,) = run_onnx(proto, x)
+    ort.quantize_dynamic(proto, tmp_path / "d.onnx", per_channel=per_channel)
+    with pytest.warns(NetkilnWarning, match="float weights"):
+        model = netkiln.load(tmp_path / "d.onnx")
+    assert_close(run_onnx(model.to_proto(), x)[0], expected, 0.02)

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from netkiln.passes.editor import Editor, remove_dead
 from netkiln.passes.idioms.adaptive_pooling import ADAPTIVE, fit_windows, forget_windows, restore_adaptive_pooling
-from netkiln.passes.idioms.assignments import restore_assignment
+from netkiln.passes.idioms.assignments import ASSIGNED, require_same_length, restore_assignment
 from netkiln.passes.idioms.unpooling import UNDOES_POOLING, fit_unpooling, restore_unpooling
 
 __all__ = ["follows_size", "forget_size", "refit", "restore_idioms"]
@@ -23,7 +23,7 @@ def restore_idioms(graph: ir.Graph) -> None:
 
 def follows_size(node: ir.Node) -> bool:
     """Whether the node's settings depend on the size of its input."""
-    return ADAPTIVE in node.metadata_props or UNDOES_POOLING in node.metadata_props
+    return not {ADAPTIVE, ASSIGNED, UNDOES_POOLING}.isdisjoint(node.metadata_props)
 
 
 def forget_size(graph: ir.Graph) -> None:
@@ -37,3 +37,4 @@ def forget_size(graph: ir.Graph) -> None:
 def refit(editor: Editor, node: ir.Node) -> None:
     fit_windows(editor, node)
     fit_unpooling(node)
+    require_same_length(node)

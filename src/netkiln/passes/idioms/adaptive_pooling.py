@@ -27,7 +27,7 @@ _SUMMING = where(lambda record: record.values in ("moved", "averaged")) | ADDITI
 def restore_adaptive_pooling(editor: Editor, node: ir.Node) -> None:
     if node.op_type != "GatherND" or (places := constant_of(node.inputs[1])) is None or places.ndim != 5:
         return
-    first = node.inputs[0] and node.inputs[0].producer()
+    first = node.inputs[0].producer() if node.inputs[0] else None
     source = first.inputs[0] if first and first.op_type == "Transpose" else None
     if first is None or source is None or len(shape_of(source)) != 4 or dtype_of(source).kind != "f":
         return

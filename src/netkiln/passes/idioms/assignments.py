@@ -4,6 +4,7 @@ Fires for a ScatterND or ScatterElements whose constant indices are a grid: ever
 on each axis. Never for computed or other indices, nor for a scatter that adds or compares.
 """
 
+import json
 import math
 from itertools import pairwise
 
@@ -12,12 +13,14 @@ import onnx_ir as ir
 
 from netkiln.model.graph import Array, attribute, constant_of, integers, shape_of, sole_consumer
 from netkiln.ops import RESHAPES, SCATTERS
+from netkiln.ops.shapes import ShapeError
 from netkiln.passes.constants import fold_constant
 from netkiln.passes.editor import Editor
 
 # Beyond this, as for every second row of an image, one Gather interleaves old and new.
 _MOST_PIECES = 8
-_TO_THE_END = 2**63 - 1
+# Node metadata. JSON: an axis of the first input, and the length for which the positions on it were worked out.
+ASSIGNED = "netkiln.assigned"
 
 
 def restore_assignment(editor: Editor, node: ir.Node) -> None:
@@ -42,6 +45,14 @@ def restore_assignment(editor: Editor, node: ir.Node) -> None:
     if not partial or assigned.const_value is not None:
         assigned = editor.add(node, "Identity", [assigned]).outputs[0]
     editor.take_over(result, assigned)
+
+
+def require_same_length(node: ir.Node) -> None:
+    """Constants do not tell where "the last two" or "the first half" of another length would be."""
+    if ASSIGNED in node.metadata_props:
+        axis, length = json.loads(node.metadata_props[ASSIGNED])
+        if shape_of(node.inputs[0])[axis] != length:
+            raise ShapeError(node, f"it assigns to fixed positions on an axis of {length}")
 
 
 def _grid(node: ir.Node) -> list[Array] | None:
@@ -87,6 +98,7 @@ class _Builder:
         if not grid:
             return updates
         (axis, places), *others = grid
+        readers = set(data.consumers())
         if others:
             updates = self.assigned(self._taken(data, axis, places), updates, others)
         # Where each position's value lies, in the old values followed by the new.
@@ -96,12 +108,13 @@ class _Builder:
         is_new = sources >= length
         edges = [0, *np.flatnonzero(is_new[1:] != is_new[:-1]) + 1, length]
         if len(edges) - 1 > _MOST_PIECES:
-            return self._taken(self("Concat", data, updates, axis=axis), axis, sources)
-        pieces = [
-            self._taken(updates if is_new[start] else data, axis, sources[start:end] % length)
-            for start, end in pairwise(edges)
-        ]
-        return self("Concat", *pieces, axis=axis)
+            result = self._taken(self("Concat", data, updates, axis=axis), axis, sources)
+        else:
+            runs = [(updates if is_new[start] else data, sources[start:end] % length) for start, end in pairwise(edges)]
+            result = self("Concat", *(self._taken(value, axis, taken) for value, taken in runs), axis=axis)
+        for reader in set(data.consumers()) - readers:
+            reader.metadata_props[ASSIGNED] = json.dumps([axis, length])
+        return result
 
     def _taken(self, value: ir.Value, axis: int, places: Array) -> ir.Value:
         length, steps = shape_of(value)[axis], set(np.diff(places).tolist()) or {1}
@@ -109,5 +122,4 @@ class _Builder:
             return self("Gather", value, places.astype(np.int64), axis=axis)
         if len(places) == length:
             return value
-        end = _TO_THE_END if places[-1] == length - 1 else places[-1] + 1
-        return self("Slice", value, integers(places[0]), integers(end), integers(axis), integers(*steps))
+        return self("Slice", value, integers(places[0]), integers(places[-1] + 1), integers(axis), integers(*steps))
