@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from netkiln import limits
@@ -13,6 +15,8 @@ from netkiln.text import read_text, trimmed
 _CLUTTER = {"__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 # How many folders above a list file its paths may start.
 _LEVELS_UP = 3
+# How many of a folder's entries are read to tell what it holds. Each line of a list may ask.
+_GLANCE = 100
 # Folders that say what their files are, and not which split those are in.
 HOLDERS = {"images", "img", "imgs", "jpegimages", "labels", "lbl", "masks", "annotations"}
 # Files that belong to no split, in whatever folder they were.
@@ -74,18 +78,21 @@ def locate(written: str, source: Path, bases: Sequence[Path] = ()) -> Path | Non
         return None
     if Path(text).is_absolute() and exists(Path(text)):
         return Path(text)
-    near = [*bases, source.parent, *source.absolute().parents[1:_LEVELS_UP]]
+    beside = [*bases, source.parent]
+    near = [*beside, *source.absolute().parents[1:_LEVELS_UP]]
     name = Path(parts[-1])
     is_unique = name.suffix.lower() in _DESCRIPTIONS or (bool(name.suffix) and is_split(name.stem))
     for start in range(len(parts)):
         dropped, rest = parts[:start], parts[start:]
         # A bare name is too weak a match to look for far from the list.
-        folders = near[: len(bases) + 1] if start and len(rest) == 1 else near
+        folders = beside if start and len(rest) == 1 else near
         for folder in folders if start else [*folders, Path()]:
             if exists(found := folder.joinpath(*rest)) and (is_unique or _keeps_split(dropped, folder, rest)):
                 return found
-        homes = (folder.joinpath(*rest[:-1]) for folder in folders)
-        if not is_unique and any(is_folder(home) and not _holds(home, near[: len(bases) + 1]) for home in homes):
+        homes = [(folder, home) for folder in folders if is_folder(home := folder.joinpath(*rest[:-1]))]
+        # Above the list, a folder such as `data` may only share its name with the one that was meant.
+        meant = (home for folder, home in homes if folder in beside or _has_the_like(home, name))
+        if not is_unique and any(not _holds(home, beside) for home in meant):
             return None
     return None
 
@@ -102,6 +109,13 @@ def _keeps_split(dropped: list[str], folder: Path, rest: list[str]) -> bool:
 def _last_split(folders: Sequence[str], reach: int) -> str | None:
     telling = [name for name in reversed(folders) if name.lower() not in HOLDERS]
     return next((split_in(name) for name in telling[:reach] if is_split(name)), None)
+
+
+def _has_the_like(folder: Path, name: Path) -> bool:
+    """Whether files with this one's suffix are among a folder's first entries."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        return bool(name.suffix) and any(entry.name.endswith(name.suffix) for entry in islice(entries, _GLANCE))
+    return False
 
 
 def _holds(folder: Path, others: Sequence[Path]) -> bool:
