@@ -70,6 +70,11 @@ class Preprocessing(_Record):
     def channel_count(self) -> int:
         return {"gray": 1, "rgba": 4}.get(self.channels, 3)
 
+    @field_validator("mean", "std", mode="before")
+    @classmethod
+    def _number_as_list(cls, value: object) -> object:
+        return (value,) if isinstance(value, int | float) else value
+
     @model_validator(mode="after")
     def _one_value_per_channel(self) -> Self:
         allowed = {1, self.channel_count}

@@ -196,6 +196,12 @@ def test_fractions_are_refused_with_the_values_meant(mean, std, advice):
         netkiln.load(shaped((1, 10)), mean=mean, std=std)
 
 
+def test_a_card_may_give_one_mean_and_std_as_plain_numbers(tmp_path):
+    (card := tmp_path / "card.yaml").write_text("preprocessing: {mean: 127.5, std: 128}")
+    preprocessing = netkiln.load(shaped((1, 10)), card=card).card.preprocessing
+    assert (preprocessing.mean, preprocessing.std) == ((127.5,), (128,))
+
+
 def test_fractions_in_a_card_are_refused_too():
     card = Card(preprocessing=Preprocessing(mean=(0.5,), std=(0.5,)))
     with pytest.raises(UsageError, match="fractions"):
