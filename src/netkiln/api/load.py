@@ -57,6 +57,7 @@ def load(
         outputs=_names(outputs),
         seed=seed,
         dialect=dialect,
+        has_preprocessing=bool(channels and resize and (preprocess or (mean is not None and std is not None))),
     )
     try:
         loaded = read_model(model, options)

@@ -39,6 +39,8 @@ class ReadOptions:
     seed: int = 0
     # A fork's name where forks of a format compute differently.
     dialect: str | None = None
+    # The user gives the channels, scale and resizing of photos, so an importer need not ask for them.
+    has_preprocessing: bool = False
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,9 @@ def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except NetworkLimitError as cause:
-        raise ModelError(f"{path}: {cause.message}", *cause.details) from cause
+        # The layers of a text format are named with their file and line.
+        message = cause.message if str(path) in cause.message else f"{path}: {cause.message}"
+        raise ModelError(message, *cause.details) from cause
     except ValidationError as cause:
         # The Card and the Recipe check their own fields, whichever format's numbers they were worked out from.
         raise ModelError(

@@ -4,6 +4,7 @@ import torch
 from formats.darknet import torch_darknet
 from formats.darknet.darknet_files import CONV, image, opencv_outputs, outputs, read, write_cfg
 
+import netkiln
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats import darknet
 from netkiln.formats.darknet.activations import ACTIVATIONS
@@ -141,6 +142,13 @@ def test_a_key_that_would_change_the_answers_is_refused(kind, key, tmp_path):
 def test_a_layer_that_cannot_be_built_is_named(layers, message, tmp_path):
     with pytest.raises(ModelError, match=message):
         read(write_cfg(tmp_path, layers))
+
+
+def test_a_layer_past_the_limit_on_weights_names_its_file_once(tmp_path):
+    cfg = write_cfg(tmp_path, "[convolutional] filters=999999999 size=9")
+    with pytest.raises(ModelError, match="weights in one network") as raised:
+        netkiln.load(cfg)
+    assert raised.value.message.count(cfg.name) == 1
 
 
 def test_a_size_that_breaks_a_route_gets_the_multiple_that_works(tmp_path):

@@ -110,6 +110,15 @@ def test_what_a_card_cannot_say_is_not_guessed(tmp_path, step):
 
 
 @pytest.mark.filterwarnings("error")
+def test_flags_are_asked_for_until_all_are_given(tmp_path):
+    ini = write_ini(tmp_path, SMALL_NETWORK, sections(**{"sp.Transformation-2": "Type=EqualizeTransformation"}))
+    with pytest.warns(NetkilnWarning, match="give `channels"):
+        netkiln.load(ini, mean=0, std=255)
+    model = netkiln.load(ini, mean=0, std=255, channels="bgr", resize="letterbox")
+    assert (model.card.preprocessing.channels, model.card.preprocessing.resize) == ("bgr", "letterbox")
+
+
+@pytest.mark.filterwarnings("error")
 def test_stretch_then_the_middle(tmp_path):
     steps = ["Type=RescaleTransformation | Width=32 | Height=32", "Type=PadCropTransformation | Width=16 | Height=16"]
     assert_close(network_input(tmp_path, steps), cv2.resize(BGR, (32, 32))[8:24, 8:24] / 255, 1e-5)

@@ -53,7 +53,7 @@ def read_all(path: Path, options: ReadOptions, classes: int = 0, data: Dataset |
     stimuli = read_stimuli(ini)
     folder = _weights_folder(path, options.weights)
     stored = _stored_card(folder)
-    preprocessing = _preprocessing(stimuli, stored.preprocessing, data)
+    preprocessing = _preprocessing(stimuli, stored.preprocessing, data, ask=not options.has_preprocessing)
     if options.size:
         stimuli.resize(options.size)
     if stored.labels and (head := _fit_head(ini, len(stored.labels))):
@@ -120,7 +120,9 @@ def _stored_card(folder: Path | None) -> Card:
     return Card.from_json(read_text(file, ModelError), str(file))
 
 
-def _preprocessing(stimuli: Stimuli, stored: Preprocessing | None, data: Dataset | None) -> Preprocessing | None:
+def _preprocessing(
+    stimuli: Stimuli, stored: Preprocessing | None, data: Dataset | None, *, ask: bool
+) -> Preprocessing | None:
     """That which the weights were saved with, else the file's, for which the data may have to be measured."""
     # What follows a Normalize is part of the graph, and so of no Card.
     in_graph = stimuli.values is None and "Normalize" in map(kind_of, stimuli.transformations("test"))
@@ -132,7 +134,7 @@ def _preprocessing(stimuli: Stimuli, stored: Preprocessing | None, data: Dataset
             causes.append(cause.message)
             if stored:
                 raise ModelError(stimuli.problem.message, cause.message, "Set DataPath or N2D2_DATA.") from cause
-    if stimuli.problem and stored is None:
+    if ask and stimuli.problem and stored is None:
         flags = f"{Keyword('channels')}, {Keyword('mean')}, {Keyword('std')} and {Keyword('resize')}"
         if known := stimuli.values:
             mean, std = Keyword("mean", known.mean), Keyword("std", known.std)
