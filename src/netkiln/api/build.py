@@ -1,14 +1,15 @@
 """`build`: from a Model to a folder of C, checked and timed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from netkiln.building.code import CodeSettings, compile_and_verify, inputs_to_check
+from netkiln.building.code import CodeSettings, compile_and_verify, inputs_to_check, require_room_for_batch
 from netkiln.building.labelled import labelled_samples
-from netkiln.building.results import BuildReport, report_on
+from netkiln.building.results import BuildReport, of_all_sizes, report_on
+from netkiln.building.sizes import SizeSource, at_sizes
 from netkiln.checking.agreement import Precision
-from netkiln.checking.dumps import dump_names
 from netkiln.compiler import Goal, Optimize
 from netkiln.compiler.names import c_prefix
 from netkiln.compiler.targets import find_target
@@ -21,7 +22,7 @@ from netkiln.folders import earlier_files, require_writable, write_folder
 from netkiln.formats.onnx.nms import without_nms
 from netkiln.keywords import Keyword
 from netkiln.model import Model
-from netkiln.packaging.folder import BUILD_FILES, emit_folder
+from netkiln.packaging.folder import BUILD_FILES, emit_checks, emit_folder
 from netkiln.progress import Progress, no_progress
 from netkiln.quantizing import quantize_if_asked
 from netkiln.quantizing.calibration import calibration_samples, dataset_for
@@ -37,6 +38,8 @@ def build(
     quantization: Mapping[str, Any] | None = None,
     target: str = "host",
     threads: int = 1,
+    batch: int = 1,
+    sizes: Sequence[SizeSource] | None = None,
     optimize: Optimize = "speed",
     ram: int | None = None,
     flash: int | None = None,
@@ -60,6 +63,9 @@ def build(
     precision: "fp16" or "int8" quantizes a float model first, with `quantization` as further arguments of `quantize`.
     target: the CPU, as `netkiln targets` lists them.
     threads: how many the arena is sized for, and the code is checked and timed with.
+    batch: how many samples the tensor entry takes in one call.
+    sizes: several input sizes on one set of weights, as in [(320, 320), (640, 480)], the first under the plain names.
+        Where loading fixes a network's size, give the Model as loaded at each.
     optimize: "size" gives the smallest arena, and the weights as they are, in constant arrays.
     ram, flash: budgets in bytes, for the arena, and for weights and code.
     tune: times kernels here, and keeps the choices in the folder's tuning.json. `tuning` reads such a file instead.
@@ -78,24 +84,29 @@ def build(
         )
     name, cpu = c_prefix(model.name, name), find_target(target)
     goal = Goal(optimize, ram, threads, {} if tuning is None else read_tuning(Path(tuning), cpu))
-    settings = CodeSettings(name, cpu, goal, flash, tune, c_arrays, weights_section)
+    settings = CodeSettings(name, cpu, goal, flash, tune, c_arrays, weights_section, batch)
+    job, (model, *others) = model.job, at_sizes(model, sizes)
+    require_room_for_batch([model, *others], batch)
     folder = Path("build", name) if folder is None else Path(folder)
-    require_writable(folder, [*BUILD_FILES, f"{name}.h", f"{name}.c", *earlier_files(folder)], model.job, force=force)
+    require_writable(folder, [*BUILD_FILES, f"{name}.h", f"{name}.c", *earlier_files(folder)], job, force=force)
 
     dataset = dataset_for(model, data)
     labelled = labelled_samples(model, dataset, split, test_vectors)
     if samples is None and dataset:
         samples = calibration_samples(model, None, dataset)
-    quantized = quantize_if_asked(model, precision, samples, quantization or {}, progress)
-    subject = quantized.model if quantized else model
-    code = compile_and_verify(subject, settings, inputs_to_check(subject, samples, cpu, seed), original, progress)
+    first = quantize_if_asked(model, precision, samples, quantization or {}, progress, others)
+    quantized = [first, *first.at_other_sizes] if first else [None] * (1 + len(others))
+    subjects = [made.model if made else given for made, given in zip(quantized, (model, *others), strict=True)]
+    codes = compile_and_verify(subjects, settings, inputs_to_check(subjects[0], samples, cpu, seed), original, progress)
 
-    vector, tolerance = code.test_vector()
-    ranked, names = [code.ranked_scores(vector)], dump_names(subject)
-    files = emit_folder(code.artifact, [vector], tolerance, ranked=ranked, labelled=labelled, dump_names=names)
-    files |= {TUNING_FILE: tuning_bytes(code.goal.choices, cpu)} if code.goal.choices else {}
-    write_folder(folder, files, model.job, force=force)
+    files = emit_folder(codes[0].artifact, **codes[0].checks(), labelled=labelled)
+    for code in codes[1:]:
+        files |= emit_checks(code.artifact, **code.checks())
+    files |= {TUNING_FILE: tuning_bytes(choices, cpu)} if (choices := codes[0].goal.choices) else {}
+    write_folder(folder, files, job, force=force)
 
     progress("Timing", 0, None)
-    stored = len(labelled.samples) if labelled else 0
-    return report_on(code, model, quantized, folder, are_images=samples is not None, test_vectors=stored)
+    report = partial(report_on, folder=folder, are_images=samples is not None)
+    stored = [len(labelled.samples) if labelled else 0, *[0] * len(others)]
+    each = zip(codes, (model, *others), quantized, stored, strict=True)
+    return of_all_sizes([report(code, given, made, test_vectors=count) for code, given, made, count in each])

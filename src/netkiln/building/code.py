@@ -1,15 +1,24 @@
 """Compiles a Model within its budgets, and verifies the code."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from netkiln.building.sizes import label_of
+from netkiln.checking.dumps import dump_names
+from netkiln.checking.rounding import relative_error
 from netkiln.checking.sides import precision_of
 from netkiln.checking.verify import Verification, ranked_scores, vector_without_running, verify
-from netkiln.compiler import Goal, make_plan
-from netkiln.compiler.emit import Artifact, emit_artifact
+from netkiln.compiler import Goal
+from netkiln.compiler.emit import Artifact, SizedPlan, emit_sizes
 from netkiln.compiler.pixels import PixelEntry, pixel_entry
+from netkiln.compiler.sizes import plan_sizes
 from netkiln.compiler.targets import Target
 from netkiln.compiler.toolchain import measure_code
 from netkiln.engines.choose import create_engine
@@ -19,14 +28,16 @@ from netkiln.files import StrPath
 from netkiln.formats.onnx.original import run_original
 from netkiln.keywords import Keyword
 from netkiln.model import Model
-from netkiln.model.graph import Array
+from netkiln.model.graph import Array, dtype_of, shape_of
 from netkiln.profiling.tune import tune
 from netkiln.progress import Progress
-from netkiln.tasks.samples import Sample, SampleSource, open_samples, seeded_samples
+from netkiln.tasks.samples import Sample, SampleSource, at_size_of, open_samples, seeded_samples
 
 _SEEDED_SAMPLES = 2
 # Emulation is some hundred times slower.
 _MOST_CHECKED, _MOST_EMULATED = 16, 2
+# The folder's programs keep a batch in static arrays, and linkers give those 2 GiB in all.
+_MOST_BATCH_BYTES = 2**30
 _REFERENCES = {
     "fp32": "ONNX Runtime on the graph as loaded",
     "fp16": "the FP16 reference",
@@ -45,8 +56,11 @@ class CodeSettings:
     tune: bool
     c_arrays: bool
     weights_section: str | None
+    batch: int = 1
 
     def __post_init__(self) -> None:
+        if not isinstance(self.batch, int) or self.batch < 1:
+            raise UsageError(f"{Keyword('batch', self.batch)} is not a count of samples", "Give 1 or more.")
         if self.goal.optimize not in ("speed", "size"):
             raise UsageError(f"{Keyword('optimize', self.goal.optimize)} is neither speed nor size")
         if self.target.is_bare_metal and self.goal.threads > 1:
@@ -73,15 +87,28 @@ class Compiled:
     verification: Verification | None = None
     without_winograd: bool = False
 
-    def test_vector(self) -> tuple[list[Array], float]:
+    def checks(self) -> dict[str, Any]:
+        """What a package's own programs need, as `emit_checks` takes it."""
+        vector, tolerance = self._test_vector()
+        # From the engine whose indices the vector's outputs follow.
+        ranked = ranked_scores(self.engine or create_engine(self.model, "reference"), vector)
+        return {"vectors": [vector], "tolerance": tolerance, "ranked": [ranked], "dump_names": dump_names(self.model)}
+
+    def _test_vector(self) -> tuple[list[Array], float]:
         """The inputs and outputs for a package's own test, and its tolerance."""
         if self.verification:
             return self.verification.test_vector, self.verification.test_tolerance
         return vector_without_running(create_engine(self.model, "reference"), self.inputs[0], precision_of(self.model))
 
-    def ranked_scores(self, vector: Sequence[Array]) -> dict[str, Array]:
-        """From the engine whose indices the vector's outputs follow."""
-        return ranked_scores(self.engine or create_engine(self.model, "reference"), vector)
+
+def require_room_for_batch(models: Sequence[Model], batch: int) -> None:
+    ports = ((*model.graph.inputs, *model.graph.outputs) for model in models)
+    one = max(sum(math.prod(shape_of(value)) * dtype_of(value).itemsize for value in values) for values in ports)
+    if batch > 1 and batch * one > _MOST_BATCH_BYTES:
+        raise UsageError(
+            f"the tensors of {batch:,} samples take {batch * one:,} bytes, and the limit is {_MOST_BATCH_BYTES:,}",
+            f"The largest batch that works is {Keyword('batch', max(1, _MOST_BATCH_BYTES // one))}.",
+        )
 
 
 def inputs_to_check(model: Model, samples: SampleSource | None, target: Target, seed: int) -> Sequence[Sample]:
@@ -90,41 +117,74 @@ def inputs_to_check(model: Model, samples: SampleSource | None, target: Target, 
 
 
 def compile_and_verify(
-    model: Model, settings: CodeSettings, inputs: Sequence[Sample], original: StrPath | None, progress: Progress
-) -> Compiled:
-    goal, precision = settings.goal, precision_of(model)
+    models: Sequence[Model],
+    settings: CodeSettings,
+    inputs: Sequence[Sample],
+    original: StrPath | None,
+    progress: Progress,
+) -> list[Compiled]:
+    """For one network at each of its sizes. `inputs` are for the first, which is also the one that is tuned."""
+    goal = settings.goal
     if settings.tune:
-        goal = replace(goal, choices=tune(model, settings.target, goal.threads, inputs[0].inputs, progress))
-    reference = create_engine(model, "reference")
-    run_file = run_original(Path(original), model) if original is not None and precision == "fp32" else None
-    described = "ONNX Runtime on the untouched file" if run_file else _REFERENCES[precision]
+        goal = replace(goal, choices=tune(models[0], settings.target, goal.threads, inputs[0].inputs, progress))
+    samples = [inputs, *(at_size_of(model, inputs) for model in models[1:])]
 
-    def attempt(goal: Goal) -> Compiled:
+    def attempt(goal: Goal) -> list[Compiled]:
         progress("Compiling", 0, None)
-        code = _within_flash(model, settings, goal)
-        verification = verify(code.engine, reference, inputs, precision, run_file, progress) if code.engine else None
-        return replace(code, inputs=inputs, reference=described, verification=verification)
+        pairs = zip(_within_flash(models, settings, goal), samples, strict=True)
+        return [_verified(replace(code, inputs=own), original, progress) for code, own in pairs]
 
-    code = attempt(goal)
+    codes = attempt(goal)
     # Winograd's kernels round up to twice as much as direct ones, which matters only where a network amplifies it.
-    if code.verification and not code.verification.passed and code.verification.reference_error:
-        return replace(attempt(replace(goal, choices={}, weight_growth=0)), without_winograd=True)
-    return code
+    if any(check and not check.passed and check.reference_error for check in (code.verification for code in codes)):
+        return [replace(code, without_winograd=True) for code in attempt(replace(goal, choices={}, weight_growth=0))]
+    return codes
 
 
-def _within_flash(model: Model, settings: CodeSettings, goal: Goal) -> Compiled:
+def _verified(code: Compiled, original: StrPath | None, progress: Progress) -> Compiled:
+    model, precision = code.model, precision_of(code.model)
+    run_file = run_original(Path(original), model) if original is not None and precision == "fp32" else None
+    code = replace(code, reference="ONNX Runtime on the untouched file" if run_file else _REFERENCES[precision])
+    if not code.engine:
+        return code
+    check = verify(code.engine, create_engine(model, "reference"), code.inputs, precision, run_file, progress)
+    if check.passed and code.engine.batch > 1 and (fault := _fault_in_batch(code.engine, code.inputs, progress)):
+        error, place, output = fault
+        check = replace(check, error=error, tolerance=0, worst_sample=place, worst_output=output, reference_error=None)
+        return replace(code, verification=check, reference="that sample's result alone")
+    return replace(code, verification=check)
+
+
+def _fault_in_batch(
+    engine: NativeEngine, inputs: Sequence[Sample], progress: Progress
+) -> tuple[float, str, str] | None:
+    """The error, place and output of the first result that is not, in every bit, that of its sample alone."""
+    known = [sample.inputs for sample in inputs[: engine.batch]]
+    # Where the samples run out they are moved round, so that no two places hold the same.
+    batch = [
+        [np.roll(array, place // len(known)) for array in known[place % len(known)]] for place in range(engine.batch)
+    ]
+    for place, (sample, results) in enumerate(zip(batch, engine.run_batch(batch), strict=True)):
+        progress("Checking the batch", place, len(batch))
+        for name, found, alone in zip(engine.model.output_shapes, results, engine(*sample), strict=True):
+            if found.tobytes() != alone.tobytes():
+                return relative_error(found, alone) or math.inf, f"place {place} of the batch", name
+    return None
+
+
+def _within_flash(models: Sequence[Model], settings: CodeSettings, goal: Goal) -> list[Compiled]:
     """Gives up transformed weights, as far as need be, to fit the budget."""
-    code, flash = _compile(model, settings, goal), settings.flash
-    weight_bytes, code_bytes = code.artifact.plan.weight_bytes, code.code_bytes or 0
+    codes, flash = _compile(models, settings, goal), settings.flash
+    weight_bytes, code_bytes = codes[0].artifact.plan.weight_bytes, codes[0].code_bytes or 0
     if flash is None or weight_bytes + code_bytes <= flash:
-        if flash is not None and code.code_bytes is None:
+        if flash is not None and codes[0].code_bytes is None:
             warn(
                 f"the size of the code could not be measured, so {Keyword('flash')} was held against the weights alone"
             )
-        return code
+        return codes
     if goal.weight_growth == 0 or goal.optimize == "size":
         raise UsageError(
-            f"{model.name} does not fit {flash:,} bytes of flash",
+            f"{models[0].name} does not fit {flash:,} bytes of flash",
             f"Its weights take {weight_bytes:,} bytes, and its code {code_bytes:,}.",
             f"The smallest budget that works is {Keyword('flash', weight_bytes + code_bytes)}.",
             f"{Keyword('precision', 'int8')} needs less, and less again with {Keyword('weight_bits', 4)}.",
@@ -132,18 +192,30 @@ def _within_flash(model: Model, settings: CodeSettings, goal: Goal) -> Compiled:
     # First to what the overshoot asks, then to nothing.
     growth = goal.weight_growth * (flash - code_bytes) / weight_bytes * 0.8
     growth = growth if goal.weight_growth == Goal().weight_growth and growth > 1 else 0
-    del code  # Or both builds would be in memory at once.
-    return _within_flash(model, settings, replace(goal, weight_growth=growth))
+    del codes  # Or both builds would be in memory at once.
+    return _within_flash(models, settings, replace(goal, weight_growth=growth))
 
 
-def _compile(model: Model, settings: CodeSettings, goal: Goal) -> Compiled:
-    plan, pixels = make_plan(model, settings.target, goal), pixel_entry(model, settings.name)
+def _compile(models: Sequence[Model], settings: CodeSettings, goal: Goal) -> list[Compiled]:
+    name, batch = settings.name, settings.batch
+    sizes: list[SizedPlan] = []
+    for model, plan in zip(models, plan_sizes(models, settings.target, goal), strict=True):
+        label = label_of(model) if len(models) > 1 else ""
+        # The first size's entry declares the types that all share.
+        has_entry = not sizes or sizes[0].pixels
+        pixels = pixel_entry(model, name, f"{name}_{label}" if sizes else name, batch) if has_entry else None
+        sizes.append(SizedPlan(plan, pixels, label))
     c_arrays = settings.c_arrays or goal.optimize == "size" or settings.target.is_bare_metal
-    artifact = emit_artifact(
-        plan, settings.name, threads=goal.threads, pixels=pixels, c_arrays=c_arrays, section=settings.weights_section
+    artifacts = emit_sizes(
+        sizes, name, threads=goal.threads, batch=batch, c_arrays=c_arrays, section=settings.weights_section
     )
-    try:
-        engine = NativeEngine(model, goal.threads, artifact=artifact)
-    except NotRunError as error:
-        return Compiled(model, goal, pixels, artifact, measure_code(artifact), None, error.message)
-    return Compiled(model, goal, pixels, artifact, engine.code.code_bytes, engine, None)
+
+    def loaded(model: Model, size: SizedPlan, artifact: Artifact) -> Compiled:
+        code = partial(Compiled, model, goal, size.pixels, artifact)
+        try:
+            engine = NativeEngine(model, goal.threads, artifact=artifact)
+        except NotRunError as error:
+            return code(measure_code(artifact), None, error.message)
+        return code(engine.code.code_bytes, engine, None)
+
+    return list(map(loaded, models, sizes, artifacts))

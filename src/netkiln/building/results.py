@@ -1,6 +1,7 @@
 """What `build` made, and how it fared."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from netkiln.building.code import Compiled
@@ -8,6 +9,7 @@ from netkiln.checking.agreement import Agreement, Precision
 from netkiln.checking.sides import precision_of
 from netkiln.checking.verify import Verification
 from netkiln.compiler.plan import Plan
+from netkiln.compiler.sizes import weight_bytes_alone
 from netkiln.engines.native import NativeEngine
 from netkiln.model import Model
 from netkiln.ops.evaluate import open_session
@@ -31,13 +33,19 @@ class BuildReport:
     target: str
     precision: Precision
     threads: int
+    batch: int
+    # (width, height), and what this size's functions start with.
+    size: tuple[int, int] | None
+    prefix: str
     steps: int
     arena_bytes: int
+    # Of all sizes together, and of a build of this size alone.
     weight_bytes: int
+    one_size_weight_bytes: int
     # The library's code and tables; None where they could not be measured.
     code_bytes: int | None
     label_bytes: int
-    # Of the tensor entry. The stack's is a bound.
+    # Of the tensor entry, with its whole batch. The stack's is a bound.
     input_bytes: int
     output_bytes: int
     stack_bytes: int
@@ -54,10 +62,21 @@ class BuildReport:
     # With FP32's answers, on images kept out of calibration, if this build quantized the model.
     agreement: Agreement | None
     test_vectors: int
+    # For one sample.
     time_ms: float | None
     onnxruntime_ms: float | None
     plan: Plan = field(repr=False, metadata={"json": False})
     quantized: QuantizeReport | None = field(repr=False, metadata={"json": False})
+    # With several sizes, the report on each. This one then has the first's figures, and `passed` is for them all.
+    sizes: tuple["BuildReport", ...] = field(default=(), repr=False)
+
+
+def of_all_sizes(reports: Sequence[BuildReport]) -> BuildReport:
+    if len(reports) == 1:
+        return reports[0]
+    needed = max(report.images_needed or 0 for report in reports) or None
+    passed = all_hold(*(report.passed for report in reports))
+    return replace(reports[0], passed=passed, images_needed=needed, sizes=tuple(reports))
 
 
 def report_on(
@@ -65,7 +84,8 @@ def report_on(
 ) -> BuildReport:
     """Also times the code, beside ONNX Runtime on the model as it was `given`."""
     plan, engine, verification, pixels = code.artifact.plan, code.engine, code.verification, code.pixels
-    cpu, threads = plan.target, code.goal.threads
+    cpu, threads, batch = plan.target, code.goal.threads, code.artifact.batch
+    has_others = len(code.artifact.kernel_sources) > 1
     time_ms, onnxruntime_ms = _times(engine, given, code.inputs[0]) if engine and cpu.runs_here else (None, None)
     return BuildReport(
         passed=all_hold(verification.passed if verification else None, quantized.passed if quantized else True),
@@ -78,13 +98,17 @@ def report_on(
         target=cpu.name,
         precision=precision_of(code.model),
         threads=threads,
+        batch=batch,
+        size=code.model.size,
+        prefix=code.artifact.prefix,
         steps=len(plan.steps),
         arena_bytes=plan.arena_bytes(threads),
         weight_bytes=plan.weight_bytes,
+        one_size_weight_bytes=weight_bytes_alone(code.model, cpu, code.goal) if has_others else plan.weight_bytes,
         code_bytes=code.code_bytes,
         label_bytes=pixels.label_bytes if pixels else 0,
-        input_bytes=sum(port.tensor.buffer.nbytes for port in plan.inputs),
-        output_bytes=sum(port.tensor.buffer.nbytes for port in plan.outputs),
+        input_bytes=batch * sum(port.tensor.buffer.nbytes for port in plan.inputs),
+        output_bytes=batch * sum(port.tensor.buffer.nbytes for port in plan.outputs),
         stack_bytes=plan.stack_bytes,
         entries=("tensors", *["integers"] * bool(plan.integer_outputs), *["pixels"] * bool(pixels)),
         seeded_weights=plan.seeded_weights,

@@ -1,11 +1,13 @@
 """The result of `build`, in the terminal and as a page."""
 
 import math
+from collections.abc import Callable
 
 from rich.filesize import decimal
 
 from netkiln.building.results import BuildReport
 from netkiln.keywords import Keyword
+from netkiln.passes.size import size_text
 from netkiln.profiling.arena import arena_section, arena_use
 from netkiln.report.page import Bar, Bars, Facts, Page, Section, Table, Tone
 from netkiln.report.terminal import VERDICT_STYLES, say
@@ -16,6 +18,20 @@ _TONES: dict[bool | None, Tone] = {True: "good", False: "bad", None: "warn"}
 
 
 def verdict(report: BuildReport) -> str:
+    """Of several sizes, the one that fared worst speaks."""
+    if not report.sizes:
+        return _verdict(report)
+    deciding = [size for size in report.sizes if size.passed is report.passed]
+    worst = max(deciding, key=lambda size: size.verification.error if size.verification else 0)
+    word, _, rest = _verdict(worst).partition(": ")
+    return f"{word}: at {'every size' if report.passed else _label(worst)}, {rest}"
+
+
+def _label(report: BuildReport) -> str:
+    return size_text(report.size) if report.size else ""
+
+
+def _verdict(report: BuildReport) -> str:
     check = report.verification
     reference = "float64" if check and check.reference_error is not None else report.reference
     if check and not check.passed:
@@ -53,29 +69,25 @@ def print_build(report: BuildReport) -> None:
 def _facts(report: BuildReport) -> list[tuple[str, str]]:
     weights = " (seeded weights)" if report.seeded_weights else ""
     how = f"{report.precision.upper()}, {report.steps} steps, {report.target}, {report.threads} thread(s)"
-    facts = [("model", f"{report.model}{weights}, {how}")]
-    if report.quantized:
-        facts += [("answers", report.quantized.finding)]
+
+    def for_each_size(label: str, describe: Callable[[BuildReport], str | None]) -> list[tuple[str, str]]:
+        texts = ((f"{_label(size)}: " * bool(report.sizes), describe(size)) for size in report.sizes or (report,))
+        return [(label, start + text) for start, text in texts if text]
+
+    facts = [("model", f"{report.model}{weights}, {how}"), *_batch_and_sizes(report)]
+    facts += for_each_size("answers", lambda size: size.quantized.finding if size.quantized else None)
     if report.without_winograd:
         facts += [("kernels", "direct only: this network amplifies the rounding of Winograd's, which are faster")]
     if report.quantized and report.quantized.fp16 and (kept := report.quantized.fp16.kept_in_fp32):
         facts += [("FP32", ", ".join(layer.name for layer in kept))]
-    if report.time_ms and report.onnxruntime_ms:
-        peer = f"ONNX Runtime{' in FP32' if report.quantized else ''} {report.onnxruntime_ms:.2f} ms"
-        facts += [
-            ("time", f"{report.time_ms:.2f} ms; {peer}, {report.onnxruntime_ms / report.time_ms:.2f} times as long")
-        ]
-    elif report.time_ms:
-        facts += [("time", f"{report.time_ms:.2f} ms; ONNX Runtime cannot optimise this model, and was not timed")]
-    elif report.emulated:
+    facts += for_each_size("time", _time)
+    if report.emulated:
         facts += [("time", "not measured: the folder's program `layers` times each step on the device")]
-    tensors = f"input {report.input_bytes:,}, output {report.output_bytes:,}, stack at most {report.stack_bytes:,}"
+    alone = ", ".join(f"{_label(size)} alone {size.one_size_weight_bytes:,}" for size in report.sizes)
+    shared = f" for all sizes ({alone})" if alone else ""
     code = f", code {report.code_bytes:,}" if report.code_bytes else ""
     code += f", class names {report.label_bytes:,} if used" if report.label_bytes else ""
-    facts += [
-        ("RAM", f"arena {report.arena_bytes:,} bytes, {tensors}"),
-        ("flash", f"weights {report.weight_bytes:,} bytes{code}"),
-    ]
+    facts += [*for_each_size("RAM", _ram), ("flash", f"weights {report.weight_bytes:,} bytes{shared}{code}")]
     entries = "; ".join(_ENTRIES[entry] for entry in report.entries)
     if "pixels" not in report.entries:
         entries += f", only: the pixel entry needs {Keyword('task')} and {Keyword('preprocess')}, or {Keyword('card')}"
@@ -84,6 +96,48 @@ def _facts(report: BuildReport) -> list[tuple[str, str]]:
         ("entries", entries),
         ("folder", f"{report.folder}; try: {shell_line('make', '-C', report.folder, 'test')}"),
     ]
+
+
+def _batch_and_sizes(report: BuildReport) -> list[tuple[str, str]]:
+    facts = []
+    if report.batch > 1:
+        checked = report.verification and report.passed is not False
+        alone = "; each equals that sample alone, bit for bit" if checked else ""
+        facts += [("batch", f"{report.batch} samples to a call{alone}")]
+    if report.sizes:
+        facts += [("sizes", ", ".join(f"{_label(size)} as {size.prefix}_run" for size in report.sizes))]
+    return facts
+
+
+def _time(report: BuildReport) -> str | None:
+    if not report.time_ms:
+        return None
+    ours = f"{report.time_ms:.2f} ms{' a sample' * (report.batch > 1)}"
+    if not report.onnxruntime_ms:
+        return f"{ours}; ONNX Runtime cannot optimise this model, and was not timed"
+    peer = f"ONNX Runtime{' in FP32' if report.quantized else ''} {report.onnxruntime_ms:.2f} ms"
+    return f"{ours}; {peer}, {report.onnxruntime_ms / report.time_ms:.2f} times as long"
+
+
+def _ram(report: BuildReport) -> str:
+    tensors = f"input {report.input_bytes:,}, output {report.output_bytes:,}, stack at most {report.stack_bytes:,}"
+    return f"arena {report.arena_bytes:,} bytes, {tensors}"
+
+
+def _sizes_section(report: BuildReport) -> Section:
+    rows = [
+        (
+            _label(size),
+            f"{size.prefix}_run",
+            f"{size.time_ms:.2f} ms" if size.time_ms else "",
+            decimal(size.arena_bytes),
+            decimal(size.one_size_weight_bytes),
+            _verdict(size),
+        )
+        for size in report.sizes
+    ]
+    table = Table(["Size", "Entry", ">Time", ">Arena", ">Weights alone", "Check"], rows)
+    return Section("Sizes", [table], "The rest of this page is about the first.")
 
 
 def build_page(report: BuildReport) -> Page:
@@ -104,6 +158,7 @@ def build_page(report: BuildReport) -> Page:
         "C prefix": report.name,
         "target": f"{report.target}, {report.threads} thread{'s' if report.threads > 1 else ''}",
         "entries": "; ".join(_ENTRIES[entry] for entry in report.entries),
+        **dict(_batch_and_sizes(report)),
     }
     arena = arena_use(report.plan, report.threads)
     steps = [
@@ -119,6 +174,7 @@ def build_page(report: BuildReport) -> Page:
         command=shell_line("make", "-C", report.folder, "test"),
         figures={"Precision": report.precision.upper(), **figures},
         sections=[
+            *([_sizes_section(report)] if report.sizes else []),
             Section("Time for one run", [Bars(times)] if times else [], "netkiln profile times each layer."),
             Section("What was written", [Facts(facts)]),
             Section("Memory", [_memory_bars(report)]),

@@ -1,9 +1,9 @@
 """`netkiln build`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Exit, Option
 
@@ -18,8 +18,14 @@ from netkiln.cli.options import (
     Split,
     Target,
     Threads,
+    parse_size,
+    parse_sizes,
 )
 from netkiln.errors import UsageError
+
+if TYPE_CHECKING:
+    from netkiln.building.sizes import SizeSource
+    from netkiln.model import Model
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class CodeOptions:
 
     target: Target = "host"
     threads: Threads = 1
+    batch: Annotated[int, Option(min=1, metavar="N", help="Samples that the tensor entry takes in one call.")] = 1
     optimize: Annotated[
         Literal["speed", "size"], Option(help="size: the smallest arena, and weights as they are, in constant arrays.")
     ] = "speed"
@@ -58,6 +65,20 @@ def parse_bytes(flag: str, text: str | None) -> int | None:
     return int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))
 
 
+def _load_at_sizes(source: ModelOptions, images: Path | None) -> tuple["Model", "list[SizeSource] | None"]:
+    """The model at the first size, and all the sizes if there are several."""
+    from netkiln.passes.size import FIXED_SIZE
+
+    texts = parse_sizes(source.size)
+    model = replace(source, size=texts[0] if texts else None).load(images=images)
+    if len(texts) < 2:
+        return model, None
+    if FIXED_SIZE not in model.graph.metadata_props:
+        return model, [size for size in map(parse_size, texts) if size]
+    others = (replace(source, size=text, random_weights=False).load(need_weights=False) for text in texts[1:])
+    return model, [model, *others]
+
+
 def build(
     source: ModelOptions,
     code: CodeOptions,
@@ -84,13 +105,14 @@ def build(
     from netkiln.report.terminal import print_json, progress_bar
 
     keywords = code.keywords
-    model = source.load(images=images)
+    model, sizes = _load_at_sizes(source, images)
     with progress_bar() as progress:
         report = build_folder(
             model,
             output,
             images,
             precision=precision,
+            sizes=sizes,
             quantization=how.keywords if how != PrecisionOptions() else None,
             data=data,
             split=split,

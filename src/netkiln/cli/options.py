@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from netkiln.errors import UsageError
+from netkiln.errors import UsageError, warn
 from netkiln.jobs import Job, require_replaceable
 from netkiln.task_names import TaskName
 
@@ -50,7 +50,9 @@ class ModelOptions:
 
     model: Annotated[str, Argument(metavar="MODEL", help="A model file, or a zoo name such as resnet18.")]
     weights: Annotated[Path | None, Option(help="Default: the one obvious file beside the model.")] = None
-    size: Annotated[str | None, Option(metavar="WxH", help="The input's width and height.")] = None
+    size: Annotated[
+        str | None, Option(metavar="WxH", help="The input's width and height. `build` takes several: 320x320,640x480.")
+    ] = None
     inputs: Annotated[list[str] | None, Option(metavar="NAMES", help="Start the graph at these tensors.")] = None
     outputs: Annotated[list[str] | None, Option(metavar="NAMES", help="End the graph at these layers.")] = None
     task: Annotated[TaskName | None, Option(help="What the network does. raw: no decoding.")] = None
@@ -103,10 +105,23 @@ class ModelOptions:
 def parse_size(text: str | None, flag: str = "--size") -> tuple[int, int] | None:
     if text is None:
         return None
-    match = re.fullmatch(r"\s*([1-9]\d*)(?:\s*[xX,\u00d7]\s*([1-9]\d*))?\s*", text)
+    match = re.fullmatch(r"\s*([1-9]\d*)(?:\s*[xX\u00d7]\s*([1-9]\d*))?\s*", text)
     if not match:
-        raise UsageError(f"{flag} {text} is not a size", "Write the width and height as in 640x480.")
+        raise UsageError(
+            f"{flag} {text} is not {'one' if ',' in text else 'a'} size", "Write the width and height as in 640x480."
+        )
     return int(match[1]), int(match[2] or match[1])
+
+
+def parse_sizes(text: str | None) -> list[str]:
+    """Checks each of a list of sizes, and leaves it as text."""
+    parts = [] if text is None else [part.strip() for part in text.split(",")]
+    for part in parts:
+        parse_size(part or text)
+    if len(parts) == 2 and all(part.isdigit() for part in parts) and parts[0] != parts[1]:
+        a, b = parts
+        warn(f"--size {text} is two square sizes, {a}x{a} and {b}x{b}\n  For one size, write --size {a}x{b}.")
+    return parts
 
 
 def split_names(given: list[str] | None) -> list[str]:

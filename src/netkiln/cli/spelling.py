@@ -12,6 +12,7 @@ from netkiln.report.text import shell_line
 
 # The flags of the keywords that Python calls otherwise. A verb's is the first that it has.
 _RENAMED = {
+    "sizes": ("--size",),
     **dict.fromkeys(("folder", "output", "out"), ("-o",)),
     "samples": ("--samples", "--images"),
     "reference": ("--against",),

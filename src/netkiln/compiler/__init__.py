@@ -110,7 +110,7 @@ def choose_kernels(context: Context, target: Target, goal: Goal, *, lean: bool =
 
 def place(context: Context, target: Target, steps: Sequence[Step]) -> Plan:
     activations, activation_bytes = place_activations(steps)
-    weights, weight_bytes = place_weights(steps, max(8, 4 * target.lanes))
+    weights, weight_bytes = place_weights(steps, target.weight_alignment)
     integer_inputs, integer_outputs = _integer_ports(context, steps)
     return Plan(
         target=target,

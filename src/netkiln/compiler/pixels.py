@@ -30,6 +30,9 @@ class PixelEntry:
     # The start of the caller's arena, which holds the tensors and scratch space; the network gets the rest.
     workspace_bytes: int
     label_bytes: int
+    # The function's name after the prefix, and its prototype.
+    function: str
+    signature: str
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,12 @@ class _Output:
     stored_at: int
 
 
-def pixel_entry(model: Model, name: str) -> PixelEntry | None:
-    """None where the Card has no preprocessing, or the outputs cannot be decoded."""
+def pixel_entry(model: Model, name: str, prefix: str | None = None, batch: int = 1) -> PixelEntry | None:
+    """None where the Card has no preprocessing, or the outputs cannot be decoded.
+
+    `prefix` starts the functions of a size that is not the first. `batch` is the tensor entry's; this takes one image.
+    """
+    prefix = prefix or name
     if model.card.preprocessing is None or not task_type(model).decodes:
         return None
     try:
@@ -65,6 +72,8 @@ def pixel_entry(model: Model, name: str) -> PixelEntry | None:
     constants = {
         "name": name,
         "NAME": name.upper(),
+        "prefix": prefix,
+        "batch": batch,
         "task": task,
         "preprocessing": preprocessing,
         "mean": np.resize(preprocessing.mean, channels).tolist(),
@@ -82,12 +91,15 @@ def pixel_entry(model: Model, name: str) -> PixelEntry | None:
     headers |= {f"pixels/{file.name}": file.read_text(encoding="utf-8") for file in own}
     headers["pixels/libc.h"] = source_text("kernels", "libc.h")
     demo_headers = {header: source_text("runtime", header) for header in ("ppm.h", "nk_print.h")}
+    sources = {f"{prefix}_pixels.c": "pixels.c", f"{name}_labels.c": "labels.c"}
     return PixelEntry(
         declarations=render("pixels.h", constants),
-        files={f"{name}_{part}.c": render(f"{part}.c", constants) for part in ("pixels", "labels")} | headers,
+        files={path: render(template, constants) for path, template in sources.items()} | headers,
         demo_files={"demo.c": render("pixels_demo.c", constants), **demo_headers},
         workspace_bytes=workspace_bytes,
         label_bytes=sum(len(label.encode(errors="replace")) + 5 for label in task.labels),
+        function=task.name,
+        signature=render("pixels_signature", constants).strip(),
     )
 
 

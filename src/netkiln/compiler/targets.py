@@ -84,6 +84,11 @@ class Target:
     foreign: Foreign | None = None
 
     @property
+    def weight_alignment(self) -> int:
+        """In bytes: a vector, or the widest scalar."""
+        return max(8, 4 * self.lanes)
+
+    @property
     def is_bare_metal(self) -> bool:
         return "M_PROFILE" in self.features
 

@@ -133,7 +133,7 @@ def _flags(compiler: tuple[str, ...], artifact: Artifact, source: str) -> tuple[
     if target.is_bare_metal:
         return *flags, *cpu
     # Only the kernels take the CPU's flags, as in the Makefile.
-    return *flags, "-fPIC", *(cpu if source == f"{artifact.name}.c" else ())
+    return *flags, "-fPIC", *(cpu if source in artifact.kernel_sources else ())
 
 
 def _key(compiler: tuple[str, ...], command: tuple[str, ...], files: Files, source: str, prefix: str) -> str:

@@ -41,7 +41,7 @@ def why_not_run(target: Target) -> str | None:
 def build_remote(artifact: Artifact, folder: Path) -> tuple[Path, int | None]:
     """The program, and the bytes of the library's code in it."""
     plan = artifact.plan
-    tensors = sum(port.tensor.buffer.nbytes for port in (*plan.inputs, *plan.outputs))
+    tensors = artifact.batch * sum(port.tensor.buffer.nbytes for port in (*plan.inputs, *plan.outputs))
     if plan.target.is_bare_metal and (plan.weight_bytes > _BOARD_WEIGHTS or plan.arena_bytes() + tensors > _BOARD_RAM):
         raise NotRunError(f"the network does not fit the emulated {plan.target.name} board: 4 MiB of flash, 16 of RAM")
     objects = compile_library(artifact, folder, remote_files(artifact))
@@ -75,10 +75,13 @@ class EmulatedCode:
         carried = arena[: 0 if len(steps) == len(self._plan.steps) > 0 else self._plan.activation_bytes]
         return self._exchange((steps.start, steps.stop, len(carried), 0), carried, inputs, outputs)
 
+    def run_batch(self, arena: Array, inputs: Sequence[Array], outputs: Sequence[Array]) -> int:
+        return self._exchange((0, 0, 0, 1), arena[:0], inputs, outputs)
+
     def run_integer(self, *inputs: Array) -> list[Array]:
-        """The integer entry."""
+        """The integer entry, of code without a batch."""
         outputs = [np.empty(port.tensor.shape, port.tensor.dtype) for port in self._plan.integer_outputs]
-        if status := self._exchange((0, 0, 0, 1), np.empty(0, np.uint8), inputs, outputs):
+        if status := self._exchange((0, 0, 0, 2), np.empty(0, np.uint8), inputs, outputs):
             raise NetkilnError(f"the integer entry returned error {status}")
         return outputs
 

@@ -37,8 +37,9 @@ class LoadedCode:
             self.code_bytes = code_bytes(artifact, objects)
             shared = Path(folder, artifact.name + suffix)
             code = _load(link(artifact, list(objects.values()), shared, "-shared", *libraries))
-        self._run_steps = code[f"{artifact.name}_run_steps"]
+        self._run_steps = code[f"{artifact.prefix}_run_steps"]
         self._run_steps.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int] * 2
+        self._run = code[f"{artifact.prefix}_run"]
         self._time_steps = code.nk_time_steps
         self._time_steps.argtypes = [*[ctypes.c_void_p] * 5, ctypes.c_int, ctypes.c_int, ctypes.c_void_p]
         self._pool, self._process = _Pool(), os.getpid()
@@ -50,6 +51,10 @@ class LoadedCode:
     def run(self, arena: Array, inputs: Sequence[Array], outputs: Sequence[Array], steps: range) -> int:
         return int(self._run_steps(*self._arguments(arena, inputs, outputs), steps.start, steps.stop))
 
+    def run_batch(self, arena: Array, inputs: Sequence[Array], outputs: Sequence[Array]) -> int:
+        addresses = arena.ctypes.data, self._threads, *(array.ctypes.data for array in (*inputs, *outputs))
+        return int(self._run(*map(ctypes.c_void_p, addresses)))
+
     def time(
         self, arena: Array, inputs: Sequence[Array], outputs: Sequence[Array], parts: int, length: int
     ) -> list[float]:
@@ -59,9 +64,12 @@ class LoadedCode:
         return list(seconds)
 
     def _arguments(self, arena: Array, inputs: Sequence[Array], outputs: Sequence[Array]) -> tuple[object, ...]:
-        # A forked process has the pool's memory, but not its threads.
-        threads = ctypes.addressof(self._pool) if os.getpid() == self._process else None
-        return arena.ctypes.data, threads, _pointers(inputs), _pointers(outputs)
+        return arena.ctypes.data, self._threads, _pointers(inputs), _pointers(outputs)
+
+    @property
+    def _threads(self) -> int | None:
+        """A forked process has the pool's memory, but not its threads."""
+        return ctypes.addressof(self._pool) if os.getpid() == self._process else None
 
 
 def _load(shared: Path) -> ctypes.CDLL:

@@ -38,10 +38,20 @@ class NativeEngine(Engine):
         artifact = artifact or emit_artifact(
             make_plan(model, find_target(target), goal or Goal(), fuse=fuse), "network"
         )
-        self.plan, self.threads = artifact.plan, threads
+        self.plan, self.threads, self.batch = artifact.plan, threads, artifact.batch
         self._arena = self._new_arena()
         self._locks: dict[int, threading.Lock] = {}
         self.code = LoadedCode(artifact, threads) if self.plan.target.runs_here else EmulatedCode(artifact)
+
+    def run_batch(self, samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
+        """Each sample's outputs, from one call of the tensor entry of code that was emitted for this many."""
+        if len(samples) != self.batch:
+            raise UsageError(f"{self.model.name} was compiled for {self.batch} sample(s), and got {len(samples)}")
+        inputs = [np.stack(arrays) for arrays in zip(*map(self._checked, samples), strict=True)]
+        outputs = [np.zeros((self.batch, *port.tensor.shape), port.tensor.dtype) for port in self.plan.outputs]
+        with self._lock:
+            self._require_ok(self.code.run_batch(self._arena, inputs, outputs))
+        return [[output[place, ...] for output in outputs] for place in range(self.batch)]
 
     def time_run(self, *inputs: Array) -> float:
         """Runs the network once, and returns the seconds spent in the C."""
@@ -91,7 +101,9 @@ class NativeEngine(Engine):
 
     def _call(self, arena: Array, inputs: Sequence[Array], outputs: Sequence[Array], first: int, last: int) -> None:
         with self._lock:
-            status = self.code.run(arena, inputs, outputs, range(first, last))
+            self._require_ok(self.code.run(arena, inputs, outputs, range(first, last)))
+
+    def _require_ok(self, status: int) -> None:
         if status:
             raise NetkilnError(f"the compiled {self.model.name} returned error {status}")
 

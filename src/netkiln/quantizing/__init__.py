@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from netkiln.checking.agreement import FEWEST_ASKED, Precision, measure_agreement
 from netkiln.checking.sides import precision_of
-from netkiln.compress.fp16 import is_fp16, plain_fp16, repair_fp16, widen
+from netkiln.compress.fp16 import is_fp16, plain_fp16, repair_sizes, widen
 from netkiln.compress.int8 import Quantizer, meet_score, summarise
 from netkiln.data.datasets import Dataset
 from netkiln.engines.choose import create_engine, engine_for, require_compilable, require_model
@@ -28,7 +28,7 @@ from netkiln.quantizing.calibration import HELD_OUT_EVERY, calibration_samples, 
 from netkiln.quantizing.results import SLACK, Accuracy, QuantizeReport
 from netkiln.tasks import scorer_of
 from netkiln.tasks.agreement import all_hold
-from netkiln.tasks.samples import Sample, SampleSource
+from netkiln.tasks.samples import Sample, SampleSource, at_size_of
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ def quantize_and_judge(
     verify: bool = True,
     progress: Progress = no_progress,
     keep_float: Sequence[str] = (),
+    other_sizes: Sequence[Model] = (),
     **options: Any,
 ) -> QuantizeReport:
     """`quantize` with its `options`, which reports a failure instead of raising it."""
@@ -72,18 +73,27 @@ def quantize_and_judge(
         warn_if_few(opened)
     goal = replace(goal, data=dataset if goal.is_reported or goal.max_drop is not None else None)
     calibration, held_out = hold_out(opened) if verify else (opened, ())
-    report = _make(model, precision, calibration, settings, goal, progress)
+    report = _make(model, other_sizes, precision, calibration, settings, goal, progress)
     if not verify:
         return report
-    ours, theirs = (create_engine(side, "reference", threads=goal.threads) for side in (report.model, _in_fp32(model)))
-    agreement = measure_agreement(ours, theirs, held_out or calibration, precision, progress=progress)
+    samples, judge = held_out or calibration, partial(_judged, bool(held_out), goal.threads, progress)
+    pairs = zip(report.at_other_sizes, other_sizes, strict=True)
+    others = tuple(judge(made, other, at_size_of(other, samples)) for made, other in pairs)
+    return replace(judge(report, model, samples), at_other_sizes=others)
+
+
+def _judged(
+    held_out: bool, threads: int, progress: Progress, report: QuantizeReport, model: Model, samples: Sequence[Sample]
+) -> QuantizeReport:
+    ours, theirs = (create_engine(side, "reference", threads=threads) for side in (report.model, _in_fp32(model)))
+    agreement = measure_agreement(ours, theirs, samples, report.precision, progress=progress)
     passed = all_hold(agreement.passed, True if held_out else None, not report.misses_max_drop)
     needed = (agreement.samples_needed if held_out else None) or FEWEST_ASKED
     return replace(
         report,
         passed=passed,
         images_needed=needed * HELD_OUT_EVERY if passed is None else None,
-        held_out=bool(held_out),
+        held_out=held_out,
         agreement=agreement,
         int8=summarise(report.model) if is_quantized(report.model) else None,
     )
@@ -137,13 +147,16 @@ def _require_quantizable(model: Model, precision: str, settings: Quantization, g
 
 def _make(
     model: Model,
+    other_sizes: Sequence[Model],
     precision: str,
     samples: Sequence[Sample],
     settings: Quantization,
     goal: AccuracyGoal,
     progress: Progress,
 ) -> QuantizeReport:
-    quantizer = Quantizer(_in_fp32(model), samples, settings, progress) if precision == "int8" else None
+    quantizer = None
+    if precision == "int8":
+        quantizer = Quantizer(_in_fp32(model), samples, settings, progress, [_in_fp32(other) for other in other_sizes])
     accuracy = None if goal.data is None else _accuracy(_in_fp32(model), goal, progress)
 
     def score(candidate: Model) -> float:
@@ -155,12 +168,13 @@ def _make(
         best = meet_score(quantizer, score, accuracy.fp32 - goal.max_drop - SLACK)
         return QuantizeReport(best.model, precision, len(samples), accuracy=replace(accuracy, quantized=best.score))
     if quantizer:
-        made, repair = quantizer.quantize().model, None
+        made = quantizer.quantize()
+        first, *others = (QuantizeReport(one, precision, len(samples)) for one in (made.model, *made.at_other_sizes))
     else:
-        repair = repair_fp16(model, samples, progress=progress)
-        made = repair.model
-    accuracy = accuracy and replace(accuracy, quantized=score(made))
-    return QuantizeReport(made, precision, len(samples), accuracy=accuracy, fp16=repair)
+        repairs = repair_sizes([model, *other_sizes], samples, progress)
+        first, *others = (QuantizeReport(one.model, precision, len(samples), fp16=one) for one in repairs)
+    accuracy = accuracy and replace(accuracy, quantized=score(first.model))
+    return replace(first, accuracy=accuracy, at_other_sizes=tuple(others))
 
 
 def _accuracy(model: Model, goal: AccuracyGoal, progress: Progress) -> Accuracy:
@@ -174,13 +188,20 @@ def _accuracy(model: Model, goal: AccuracyGoal, progress: Progress) -> Accuracy:
 
 
 def quantize_if_asked(
-    model: Model, precision: str | None, samples: SampleSource | None, options: Mapping[str, Any], progress: Progress
+    model: Model,
+    precision: str | None,
+    samples: SampleSource | None,
+    options: Mapping[str, Any],
+    progress: Progress,
+    other_sizes: Sequence[Model] = (),
 ) -> QuantizeReport | None:
     own = precision_of(model)
     if precision == "fp32" != own:
         raise UsageError(f"{model.name} is {own.upper()}, and cannot be made FP32 again", "Build its FP32 original.")
     if precision not in (None, own):
-        return quantize_and_judge(model, str(precision), samples, AccuracyGoal(), progress=progress, **options)
+        return quantize_and_judge(
+            model, str(precision), samples, AccuracyGoal(), progress=progress, other_sizes=other_sizes, **options
+        )
     if options:
         raise UsageError(
             f"{Keyword('calibration')}, {Keyword('weight_bits')} and other INT8 options apply only while quantizing",

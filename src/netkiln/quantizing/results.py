@@ -37,6 +37,8 @@ class QuantizeReport:
     accuracy: Accuracy | None = None
     int8: Summary | None = None
     fp16: Repair | None = None
+    # For a build of several sizes: the same calibration at each of the others.
+    at_other_sizes: tuple["QuantizeReport", ...] = field(default=(), repr=False, metadata={"json": False})
 
     @property
     def misses_max_drop(self) -> bool:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import overload
 
+import cv2
 import numpy as np
 
 from netkiln.data import datasets
@@ -62,6 +63,26 @@ class _LazySamples(Sequence[Sample]):
 def picked(samples: Sequence[Sample], indices: Iterable[int]) -> Sequence[Sample]:
     """Some of the samples, still made only when they are asked for."""
     return _LazySamples([partial(samples.__getitem__, index) for index in indices])
+
+
+def at_size_of(model: Model, samples: Sequence[Sample]) -> Sequence[Sample]:
+    """Samples of the same network at another size. Photo files are read again; tensors are resized."""
+
+    def resized(array: Array, shape: tuple[int, ...]) -> Array:
+        if array.shape == shape:
+            return array
+        planes = array.reshape(-1, *array.shape[2:]).astype(np.float32)
+        return (
+            np.stack([cv2.resize(plane, (shape[3], shape[2])) for plane in planes]).reshape(shape).astype(array.dtype)
+        )
+
+    def sample(index: int) -> Sample:
+        given = samples[index]
+        if given.path and model.card.preprocessing:
+            return _photo_sample(given.path, model, preprocessing_of(model))
+        return Sample(given.name, list(map(resized, given.inputs, model.input_shapes.values())))
+
+    return _LazySamples([partial(sample, index) for index in range(len(samples))])
 
 
 def prepare_image(

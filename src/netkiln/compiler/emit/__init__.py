@@ -28,81 +28,123 @@ class Artifact:
     """A model's C: everything that a program links, and nothing that has a `main`."""
 
     name: str
+    # Of one size, whose functions start with `prefix`. In the first or only size, that is the name.
     plan: Plan
+    prefix: str
+    batch: int
     files: Files
     sources: tuple[str, ...]
-    # For every source; the kernels take the target's too.
+    # For every source. Those with kernels take the target's too.
     flags: tuple[str, ...]
+    kernel_sources: tuple[str, ...]
     # What the templates of the programs need, and the pixel entry's demo.
     fields: dict[str, Any]
     demo_files: dict[str, str]
 
 
-def emit_artifact(
-    plan: Plan,
+@dataclass(frozen=True)
+class SizedPlan:
+    plan: Plan
+    pixels: PixelEntry | None = None
+    # As in 640x480, where there are several sizes.
+    label: str = ""
+
+
+def emit_artifact(plan: Plan, name: str, *, pixels: PixelEntry | None = None, **options: Any) -> Artifact:
+    """`emit_sizes`, for one."""
+    return emit_sizes([SizedPlan(plan, pixels)], name, **options)[0]
+
+
+def emit_sizes(
+    sizes: Sequence[SizedPlan],
     name: str,
     *,
     threads: int = 1,
-    pixels: PixelEntry | None = None,
+    batch: int = 1,
     c_arrays: bool = False,
     section: str | None = None,
-) -> Artifact:
-    """`threads` sizes the header's default arena. With `c_arrays` the weights are C text, not a binary file.
+) -> list[Artifact]:
+    """One library, as each of its sizes sees it. Their plans share one block of weights.
 
-    `section` is the linker section for the weights.
+    `threads` sizes the header's default arena. With `c_arrays` the weights are C text, not a binary file. `section` is
+    the linker section for the weights.
     """
-    entries = [_describe_entry(name, "run", "nk_steps", plan.inputs, plan.outputs)]
-    if plan.integer_outputs:
-        entries += [_describe_entry(name, "run_integer", "nk_integer_steps", plan.integer_inputs, plan.integer_outputs)]
-    tables, target = StepTables(plan), plan.target
-    layers = [f"isa/{target.vectors}/vector"]
-    if tables.has_integers:
-        layers += [f"isa/{target.vectors}/integer", f"isa/{target.dot.name}"]
-    weights = _weight_bytes(plan)
-    extra = pixels.files if pixels else {}
-    sources = (f"{name}.c", f"{name}_weights.c", *(path for path in extra if path.endswith(".c")))
+    target, pixels = sizes[0].plan.target, sizes[0].pixels
+    described = [_describe_size(size, name, batch, is_first=size is sizes[0]) for size in sizes]
+    weights = _weight_bytes([size.plan for size in sizes])
+    extra = {path: text for size in sizes if size.pixels for path, text in size.pixels.files.items()}
+    kernel_sources = tuple(f"{own['prefix']}.c" for own in described)
+    sources = (*kernel_sources, f"{name}_weights.c", *(path for path in extra if path.endswith(".c")))
     # Contraction would let each compiler round differently; the kernels fuse multiply-adds where they mean to.
     flags: tuple[str, ...] = ("-std=c11", "-ffp-contract=off", "-fno-math-errno")
     # So that the linker can drop what a program does not call, such as the entry of the other type.
     flags += ("-ffunction-sections", "-fdata-sections") if target.is_bare_metal else ()
-    fields = {
+    common = {
         "name": name,
         "NAME": name.upper(),
         "version": __version__,
-        "plan": plan,
-        "target": plan.target,
-        "inputs": entries[0]["inputs"],
-        "outputs": entries[0]["outputs"],
-        "entries": entries,
+        "target": target,
+        "sizes": described,
         "threads": threads,
+        "batch": batch,
         "max_threads": MAX_THREADS,
         "pool_words": POOL_WORDS,
         "alignment": ALIGNMENT,
         "sources": sources,
+        "kernel_sources": kernel_sources,
         "flags": flags,
         "declarations": pixels.declarations if pixels else "",
         "array": _array_text(weights) if c_arrays else None,
         "checksum": f"{zlib.crc32(weights):08x}",
-        "tables": tables,
-        "layers": layers,
         "section": section,
     }
-    templates = {".h": "model.h", ".c": "model.c", "_weights.c": "weights.c"}
+    templates = {".h": "model.h", "_weights.c": "weights.c"}
     templates |= {} if target.is_bare_metal else {"_pool.h": "pool.h", "_pool.c": "pool.c"}
-    result: Files = {name + ending: render(template, fields).encode() for ending, template in templates.items()}
-    kernels = "steps", *tables.kernels, *tables.drivers, *(name for used in tables.drivers.values() for name in used)
-    result |= _headers([*layers, "isa/cpu", *(f"kernels/{kernel}" for kernel in kernels)])
-    result |= {path: text.encode() for path, text in extra.items()}
+    files: Files = {name + end: render(template, common | described[0]).encode() for end, template in templates.items()}
+    for source, own in zip(kernel_sources, described, strict=True):
+        files[source], tables = render("model.c", common | own).encode(), own["tables"]
+        kernels = "steps", *tables.kernels, *tables.drivers, *(k for used in tables.drivers.values() for k in used)
+        files |= _headers([*own["layers"], "isa/cpu", *(f"kernels/{kernel}" for kernel in kernels)])
+    files |= {path: text.encode() for path, text in extra.items()}
     if not c_arrays:
-        result[f"{name}_weights.bin"] = weights
-    return Artifact(name, plan, result, sources, flags, fields, pixels.demo_files if pixels else {})
+        files[f"{name}_weights.bin"] = weights
+    demo = pixels.demo_files if pixels else {}
+    return [
+        Artifact(name, own["plan"], own["prefix"], batch, files, sources, flags, kernel_sources, common | own, demo)
+        for own in described
+    ]
+
+
+def _describe_size(size: SizedPlan, name: str, batch: int, *, is_first: bool) -> dict[str, Any]:
+    plan, suffix = size.plan, "" if is_first else f"_{size.label}"
+    entries = [_describe_entry(name, "run", "nk_steps", plan.inputs, plan.outputs, batch)]
+    if plan.integer_outputs:
+        ports = plan.integer_inputs, plan.integer_outputs
+        entries += [_describe_entry(name, "run_integer", "nk_integer_steps", *ports, batch)]
+    tables, target = StepTables(plan), plan.target
+    layers = [f"isa/{target.vectors}/vector"]
+    if tables.has_integers:
+        layers += [f"isa/{target.vectors}/integer", f"isa/{target.dot.name}"]
+    return {
+        "label": size.label,
+        "suffix": suffix,
+        "prefix": name + suffix,
+        "PREFIX": (name + suffix).upper(),
+        "plan": plan,
+        "pixels": size.pixels,
+        "inputs": entries[0]["inputs"],
+        "outputs": entries[0]["outputs"],
+        "entries": entries,
+        "tables": tables,
+        "layers": layers,
+    }
 
 
 def _describe_entry(
-    name: str, function: str, table: str, inputs: Sequence[Port], outputs: Sequence[Port]
+    name: str, function: str, table: str, inputs: Sequence[Port], outputs: Sequence[Port], batch: int
 ) -> dict[str, Any]:
-    given = [_describe_port(port, f"input{index}") for index, port in enumerate(inputs)]
-    taken = [_describe_port(port, f"output{index}") for index, port in enumerate(outputs)]
+    given = [_describe_port(port, f"input{index}", batch) for index, port in enumerate(inputs)]
+    taken = [_describe_port(port, f"output{index}", batch) for index, port in enumerate(outputs)]
     parameters = ["void *arena", f"const {name}_threads *threads"]
     parameters += [f"const {port['c_type']} *{port['variable']}" for port in given]
     parameters += [f"{port['c_type']} *{port['variable']}" for port in taken]
@@ -115,25 +157,28 @@ def _describe_entry(
     }
 
 
-def _describe_port(port: Port, variable: str) -> dict[str, Any]:
-    dtype = port.tensor.dtype
+def _describe_port(port: Port, variable: str, batch: int) -> dict[str, Any]:
+    """The shape is the batch's, and the count one sample's. A first axis that is not 1 is the sample's own."""
+    dtype, shape = port.tensor.dtype, port.tensor.shape
+    if batch > 1:
+        shape = (batch, *shape[shape[:1] == (1,) :])
     return {
         "name": port.name,
         "variable": variable,
-        "shape": port.tensor.shape,
+        "shape": shape,
         "count": port.tensor.size,
         "type": TYPES[dtype],
         "c_type": _C_TYPES.get(dtype.name, f"{dtype.name}_t"),
         "scales": port.scales,
         "zeros": port.zeros,
-        "axis": port.axis,
+        "axis": port.axis + len(shape) - port.tensor.rank,
     }
 
 
-def _weight_bytes(plan: Plan) -> bytearray:
-    weights = bytearray(plan.weight_bytes)
+def _weight_bytes(plans: Sequence[Plan]) -> bytearray:
+    weights = bytearray(plans[0].weight_bytes)
     view = np.frombuffer(weights, np.uint8)
-    for buffer, offset in plan.offsets.items():
+    for buffer, offset in (placed for plan in plans for placed in plan.offsets.items()):
         if buffer.data is not None:
             view[offset : offset + buffer.nbytes] = buffer.data.reshape(-1).view(np.uint8)
     return weights

@@ -19,12 +19,12 @@ def select_kernels(
     With `lean`, no weights are transformed and scratch is kept small. `choices` names a candidate by a convolution's
     signature, in place of the estimate.
     """
-    options = [candidates(convolution, target, lean=lean) for convolution in convolutions]
+    offered = [every_candidate(convolution, target, lean=lean) for convolution in convolutions]
     best = [
         next((option for option in found if option.name == choices.get(convolution.signature)), found[0])
-        for found, convolution in zip(options, convolutions, strict=True)
+        for found, convolution in zip(offered, convolutions, strict=True)
     ]
-    chosen = within_budget(convolutions, options, best, growth)
+    chosen = within_budget(convolutions, [_shortlist(found) for found in offered], best, growth)
     return {convolution: candidate.build() for convolution, candidate in zip(convolutions, chosen, strict=True)}
 
 
@@ -55,13 +55,22 @@ def within_budget(
 
 def candidates(convolution: Convolution, target: Target, *, lean: bool = False) -> list[Candidate]:
     """The best two by estimate for each size of packed weights, best first."""
+    return _shortlist(every_candidate(convolution, target, lean=lean))
+
+
+def every_candidate(convolution: Convolution, target: Target, *, lean: bool) -> list[Candidate]:
+    """Best first, by estimate."""
     if convolution.is_depthwise:
         return [depthwise.candidate(convolution, target)]
     found = list(direct.candidates(convolution, target, lean=lean))
     if not lean:
         found += [*winograd.candidates(convolution, target), *_folded(convolution, target)]
+    return sorted(found, key=lambda candidate: candidate.cycles)
+
+
+def _shortlist(found: Sequence[Candidate]) -> list[Candidate]:
     by_size: dict[int, list[Candidate]] = {}
-    for candidate in sorted(found, key=lambda candidate: candidate.cycles):
+    for candidate in found:
         by_size.setdefault(candidate.weight_bytes, []).append(candidate)
     return sorted((best for alike in by_size.values() for best in alike[:2]), key=lambda candidate: candidate.cycles)
 
@@ -74,7 +83,9 @@ def _folded(convolution: Convolution, target: Target) -> Iterator[Candidate]:
         folded = folding.fold(convolution, count, with_input)
         for plain in (*direct.candidates(folded, target, lean=False), *winograd.candidates(folded, target)):
             name = f"{plain.name}, {count} pixels as one{' in and out' * with_input}"
-            yield replace(plain, name=name, build=partial(_named, plain, name))
+            yield replace(
+                plain, name=name, build=partial(_named, plain, name), packing=(plain.packing, count, with_input)
+            )
 
 
 def _named(plain: Candidate, name: str) -> list[Call]:

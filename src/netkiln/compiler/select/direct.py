@@ -52,7 +52,8 @@ def candidates(convolution: Convolution, target: Target, *, lean: bool) -> Itera
             cycles = convolution.groups * (product + (3 * convolution.pixels if crosses else 0))
             cycles = max(cycles, streaming) + 0.05 * min(cycles, streaming) + staging
             name = f"{tile}{' of padded pixels' * (reading.depth > convolution.depth)}"
-            yield Candidate(name, cycles, weight_bytes, partial(_build, convolution, reading, tile, cycles, lean))
+            build = partial(_build, convolution, reading, tile, cycles, lean)
+            yield Candidate(name, cycles, weight_bytes, build, (tile.vectors, reading.depth, reading.steps))
 
 
 def _readings(convolution: Convolution, arithmetic: Arithmetic) -> Iterator[_Reading]:

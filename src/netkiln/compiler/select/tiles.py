@@ -1,6 +1,6 @@
 """What the convolution kernels share: candidates, register tiles, their cost, and panels of weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +26,8 @@ class Candidate:
     cycles: float
     weight_bytes: int
     build: Callable[[], list[Call]]
+    # Candidates with equal ones pack a layer's weights alike, whatever the size of its image.
+    packing: Hashable = None
 
 
 def tiles(arithmetic: Arithmetic, channels: int) -> Iterator[Tile]:

@@ -123,7 +123,8 @@ def candidates(convolution: Convolution, target: Target) -> Iterator[Candidate]:
     for form in transforms.allowed(convolution, target, _forms(window.kernel, transforms.pairs)):
         for tile in tiles(arithmetic, convolution.filters):
             plan = _lay_out(convolution, arithmetic, form, tile, convolution.out.shape[1])
-            yield Candidate(str(plan), plan.cycles, plan.weight_bytes, partial(_build, convolution, arithmetic, plan))
+            build = partial(_build, convolution, arithmetic, plan)
+            yield Candidate(str(plan), plan.cycles, plan.weight_bytes, build, (tile.vectors, form))
 
 
 def _forms(window: tuple[int, ...], counts: Collection[int]) -> Iterator[_Form]:

@@ -18,7 +18,7 @@ from netkiln.passes.editor import Editor, remove_dead
 from netkiln.passes.identities import remove_identities
 from netkiln.passes.scales import affine_of
 from netkiln.progress import Progress, no_progress
-from netkiln.tasks.samples import Sample
+from netkiln.tasks.samples import Sample, at_size_of
 
 __all__ = [
     "Repair",
@@ -26,6 +26,7 @@ __all__ = [
     "kept_in_fp32",
     "plain_fp16",
     "repair_fp16",
+    "repair_sizes",
     "rescale",
     "scales_of",
     "widen",
@@ -85,9 +86,17 @@ def _describe_repair(repaired: Model, original: Model, ranges: Mapping[str, Rang
 
 def repair_fp16(model: Model, samples: Sequence[Sample], *, progress: Progress = no_progress) -> Repair:
     """An FP16 Model whose tensors fit on these samples, with room to spare. Inputs and outputs stay float32."""
-    folded = _folded(model)
-    ranges = measure_ranges(folded, samples, progress)
-    return _describe_repair(to_half(_rescaled(folded, ranges)), folded, ranges, len(samples))
+    return repair_sizes([model], samples, progress)[0]
+
+
+def repair_sizes(models: Sequence[Model], samples: Sequence[Sample], progress: Progress) -> list[Repair]:
+    """`repair_fp16` for one network at several sizes, on one set of ranges. `samples` are for the first."""
+    folded = [_folded(model) for model in models]
+    ranges = measure_ranges(folded[0], samples, progress)
+    for other in folded[1:]:
+        for name, found in measure_ranges(other, at_size_of(other, samples), progress).items():
+            ranges[name] = max(ranges[name], found, key=lambda one: one.peak)
+    return [_describe_repair(to_half(_rescaled(one, ranges)), one, ranges, len(samples)) for one in folded]
 
 
 def plain_fp16(model: Model) -> Model:

@@ -28,7 +28,7 @@ _LINEAR = ("product", "arithmetic", "mover")
 def emit(
     graph: ir.Graph, units: Sequence[Unit], encodings: Mapping[ir.Value, Encoding], fitted: Mapping[Unit, Fitted]
 ) -> ir.Graph:
-    """A quantized copy of the graph."""
+    """A quantized copy of the graph. Layers are found by name, so it may be that of the units at another size."""
     writer = _Writer(graph.clone(), encodings)
     makers = {value: unit for unit in units for value in unit.outputs}
     readers: dict[ir.Value, list[Unit]] = {}

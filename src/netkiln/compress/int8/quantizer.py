@@ -16,6 +16,7 @@ from netkiln.compress.int8.fitting import Fitted, fit_weights
 from netkiln.compress.int8.importance import measure_importance
 from netkiln.compress.int8.known_ranges import find_ends, separate_mixed_outputs
 from netkiln.compress.int8.ranges import Ranges
+from netkiln.compress.int8.sizes import require_same_channels, require_same_layers
 from netkiln.compress.int8.statistics import Runner, Statistics, in_a_row, measure
 from netkiln.compress.int8.units import Unit, find_units, has_weights, prepare
 from netkiln.errors import UnsupportedError, UsageError
@@ -48,14 +49,21 @@ class ErrorSource:
 class Quantized:
     model: Model
     error_sources: tuple[ErrorSource, ...] = ()
+    at_other_sizes: tuple[Model, ...] = ()
 
 
 class Quantizer:
     """Calibrates once, and then quantizes with any layers kept in float."""
 
     def __init__(
-        self, model: Model, samples: Sequence[Sample], settings: Quantization, progress: Progress = no_progress
+        self,
+        model: Model,
+        samples: Sequence[Sample],
+        settings: Quantization,
+        progress: Progress = no_progress,
+        other_sizes: Sequence[Model] = (),
     ) -> None:
+        """`other_sizes` are the same network, and get the very grids and weights that the first size gets."""
         self._model, self._samples, self._settings, self._progress = prepare(model), samples, settings, progress
         _require_layers(self._model, settings.kept_float)
         if all(unit.kind == "float" for unit in find_units(self._model.graph, settings.kept_float)):
@@ -63,7 +71,11 @@ class Quantizer:
         if not settings.integer_only:
             kept = dict.fromkeys((*settings.kept_float, *_layers_before_indices(self._model.graph)))
             self._settings = settings.replace(kept_float=tuple(kept))
-        separate_mixed_outputs(self._model)
+        self._others = [prepare(other) for other in other_sizes]
+        for prepared in (self._model, *self._others):
+            separate_mixed_outputs(prepared)
+        for other in self._others:
+            require_same_layers(self._model, other)
         self._statistics: dict[ir.Value, Statistics] = {}
         self._importance: dict[ir.Value, Array] = {}
 
@@ -72,16 +84,22 @@ class Quantizer:
         settings = self._settings.replace(images=len(samples), kept_float=(*self._settings.kept_float, *also_float))
         units = find_units(graph, settings.kept_float)
         if all(unit.kind == "float" for unit in units):
-            return Quantized(model.copy())
+            return Quantized(model.copy(), (), tuple(other.copy() for other in self._others))
         runners = [Runner(unit) for unit in units]
         channels, ranges = self._ranges(units, runners)
         encodings = ranges.encodings(find_ends(units, channels))
+        for other in self._others:
+            require_same_channels(model, other, encodings)
         fitted = fit_weights(graph.inputs, runners, encodings, samples, settings, self._progress)
-        card = model.card.replace(quantization=settings)
-        # A detector's cfg defines its loss, which fine-tuning needs.
-        source = model.source if card.decoding else None
-        quantized = dataclasses.replace(model, graph=emit(graph, units, encodings, fitted), card=card, source=source)
-        return Quantized(quantized, tuple(self._error_sources(units, channels, ranges, fitted)))
+
+        def written(one: Model) -> Model:
+            card = one.card.replace(quantization=settings)
+            # A detector's cfg defines its loss, which fine-tuning needs.
+            source = one.source if card.decoding else None
+            return dataclasses.replace(one, graph=emit(one.graph, units, encodings, fitted), card=card, source=source)
+
+        error_sources = tuple(self._error_sources(units, channels, ranges, fitted))
+        return Quantized(written(model), error_sources, tuple(map(written, self._others)))
 
     def _ranges(self, units: Sequence[Unit], runners: Sequence[Runner]) -> tuple[Channels, Ranges]:
         model, channels = self._model, find_channels(self._model, units)

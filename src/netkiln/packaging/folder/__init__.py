@@ -37,28 +37,46 @@ def emit_folder(
     vectors: Sequence[Sequence[Array]],
     tolerance: float,
     *,
+    labelled: Labelled | None = None,
+    **checks: Any,
+) -> Files:
+    """All but the checks of further sizes. The arguments are those of `emit_checks`."""
+    # A vendor's IDE compiles every file in a folder, so there the library has one of its own.
+    home = "library/" if artifact.plan.target.is_bare_metal else ""
+    fields = {**artifact.fields, "home": home, "labelled": labelled}
+    result = {home + path: data for path, data in artifact.files.items()}
+    result |= {path: render(path, fields, __name__).encode() for path in BUILD_FILES}
+    result["programs/demo.c"] = render("demo.c", fields, __name__).encode()
+    result["programs/nk_print.h"] = source_text("runtime", "nk_print.h").encode()
+    result |= {f"programs/{path}": text.encode() for path, text in artifact.demo_files.items()}
+    result |= {f"programs/{path}": data for path, data in board_files(artifact).items()}
+    return result | emit_checks(artifact, vectors, tolerance, labelled=labelled, **checks)
+
+
+def emit_checks(
+    artifact: Artifact,
+    vectors: Sequence[Sequence[Array]],
+    tolerance: float,
+    *,
     ranked: Sequence[Mapping[str, Array]] = (),
     labelled: Labelled | None = None,
     dump_names: Mapping[str, str] | None = None,
 ) -> Files:
-    """Each test vector is the inputs and then the expected outputs. `dump_names` maps tensors to their files.
+    """The programs that check and time one size, and their data.
 
-    `ranked` has for each vector the inner tensors that the test compares, and then overwrites with the stored ones.
+    Each test vector is the inputs and then the expected outputs. `dump_names` maps tensors to their files. `ranked` has
+    for each vector the inner tensors that the test compares, and then overwrites with the stored ones.
     """
-    plan = artifact.plan
-    # A vendor's IDE compiles every file in a folder, so there the library has one of its own.
-    home = "library/" if plan.target.is_bare_metal else ""
-    fields = {**artifact.fields, "samples": len(vectors), "tolerance": tolerance, "home": home}
+    plan, suffix = artifact.plan, artifact.fields["suffix"]
+    fields = {**artifact.fields, "samples": len(vectors), "tolerance": tolerance}
     fields |= {"labelled": labelled and _describe(labelled), "taps": _taps(plan, dump_names or {})}
     # An input needs no comparing.
     fields["ranked"] = [tap for tap in _taps(plan, {n: n for n in ranked[0]} if ranked else {}) if tap["step"] >= 0]
-    result = {home + path: data for path, data in artifact.files.items()}
-    result |= {path: render(path, fields, __name__).encode() for path in BUILD_FILES}
-    programs = "selftest.c", "layers.c", "harness.h", *["accuracy.h"] * bool(labelled), "demo.c"
-    result |= {f"programs/{name}": render(name, fields, __name__).encode() for name in programs}
-    result["programs/nk_print.h"] = source_text("runtime", "nk_print.h").encode()
-    result |= {f"programs/{path}": text.encode() for path, text in artifact.demo_files.items()}
-    result |= {f"programs/{path}": data for path, data in board_files(artifact).items()}
+    programs = ["selftest.c", "layers.c", "harness.h"]
+    programs += ["accuracy.h"] * bool(labelled) + ["batch.h"] * (artifact.batch > 1)
+    result: Files = {
+        f"programs/{name.replace('.', suffix + '.')}": render(name, fields, __name__).encode() for name in programs
+    }
 
     blocks = []
     for index, vector in enumerate(vectors):
@@ -69,7 +87,7 @@ def emit_folder(
         blocks += [np.asarray(array, tensor.dtype).tobytes() for array, tensor in stored]
     for image, truth in labelled.samples if labelled else ():
         blocks += [struct.pack("<3I", image.shape[1], image.shape[0], truth.nbytes), image.tobytes(), truth.tobytes()]
-    result["test_vectors.bin"] = b"".join(blocks)
+    result[f"test_vectors{suffix}.bin"] = b"".join(blocks)
     return result
 
 
