@@ -33,6 +33,8 @@ WEIGHT_FILE = Limit(4_000_000_000, "bytes for weights")
 TENSOR_VALUES = Limit(2**31 - 1, "values in one tensor")
 # As float32, what one ONNX file or caffemodel holds.
 WEIGHTS = Limit(2**29, "weights in one network")
+# A folder's programs keep a batch in static arrays, and linkers give those 2 GiB in all.
+BATCH = Limit(2**30, "bytes for the inputs and outputs of a batch")
 LAYERS = Limit(50_000, "layers")
 CLASSES = Limit(100_000, "classes")
 

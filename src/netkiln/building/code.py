@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from netkiln import limits
 from netkiln.building.sizes import label_of
 from netkiln.checking.dumps import dump_names
 from netkiln.checking.rounding import relative_error
@@ -36,8 +37,6 @@ from netkiln.tasks.samples import Sample, SampleSource, at_size_of, open_samples
 _SEEDED_SAMPLES = 2
 # Emulation is some hundred times slower.
 _MOST_CHECKED, _MOST_EMULATED = 16, 2
-# The folder's programs keep a batch in static arrays, and linkers give those 2 GiB in all.
-_MOST_BATCH_BYTES = 2**30
 _REFERENCES = {
     "fp32": "ONNX Runtime on the graph as loaded",
     "fp16": "the FP16 reference",
@@ -104,11 +103,9 @@ class Compiled:
 def require_room_for_batch(models: Sequence[Model], batch: int) -> None:
     ports = ((*model.graph.inputs, *model.graph.outputs) for model in models)
     one = max(sum(math.prod(shape_of(value)) * dtype_of(value).itemsize for value in values) for values in ports)
-    if batch > 1 and batch * one > _MOST_BATCH_BYTES:
-        raise UsageError(
-            f"the tensors of {batch:,} samples take {batch * one:,} bytes, and the limit is {_MOST_BATCH_BYTES:,}",
-            f"The largest batch that works is {Keyword('batch', max(1, _MOST_BATCH_BYTES // one))}.",
-        )
+    if batch > 1:
+        advice = f"The largest that works is {Keyword('batch', max(1, limits.BATCH.most // max(one, 1)))}."
+        limits.BATCH.check(batch * one, Keyword("batch", batch), advice, error=UsageError)
 
 
 def inputs_to_check(model: Model, samples: SampleSource | None, target: Target, seed: int) -> Sequence[Sample]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from netkiln.engines.choose import require_weights
 from netkiln.errors import ModelError, UsageError
+from netkiln.formats.onnx.nms import without_nms
 from netkiln.keywords import Keyword
 from netkiln.loading.sources import checked_size
 from netkiln.model import Model
@@ -58,6 +59,7 @@ def _loaded_again(model: Model, other: Model) -> Model:
         ports = [dtype_of(value) for value in (*side.graph.inputs, *side.graph.outputs)]
         return ports, len(side.graph.inputs), side.card.task, side.card.labels, side.card.preprocessing
 
+    other = without_nms(other)
     if other.size is None or interface(other) != interface(model):
         raise UsageError(
             f"{other.name} in {Keyword('sizes')} is not {model.name} at another size",
@@ -65,7 +67,8 @@ def _loaded_again(model: Model, other: Model) -> Model:
         )
     other, layers = other.copy(), {node.name: node for node in model.graph}
     for node in other.graph:
-        if node.name in layers and node.metadata_props.pop(MISSING, None):
+        if node.name in layers and MISSING in node.metadata_props:
+            del node.metadata_props[MISSING]
             for value, known in zip(node.inputs, layers[node.name].inputs, strict=False):
                 if value is None or known is None or constant_of(value) is None:
                     continue
