@@ -36,6 +36,7 @@ verbs = {
     "labels": lambda path: netkiln.load(sys.argv[1], labels=path),
     "weights": lambda path: netkiln.load(sys.argv[1], weights=path),
     "size": lambda path: netkiln.load(path, size=(99999, 99999)),
+    "batch": lambda path: netkiln.build(netkiln.load(path, random_weights=True), batch=10**9),
     "recipe": netkiln.Recipe.read,
     "image": read_image,
 }
@@ -160,6 +161,7 @@ CASES = [
         "net.ini",
         "$A0=1\n" + "".join(f"$A{n + 1}={f'${{A{n}}}' * 10}\n" for n in range(12)) + "[sp]\nSizeX=${A12}",
     ),
+    (limits.BATCH, "batch", "net.cfg", NET + "[conv]\n"),
     (limits.IMAGE_PIXELS, "image", "large.png", png(60000, 60000)),
 ]
 
@@ -190,7 +192,7 @@ def outcomes(tmp_path_factory):
 def test_past_a_limit_the_refusal_is_clear_and_quick(outcomes, index):
     limit, _, name, *_ = CASES[index]
     assert f"limit of {limit.most:,} {limit.unit}" in outcomes[index]
-    assert name in outcomes[index]
+    assert (name.partition(".")[0] if limit is limits.BATCH else name) in outcomes[index]  # A Model has no file.
 
 
 def test_every_limit_is_tested_and_documented():

@@ -105,7 +105,7 @@ def require_room_for_batch(models: Sequence[Model], batch: int) -> None:
     one = max(sum(math.prod(shape_of(value)) * dtype_of(value).itemsize for value in values) for values in ports)
     if batch > 1:
         advice = f"The largest that works is {Keyword('batch', max(1, limits.BATCH.most // max(one, 1)))}."
-        limits.BATCH.check(batch * one, Keyword("batch", batch), advice, error=UsageError)
+        limits.BATCH.check(batch * one, f"{models[0].name} with {Keyword('batch', batch)}", advice, error=UsageError)
 
 
 def inputs_to_check(model: Model, samples: SampleSource | None, target: Target, seed: int) -> Sequence[Sample]:
