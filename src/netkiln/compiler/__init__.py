@@ -9,6 +9,7 @@ from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.lower import lower_graph
 from netkiln.compiler.lower.attention_pattern import join_attention
 from netkiln.compiler.lower.context import Context
+from netkiln.compiler.lower.norms import join_rms_norms
 from netkiln.compiler.lower.patterns import join_activations
 from netkiln.compiler.plan import Plan, Port, Step
 from netkiln.compiler.schedule.memory import place_activations, place_weights
@@ -94,6 +95,7 @@ def lower_model(model: Model, *, fuse: bool = True) -> Context:
         fold_constants(graph)
     if fuse:
         join_attention(graph)
+        join_rms_norms(graph)
     remove_dead(graph)
     return lower_graph(graph, model.card.preprocessing, fuse=fuse)
 

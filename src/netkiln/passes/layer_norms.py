@@ -26,6 +26,11 @@ _SCALED = [("Mul", _PLAIN, "scale"), ("Div", ("Mul", _CENTRED, "scale"), _ROOT)]
 _FOLDED = [("Add", ("Mul", "x", factor), ("Sub", "bias", ("Mul", _MEAN, factor))) for factor in _FACTOR]
 _PATTERN = [("Add", _SCALED, "bias"), *_FOLDED, _SCALED, _PLAIN]
 
+# The Model's opset has no node for this one, so the quantizer and the compiler each look for it.
+_MEAN_SQUARE = ("Add", ("ReduceMean", [("Pow", "x", 2), ("Mul", "x", "x")], ...), "epsilon")
+_RMS = ("Sqrt", _MEAN_SQUARE)
+RMS_NORM = [("Div", "x", _RMS), ("Mul", "x", [("Reciprocal", _RMS), ("Div", 1, _RMS), ("Pow", _MEAN_SQUARE, -0.5)])]
+
 
 def join_layer_norms(graph: ir.Graph) -> None:
     editor = Editor(graph)

@@ -1,7 +1,8 @@
-"""Layer norm in one step, where its rows allow that."""
+"""Layer norm and RMS norm in one step, where their rows allow that."""
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from netkiln.compiler import calls, structs
@@ -11,12 +12,41 @@ from netkiln.compiler.lower.elementwise import with_activation
 from netkiln.compiler.plan import Call
 from netkiln.compiler.structs import Loop
 from netkiln.compiler.tensor import Tensor, temporary
-from netkiln.model.graph import attribute, shape_of
+from netkiln.model.graph import add_constant, attribute, constant_of, set_attributes, shape_of
+from netkiln.ops.axes import reduced
+from netkiln.passes.layer_norms import RMS_NORM
+from netkiln.passes.patterns import Match, join, matches, scalar_of
 
 # The kernel sums a row in one go. Longer ones are summed in parts, which keeps rounding errors small.
 _LONGEST_ROW = 8192
 # Rows in a unit of work: a multiple of every target's lanes.
 _PIECE = 16
+# In `Node.meta`: this layer norm takes the mean as zero. The Model's opset has no such operator.
+_RMS = "rms"
+
+
+def join_rms_norms(graph: ir.Graph) -> None:
+    """Only over the last axes. A constant scale along them goes in too. The result is for lowering."""
+    for node in reversed(list(graph)):
+        if node.graph is graph:
+            any(_join_rms_norm(graph, match) for match in matches([("Mul", RMS_NORM, "scale"), RMS_NORM], node))
+
+
+def _join_rms_norm(graph: ir.Graph, match: Match) -> bool:
+    source, scale, epsilon = match.values["x"], match.values.get("scale"), scalar_of(match.values["epsilon"])
+    mean, shape = next(node for node in match.nodes if node.op_type == "ReduceMean"), shape_of(source)
+    axis = len(shape) - len(reduced(mean))
+    if list(reduced(mean)) != list(range(axis, len(shape))) or not attribute(mean, "keepdims", 1) or epsilon is None:
+        return False
+    if scale and (constant_of(scale) is None or shape_of(scale) != shape[axis:]):
+        return False
+    if shape_of(match.nodes[-1].outputs[0]) != shape or not 1 < math.prod(shape[axis:]) <= _LONGEST_ROW:
+        return False
+    scale = scale or add_constant(graph, f"{mean.name}.ones", np.ones(shape[axis:], np.float32))
+    node = join(match.nodes, "LayerNormalization", source, scale)
+    set_attributes(node, axis=axis, epsilon=epsilon)
+    node.meta[_RMS] = True
+    return True
 
 
 def layer_norm(context: Context, node: ir.Node) -> None:
@@ -51,7 +81,7 @@ def layer_norm(context: Context, node: ir.Node) -> None:
         calls.around(run, outer, _PIECE),
         size=shape[-1],
         epsilon=attribute(node, "epsilon", 1e-5),
-        centred=True,
+        centred=_RMS not in node.meta,
         scale_type=scale.dtype,
         bias_type=bias[0].dtype if bias else None,
         has_bias=bool(bias),

@@ -34,6 +34,8 @@ from netkiln.passes.integer.grids import along
 from netkiln.passes.integer.movers import fill_of, moved_inputs
 from netkiln.passes.integer.products import clip_bounds, slope_of
 from netkiln.passes.integer.tables import fits_table, softmax_fits
+from netkiln.passes.layer_norms import RMS_NORM
+from netkiln.passes.patterns import matches
 
 Kind = Literal["product", "arithmetic", "table", "softmax", "mover", "float"]
 
@@ -161,8 +163,10 @@ def find_units(graph: ir.Graph, keep_float: Collection[str] = ()) -> list[Unit]:
         if node not in taken:
             units.append(_unit_from(node, taken))
             taken.update(units[-1].nodes)
+    # Eight bits cannot hold squares.
+    norms = {part for node in graph for match in matches(RMS_NORM, node) for part in match.nodes}
     for unit in units:
-        if any(name in keep_float for name in unit.layers):
+        if any(name in keep_float for name in unit.layers) or not norms.isdisjoint(unit.nodes):
             unit.kind = "float"
     _spread_float(units)
     return units
