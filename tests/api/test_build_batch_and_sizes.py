@@ -193,6 +193,28 @@ def test_one_calibration_serves_sizes_whose_constants_differ(precision):
     assert together <= make_plan(report.model, PORTABLE).weight_bytes + 4 * 10  # and the other size's row of widths
 
 
+@pytest.mark.parametrize("layout", [[1, -1], [1, -1, 4]])
+def test_int8_steps_follow_their_channels_into_a_detectors_joined_maps(layout):
+    def detector(height, width):
+        body = """
+            c = Conv(x, w); r = Relu(c); near = Conv(r, u); far = Conv<strides=[2,2]>(r, v);
+            a = Transpose<perm=[0,2,3,1]>(near); b = Transpose<perm=[0,2,3,1]>(far);
+            d = Reshape(a, layout); e = Reshape(b, layout); y = Concat<axis=1>(d, e)
+        """
+        u, v = weights(4, 8, 1, 1) * np.reshape([1, 3, 0.2, 1], (4, 1, 1, 1)), 20 * weights(4, 8, 1, 1, seed=1)
+        return onnx_model((1, 3, height, width), body, w=weights(8, 3, 1, 1), u=u, v=v, layout=layout)
+
+    first, other = at_sizes(netkiln.load(detector(4, 4)), [4, (10, 6)])
+    report = quantize_if_asked(first, "int8", arrays(20, shape=(1, 3, 4, 4)), {}, lambda *_: None, [other])
+    (x,) = arrays(1, shape=(1, 3, 6, 10))
+    (expected,), (found,) = (
+        run_onnx(detector(6, 10), x),
+        netkiln.compile(report.at_other_sizes[0].model, "reference")(x),
+    )
+    for part in (slice(0, 4 * 60), slice(4 * 60, None)):
+        assert np.abs(found - expected).ravel()[part].max() < 0.1 * np.abs(expected).ravel()[part].max()
+
+
 def test_int8_is_refused_where_the_sizes_have_different_layers():
     first = network("[conv] y = Conv(x, w)", w=weights(4, 3, 1, 1))
     other = network("[conv] c = Conv(x, w); [more] y = Relu(c)", (1, 3, 8, 8), w=weights(4, 3, 1, 1))

@@ -15,8 +15,8 @@ from netkiln.compress.int8.equalisation import column_sizes
 from netkiln.compress.int8.fitting import Fitted, fit_weights
 from netkiln.compress.int8.importance import measure_importance
 from netkiln.compress.int8.known_ranges import find_ends, separate_mixed_outputs
-from netkiln.compress.int8.ranges import Ranges
-from netkiln.compress.int8.sizes import require_same_channels, require_same_layers
+from netkiln.compress.int8.ranges import Encoding, Ranges
+from netkiln.compress.int8.sizes import encodings_at, require_same_layers
 from netkiln.compress.int8.statistics import Runner, Statistics, in_a_row, measure
 from netkiln.compress.int8.units import Unit, find_units, has_weights, prepare
 from netkiln.errors import UnsupportedError, UsageError
@@ -88,18 +88,17 @@ class Quantizer:
         runners = [Runner(unit) for unit in units]
         channels, ranges = self._ranges(units, runners)
         encodings = ranges.encodings(find_ends(units, channels))
-        for other in self._others:
-            require_same_channels(model, other, encodings)
+        resized = [encodings_at(other, model, units, encodings) for other in self._others]
         fitted = fit_weights(graph.inputs, runners, encodings, samples, settings, self._progress)
 
-        def written(one: Model) -> Model:
+        def written(one: Model, grids: Mapping[ir.Value, Encoding]) -> Model:
             card = one.card.replace(quantization=settings)
             # A detector's cfg defines its loss, which fine-tuning needs.
             source = one.source if card.decoding else None
-            return dataclasses.replace(one, graph=emit(one.graph, units, encodings, fitted), card=card, source=source)
+            return dataclasses.replace(one, graph=emit(one.graph, units, grids, fitted), card=card, source=source)
 
         error_sources = tuple(self._error_sources(units, channels, ranges, fitted))
-        return Quantized(written(model), error_sources, tuple(map(written, self._others)))
+        return Quantized(written(model, encodings), error_sources, tuple(map(written, self._others, resized)))
 
     def _ranges(self, units: Sequence[Unit], runners: Sequence[Runner]) -> tuple[Channels, Ranges]:
         model, channels = self._model, find_channels(self._model, units)

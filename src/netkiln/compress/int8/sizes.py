@@ -1,17 +1,19 @@
-"""Whether one calibration can serve a network at another size."""
+"""Carries one calibration over to the same network at another size."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
 import onnx_ir as ir
 
+from netkiln.compress.int8.channels import find_channels
 from netkiln.compress.int8.ranges import Encoding
-from netkiln.compress.int8.units import has_weights
+from netkiln.compress.int8.units import Unit, has_weights
 from netkiln.errors import UnsupportedError
 from netkiln.model import Model
 from netkiln.model.graph import computed_inputs, name_of, shape_of
-from netkiln.passes.editor import values_of
+from netkiln.ops.channels import compact
 from netkiln.passes.size import size_text
 
 
@@ -34,19 +36,33 @@ def require_same_layers(first: Model, other: Model) -> None:
             _refuse(first, other, f"they differ at layer {name}")
 
 
-def require_same_channels(first: Model, other: Model, encodings: Mapping[ir.Value, Encoding]) -> None:
-    shapes = {value.name: shape_of(value) for value in values_of(other.graph)}
-    for value, encoding in encodings.items():
-        scale = np.asarray(encoding.grid.scale)
-        if any(
-            count not in (1, size) for count, size in zip(scale.shape[::-1], shapes[value.name][::-1], strict=False)
-        ):
-            _refuse(first, other, f"tensor {value.name} has a scale for each position")
+def encodings_at(
+    other: Model, first: Model, units: Sequence[Unit], encodings: Mapping[ir.Value, Encoding]
+) -> dict[ir.Value, Encoding]:
+    """The first size's encodings, with their steps laid out as the other's tensors are.
+
+    Each computed channel keeps its step. Where layers flatten or join maps, the steps follow their channels.
+    """
+    nodes, values = {node.name: node for node in other.graph}, {value.name: value for value in encodings}
+    channels = find_channels(other, [Unit(unit.kind, [nodes[node.name] for node in unit.nodes]) for unit in units])
+    steps = np.zeros(len(channels.ties))
+    for source in channels.sources:
+        own = encodings[values[source.value.name]].grid.scale.ravel()
+        if len(own) not in (1, len(source.numbers)):
+            _refuse(first, other, f"tensor {source.value.name} has a scale for each position")
+        steps[source.numbers] = own
+    found = {}
+    for value, numbers in channels.numbers.items():
+        encoding, scale = encodings[values[value.name]], compact(steps[numbers])
+        if value.is_graph_output() and scale.squeeze().ndim > 1:
+            _refuse(first, other, f"output {value.name} would need scales along two axes")
+        found[value.name] = replace(encoding, grid=replace(encoding.grid, scale=scale))
+    return {value: found[value.name] for value in encodings}
 
 
 def _refuse(first: Model, other: Model, reason: str) -> NoReturn:
     assert first.size and other.size
     raise UnsupportedError(
         f"{first.name} cannot share INT8 weights between {size_text(first.size)} and {size_text(other.size)}: {reason}",
-        "Take sizes that are multiples of the network's largest stride, or build each size by itself.",
+        "Build each size by itself. Sizes that are all multiples of the network's largest stride may also work.",
     )
