@@ -164,6 +164,28 @@ def test_a_graph_that_scales_its_pixels_is_not_scaled_again(steps, std):
     assert (preprocessing and (preprocessing.mean, preprocessing.std)) == (std and ((0,), (std,)))
 
 
+@pytest.mark.parametrize(
+    ("steps", "channels"),
+    [
+        ([("Sub", [104, 117, 123])], "bgr"),
+        ([("Div", 255), ("Sub", [0.406, 0.456, 0.485])], "bgr"),
+        ([("Sub", [0.406, 0.456, 0.485]), ("Div", [0.225, 0.224, 0.229])], "bgr"),
+        ([("Sub", [123.68, 116.78, 103.94])], "rgb"),
+        ([("Sub", 117)], "rgb"),
+    ],
+)
+def test_a_graph_that_subtracts_imagenets_mean_shows_its_order_of_channels(steps, channels):
+    assert netkiln.load(scaling(*steps)).card.preprocessing.channels == channels
+    assert netkiln.load(scaling(*steps), channels="rgb").card.preprocessing.channels == "rgb"
+
+
+def test_a_graph_that_turns_rgb_into_bgr_itself_takes_rgb():
+    builder = GraphBuilder("keras")
+    turned = builder.op("Gather", builder.input("image", (1, 3, 8, 8)), np.array([2, 1, 0]), name="turned", axis=1)
+    centred = builder.op("Sub", turned, np.reshape([103.939, 116.779, 123.68], (3, 1, 1)), name="centred")
+    assert netkiln.load(builder.finish([centred])).card.preprocessing.channels == "rgb"
+
+
 def test_each_source_fills_only_what_those_above_leave_open(tmp_path):
     own = Preprocessing(std=(255,), interpolation="darknet", channels="bgr")
     (tmp_path / "card.yaml").write_text("preprocessing: {resize: letterbox, channels: bgr}")
