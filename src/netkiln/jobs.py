@@ -63,7 +63,25 @@ def stamped(contents: Sequence[bytes], job: Job) -> bytes:
     return contents[0].replace(blank_stamp(len(contents)).encode(), stamp.encode())
 
 
-def objection(path: Path, job: Job, stamp_in: Path | None = None) -> str | None:
+class StampList:
+    """The stamps of a folder's files, where their formats have no place for one. It is a file in that folder."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._checksums = _checksums_in(file)
+
+    def has(self, path: Path, job: Job) -> bool:
+        return _checksum(_digest(path).encode(), job) in self._checksums
+
+    def add(self, path: Path, job: Job) -> None:
+        """As with a note, a failure to write costs no more than a later `force`."""
+        if (checksum := _checksum(_digest(path).encode(), job)) not in self._checksums:
+            self._checksums.add(checksum)
+            with suppress(OSError), self._file.open("a", encoding="ascii", newline="\n") as file:
+                print(_STAMP_START, checksum, file=file)
+
+
+def objection(path: Path, job: Job, stamp_in: Path | StampList | None = None) -> str | None:
     """Why the job may not replace this file, as words to follow its name. `stamp_in` is the file with its stamp."""
     if not path.is_file():
         return "is not a plain file" if path.exists() else None
@@ -71,9 +89,10 @@ def objection(path: Path, job: Job, stamp_in: Path | None = None) -> str | None:
         return "is the model itself, or another file that is being read, and would be lost"
     if earlier := _noted_job(path):
         return None if earlier.is_same(job) else f"was made from {earlier}, not from {job}"
-    carrier = stamp_in or path
-    stamps = _STAMP.findall(read_bytes(carrier, OutputError)) if carrier.is_file() else []
-    if stamps and _checksum(read_bytes(path, OutputError), job).encode() in b"".join(stamps).split():
+    if isinstance(stamp_in, StampList):
+        if stamp_in.has(path, job):
+            return None
+    elif (checksums := _checksums_in(stamp_in or path)) and _checksum(read_bytes(path, OutputError), job) in checksums:
         return None
     return f"exists, and netkiln did not write it from {job}, or it has been changed since"
 
@@ -101,13 +120,15 @@ def write_outputs(contents: Mapping[Path, bytes], job: Job, *, force: bool = Fal
 
 
 @contextmanager
-def replacing(path: Path, job: Job, *, force: bool = False) -> Iterator[Path]:
-    """As `files.writing`, for a format that has no place for a stamp. Only the note vouches for such a file."""
+def replacing(path: Path, job: Job, *, force: bool = False, stamps: StampList | None = None) -> Iterator[Path]:
+    """As `files.writing`, for a format that has no place for a stamp. The note vouches for it, or else `stamps`."""
     with writing(path, force=True) as partial:
         if not force:
-            _require_own(path, job, path)
+            _require_own(path, job, stamps)
         yield partial
     note(path, job)
+    if stamps:
+        stamps.add(path, job)
 
 
 def note(path: Path, job: Job) -> None:
@@ -116,9 +137,14 @@ def note(path: Path, job: Job) -> None:
         partial.write_text(json.dumps([_digest(path), *job.sources]), encoding="ascii")
 
 
-def _require_own(path: Path, job: Job, stamp_in: Path) -> None:
+def _require_own(path: Path, job: Job, stamp_in: Path | StampList | None) -> None:
     if reason := objection(path, job, stamp_in):
         raise OutputError(f"{path} {reason}", f"Choose another name, or add {Keyword('force', True)}.")
+
+
+def _checksums_in(file: Path) -> set[str]:
+    stamps = _STAMP.findall(read_bytes(file, OutputError)) if file.is_file() else []
+    return set(b"".join(stamps).decode().split())
 
 
 def _holds(path: Path, content: bytes) -> bool:

@@ -113,6 +113,20 @@ def test_only_netkilns_own_files_are_replaced_without_force(tmp_path, name):
     assert theirs.read_text() == '{"image": "mine"}'
 
 
+def test_the_same_run_replaces_its_folder_with_an_empty_cache(tmp_path, monkeypatch):
+    photo, out = tmp_path / "a.png", tmp_path / "out"
+    for color in ("red", "blue"):
+        monkeypatch.setenv("NETKILN_CACHE", str(tmp_path / f"cache-{color}"))
+        run_all(color_segmenter(), save(photo, plain(color)), out)
+    assert np.unique(Image.open(out / "a.mask.png")).tolist() == [2]
+    monkeypatch.setenv("NETKILN_CACHE", str(tmp_path / "cache"))
+    with pytest.raises(OutputError, match="force=True"):
+        run_all(color_classifier(), photo, out)
+    save(out / "a.mask.png", plain("green"))
+    with pytest.raises(OutputError, match=r"a\.mask\.png exists"):
+        run_all(color_segmenter(), photo, out)
+
+
 def test_every_frame_of_a_video_is_answered_and_annotated(tmp_path):
     results = run_all(color_classifier(), clip(tmp_path / "clip.mp4", COLORS * 4), tmp_path / "seen.mp4")
     assert (answers(results), [result.frame for result in results]) == (COLORS * 4, list(range(12)))

@@ -60,7 +60,8 @@ def project(tmp_path, monkeypatch):
 
 
 def files():
-    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    """All but `run`'s list of checksums, which grows with each file that is finished."""
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file() and path.name != ".netkiln-results"}
 
 
 def results(found):

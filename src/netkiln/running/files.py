@@ -24,13 +24,14 @@ from netkiln.data.sources import Frame, MediaSource
 from netkiln.data.video import VIDEO_SUFFIXES, VideoWriter, is_our_video
 from netkiln.errors import OutputError, UsageError, warn
 from netkiln.files import FileNames, read_bytes
-from netkiln.jobs import Job, objection, replacing
+from netkiln.jobs import Job, StampList, objection, replacing
 from netkiln.keywords import Keyword
 from netkiln.model.graph import Array
 from netkiln.running.pipeline import Result
 from netkiln.tasks.draw import draw
 
 _JSON_LINES = "results.jsonl"
+_STAMPS = ".netkiln-results"
 # A comment in each picture's header, by which a later run knows that it is no input.
 _MARK = "written by netkiln run"
 _HEADER_BYTES = 256
@@ -102,6 +103,7 @@ class ResultFiles:
         # The one file that was asked for, by its kind.
         self._named: dict[str, Path] = {}
         self._lines_path: Path | None = None
+        self._stamps: StampList | None = None
         suffix = "" if output.is_dir() else output.suffix.lower()
         if suffix in (".jsonl", ".json"):
             self._lines_path, self._stems = output, {}
@@ -118,6 +120,7 @@ class ResultFiles:
             raise OutputError(f"{output} is a file", "Give a folder for the results.")
         else:
             self._lines_path, self._stems = output / _JSON_LINES, _free_stems(output, sources, self._inputs)
+            self._stamps = StampList(output / _STAMPS)
         started = datetime.now()
         self._jobs = {source: Job.of(model, _identity(source, source.path, started)) for source in self._stems}
         self._whole_job = Job.of(model, *_few([_identity(source, source.given, started) for source in sources]))
@@ -215,7 +218,7 @@ class ResultFiles:
         """Before any work, so that a refusal leaves no mixture of two runs."""
         for path in paths:
             self._require_no_input(path)
-            if not self._force and (reason := objection(path, job)):
+            if not self._force and (reason := objection(path, job, self._stamps)):
                 raise OutputError(
                     f"{path} {reason}", f"Choose another {Keyword('output')}, or add {Keyword('force', True)}."
                 )
@@ -249,7 +252,7 @@ class ResultFiles:
 
     def _writing(self, path: Path, job: Job) -> AbstractContextManager[Path]:
         self._require_no_input(path)
-        return replacing(path, job, force=self._force)
+        return replacing(path, job, force=self._force, stamps=self._stamps)
 
     def _require_no_input(self, path: Path) -> None:
         if path.resolve() in self._inputs:

@@ -89,6 +89,16 @@ def test_a_list_from_windows_with_a_missing_image(darknet, encoding):
     assert [frame["frame_id"] for frame in json.loads(Path("r.json").read_text())] == [1, 3]
 
 
+def test_the_picture_shows_the_latest_answer_with_an_empty_cache(darknet, tmp_path, monkeypatch):
+    pictures = []
+    for image in ("a_1", "b_2"):
+        assert darknet(f"detector test {MODEL} obj/{image}.png").code == 0
+        pictures.append(Path("predictions.jpg").read_bytes())
+    monkeypatch.setenv("NETKILN_CACHE", str(tmp_path / "empty"))
+    assert darknet(f"detector test {MODEL} obj/a_1.png").code == 0
+    assert Path("predictions.jpg").read_bytes() == pictures[0] != pictures[1]
+
+
 def test_files_that_netkiln_did_not_write_stay(darknet):
     for name in ("results.json", "predictions.jpg"):
         save(Path(name), "mine")

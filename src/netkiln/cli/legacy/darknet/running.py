@@ -20,22 +20,22 @@ from netkiln.cli.legacy.flags import Arguments, note
 from netkiln.data.images import read_photo
 from netkiln.data.photo import Photo
 from netkiln.errors import DataError, OutputError
+from netkiln.files import writing
 from netkiln.formats.darknet import Section
-from netkiln.jobs import Job, objection, replacing, require_replaceable
+from netkiln.jobs import Job, replacing, require_replaceable
 from netkiln.loading.sources import named_origin
 from netkiln.model.graph import Array
 from netkiln.report.text import error_text, printable
-from netkiln.running.files import encode_picture
+from netkiln.running.files import encode_picture, is_ours
 from netkiln.running.pipeline import following
 from netkiln.tasks import task_of
 from netkiln.tasks.draw import draw, palette
 from netkiln.tasks.results import Box, Prediction
 
 _NMS = 0.45
+# The picture stands in for Darknet's window: it shows the latest answer, of whichever network.
 _PICTURE, _COCO = Path("predictions.jpg"), Path("cfg/coco.data")
 _Answer = TypeVar("_Answer")
-# The picture stands in for Darknet's window: it shows the latest answer, of whichever network.
-_SHOWING = Job.of("darknet detector test")
 
 
 def test(given: Arguments) -> None:
@@ -58,7 +58,8 @@ def _detect(project: Project, named: list[str], score: float) -> None:
         require_replaceable([given["-out"]], job, force=force)
     command = project.command("run", *named or ["IMAGE..."], score=score, iou=_NMS, max_boxes=MOST_BOXES)
     engine = project.engine(command, "detect")
-    labels, draws = task_of(engine.model).labels, force or not objection(_PICTURE, _SHOWING)
+    labels = task_of(engine.model).labels
+    draws = force or not _PICTURE.exists() or (_PICTURE.is_file() and is_ours(_PICTURE))
     if not draws:
         note(f"{_PICTURE} is left as it is, because netkiln did not write it; --force replaces it")
     frames: list[str] = []
@@ -70,7 +71,7 @@ def _detect(project: Project, named: list[str], score: float) -> None:
             _print_boxes(boxes, extended="-ext_output" in given)
             frames.append(_frame_json(number, path, boxes, rgb))
             if draws:
-                with replacing(_PICTURE, _SHOWING, force=force) as partial:
+                with writing(_PICTURE, force=True) as partial:
                     encode_picture(partial, draw(rgb, prediction, labels, palette(len(labels))))
             if "-save_labels" in given:
                 _save_labels(path, boxes, rgb, faults, job, force=force)
