@@ -1,6 +1,10 @@
 """Detectors that end in NMS, spelled as several exporters do, against ONNX Runtime on the whole file."""
 
+import json
+import lzma
+
 import numpy as np
+import onnx
 import pytest
 
 import netkiln
@@ -9,6 +13,7 @@ from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.model import Card, Decoding
 
+from support import shared
 from support.heads import as_rows, assert_same_boxes, photo
 from support.onnx_text import onnx_model, run_onnx, weights
 
@@ -197,3 +202,15 @@ def test_labels_may_leave_the_background_out(labels):
 def test_the_callers_limits_replace_the_graphs():
     engine = ReferenceEngine(netkiln.load(detector(TAILS["agnostic"][0]), preprocess="unit"))
     assert len(engine.predict(PHOTO, score=0, iou=1, max_boxes=200).boxes) == len(GRID)
+
+
+@pytest.mark.slow
+def test_an_ultralytics_export_with_nms_gives_its_makers_answer():
+    proto = onnx.load_from_string(lzma.decompress(shared("models", "seeded", "yolo11n-nms.onnx.xz").read_bytes()))
+    expected = json.loads(shared("models", "seeded", "expected.json").read_text())["yolo11n-nms.onnx"]
+    skier = shared("data", "coco", "images", "val2017", "000000000785.jpg")
+    boxes = ReferenceEngine(netkiln.load(proto)).predict(skier).boxes
+    assert len(boxes) == expected["count"]
+    for box, best in zip(boxes, expected["best"], strict=False):
+        assert (box.index, box.score) == (best["index"], pytest.approx(best["score"], abs=0.001))
+        assert box.xyxy == pytest.approx(best["xyxy"], abs=0.1)
