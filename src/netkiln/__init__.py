@@ -1,4 +1,4 @@
-"""Compile convolutional vision networks to fast, verified, dependency-free C."""
+"""Compile vision networks to fast, verified, dependency-free C."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -38,7 +38,7 @@ def _netkiln(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Compile convolutional vision networks to fast, verified, dependency-free C.
+    """Compile vision networks to fast, verified, dependency-free C.
 
     Add --debug to any command to see a traceback.
     """

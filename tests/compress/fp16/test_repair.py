@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import netkiln
 from netkiln.compress.fp16 import plain_fp16, repair_fp16, rescale, scales_of
-from netkiln.compress.fp16.record import RECORD
 from netkiln.errors import DataError, ModelError
+from netkiln.model.model import FP16_KEY
 from netkiln.passes import simplify
 from netkiln.tasks.samples import open_samples
 
@@ -147,6 +147,6 @@ def test_what_cannot_be_repaired():
     with pytest.raises(ModelError, match="holds NaN on array 0"):
         repaired(with_constant(chain(), "second", 1, lambda array: array * np.nan))
     model = repaired(chain()).model
-    model.graph.metadata_props[RECORD] = '{"version": 2}'
+    model.graph.metadata_props[FP16_KEY] = '{"version": 2}'
     with pytest.raises(ModelError, match="newer netkiln"):
         scales_of(model)
