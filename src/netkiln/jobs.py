@@ -121,11 +121,15 @@ def write_outputs(contents: Mapping[Path, bytes], job: Job, *, force: bool = Fal
 
 @contextmanager
 def replacing(path: Path, job: Job, *, force: bool = False, stamps: StampList | None = None) -> Iterator[Path]:
-    """As `files.writing`, for a format that has no place for a stamp. The note vouches for it, or else `stamps`."""
+    """As `files.writing`, for a format that has no place for a stamp. The note vouches for it, or else `stamps`.
+
+    Writing the same bytes again loses nothing, so a refusal comes only once they are known.
+    """
     with writing(path, force=True) as partial:
-        if not force:
-            _require_own(path, job, stamps)
+        is_free = force or not objection(path, job, stamps)
         yield partial
+        if not is_free and not (path.is_file() and _digest(path) == _digest(partial)):
+            _require_own(path, job, stamps)
     note(path, job)
     if stamps:
         stamps.add(path, job)

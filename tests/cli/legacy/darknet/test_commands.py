@@ -99,6 +99,15 @@ def test_the_picture_shows_the_latest_answer_with_an_empty_cache(darknet, tmp_pa
     assert Path("predictions.jpg").read_bytes() == pictures[0] != pictures[1]
 
 
+def test_the_same_results_are_written_again_with_an_empty_cache(darknet, tmp_path, monkeypatch):
+    for cache in ("first", "second"):
+        monkeypatch.setenv("NETKILN_CACHE", str(tmp_path / cache))
+        assert darknet(f"detector calc_anchors {MODEL.split()[0]} -num_of_clusters 1 -width 64 -height 64").code == 0
+    Path("anchors.txt").write_text("mine")
+    assert darknet(f"detector calc_anchors {MODEL.split()[0]} -num_of_clusters 1 -width 64 -height 64").code == 2
+    assert Path("anchors.txt").read_text() == "mine"
+
+
 def test_files_that_netkiln_did_not_write_stay(darknet):
     for name in ("results.json", "predictions.jpg"):
         save(Path(name), "mine")

@@ -173,7 +173,6 @@ def accuracy(given: Arguments) -> None:
 
 def calc_anchors(given: Arguments) -> None:
     job = Job.of(Path(given.positional[0]))
-    require_replaceable([_ANCHORS], job, force="--force" in given)
     data, count, size = given.positional[0], given.get("-num_of_clusters", 5), (given["-width"], given["-height"])
     Command("data", data, anchors=count, size=size_text(size)).announce()
     fit = fit_anchors(boxes_in(open_dataset(data, "train", "detect"), size), count, size)
