@@ -1,4 +1,4 @@
-"""Files that version 1 of the format stored. They are never written again: every later netkiln must open them."""
+"""Files that each version of the formats stored. They are never written again: every later netkiln must open them."""
 
 import json
 
@@ -7,6 +7,11 @@ import onnx
 import pytest
 
 import netkiln
+from netkiln.compiler import lower_model
+from netkiln.compiler.convolution import Convolution
+from netkiln.compiler.select import candidates
+from netkiln.compiler.targets import find_target
+from netkiln.compiler.tuning import read_tuning
 from netkiln.errors import ModelError
 
 from support import ROOT, assert_close
@@ -54,3 +59,21 @@ def test_a_model_from_a_later_version_is_refused_by_name(tmp_path):
     onnx.helper.set_model_props(proto, {"netkiln.card": json.dumps(stored_card(proto) | {"version": 99, "new": 1})})
     with pytest.raises(ModelError, match=r"later\.onnx has a version 99 Card"):
         netkiln.load(saved(proto, tmp_path / "later.onnx"))
+
+
+def test_a_version_2_card_opens_whole():
+    path = STORED.with_name("v2") / "fp32.onnx"
+    card = netkiln.load(path).card
+    assert holds(json.loads(card.to_json()), {k: v for k, v in stored_card(onnx.load(path)).items() if k != "version"})
+    assert (card.preprocessing.white_level, card.decoding.max_boxes) == (4095, 10)
+    assert (card.origins["preprocessing.resize"], card.origins["decoding.score"]) == ("flags", "card")
+
+
+def test_a_stored_tuning_file_still_names_a_kernel_for_each_convolution():
+    target = find_target("portable")
+    choices = read_tuning(STORED / "tuning.json", target)
+    work = lower_model(netkiln.load(STORED / "fp32.onnx")).work
+    convolutions = {item.task.signature: item.task for item in work if isinstance(item.task, Convolution)}
+    assert choices and choices.keys() <= convolutions.keys()
+    for signature, name in choices.items():
+        assert name in [candidate.name for candidate in candidates(convolutions[signature], target)]

@@ -130,7 +130,9 @@ def test_fuzzing_the_reader_finds_nothing(reader, tmp_path):
         (tmp_path / "corpus" / str(index)).write_bytes(content)
     seconds = os.environ.get("NETKILN_FUZZ_SECONDS")
     length = f"-max_total_time={max(1, round(float(seconds)))}" if seconds else "-runs=50000"
-    command = [*fixed_addresses(), "./fuzz", "corpus", "-seed=1", "-max_len=512", "-malloc_limit_mb=64", length]
+    # A child inherits the peak of its parent's resident memory, so only the limit on one allocation means anything.
+    memory = ["-malloc_limit_mb=64", "-rss_limit_mb=0"]
+    command = [*fixed_addresses(), "./fuzz", "corpus", "-seed=1", "-max_len=512", *memory, length]
     environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stderr[-3000:]
