@@ -247,3 +247,13 @@ def test_a_model_that_loading_fixed_must_be_given_at_each_size():
 def test_only_build_takes_a_list_of_sizes(cli, tmp_path):
     outcome = cli("inspect", saved(tiny(), tmp_path / "net.onnx"), "--size", "8,6")
     assert outcome.code == 2 and "is not one size" in outcome.err
+
+
+def test_a_model_that_is_loaded_again_gets_the_first_ones_seeded_weights(tmp_path):
+    (file := tmp_path / "net.cfg").write_text("[net]\nwidth=8\nheight=8\nchannels=3\n[conv]\nfilters=4\nsize=3\n")
+    first = netkiln.load(file, random_weights=True)
+    _, other = at_sizes(first, [first, netkiln.load(file, size=12)])
+    (x,) = arrays(1, shape=(1, 3, 12, 12))
+    (small,), (large,) = netkiln.compile(first, "reference")(x[..., :8, :8]), netkiln.compile(other, "reference")(x)
+    assert small.any()
+    np.testing.assert_allclose(large[..., :6, :6], small, atol=1e-5)
