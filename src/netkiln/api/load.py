@@ -11,9 +11,10 @@ from netkiln import zoo
 from netkiln.files import StrPath
 from netkiln.formats import ReadOptions
 from netkiln.loading.describe import describe
-from netkiln.loading.sources import checked_size, origin_of, read_model
+from netkiln.loading.sources import origin_of, read_model
 from netkiln.model import Card, Model
 from netkiln.passes.cut import cut
+from netkiln.passes.size import checked_size
 from netkiln.progress import Progress, no_progress
 from netkiln.task_names import TaskName
 

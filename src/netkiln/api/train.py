@@ -15,10 +15,10 @@ from netkiln.files import StrPath
 from netkiln.formats import ReadOptions
 from netkiln.formats.training import TrainingRequest, TrainingSetup
 from netkiln.keywords import Keyword
-from netkiln.loading.sources import checked_size, is_zoo_name
+from netkiln.loading.sources import is_zoo_name
 from netkiln.model import Model
 from netkiln.model.recipe import LENGTHS, Recipe, is_recipe_file, read_changes
-from netkiln.passes.size import set_size
+from netkiln.passes.size import checked_size, set_size
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks import labels_wanted, require_fitting
 from netkiln.tasks.conventions import preprocessing_of

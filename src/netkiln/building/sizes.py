@@ -7,11 +7,10 @@ from netkiln.engines.choose import require_weights
 from netkiln.errors import ModelError, UsageError
 from netkiln.formats.onnx.nms import without_nms
 from netkiln.keywords import Keyword
-from netkiln.loading.sources import checked_size
 from netkiln.model import Model
 from netkiln.model.graph import MISSING, constant_of, dtype_of, shape_of
 from netkiln.passes.seed import SEEDED
-from netkiln.passes.size import FIXED_SIZE, set_size, size_text
+from netkiln.passes.size import FIXED_SIZE, checked_size, set_size, size_text
 
 # A size as `load` takes it, or the network as loaded at that size.
 SizeSource = Sequence[int] | int | Model

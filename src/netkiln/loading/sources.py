@@ -1,9 +1,8 @@
 """Reads a Model from a file, the zoo or an object, and tells which job its outputs belong to."""
 
-import operator
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from netkiln.jobs import Job
 from netkiln.model import Model
 from netkiln.ops.shapes import ShapeError
 from netkiln.passes.cut import cut
-from netkiln.passes.size import Size, set_size
+from netkiln.passes.size import set_size
 
 
 def origin_of(source: object, weights: StrPath | None, loaded: Model) -> Job:
@@ -81,18 +80,6 @@ def _explained(origin: str, options: ReadOptions, read: Callable[[ReadOptions], 
             else:
                 set_size(at_own_size, options.size, origin)
         raise ModelError(f"{origin}: {cause}") from cause
-
-
-def checked_size(size: Sequence[int] | int | None) -> Size | None:
-    if size is None:
-        return None
-    try:
-        width, height = map(operator.index, (size, size) if isinstance(size, int) else size)
-    except (TypeError, ValueError):
-        width = height = 0
-    if min(width, height) < 1:
-        raise UsageError(f"size={size!r} is not a size", "Give (width, height) as two positive integers.")
-    return width, height
 
 
 def is_zoo_name(source: object) -> bool:

@@ -1,6 +1,7 @@
 """Changes the width and height that a Model works at."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -54,6 +55,18 @@ def set_size(model: Model, size: Size, origin: str | None = None) -> Model:
         raise size_error(origin, cause, size, own, resized) from cause
     warn_of_fixed_resizes(model.graph, result.graph, origin)
     return result
+
+
+def checked_size(size: Sequence[int] | int | None) -> Size | None:
+    if size is None:
+        return None
+    try:
+        width, height = map(operator.index, (size, size) if isinstance(size, int) else size)
+    except (TypeError, ValueError):
+        width = height = 0
+    if min(width, height) < 1:
+        raise UsageError(f"size={size!r} is not a size", "Give (width, height) as two positive integers.")
+    return width, height
 
 
 def size_text(size: Size) -> str:
