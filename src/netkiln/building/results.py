@@ -131,7 +131,7 @@ def _times(engine: NativeEngine, given: Model, sample: Sample) -> tuple[float, f
     ours = median_ms(lambda: engine(*sample.inputs))
     feeds = dict(zip(given.input_shapes, sample.inputs, strict=True))
     try:
-        session = open_session(given.to_proto(), engine.threads, optimize=True)
+        session = open_session(given, engine.threads, optimize=True)
         return ours, median_ms(lambda: session.run(None, feeds))
     except Exception:  # ONNX Runtime's exceptions share no other base class.
         return ours, None

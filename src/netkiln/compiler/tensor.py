@@ -20,7 +20,7 @@ TYPES = {
 Order = tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Buffer:
     """Memory in the arena, in the weights, or in one of the caller's inputs or outputs."""
 
@@ -28,6 +28,13 @@ class Buffer:
     nbytes: int
     port: int = 0  # which input or output
     data: Array | None = None  # the weights
+
+    def move_to(self, place: Array) -> None:
+        """Keeps the weights in these bytes from now on, so that a build holds them once."""
+        assert self.data is not None
+        moved = place.view(self.data.dtype).reshape(self.data.shape)
+        moved[...] = self.data
+        self.data = moved
 
 
 class Axis(NamedTuple):

@@ -42,7 +42,7 @@ class ReferenceEngine(Engine):
     def _run(self, inputs: list[Array]) -> list[Array]:
         if self._by_layer:
             return self._traced_outputs(inputs)
-        self._session = self._session or open_session(self.model.to_proto(), self._threads)
+        self._session = self._session or open_session(self.model, self._threads)
         try:
             return list(self._session.run(None, dict(zip(self.model.input_shapes, inputs, strict=True))))
         except Exception as cause:  # ONNX Runtime's exceptions share no other base class.

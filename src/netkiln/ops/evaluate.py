@@ -1,5 +1,6 @@
 """Runs single nodes through ONNX Runtime."""
 
+import gc
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,11 +9,16 @@ import onnx_ir as ir
 import onnxruntime
 
 from netkiln.errors import UnsupportedError
-from netkiln.model.graph import IR_VERSION, OPSET, Array
+from netkiln.model import Model
+from netkiln.model.graph import IR_VERSION, OPSET, Array, constant_of
 from netkiln.ops import exact
 
+_LARGE_TENSOR_BYTES, _LARGE_MODEL_BYTES = 100_000, 50_000_000
 
-def open_session(proto: onnx.ModelProto, threads: int = 1, *, optimize: bool = False) -> onnxruntime.InferenceSession:
+
+def open_session(
+    source: Model | onnx.ModelProto, threads: int = 1, *, optimize: bool = False
+) -> onnxruntime.InferenceSession:
     """A quiet session. Unless it may `optimize`, it leaves the graph as it is, and holds no CPU or memory idle."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -21,10 +27,33 @@ def open_session(proto: onnx.ModelProto, threads: int = 1, *, optimize: bool = F
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    proto, weights = _weights_apart(source) if isinstance(source, Model) else (source, {})
+    options.add_external_initializers(list(weights), list(weights.values()))
+    data = proto.SerializeToString()
+    # Graphs that are done with still hold their weights, because nodes and values refer to each other.
+    if len(data) + sum(array.tensor_size_in_bytes() for array in weights.values()) > _LARGE_MODEL_BYTES:
+        gc.collect()
     try:
-        return onnxruntime.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
     except Exception as cause:  # ONNX Runtime's exceptions share no other base class.
         raise UnsupportedError(f"ONNX Runtime cannot run {proto.graph.name}", str(cause)) from cause
+    # It would keep the whole file, only to open it again for another provider.
+    session.disable_fallback()
+    session._model_bytes = None
+    session.netkiln_weights = weights  # It may read them where they are.
+    return session
+
+
+def _weights_apart(model: Model) -> tuple[onnx.ModelProto, dict[str, onnxruntime.OrtValue]]:
+    """The graph without its large weights, which would be copied three times on their way through a file."""
+    model, weights = model.copy(), {}
+    for name, value in model.graph.initializers.items():
+        array = constant_of(value)
+        if array is not None and array.dtype == np.float32 and array.nbytes > _LARGE_TENSOR_BYTES:
+            weights[name] = onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))
+            shape = ir.Shape(array.shape)
+            value.const_value = ir.ExternalTensor("memory", 0, array.nbytes, ir.DataType.FLOAT, shape=shape, name=name)
+    return model.to_proto(), weights
 
 
 class Evaluator:

@@ -180,7 +180,7 @@ def _weight_bytes(plans: Sequence[Plan]) -> bytearray:
     view = np.frombuffer(weights, np.uint8)
     for buffer, offset in (placed for plan in plans for placed in plan.offsets.items()):
         if buffer.data is not None:
-            view[offset : offset + buffer.nbytes] = buffer.data.reshape(-1).view(np.uint8)
+            buffer.move_to(view[offset : offset + buffer.nbytes])
     return weights
 
 

@@ -13,7 +13,7 @@ from netkiln.formats.onnx.dynamic import dynamic_to_float
 from netkiln.formats.onnx.inputs import extents, is_channels_last, pixel_range
 from netkiln.formats.onnx.parse import parse
 from netkiln.model import Model
-from netkiln.model.graph import IR_VERSION, Array, dtype_of, name_of, shape_of
+from netkiln.model.graph import IR_VERSION, Array, dtype_of, shape_of
 from netkiln.model.model import CARD_KEY
 from netkiln.ops import INDEXING
 from netkiln.ops.evaluate import open_session
@@ -30,11 +30,12 @@ def run_original(path: Path, model: Model) -> Callable[[list[Array]], dict[str, 
     if may_trap(model.graph):
         return None
     proto = parse(path)
-    graph = ir.serde.deserialize_graph(proto.graph)
-    if dynamic_to_float(graph):
+    if dynamic_to_float(ir.serde.deserialize_graph(proto.graph)):
         return None  # The file rounds activations that the Model leaves as they are.
-    declared = {name_of(value): value for value in graph.inputs if not value.is_initializer()}
-    outputs = [value.name for value in graph.outputs]
+    stored = {tensor.name for tensor in proto.graph.initializer}
+    entries = (entry for entry in proto.graph.input if entry.name not in stored)
+    declared = {entry.name: ir.serde.deserialize_value_info_proto(entry, None) for entry in entries}
+    outputs = [entry.name for entry in proto.graph.output]
     if list(declared) != list(model.input_shapes) or not set(model.output_shapes) <= set(outputs):
         return None
 
