@@ -7,9 +7,13 @@ import onnx
 import pytest
 
 import netkiln
+from netkiln.checking.rounding import relative_error
+from netkiln.checking.verify import verify
 from netkiln.compiler import make_plan
 from netkiln.compiler.targets import TARGETS
+from netkiln.compress.fp16.convert import to_half
 from netkiln.engines.native import NativeEngine
+from netkiln.tasks.samples import open_samples
 
 from support import assert_close
 from support.compiling import assert_compiled_like_onnx_runtime, side_by_side, with_answers
@@ -189,6 +193,17 @@ def test_reduced_models_keep_the_one_step(precision):
     assert_close(engine(*samples[0])[0], netkiln.compile(model, "reference")(*samples[0])[0], 1e-2)
 
 
+@pytest.mark.slow
+def test_fp16_passes_where_only_rounded_scores_would_differ():
+    """Scores near 2,000 are whole numbers in FP16, and the kernel never rounds them."""
+    samples = [[weights(1, 19, 8, seed=seed) / 4 + 16] for seed in range(2)]
+    body = "k = Transpose<perm=[0,2,1]>(x); v = Sub(x, mean); s = MatMul(x, k); p = Softmax(s); y = MatMul(p, v)"
+    model = to_half(netkiln.load(onnx_model((1, 19, 8), body, mean=16.0)))
+    engine, reference = netkiln.compile(model), netkiln.compile(model, "reference")
+    assert relative_error(engine(*samples[0])[0], reference(*samples[0])[0]) > 0.02
+    assert verify(engine, reference, open_samples(samples, model), "fp16").passed
+
+
 def test_onnxs_operator_is_saved_at_our_opset_and_compiled_as_one_step():
     onnx.checker.check_model(netkiln.load(operator()).to_proto())
     assert [kernel for kernel in kernels(operator()) if kernel not in ("copy", "elementwise")] == ["attention"]
@@ -198,7 +213,6 @@ def test_onnxs_operator_is_saved_at_our_opset_and_compiled_as_one_step():
 def test_onnxs_own_cases_are_one_step_unless_they_give_out_scores():
     """test_onnx_suite.py checks their values."""
     cases = {name: proto for name, proto, _, _ in node_cases() if name.startswith("attention")}
-    assert len(cases) > 70
-    assert [
-        name for name, proto in cases.items() if "qk_matmul" not in name and "attention" not in kernels(proto)
-    ] == []
+    cases = {name: proto for name, proto in cases.items() if len(proto.graph.node[0].output) < 4}
+    assert len(cases) > 60
+    assert [name for name, proto in cases.items() if "attention" not in kernels(proto)] == []

@@ -5,7 +5,7 @@ a time, and each tensor is rounded as it is stored.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Literal
 
 import numpy as np
@@ -28,10 +28,15 @@ _CONVOLUTIONS = {"Conv": convolve, "ConvTranspose": convolve_transposed}
 
 
 class ReferenceEngine(Engine):
-    def __init__(self, model: Model, threads: int = 1, *, accumulate: Accumulation = "fp32") -> None:
-        """`accumulate` is the type in which FP16 convolutions and matrix products keep their sums."""
+    def __init__(
+        self, model: Model, threads: int = 1, *, accumulate: Accumulation = "fp32", rounded: Set[str] | None = None
+    ) -> None:
+        """`accumulate` is the type in which FP16 convolutions and matrix products keep their sums.
+
+        If `rounded` is given, the FP16 tensors that it does not name stay in FP32, as inside a step of the C.
+        """
         super().__init__(model)
-        self._threads, self._accumulate = threads, accumulate
+        self._threads, self._accumulate, self._rounded = threads, accumulate, rounded
         has_halves = any(value.dtype == ir.DataType.FLOAT16 for value in values_of(model.graph))
         self._by_layer = has_halves or may_trap(model.graph)
         self._evaluate = Evaluator(threads)
@@ -68,6 +73,8 @@ class ReferenceEngine(Engine):
             live = {value: array for value, array in live.items() if readers[value]}
 
     def _stored(self, array: Array, value: ir.Value) -> Array:
+        if self._rounded is not None and value.name not in self._rounded and dtype_of(value) == np.float16:
+            return np.asarray(array, np.float32)
         with np.errstate(over="ignore"):
             return np.asarray(array, dtype_of(value))
 

@@ -109,7 +109,8 @@ def test_the_onnx_package_s_cases_pass_wherever_they_compile():
             for actual, expected in zip(engine(*[first][: len(model.input_shapes)]), outputs, strict=True):
                 assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
                 np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=1e-3, atol=1e-5)
-            if first.ndim and first.size and model.input_shapes:
+            # Attention gives out its keys, which are constant here and so have no batch.
+            if first.ndim and first.size and model.input_shapes and "with_past" not in name:
                 assert_batches_like_single_runs(model, [[first], [np.flip(first).copy()]])
             passed += 1
         except Exception as error:

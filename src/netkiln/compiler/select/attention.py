@@ -10,10 +10,12 @@ from netkiln.compiler.select.arithmetic import arithmetic_for
 from netkiln.compiler.select.tiles import FIRST_LEVEL_CACHE, product_cycles, tiles
 from netkiln.compiler.structs import IDENTITY, Function, Tile
 from netkiln.compiler.targets import Target
-from netkiln.compiler.tensor import Tensor, ceil_div
+from netkiln.compiler.tensor import Tensor, ceil_div, round_up
 
 # For one vector of scores: its maximum, its exponential and their sum.
 _SOFTMAX_CYCLES = 8
+# In a chunk. The sums are loaded and stored once for each.
+_FEWEST_KEYS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +53,7 @@ class Attention:
         width = tile.vectors * target.lanes
         # A chunk's scores, keys and values are read again and again.
         room = min(FIRST_LEVEL_CACHE, target.cache_bytes // 4) // (4 * (width + depth + value_depth))
-        chunk = min(keys, tile.rows * max(1, room // tile.rows))
+        chunk = min(keys, round_up(max(room, _FEWEST_KEYS), tile.rows))
         widened = max(size * (matrix.type != np.float32) for matrix, size in ((key, depth), (values, value_depth)))
         scratch = 4 * (width * (depth + value_depth + chunk) + chunk * widened)
         cap = Function("tanh") if self.scores.cap else IDENTITY
