@@ -13,7 +13,7 @@ from netkiln.formats.onnx.dynamic import dynamic_to_float
 from netkiln.formats.onnx.inputs import extents, is_channels_last, pixel_range
 from netkiln.formats.onnx.parse import parse
 from netkiln.model import Model
-from netkiln.model.graph import IR_VERSION, Array, dtype_of, shape_of
+from netkiln.model.graph import IR_VERSION, Array, dtype_of, name_of, shape_of
 from netkiln.model.model import CARD_KEY
 from netkiln.ops import INDEXING
 from netkiln.ops.evaluate import open_session
@@ -30,12 +30,11 @@ def run_original(path: Path, model: Model) -> Callable[[list[Array]], dict[str, 
     if may_trap(model.graph):
         return None
     proto = parse(path)
-    if dynamic_to_float(ir.serde.deserialize_graph(proto.graph)):
+    graph = ir.serde.deserialize_graph(proto.graph)
+    if dynamic_to_float(graph):
         return None  # The file rounds activations that the Model leaves as they are.
-    stored = {tensor.name for tensor in proto.graph.initializer}
-    entries = (entry for entry in proto.graph.input if entry.name not in stored)
-    declared = {entry.name: ir.serde.deserialize_value_info_proto(entry, None) for entry in entries}
-    outputs = [entry.name for entry in proto.graph.output]
+    declared = {name_of(value): value for value in graph.inputs if not value.is_initializer()}
+    outputs = [value.name for value in graph.outputs]
     if list(declared) != list(model.input_shapes) or not set(model.output_shapes) <= set(outputs):
         return None
 
@@ -53,6 +52,7 @@ def run_original(path: Path, model: Model) -> Callable[[list[Array]], dict[str, 
     # The IR version is that of the container. ONNX Runtime refuses one newer than it knows, whatever is inside.
     proto.ir_version = min(proto.ir_version, IR_VERSION)
     dtypes = {name: dtype_of(value) for name, value in declared.items()}
+    del graph, declared  # They are cycles, which would hold the file's weights for the rest of a build.
 
     chosen = {node.outputs[-1].name for node in model.graph if node.op_type in INDEXING}
     names = list(model.output_shapes)
