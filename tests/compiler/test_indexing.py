@@ -14,7 +14,7 @@ from support.onnx_text import onnx_model, weights
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "threads"), [("host", 3), ("neon", 1)])
+@pytest.mark.parametrize(("target", "threads"), [("host", 3), ("cortex-m4", 1)])
 def test_every_operator_is_exact(target, threads):
     model, inputs, expected = every_operator()
     assert_exact(netkiln.compile(model, target=target, threads=threads), inputs, expected)

@@ -34,7 +34,7 @@ def quantize(
 
     With `max_drop`, the most sensitive layers stay in float until the score on `data`, run by `engine`, falls by no
     more than that. The Card's `quantization.kept_float` lists them. Without `samples`, `data` gives the images.
-    A network that unpools keeps its first layers in float, unless `integer_only`.
+    The first layers of a network that unpools, and the last weights before a TopK, stay in float unless `integer_only`.
 
     Every fifth sample is kept out of calibration. If the answers on those are too far from FP32's, it raises
     QuantizationError, which holds the Model. With `verify=False` it calibrates on every sample, judges nothing but

@@ -117,7 +117,7 @@ class EngineObserver(Observer):
                     bits.add(sample, name, actual, integers[name])
         names = self.comparison.subject.model.output_shapes
         ranks = any(is_ranking(tally.tap.chooser) for tally in seen)
-        chosen = _given_out(self._read(self._engine, sample, {})) if ranks else {}
+        chosen = _given_out(self._read(self._engine, sample, Replacements(()))) if ranks else {}
         return chosen | dict(zip(names, self._engine(*sample.inputs), strict=True)), expected
 
     def harm_of(self, suspects: Sequence[LayerTally], sample: Sample) -> list[float]:

@@ -147,7 +147,7 @@ class PrecisionOptions:
     weight_bits: Annotated[int, Option(min=4, max=8, help="INT8: narrower weights. 4 bits are stored packed.")] = 8
     keep_float: Annotated[list[str] | None, Option(metavar="NAMES", help="INT8: layers that stay in float.")] = None
     integer_only: Annotated[
-        bool, Option("--integer-only", help="INT8: also quantize the layers that decide where a network unpools.")
+        bool, Option("--integer-only", help="INT8: also quantize the layers that decide an unpooling or a TopK.")
     ] = False
 
     @property

@@ -43,7 +43,7 @@ FUNCTIONS: dict[str, Callable[[ir.Node], Function]] = {
     "HardSigmoid": _tuned("hard_sigmoid", 0.2, 0.5),
     "HardSwish": _tuned("hard_swish", 1 / 6, 0.5),
     "IsInf": lambda node: Function(
-        "is_infinite", *(float(attribute(node, f"detect_{side}", 1)) for side in ("positive", "negative"))
+        "is_infinite", float(attribute(node, "detect_positive", 1)), float(attribute(node, "detect_negative", 1))
     ),
     "IsNaN": _plain("is_nan"),
     "LeakyRelu": _tuned("leaky", 0.01),

@@ -119,6 +119,21 @@ def whole_ranges(unit: Unit) -> dict[ir.Value, Bounds]:
     return {unit.inputs[0]: _changing_part(unit, first, last), **found}
 
 
+def read_only_by(table: Unit, units: Sequence[Unit]) -> list[ir.Value]:
+    """The tensors whose values reach nothing but a table, perhaps moved and joined on the way, as logits are."""
+    makers = {value: unit for unit in units for value in unit.outputs}
+    found, readers = [], [table]
+    for reader in readers:
+        for value in reader.inputs:
+            if value.is_graph_output() or not all(node in reader.nodes for node in value.consumers()):
+                continue
+            found.append(value)
+            maker = makers.get(value)
+            if maker and maker.kind == "mover" and maker.outputs == [value] and maker.head.op_type not in SELECTING:
+                readers.append(maker)
+    return found
+
+
 def is_sole_reader(unit: Unit) -> bool:
     (source,) = unit.inputs
     return not source.is_graph_output() and all(reader in unit.nodes for reader in source.consumers())

@@ -196,17 +196,31 @@ def rank(error_sources: Sequence[ErrorSource]) -> tuple[tuple[str, ...], ...]:
 
 
 def _layers_before_indices(graph: ir.Graph) -> tuple[str, ...]:
-    """The layers with weights that decide the pooling indices, for as many poolings from the start as is affordable.
+    """The layers with weights that decide indices, for as many poolings and rankings from the start as is affordable.
 
     They stay in float. A decoder such as ENet's or SegNet's puts each value where the encoder's pooling found the
     largest. In 8 bits over a quarter of those places change, through ties and near ties, and the mask's edges too.
+    Before a TopK it is the last weights alone. Their rounding is fitted to all places alike, and lowers the few best.
     """
     kept: set[ir.Node] = set()
     costs = {node: flops(node) for node in graph if node.op_type in OPERATORS}
     for node in graph:
         if node.op_type == "MaxPool" and any(map(is_used, node.outputs[1:])):
             more = kept | ancestors(node.inputs)
-            if sum(costs[layer] for layer in more & costs.keys()) > _MOST_IN_FLOAT * sum(costs.values()):
-                break
-            kept = more
+        elif node.op_type == "TopK":
+            more = kept | _last_weights(node)
+        else:
+            continue
+        if sum(costs[layer] for layer in more & costs.keys()) > _MOST_IN_FLOAT * sum(costs.values()):
+            break
+        kept = more
     return tuple(name_of(node) for node in graph if node in kept and has_weights(node))
+
+
+def _last_weights(reader: ir.Node) -> set[ir.Node]:
+    found = set(pending := [reader])
+    for node in pending:
+        new = set() if has_weights(node) else set(node.predecessors()) - found
+        found |= new
+        pending += new
+    return set(filter(has_weights, found))

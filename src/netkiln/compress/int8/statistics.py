@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from netkiln.compress.int8.channels import ComputedTensor
-from netkiln.compress.int8.known_ranges import is_sole_reader, useful_range
+from netkiln.compress.int8.known_ranges import read_only_by, useful_range
 from netkiln.compress.int8.units import Bounds, Tensors, Unit
 from netkiln.errors import DataError
 from netkiln.model.graph import IR_VERSION, OPSET, Array, constant_of, dtype_of, name_of, shape_of
@@ -134,8 +134,9 @@ def measure(
         np.maximum(high, rows.max(axis=1), out=high)
         if not math.isfinite(low.min() + high.max()):
             raise _not_finite(samples[index], source)
-    for unit in (runner.unit for runner in runners):
-        if unit.kind == "table" and is_sole_reader(unit) and (entry := found.get(unit.inputs[0])):
+    units = [runner.unit for runner in runners]
+    for unit in (unit for unit in units if unit.kind == "table"):
+        for entry in (found[value] for value in read_only_by(unit, units) if value in found):
             entry.low[:], entry.high[:] = useful_range(unit, entry.low, entry.high)
 
     for index, source, rows in stream("Counting histograms"):

@@ -108,7 +108,7 @@ def cumulative_sum(layer: Layer) -> Function:
 def divide(layer: Layer) -> Function:
     """Div and Mod."""
     is_quotient = layer.node.op_type == "Div"
-    remainder = torch.fmod if layer.get("fmod") else torch.remainder
+    remainder: Function = torch.fmod if layer.get("fmod") else torch.remainder
     kind = dtype_of(layer.node.outputs[0]).kind
     if kind == "f":
         return torch.div if is_quotient else remainder
