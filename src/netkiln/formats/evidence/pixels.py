@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.graph import Array, dtype_of, sole_consumer
-from netkiln.ops import ARITHMETIC, KEEP_MEANING, QUANTIZATION
+from netkiln.ops import ARITHMETIC, CARRIERS, KEEP_MEANING, QUANTIZATION, where
 from netkiln.passes.integer.products import linear_step
 
 _PASSED_THROUGH = KEEP_MEANING - QUANTIZATION - {"Concat"} | {"Clip"}
@@ -14,7 +14,7 @@ _UNIT_MEAN, _UNIT_STD = (0.35, 0.55), (0.15, 0.55)
 # ImageNet's mean colour with blue first. Caffe's, Detectron's and torchvision's figures are all within 1.5 of it.
 _BGR_MEAN = (103.9, 116.6, 123.2)
 # After one of these, the channels may be in another order than the input's.
-_SELECTING = {"Gather", "GatherElements", "GatherND", "Slice", "Split"}
+_REORDERING = where(lambda record: record.values == "moved") - CARRIERS - {"Pad"}
 
 
 def read_scaling(image: ir.Value) -> dict[str, object]:
@@ -24,7 +24,7 @@ def read_scaling(image: ir.Value) -> dict[str, object]:
     is_bgr = may_be_reordered = False
     node = sole_consumer(image)
     while node is not None:
-        may_be_reordered |= node.op_type in _SELECTING
+        may_be_reordered |= node.op_type in _REORDERING
         if node.op_type == "Cast" and dtype_of(node.outputs[0]) == np.uint8:
             divisor = divisor or 1
         elif node.op_type not in _PASSED_THROUGH:
