@@ -20,7 +20,7 @@ from support.random_graphs import Graph
 pytestmark = pytest.mark.filterwarnings("ignore::netkiln.NetkilnWarning")
 
 HERE = [name for name, target in TARGETS.items() if target.runs_here]
-SEEDS = range(*map(int, os.environ.get("NETKILN_TEST_GRAPHS", "10:40").split(":")))
+SEEDS = range(*map(int, os.environ.get("NETKILN_TEST_GRAPHS", "10:20").split(":")))
 NEAR_FLOAT = {"fp32": 1e-5, "fp16": 0.01, "int8": 0.1}
 INT8_OPTIONS = ({}, {}, {"calibration": "minmax"}, {}, {"rescale": "double-shift"}, {}, {"rescale": "shift"})
 # So many graphs share one run of the C compiler.

@@ -20,6 +20,7 @@ FIELDS = {"label", "mask", "boxes", "probabilities"}
 MAY_NAME_TASKS = {
     "task_names.py": 1,  # the list itself
     "training/prepare.py": 1,  # the table of objectives
+    "compiler/lower/attention.py": 1,  # a mask of keys, which is no answer
     "data/datasets/__init__.py": 2,  # a reader of two kinds of label, and the words for each kind
     "formats/evidence/ultralytics.py": 2,  # Ultralytics' own names for its tasks
 }

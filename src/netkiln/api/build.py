@@ -15,7 +15,7 @@ from netkiln.compiler.names import c_prefix
 from netkiln.compiler.targets import find_target
 from netkiln.compiler.tuning import TUNING_FILE, read_tuning, tuning_bytes
 from netkiln.data.datasets import Dataset
-from netkiln.engines.choose import require_model
+from netkiln.engines.choose import checked_model
 from netkiln.errors import UsageError
 from netkiln.files import StrPath
 from netkiln.folders import earlier_files, require_writable, write_folder
@@ -76,8 +76,7 @@ def build(
     original: the ONNX file that the model came from. ONNX Runtime then runs that very file as the reference.
     progress: is called with a stage's name, the count done and the total.
     """
-    require_model(model, "build")
-    model = without_nms(model)
+    model = without_nms(checked_model(model, "build"))
     if tune and tuning is not None:
         raise UsageError(
             f"{Keyword('tune')} makes the choices that {Keyword('tuning')} reads, so give only one of them"

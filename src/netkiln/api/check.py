@@ -12,7 +12,7 @@ from netkiln.checking.run import check_dump, check_engine, noted
 from netkiln.checking.sides import precision_of, side_of
 from netkiln.data.datasets.splits import spread
 from netkiln.engines.base import Engine
-from netkiln.engines.choose import create_engine, model_of, require_compilable, require_model
+from netkiln.engines.choose import checked_model, create_engine, model_of, require_compilable
 from netkiln.engines.integer import IntegerEngine
 from netkiln.engines.reference import Accumulation, ReferenceEngine
 from netkiln.errors import NotRunError, UsageError
@@ -63,7 +63,7 @@ def check(
     `dump` is a folder to write each tensor to, and `against_dump` one to read the subject's tensors from.
     """
     given = model_of(model, "check")
-    require_model(reference or given, "check")
+    reference = reference and checked_model(reference, "check")
     if not isinstance(model, Engine) and engine != "reference":
         given, reference = without_nms(given), reference and without_nms(reference)
     _require_options(precision, accumulate, limit, repeat)

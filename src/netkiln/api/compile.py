@@ -1,7 +1,7 @@
 """`compile`: from a Model to an engine that runs it."""
 
 from netkiln.engines.base import Engine
-from netkiln.engines.choose import create_engine, require_model
+from netkiln.engines.choose import checked_model, create_engine
 from netkiln.model import Model
 
 
@@ -22,5 +22,5 @@ def compile(
     `cuda` runs on GPU number `gpu`, by default torch's current one. It replays CUDA graphs unless `cuda_graph` is
     False, or is not given and the Model's cfg has `use_cuda_graph=0`.
     """
-    require_model(model, "compile")
+    model = checked_model(model, "compile")
     return create_engine(model, engine, threads=threads, target=target, fuse=fuse, cuda_graph=cuda_graph, gpu=gpu)

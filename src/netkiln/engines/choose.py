@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from netkiln.engines.base import Engine
 from netkiln.errors import ModelError, UnsupportedError, UsageError, warn
+from netkiln.formats.evidence import settle
 from netkiln.formats.onnx.nms import without_nms
 from netkiln.keywords import Keyword
 from netkiln.model import Model
@@ -51,8 +52,7 @@ def create_engine(
 def model_of(model: Model | Engine, function: str) -> Model:
     if isinstance(model, Engine):
         return model.model
-    require_model(model, function)
-    return model
+    return checked_model(model, function)
 
 
 def as_run_by(model: Model | Engine, engine: str) -> Model | Engine:
@@ -68,6 +68,7 @@ def as_run_by(model: Model | Engine, engine: str) -> Model | Engine:
 def engine_for(model: Model | Engine, engine: str, threads: int, cuda_graph: bool | None = None) -> Engine:
     if isinstance(model, Engine):
         return model
+    model = checked_model(model, "compile")
     if engine == "native" and model.card.decoding and model.card.decoding.layout == "decoded":
         warn(f"{model.name} has NMS inside its graph, which is not compiled to C; running it with ONNX Runtime")
         engine = "reference"
@@ -81,9 +82,11 @@ def require_compilable(model: Model) -> None:
     lower_model(without_nms(model))
 
 
-def require_model(model: object, function: str) -> None:
+def checked_model(model: object, function: str) -> Model:
+    """What a public function was given. A Card from `with_card` that has no task is settled as `load` would."""
     if not isinstance(model, Model):
         raise UsageError(f"`{function}` takes a Model, not a {type(model).__name__}", "Call `netkiln.load` first.")
+    return model if model.card.task else settle(model)
 
 
 def require_weights(model: Model) -> None:

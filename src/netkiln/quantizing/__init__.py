@@ -13,7 +13,7 @@ from netkiln.checking.sides import precision_of
 from netkiln.compress.fp16 import is_fp16, plain_fp16, repair_sizes, widen
 from netkiln.compress.int8 import Quantizer, meet_score, summarise
 from netkiln.data.datasets import Dataset
-from netkiln.engines.choose import create_engine, engine_for, require_compilable, require_model
+from netkiln.engines.choose import checked_model, create_engine, engine_for, require_compilable
 from netkiln.errors import NetkilnWarning, UsageError
 from netkiln.evaluation import evaluation_by, set_up_scoring
 from netkiln.files import StrPath
@@ -63,7 +63,7 @@ def quantize_and_judge(
         )
     except ValidationError as cause:
         raise UsageError("the settings for quantizing are not valid", *validation_problems(cause)) from cause
-    model = without_nms(model)
+    model = without_nms(checked_model(model, "quantize"))
     _require_quantizable(model, precision, settings, goal)
     if verify:
         require_compilable(model)
@@ -117,7 +117,6 @@ def _in_fp32(model: Model) -> Model:
 
 def _require_quantizable(model: Model, precision: str, settings: Quantization, goal: AccuracyGoal) -> None:
     """Finds every fault that can be found before the work starts."""
-    require_model(model, "quantize")
     max_drop, give_data = Keyword("max_drop"), f"Give {Keyword('data')}"
     if precision not in ("int8", "fp16"):
         raise UsageError(f"{precision} is not a precision to quantize to", "Choose int8 or fp16.")

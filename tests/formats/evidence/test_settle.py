@@ -95,6 +95,11 @@ def test_the_last_layer_and_the_labels_are_evidence(model, labels, task, origin)
     assert (card.task, card.origins["task"]) == (task, origin)
 
 
+def test_a_card_that_was_put_on_by_hand_is_evidence_too():
+    model = netkiln.load(shaped((1, 2))).with_card(Card(labels=("cat", "dog"), preprocessing=Preprocessing()))
+    assert netkiln.compile(model, "reference").predict(photo(9, 9)).classes[0].label == "cat"
+
+
 def test_a_model_that_was_saved_raw_takes_evidence_later(tmp_path):
     netkiln.load(shaped((1, 10))).save(tmp_path / "m.onnx")
     assert netkiln.load(tmp_path / "m.onnx", labels=names(10)).card.task == "classify"
