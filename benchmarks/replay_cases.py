@@ -36,8 +36,14 @@ _ATTENTION = """
     c = Conv(x, w_24_3_1_1); h = Reshape(c, heads); t = Transpose<perm=[0,1,3,2]>(h); s = MatMul(t, h); p = Softmax(s);
     o = MatMul(p, t); n = LayerNormalization(o, w_8, b_8); m = MatMul(n, w_8_20); g = Gelu(m); y = ArgMax<axis=3>(g)
 """
+_INDEXING = """
+    g = Conv(x, w_2_3_1_1); p = Transpose<perm=[0,2,3,1]>(g); s = GridSample(x, p); r = Reshape(s, steps);
+    l = GRU<hidden_size=4>(r, w_1_12_25, w_1_12_4); v, i = TopK(l, two); j = Mod(i, two);
+    e = GatherElements<axis=3>(l, j); y = ScatterElements<axis=3>(l, i, e)
+"""
 _DETECTOR = "c = Conv<strides=[8,8]>(x, w_6_3_8_8); y = Reshape(c, cells)"
 _CONSTANTS = {"twice": np.float32([1, 1, 2, 2]), "heads": np.int64([1, 3, 8, -1]), "cells": np.int64([1, 6, -1])}
+_CONSTANTS |= {"steps": np.int64([3, 1, -1]), "two": np.int64([2])}
 _ZOO = "resnet18", "mobilenet_v1-0.25", "unet-8-bn", "bonnet"
 
 
@@ -73,6 +79,7 @@ def cases() -> Iterator[tuple[str, netkiln.Model, list[str], Goal]]:
             yield f"{name}-{precision}", model, list(TARGETS) if name == "convolutions" else few, Goal()
             yield f"{name}-{precision}-size", model, ["cortex-m7"], Goal("size")
     yield "convolutions-int4", _quantized(small["convolutions"], "int8", weight_bits=4), few, Goal()
+    yield "indexing", _model(_INDEXING, 5), few, Goal()
     boxes = Decoding(layout="yolov8", classes=2, strides=(8,))
     card = Card(task="detect", labels=("a", "b"), preprocessing=Preprocessing(std=(255,)), decoding=boxes)
     yield "detector", _model(_DETECTOR, 32).with_card(card), ["portable"], Goal()

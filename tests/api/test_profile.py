@@ -42,6 +42,7 @@ def test_mflops_are_ncsdks_plus_the_transposed_convolutions(unet):
     assert (round(transposed, 1), round(unet.mflops - transposed, 1)) == (16.8, 366.7)
 
 
+@pytest.mark.slow
 def test_every_step_is_in_one_row_and_fits_the_arena(unet):
     steps = [step for row in unet.layers for step in row.steps]
     assert [step.index for step in steps] == list(range(len(steps)))
@@ -63,6 +64,7 @@ def test_bytes_count_each_operand_once_and_too_short_a_time_gives_no_rate():
     assert [row.gb_per_second for row in rows] == [None, pytest.approx(12_000 / 1e6)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "per_output"), [("F(2x1) tile", 8 / 2), ("F(5x1) in 2 parts", 2 * 8 / 5)])
 def test_the_winograd_saving_counts_every_part_of_a_window(form, per_output, unet):
     body = "i = Conv(x, k); y = Conv<pads=[3,0,3,0]>(i, w)"

@@ -16,7 +16,11 @@ from support.onnx_suite import node_cases
 from support.onnx_text import run_onnx, weights
 
 DOCS = (ROOT / "docs" / "operators.md").read_text(encoding="utf-8")
-LIGHT = sorted((Path(onnx.__file__).parent / "backend" / "test" / "data" / "light").glob("*.onnx"))
+# The package's other networks are made of the same operators, and hold far more weights.
+LIGHT = [
+    Path(onnx.__file__).parent / "backend" / "test" / "data" / "light" / f"light_{name}.onnx"
+    for name in ("bvlc_alexnet", "inception_v2", "shufflenet", "squeezenet")
+]
 BATCH = 150
 
 

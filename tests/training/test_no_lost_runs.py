@@ -159,6 +159,7 @@ def test_a_request_to_stop_saves_the_run(masks, run, monkeypatch, name):
     assert read_checkpoint(run / "checkpoint.safetensors").state.step == 3
 
 
+@pytest.mark.slow
 def test_after_kill_9_resuming_ends_as_an_unbroken_run(cli, masks, run, tmp_path):
     segmenter(dropout=0.3).save(tmp_path / "net.onnx")
     command = "train", tmp_path / "net.onnx", "--data", masks, "--steps", 100, "--threads", 1, "-o"

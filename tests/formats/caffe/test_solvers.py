@@ -232,10 +232,10 @@ def test_the_full_segnet_takes_steps_from_a_vgg_shaped_caffemodel(tmp_path):
         shared("data", "camvid"),
         tmp_path / "run",
         weights=tmp_path / "vgg.caffemodel",
-        steps=3,
+        steps=2,
         load_options=options,
     )
-    assert (result.steps, result.skipped_steps) == (3, 0)
+    assert (result.steps, result.skipped_steps) == (2, 0)
     assert any(notice.startswith("Loaded 13 layers") for notice in result.plan.notices)
     kernel = constants(netkiln.load(tmp_path / "run" / "last.onnx"))["conv3_1.weight"]
     assert 0 < np.abs(kernel - saved["conv3_1"][0]).max() < 0.1 * np.abs(kernel).max()

@@ -28,14 +28,18 @@ REFUSED = {
     "yolov3-tiny_xnor": r"\[convolutional\] with xnor=1",
     "yolov4-tiny_contrastive": r"\[contrastive\]",
 }
+# Wider or deeper versions of others, with no section, key or activation of their own. They would double the time.
+LARGER_VERSIONS = {
+    *("resnet101", "resnext152-32x4d", "densenet201", "cd53paspp-gamma", "cspx-p7-mish", "cspx-p7-mish-omega"),
+    *("yolov4_new", "yolov4-csp-swish", "yolov4-csp-x-mish", "yolov4-csp-x-swish", "yolov4x-mish"),
+    *("yolov4-p5-frozen", "yolov4-p6", "yolov7x"),
+}
 # Where 64x32 will not do: a crop, unpadded layers, or a larger stride.
 SIZES = {
     "alexnet": (99, 67),
     "cifar": (32, 32),
     "strided": (230, 226),
     "vgg-16": (230, 226),
-    "cspx-p7-mish": (128, 128),
-    "yolov4-p6": (128, 64),
     "yolov4-sam-mish-csp-reorg-bfm": (64, 64),
 }
 # The number of cfg files is not known until the tests run, so they are dealt out to a fixed number of tests.
@@ -67,7 +71,8 @@ def test_a_published_cfg_is_refused_by_its_section(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_other_published_cfg_matches_pytorch(part, tmp_path, subtests):
-    cfgs = [cfg for cfg in sorted(shared("formats", "darknet").glob("*.cfg")) if cfg.stem not in REFUSED]
+    left_out = REFUSED.keys() | LARGER_VERSIONS
+    cfgs = [cfg for cfg in sorted(shared("formats", "darknet").glob("*.cfg")) if cfg.stem not in left_out]
     assert cfgs[part::PARTS]
     weights = tmp_path / "seeded.weights"
     for cfg in cfgs[part::PARTS]:
