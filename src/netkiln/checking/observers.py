@@ -1,11 +1,10 @@
 """Runs the subject and the reference on one sample at a time, and hands each pair of tensors to its tally."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from netkiln.checking.agreement import TOLERANCES, AgreementTally, Precision
+from netkiln.checking.agreement import TOLERANCES, Precision, harm_to_answers
 from netkiln.checking.bits import BitTally
 from netkiln.checking.dumps import DumpReader
 from netkiln.checking.pairing import find_taps
@@ -130,7 +129,7 @@ class EngineObserver(Observer):
             moved = self._expected(sample, reference.replacing({tally.tap.counterpart: own[tally]}))
             moved[tally.tap.counterpart] = own[tally].reshape(moved[tally.tap.counterpart].shape)
             sides = ([tensors[name] for name in reference.model.output_shapes] for tensors in (moved, expected))
-            harms.append(_harm(models, sample, *sides))
+            harms.append(harm_to_answers(models, sample, *sides))
         return harms
 
     def _replacements(self, expected: Mapping[str, Array], wanted: Callable[[LayerTally], bool]) -> Replacements:
@@ -207,15 +206,3 @@ def comparison_of(
     tallies = {name: LayerTally(tap, tolerance) for name, tap in find_taps(subject, theirs).items()}
     bits = BitTally(IntegerEngine(subject.model)) if exact and subject.precision == "int8" else None
     return LayerComparison(subject, theirs, engine, tallies, lowest, tolerance, bits)
-
-
-def _harm(models: tuple[Model, Model], sample: Sample, actual: Sequence[Array], expected: Sequence[Array]) -> float:
-    """Zero for the same answers. Unlike the task's agreement, it grows before any answer has changed.
-
-    Noise alone misleads: a detector's head may clip scores far below any threshold, and lose nothing by it.
-    """
-    tally = AgreementTally(*models, "int8")
-    tally.add(sample, actual, expected)
-    agreement = tally.result()
-    harm = agreement.worst[0].harm
-    return math.pow(10, -agreement.value / 20) if harm is None else harm

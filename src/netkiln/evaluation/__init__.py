@@ -22,13 +22,14 @@ from netkiln.tasks import (
     warn_of_unused_limits,
 )
 from netkiln.tasks.base import no_task
-from netkiln.tasks.conventions import as_flags, preprocessing_of
+from netkiln.tasks.conventions import PRESETS, as_flags, preprocessing_of
 from netkiln.tasks.matching import match_classes
 from netkiln.text import some
 
-_TORCH_MEAN, _TORCH_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
-_CAFFE_MEAN = (103.939, 116.779, 123.68)
-_SCALES = (((0,), (255,)), ((127.5,), (127.5,)), ((0,), (1,)))
+_FIGURES = {name: (fields["mean"], fields["std"]) for name, (fields, _) in PRESETS.items()}
+_TORCH_MEAN, _TORCH_STD = _FIGURES["imagenet"]
+_CAFFE_MEAN, _ = _FIGURES["caffe"]
+_SCALES = _FIGURES["unit"], _FIGURES["signed"], _FIGURES["raw"]
 # (channels, mean, std), the commonest first, which also settles ties.
 _COLOR = (
     *((order, mean, std) for mean, std in _SCALES for order in ("rgb", "bgr")),

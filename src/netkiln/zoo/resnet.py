@@ -5,18 +5,13 @@ import onnx_ir as ir
 
 from netkiln.model import Card, Model, Preprocessing
 from netkiln.model.graph import shape_of
+from netkiln.tasks.conventions import PRESETS
 from netkiln.zoo.layers import LayerBuilder
 
 _BLOCKS = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}
 
 # The weights' own mean and deviation, with ImageNet's usual crop of 224 from 256. Training smoothed as it resized.
-_PREPROCESSING = Preprocessing(
-    mean=(123.675, 116.28, 103.53),
-    std=(58.395, 57.12, 57.375),
-    resize="crop",
-    crop_fraction=0.875,
-    interpolation="area",
-)
+_PREPROCESSING = Preprocessing(**PRESETS["imagenet"][0], resize="crop", crop_fraction=0.875, interpolation="area")
 _PYRAMID_WIDTH = 64
 _SEGMENTER_CARD = Card(task="segment", preprocessing=_PREPROCESSING.replace(resize="stretch", crop_fraction=1))
 

@@ -240,7 +240,8 @@ static inline int nk_find_boxes(const nk_detector *detector, const float *output
             int beaten = 0, rivals = 0;
             for (const NK_BOX *kept = boxes; kept < boxes + found && !beaten; kept++) {
                 if (kept->index != box.index && !detector->across_classes) continue;
-                beaten = ++rivals == detector->max_class_boxes || nk_overlap_exceeds(kept, &box, detector->nms_beta, iou);
+                beaten = ++rivals == detector->max_class_boxes ||
+                         nk_overlap_exceeds(kept, &box, detector->nms_beta, iou);
             }
             if (!beaten) boxes[found++] = box;
         }
