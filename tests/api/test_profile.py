@@ -26,6 +26,11 @@ NCSDK = {
 }
 
 
+def test_a_path_in_place_of_a_model_is_named():
+    with pytest.raises(netkiln.NetkilnError, match="takes a Model, not a str"):
+        netkiln.profile("model.onnx")
+
+
 @pytest.fixture(scope="module")
 def unet():
     with pytest.warns(netkiln.NetkilnWarning, match="seeded"):

@@ -1,5 +1,6 @@
 """`profile`: time by layer and by stage."""
 
+from netkiln.engines.choose import checked_model
 from netkiln.engines.native import NativeEngine
 from netkiln.formats.onnx.nms import without_nms
 from netkiln.model import Model
@@ -27,7 +28,8 @@ def profile(
     Where the samples are image files, up to 16 of them also time the stages around the network. Weights that are
     missing are seeded, because placeholders can drive values to subnormals, which some CPUs compute slowly.
     """
-    subject, inputs, paths = what_to_time(without_nms(model), samples, seconds, seed)
+    model = without_nms(checked_model(model, "profile"))
+    subject, inputs, paths = what_to_time(model, samples, seconds, seed)
     progress("compiling", 0, None)
     engine = NativeEngine(subject, threads, target=target)
     plan, arena = engine.plan, arena_use(engine.plan, threads)

@@ -1,6 +1,7 @@
 """`profile_cuda`: the cuda engine's time, eager beside replayed."""
 
 from netkiln.compress.fp16 import is_fp16, repair_fp16
+from netkiln.engines.choose import checked_model
 from netkiln.model import Model
 from netkiln.passes.seed import SEEDED
 from netkiln.profiling.cuda import CudaProfile, time_engine, time_layers
@@ -24,7 +25,7 @@ def profile_cuda(
     from netkiln.engines.cuda import CudaEngine, Gpu
 
     device = Gpu(gpu)
-    subject, inputs, paths = what_to_time(model, samples, seconds, seed)
+    subject, inputs, paths = what_to_time(checked_model(model, "profile"), samples, seconds, seed)
     seeded = SEEDED in subject.graph.metadata_props
     if fp16 and not is_fp16(subject):
         subject = repair_fp16(subject, inputs, progress=progress).model

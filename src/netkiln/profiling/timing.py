@@ -11,7 +11,6 @@ from pathlib import Path
 
 from netkiln.data.images import read_photo
 from netkiln.engines.base import Engine
-from netkiln.engines.choose import checked_model
 from netkiln.errors import ModelError, UnsupportedError, UsageError, warn
 from netkiln.keywords import Keyword
 from netkiln.model import Model
@@ -89,7 +88,6 @@ def what_to_time(
     model: Model, samples: SampleSource | None, seconds: float, seed: int
 ) -> tuple[Model, Sequence[Sample], list[Path]]:
     """Checks a profile's arguments. Gives the Model with no weight missing, inputs, and files to time stages on."""
-    model = checked_model(model, "profile")
     if not 0 <= seconds < math.inf:
         raise UsageError(f"{Keyword('seconds', seconds)} is not a length of time")
     inputs = seeded_samples(model, 1, seed) if samples is None else open_samples(samples, model)
