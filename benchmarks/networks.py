@@ -1,6 +1,8 @@
 """The networks that are timed. To add one, add a row."""
 
+import lzma
 import os
+import tempfile
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +28,10 @@ def _pixels(channels: str, std: float) -> dict[str, Any]:
     return {"channels": channels, "mean": (0.0,), "std": (std,)}
 
 
+def _today(name: str, **options: Any) -> Network:
+    return Network(name, "today", f"models/seeded/{name}.onnx.xz", options)
+
+
 NETWORKS = (
     Network("resnet18", "main", "resnet18"),
     Network("mobilenet_v1", "main", "mobilenet_v1"),
@@ -33,6 +39,13 @@ NETWORKS = (
     Network("unet-64", "main", "unet-64"),
     Network("unet-8-bn", "main", "unet-8-bn"),
     Network("bonnet", "main", "bonnet", {"size": (384, 192)}),
+    _today("yolo11n"),
+    _today("yolo11n-seg"),
+    _today("mobilenet_v2", preprocess="imagenet"),
+    _today("efficientnet_b0", preprocess="imagenet"),
+    _today("convnext_atto", preprocess="imagenet"),
+    _today("deit_tiny", preprocess="imagenet"),
+    _today("segformer_b0", preprocess="imagenet"),
     Network("yolo-fastest-1.1", "small", "models/darknet/yolo-fastest-1.1/yolo-fastest-1.1.cfg"),
     Network("yolox-nano", "small", "models/onnx/yolox-nano/yolox_nano.onnx", _pixels("bgr", 1)),
     Network("fastestdet", "small", "models/onnx/fastestdet/FastestDet.onnx", _pixels("bgr", 255)),
@@ -69,8 +82,11 @@ def shared_path(name: str) -> Path:
 def load(network: Network) -> netkiln.Model:
     """The network with its trained weights, or with seeded ones where it has none."""
     source = network.source if zoo.is_known(network.source) else shared_path(network.source)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
         warnings.simplefilter("ignore", netkiln.NetkilnWarning)
+        if isinstance(source, Path) and source.suffix == ".xz":
+            packed, source = source, Path(folder, source.stem)
+            source.write_bytes(lzma.decompress(packed.read_bytes()))
         try:
             return netkiln.load(source, random_weights=True, **network.options)
         except zoo.OfflineError:

@@ -23,7 +23,12 @@ def main(arguments: list[str] | None = None) -> int:
     packages = [engine.package for engine in ENGINES["fp32"]]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     add = parser.add_argument
-    add("--networks", nargs="+", default=["main", "small"], help="rows, groups (main, small, other, all) or models")
+    add(
+        "--networks",
+        nargs="+",
+        default=["main", "small"],
+        help="rows, groups (main, today, small, other, all) or models",
+    )
     add("--threads", nargs="+", type=int, default=[1], choices=range(1, 65), metavar="N", help="default: 1")
     add("--precision", choices=ENGINES, default="fp32")
     add("--engines", nargs="+", choices=packages, default=packages)

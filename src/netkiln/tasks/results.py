@@ -20,6 +20,13 @@ class Box:
     score: float
     # Left, top, right and bottom, in the photo's pixels.
     xyxy: tuple[float, float, float, float]
+    # Where the network gives them. The object's own pixels: bool, the photo's size.
+    mask: Array | None = field(default=None, repr=False, compare=False)
+    # A row of x, y and score for each keypoint.
+    keypoints: Array | None = field(default=None, repr=False, compare=False)
+    # Of a rotated box, which `xyxy` encloses: four rows of x and y, and its clockwise turn in radians.
+    corners: Array | None = field(default=None, repr=False, compare=False)
+    angle: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,5 +42,15 @@ class Prediction:
     mask: Array | None = field(default=None, repr=False)
     # Best first.
     boxes: tuple[Box, ...] = ()
+    # Of one subject: a row of x, y and score for each keypoint.
+    keypoints: Array | None = field(default=None, repr=False)
+    # float32, the photo's size, in the network's own units.
+    depth: Array | None = field(default=None, repr=False)
+    # uint8, RGB or grey.
+    image: Array | None = field(default=None, repr=False)
+    embedding: Array | None = field(default=None, repr=False)
+    # A line of text, and the mean probability of its characters.
+    text: str | None = None
+    score: float | None = None
     # The network's arrays, in the order of its outputs.
     outputs: tuple[Array, ...] = field(default=(), repr=False)

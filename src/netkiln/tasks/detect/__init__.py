@@ -128,7 +128,10 @@ class Detect(Task):
     def summarize(self, answer: Prediction) -> Readout:
         boxes = answer.boxes
         lines = (f"{box.label} {box.score:.3f} at {', '.join(str(round(side)) for side in box.xyxy)}" for box in boxes)
-        records = [vars(box) | {"xyxy": [round(side, 2) for side in box.xyxy]} for box in boxes]
+        records = [
+            {"label": box.label, "index": box.index, "score": box.score, "xyxy": [round(side, 2) for side in box.xyxy]}
+            for box in boxes
+        ]
         return Readout([f"{len(boxes)} box{'' if len(boxes) == 1 else 'es'}", *lines], {"boxes": records})
 
     @staticmethod
