@@ -45,11 +45,12 @@ class Comparer(ABC):
     measure: ClassVar[str]
     words: ClassVar[str]
     title: ClassVar[str]
-    # The share that a sound network gets the same over many images, by precision.
+    # The share that a sound network gets the same over many images, in "fp32", "fp16" and "int8".
     expected: ClassVar[Mapping[str, float]]
 
     def __init__(self, task: Any, precision: str) -> None:
-        self.task, self.precision = task, precision
+        # Both floats of 16 bits must keep the same answers, so a task's limits for FP16 serve BF16 too.
+        self.task, self.precision = task, "fp16" if precision == "bf16" else precision
 
     @abstractmethod
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared: ...
