@@ -63,7 +63,7 @@ def run(
     if any(source.kind != "arrays" for source in sources):
         preprocessing_of(subject)  # Raises before the compiler runs.
     colors = palette(len(task.labels), subject.card.colors)
-    files = ResultFiles(target, sources, subject.job, task.labels, colors, force=force) if target else None
+    files = ResultFiles(target, sources, subject.job, task, colors, force=force) if target else None
     progress("Compiling", 0, None)
     compiled = engine_for(with_dropout_masks(subject) if samples else model, engine, threads, cuda_graph)
     results = run_sources(sources, Predictor(compiled, subject, limits, passes), max_frames, keep_frames=keep_frames)

@@ -20,7 +20,7 @@ from netkiln.model import Model
 from netkiln.model.recipe import LENGTHS, Recipe, is_recipe_file, read_changes
 from netkiln.passes.size import checked_size, set_size
 from netkiln.progress import Progress, no_progress
-from netkiln.tasks import labels_wanted, require_fitting
+from netkiln.tasks import labels_wanted, require_fitting, task_type
 from netkiln.tasks.conventions import preprocessing_of
 from netkiln.training.data import gather
 from netkiln.training.results import BEST, CHECKPOINT, Training, Watch, no_watch
@@ -70,6 +70,7 @@ def train(
         from netkiln.training.checkpoint import read_checkpoint
         from netkiln.training.defaults import size_for
         from netkiln.training.folder import RunFolder
+        from netkiln.training.prepare import objective_for
         from netkiln.training.session import RunRequest, start_run
     except ModuleNotFoundError as cause:
         if (cause.name or "").partition(".")[0] not in _TRAINING_PACKAGES:
@@ -108,6 +109,8 @@ def train(
     with warnings.catch_warnings(action="ignore", category=SeededWeightsWarning):
         given: dict[str, Any] = options | {"weights": None} if setup.model else options
         subject = load(setup.model or model, **given)
+    if task_type(subject).decodes:
+        objective_for(task_type(subject).name)  # Raises before any data is read.
     best = None
     if not is_resumed:
         named = options["weights"] or setup.weights or (subject.name if isinstance(model, Model) else model)
@@ -124,6 +127,7 @@ def train(
 
     dataset = data if isinstance(data, Dataset) else setup.data or _opened(data, subject)
     require_fitting(dataset, subject)
+    objective_for(dataset.task)
     audited = gather(dataset, split, val_split, skip_bad=skip_bad, progress=progress)
     if is_zoo_name(model) and options.get("size") is None:
         subject = set_size(subject, size_for(subject, audited.photo_size))

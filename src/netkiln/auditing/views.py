@@ -31,8 +31,9 @@ def print_audit(audit: Audit) -> None:
     if task_named(audit.task).per_pixel:
         say(f"Pixels of no class: {audit.ignored_share:.1%}")
     say()
-    _print_classes(audit)
-    say()
+    if audit.classes:
+        _print_classes(audit)
+        say()
     if fit := audit.anchors:
         say(f"For {fit.size[0]}x{fit.size[1]}, with a mean IoU of {fit.mean_iou:.2f} over {fit.boxes:,} boxes:")
         say(fit.line, "bold")
@@ -50,7 +51,8 @@ def print_audit(audit: Audit) -> None:
 
 def description(audit: Audit) -> str:
     splits = ", ".join(f"{name} {count:,}" for name, count in audit.splits.items())
-    return f"{audit.data}: {audit.layout}, {audit.samples:,} images ({splits}), {len(audit.classes):,} classes"
+    classes = f", {len(audit.classes):,} classes" if audit.classes else ""
+    return f"{audit.data}: {audit.layout}, {audit.samples:,} images ({splits}){classes}"
 
 
 def verdict(audit: Audit) -> str:
@@ -88,7 +90,7 @@ def data_page(audit: Audit) -> Page:
     kinds = Counter(finding.kind for finding in audit.findings)
     details = [", ".join(f"{kind}: {count:,}" for kind, count in kinds.most_common())] if kinds else []
     counted, total = scorer_of(audit.task).counted, sum(row.count for row in audit.classes)
-    figures = {"Images": f"{audit.samples:,}", "Classes": f"{len(audit.classes):,}"}
+    figures = {"Images": f"{audit.samples:,}"} | ({"Classes": f"{len(audit.classes):,}"} if audit.classes else {})
     if task_named(audit.task).per_pixel:
         figures["Pixels of no class"] = f"{audit.ignored_share:.1%}"
     else:
@@ -117,7 +119,7 @@ def data_page(audit: Audit) -> Page:
             ),
             Section("Examples", [Gallery(examples)] if examples else [], "Evenly spaced, with their labels as read."),
             Section("Image sizes", [Bars(sizes)] if sizes else [], more_sizes),
-            Section("Classes and their weights", [Table(*class_table(audit, audit.classes))]),
+            Section("Classes and their weights", [Table(*class_table(audit, audit.classes))] if audit.classes else []),
         ],
     )
 

@@ -91,7 +91,7 @@ def pixel_entry(model: Model, name: str, prefix: str | None = None, batch: int =
     headers |= {f"pixels/{file.name}": file.read_text(encoding="utf-8") for file in own}
     headers["pixels/libc.h"] = source_text("kernels", "libc.h")
     demo_headers = {header: source_text("runtime", header) for header in ("ppm.h", "nk_print.h")}
-    sources = {f"{prefix}_pixels.c": "pixels.c", f"{name}_labels.c": "labels.c"}
+    sources = {f"{prefix}_pixels.c": "pixels.c"} | ({f"{name}_labels.c": "labels.c"} if task.labels else {})
     return PixelEntry(
         declarations=render("pixels.h", constants),
         files={path: render(template, constants) for path, template in sources.items()} | headers,

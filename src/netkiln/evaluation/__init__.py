@@ -114,8 +114,9 @@ def _search(setup: ScoringSetup, samples: Sequence[Sample]) -> tuple[Preprocessi
             tallies = score_samples(setup, images, [_as_flags_give(setup.model, choice) for choice in untried], stage)
             for choice, tally in zip(untried, tallies, strict=True):
                 score = tally.scorer.scores().metrics[scorer.headline]
-                trials[choice] = PreprocessingTrial(as_flags(choice), len(images), 0.0 if math.isnan(score) else score)
-        return sorted(trials, key=lambda choice: (-trials[choice].samples, -trials[choice].score))
+                score = score if not math.isnan(score) else 0.0 if scorer.direction > 0 else math.inf
+                trials[choice] = PreprocessingTrial(as_flags(choice), len(images), score)
+        return sorted(trials, key=lambda choice: (-trials[choice].samples, -scorer.direction * trials[choice].score))
 
     # Flags change these four fields and leave the rest of a Card's preprocessing alone, so the search does too.
     base = setup.model.card.preprocessing or Preprocessing()

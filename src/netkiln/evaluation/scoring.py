@@ -26,7 +26,7 @@ _WORST = 8
 @dataclass(frozen=True)
 class PoorImage:
     image: str
-    # The true class's probability, the share of right pixels, or the F1 of the confident boxes.
+    # The scorer's `image_score`, such as the true class's probability or the share of right pixels.
     score: float
     # For showing the two side by side. A mask or boxes are in the data's classes.
     sample: Sample = field(repr=False, compare=False, metadata={"json": False})
@@ -37,7 +37,7 @@ class PoorImage:
 class PreprocessingTrial:
     flags: str
     samples: int
-    # Top-1, mean IoU or AP50.
+    # The scorer's `headline`, such as top-1.
     score: float
 
 
@@ -50,12 +50,12 @@ class Evaluation:
     # The images that were scored, and those that a fault kept out.
     samples: int
     skipped: int
-    # Fractions. One that the data cannot give, such as AP on small boxes where there are none, is NaN.
+    # Shares are fractions. One that the data cannot give, such as AP on small boxes where there are none, is NaN.
     metrics: dict[str, float]
     classes: tuple[ClassResult, ...]
     # The data's classes that the model does not have.
     unscored_classes: tuple[str, ...]
-    confusion: Confusion
+    confusion: Confusion | None
     worst: tuple[PoorImage, ...]
     findings: tuple[Finding, ...]
     # The preprocessing that was used, as flags, and with `find_preprocessing` all that were tried, best first.
@@ -92,9 +92,10 @@ class Tally:
         if score is None:
             return
         self.scored += 1
-        if len(self.worst) < _WORST or score < self.worst[-1].score:
+        direction = self.scorer.direction
+        if len(self.worst) < _WORST or direction * score < direction * self.worst[-1].score:
             image = PoorImage(sample.name, score, sample, self.scorer.as_scored(answer))
-            self.worst = heapq.nsmallest(_WORST, [*self.worst, image], key=lambda poor: poor.score)
+            self.worst = heapq.nsmallest(_WORST, [*self.worst, image], key=lambda poor: direction * poor.score)
 
 
 def score_samples(

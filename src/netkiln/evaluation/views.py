@@ -11,7 +11,7 @@ from netkiln.report.page import Bar, Bars, Figure, Gallery, Matrix, MatrixCell, 
 from netkiln.report.pictures import beside_truth
 from netkiln.report.terminal import print_table, say
 from netkiln.task_names import TaskName
-from netkiln.tasks import scorer_of
+from netkiln.tasks import all_tasks, scorer_of
 from netkiln.tasks.draw import palette, short_label
 from netkiln.tasks.scoring import ClassResult, Confusion
 from netkiln.text import some
@@ -35,7 +35,7 @@ NAMES = {
     "precision": "Precision",
     "recall": "Recall",
     "f1": "F1",
-}
+} | {key: title for task in all_tasks() if task.scorer for key, title in task.scorer.titles.items()}
 _MOST_CLASS_ROWS = 100
 _LARGEST_MATRIX = 13
 _MOST_CONFUSIONS = 8
@@ -47,7 +47,8 @@ _MATRIX_NOTE = "Each row is a true class. Its cells give the percentage that was
 def print_evaluation(result: Evaluation) -> None:
     """The details first, so that the figures are what stays on the screen."""
     print_class_scores(result.classes, result.task)
-    _print_confusion(result.confusion, scorer_of(result.task).counted)
+    if result.confusion:
+        _print_confusion(result.confusion, scorer_of(result.task).counted)
     if result.trials:
         print_table(*trial_table(result))
         say()
@@ -130,11 +131,11 @@ def eval_page(result: Evaluation) -> Page:
         figures={NAMES[key]: fraction(value) for key, value in result.metrics.items()},
         sections=[
             Section("Preprocessing that was tried", [Table(*trial_table(result))] if result.trials else []),
-            by_class_section(result.classes),
-            confusion_section(result.confusion, scorer.counted),
+            *([by_class_section(result.classes)] if result.classes else []),
+            *([confusion_section(result.confusion, scorer.counted)] if result.confusion else []),
             Section("Worst images", [Gallery(worst)] if worst else [], f"By {scorer.image_score}."),
             findings_section("Problems in the data", result.findings),
-            Section("Classes", [Table(*class_table(result.classes, result.task))]),
+            Section("Classes", [Table(*class_table(result.classes, result.task))] if result.classes else []),
         ],
     )
 

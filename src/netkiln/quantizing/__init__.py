@@ -164,8 +164,10 @@ def _make(
             return _accuracy(candidate, goal, progress).quantized
 
     if quantizer and accuracy and goal.max_drop is not None:
-        best = meet_score(quantizer, score, accuracy.fp32 - goal.max_drop - SLACK)
-        return QuantizeReport(best.model, precision, len(samples), accuracy=replace(accuracy, quantized=best.score))
+        sign = accuracy.direction
+        best = meet_score(quantizer, lambda made: sign * score(made), sign * accuracy.fp32 - goal.max_drop - SLACK)
+        accuracy = replace(accuracy, quantized=sign * best.score)
+        return QuantizeReport(best.model, precision, len(samples), accuracy=accuracy)
     if quantizer:
         made = quantizer.quantize()
         first, *others = (QuantizeReport(one, precision, len(samples)) for one in (made.model, *made.at_other_sizes))
@@ -182,8 +184,9 @@ def _accuracy(model: Model, goal: AccuracyGoal, progress: Progress) -> Accuracy:
     engine = "reference" if is_fp16(model) else goal.engine
     make_engine = partial(engine_for, model, engine, goal.threads)
     found = evaluation_by(set_up_scoring(model, make_engine, goal.data, goal.split, progress))
-    metric = scorer_of(found.task).headline
-    return Accuracy(metric, found.metrics[metric], found.metrics[metric], goal.max_drop, found.samples)
+    scorer = scorer_of(found.task)
+    score = found.metrics[scorer.headline]
+    return Accuracy(scorer.headline, score, score, goal.max_drop, found.samples, scorer.direction)
 
 
 def quantize_if_asked(

@@ -15,12 +15,14 @@ SLACK = 1e-9
 
 @dataclass(frozen=True)
 class Accuracy:
-    # top1, miou or ap50, as fractions.
+    # The scorer's `headline`, such as top1.
     metric: str
     fp32: float
     quantized: float
     max_drop: float | None
     samples: int
+    # -1 where the metric is an error, so that `max_drop` limits its rise.
+    direction: int = field(default=1, metadata={"json": False})
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class QuantizeReport:
         accuracy = self.accuracy
         if accuracy is None or accuracy.max_drop is None:
             return False
-        is_within = accuracy.fp32 - accuracy.quantized <= accuracy.max_drop + SLACK
+        is_within = accuracy.direction * (accuracy.fp32 - accuracy.quantized) <= accuracy.max_drop + SLACK
         return not is_within or precision_of(self.model) != self.precision
 
     @property

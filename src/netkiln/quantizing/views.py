@@ -40,7 +40,7 @@ def print_quantized(report: QuantizeReport, output: Path) -> None:
 
 
 def _accuracy_line(accuracy: Accuracy, precision: str) -> str:
-    limit = "" if accuracy.max_drop is None else f" (may fall by {accuracy.max_drop:g})"
+    limit = "" if accuracy.max_drop is None else f" (may worsen by {accuracy.max_drop:g})"
     scores = f"{accuracy.fp32:.4f} in FP32, {accuracy.quantized:.4f} in {precision.upper()}"
     return f"{accuracy.metric} {scores}{limit}, on {accuracy.samples:,} image(s)"
 

@@ -28,6 +28,7 @@ from netkiln.jobs import Job, StampList, objection, replacing
 from netkiln.keywords import Keyword
 from netkiln.model.graph import Array
 from netkiln.running.pipeline import Result
+from netkiln.tasks.base import Task
 from netkiln.tasks.draw import draw
 
 _JSON_LINES = "results.jsonl"
@@ -84,8 +85,7 @@ class _CutShort(Exception):
 class ResultFiles:
     """`output` is a folder, or one file: JSON Lines, or the overlay or arrays of a single source.
 
-    Without `force`, a file is replaced only if it came from the same `model` and the same input. With no `labels`,
-    the outputs are raw.
+    Without `force`, a file is replaced only if it came from the same `model` and the same input.
     """
 
     def __init__(
@@ -93,12 +93,12 @@ class ResultFiles:
         output: Path,
         sources: Sequence[MediaSource],
         model: Job,
-        labels: Sequence[str],
+        task: Task,
         colors: Sequence[Color],
         *,
         force: bool,
     ) -> None:
-        self._labels, self._colors, self._force = labels, colors, force
+        self._task, self._colors, self._force = task, colors, force
         self._inputs = {source.path.resolve() for source in sources if source.path}
         # The one file that was asked for, by its kind.
         self._named: dict[str, Path] = {}
@@ -108,13 +108,15 @@ class ResultFiles:
         if suffix in (".jsonl", ".json"):
             self._lines_path, self._stems = output, {}
         elif suffix in IMAGE_SUFFIXES | VIDEO_SUFFIXES | ARRAY_SUFFIXES:
-            if len(sources) > 1 or suffix not in _suffixes_for(sources[0], is_raw=not labels):
-                single = ".jpg or .png for one image, .mp4 for one video" if labels else ".npz for one image or array"
+            if len(sources) > 1 or suffix not in _suffixes_for(sources[0], draws=task.draws):
+                single = (
+                    ".jpg or .png for one image, .mp4 for one video" if task.draws else ".npz for one image or array"
+                )
                 raise UsageError(
                     f"{Keyword('output', str(output))} cannot hold these results",
                     f"Give a folder; or {single}, or .jsonl for the answers.",
                 )
-            self._named["overlay" if labels else "npz"] = output
+            self._named["overlay" if task.draws else "npz"] = output
             self._stems = {sources[0]: output.with_suffix("")}
         elif output.exists() and not output.is_dir():
             raise OutputError(f"{output} is a file", "Give a folder for the results.")
@@ -176,9 +178,9 @@ class ResultFiles:
             raise UsageError(
                 f"{Keyword('output', str(self._named['npz']))} cannot hold the results of a batch", "Give a folder."
             )
-        if self._labels and result.rgb is not None:
+        if self._task.draws and result.rgb is not None:
             files["overlay"] = self._overlay_path(source, is_video=frame.index is not None)
-            overlay = draw(result.rgb, result.prediction, self._labels, self._colors)
+            overlay = draw(result.rgb, result.prediction, self._task.labels, self._colors)
             if frame.index is None:
                 with self._writing(files["overlay"], job) as partial:
                     encode_picture(partial, overlay)
@@ -199,7 +201,7 @@ class ResultFiles:
         contents = dict(result.summary.files)
         if result.uncertainty is not None:
             # White is the most that samples can disagree: certain each time, and spread evenly over the classes.
-            most = (len(self._labels) - 1) / len(self._labels) ** 2
+            most = (len(self._task.labels) - 1) / len(self._task.labels) ** 2
             contents["uncertainty"] = np.rint((result.uncertainty / most).clip(0, 1) * 65535).astype(np.uint16)
         return contents
 
@@ -259,9 +261,9 @@ class ResultFiles:
             raise OutputError(f"{path} is an input, and would be overwritten", f"Choose another {Keyword('output')}.")
 
 
-def _suffixes_for(source: MediaSource, *, is_raw: bool) -> tuple[str, ...]:
+def _suffixes_for(source: MediaSource, *, draws: bool) -> tuple[str, ...]:
     """Those of the single files that can hold its results."""
-    if is_raw:
+    if not draws:
         return (".npz",) if source.kind in ("image", "arrays") else ()
     return {"image": (".jpg", ".jpeg", ".png"), "arrays": ()}.get(source.kind, (".mp4",))
 

@@ -68,7 +68,7 @@ def labels_wanted(model: Model) -> TaskName | None:
 
 def require_fitting(dataset: "Dataset", model: Model) -> None:
     if (task := labels_wanted(model)) not in (None, dataset.task):
-        raise DataError(f"{dataset.path} is labelled to {dataset.task}, and the task of {model.name} is to {task}")
+        raise DataError(f"{dataset.path} is labelled for the task {dataset.task}, and that of {model.name} is {task}")
 
 
 def limits_for(

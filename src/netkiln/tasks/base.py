@@ -83,6 +83,8 @@ class Task(ABC):
     scorer: ClassVar["type[Scorer] | None"]
     # Whether its answer is more than the outputs themselves.
     decodes: ClassVar[bool] = True
+    # Whether `draw` shows the answer. If not, `run` writes no overlay, and its one file is the arrays.
+    draws: ClassVar[bool] = True
     limits = Limits()
     # Whether answers and labels are given for each pixel.
     per_pixel: ClassVar[bool] = False
@@ -92,6 +94,7 @@ class Task(ABC):
     # strongest features, so clipping them costs more than its size says.
     clipping_weight: ClassVar[float] = 4.0
 
+    # Empty where it has no classes.
     labels: tuple[str, ...]
 
     @classmethod
@@ -100,9 +103,9 @@ class Task(ABC):
         """Adds what the graph and the labels show of this task. It is asked while no other task is settled."""
 
     @classmethod
-    @abstractmethod
     def label_counts(cls, model: Model) -> set[int]:
         """The numbers of labels that would name each class. Empty where the outputs do not tell."""
+        return set()
 
     @classmethod
     def possible_label_counts(cls, model: Model) -> set[int]:
@@ -128,9 +131,9 @@ class Task(ABC):
     def decode(self, outputs: Sequence[Array], placement: Placement | None, limits: Limits) -> Prediction:
         """One photo's answer, in its own pixels; without a `placement`, in the input's."""
 
-    @abstractmethod
     def decode_in_graph(self, tail: "TailBuilder", limits: Limits) -> "tuple[list[ir.Value], dict[str, Any]]":
         """The outputs that hold the answer, and the fields of the Card that change with them."""
+        raise UnsupportedError(f"{tail.name} is {self.noun}, whose decoding netkiln does not put into the graph")
 
     def condense(self, tail: "TailBuilder") -> "tuple[list[ir.Value], ir.Value | None]":
         """The part of decoding that has fixed shapes and no limits, so that a GPU sends less back. Empty: none.

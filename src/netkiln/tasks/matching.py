@@ -57,7 +57,8 @@ _SPELLINGS: tuple[Callable[[str], str], ...] = (str.strip, _wordnet_id, _plain, 
 
 def match_classes(model: str, labels: Sequence[str], dataset: Dataset, *, named: bool) -> Array:
     """For each label, the index of its class in the data, or -1. `named` is False where the labels are made up."""
-    classes = dataset.classes
+    if not (classes := dataset.classes):
+        return np.zeros(0, int)
     if named and (classes.named or set(classes.names) <= set(labels)):
         to_data = _by_name(labels, classes.names)
         if any(index >= 0 and _plain(label) != "background" for label, index in zip(labels, to_data, strict=True)):

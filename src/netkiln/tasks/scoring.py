@@ -1,7 +1,7 @@
 """What a task does with a labelled data set: scores answers against its truth, and counts, shows and stores that."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -32,8 +32,8 @@ class Confusion:
 @dataclass(frozen=True)
 class Scores:
     metrics: dict[str, float]
-    classes: tuple[ClassResult, ...]
-    confusion: Confusion
+    classes: tuple[ClassResult, ...] = ()
+    confusion: Confusion | None = None
 
 
 class Scorer(ABC):
@@ -42,7 +42,11 @@ class Scorer(ABC):
     # The one metric that stands for the task, what `add` gives, and what the data's classes are counted in.
     headline: ClassVar[str]
     image_score: ClassVar[str]
-    counted: ClassVar[str]
+    counted: ClassVar[str] = "Images"
+    # 1 where more of `headline` and `image_score` is better, and -1 where they are errors.
+    direction: ClassVar[int] = 1
+    # What the views call its metrics.
+    titles: ClassVar[Mapping[str, str]] = {}
     # Those to score at, where they are not the task's usual ones.
     limits: ClassVar[Limits | None] = None
     # For the search for a preprocessing: the resizing to try first and second; the images in the first round and later.
@@ -52,7 +56,10 @@ class Scorer(ABC):
     examples: ClassVar[int] = 6
 
     def __init__(self, names: tuple[str, ...], to_data: Array) -> None:
-        """`names` are the data's classes; `to_data` gives each of the model's classes its index there, or -1."""
+        """`names` are the data's classes; `to_data` gives each of the model's classes its index there, or -1.
+
+        Both are empty where the data has no classes.
+        """
         self.names = names
         # The index after the data's classes stands for any other answer.
         self.other = len(names)
@@ -62,15 +69,15 @@ class Scorer(ABC):
 
     @abstractmethod
     def add(self, prediction: Prediction, truth: Truth) -> float | None:
-        """Counts one image, and says how well it went, from 0 to 1; None if it has nothing to score."""
+        """Counts one image, and gives its `image_score`; None if it has nothing to score."""
 
     @abstractmethod
     def scores(self) -> Scores: ...
 
     @staticmethod
-    @abstractmethod
     def count(truth: Truth, classes: int) -> Array:
         """How much there is of each class, and then of none."""
+        return np.zeros(classes + 1, np.int64)
 
     @staticmethod
     @abstractmethod
@@ -78,9 +85,9 @@ class Scorer(ABC):
         """For showing, with scores of NaN. None where the labels could not be read."""
 
     @staticmethod
-    @abstractmethod
     def as_test_vector(truth: Truth, known: Sequence[int]) -> Array | None:
         """As entry.jinja's `truth`, with the `known` classes alone. None where that leaves nothing to score."""
+        return None
 
     def as_scored(self, prediction: Prediction) -> Prediction:
         """The prediction in the terms that `add` judges it in, for showing beside the truth."""

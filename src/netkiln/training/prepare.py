@@ -44,7 +44,9 @@ Changes = Sequence[tuple[Mapping[str, Any], str]]
 
 def objective_for(task: TaskName) -> type[Objective]:
     if task not in _OBJECTIVES:
-        raise UnsupportedError(f"netkiln cannot train a network to {task}")
+        raise UnsupportedError(
+            f"netkiln cannot train {task_named(task).noun}", f"It trains to {', '.join(_OBJECTIVES)}."
+        )
     return _OBJECTIVES[task]
 
 

@@ -49,13 +49,17 @@ class TrueBox:
 
 @dataclass(frozen=True)
 class Truth:
-    """One image's labels, as indices into `Dataset.classes`."""
+    """One image's labels. Classes are indices into `Dataset.classes`."""
 
     label: int | None = None
     # int16, the size of the image, with `masks.IGNORE` where no class counts.
     mask: Array | None = None
     boxes: tuple[TrueBox, ...] = ()
     findings: tuple[Finding, ...] = ()
+    # The image that a network should make of this one: uint8, RGB or grey.
+    image: Array | None = None
+    # float32, the size of the image, with NaN where it is not known.
+    depth: Array | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +123,10 @@ class Classes:
     @classmethod
     def numbered(cls, count: int) -> "Classes":
         return cls(tuple(map(str, range(count))), tuple(range(count)), named=False)
+
+
+# For data such as depth maps or lines of text.
+NO_CLASSES = Classes((), ())
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class RawPrediction(Prediction):
 class Raw(Task):
     # Its agreement is that of the outputs, which every task falls back on where it has no answers to compare.
     name, noun, comparer, scorer = "raw", "a network with raw outputs", None, None
-    decodes = False
+    decodes = draws = False
 
     outputs: tuple[str, ...]
     refusal: NetkilnError
