@@ -13,11 +13,18 @@ from PIL import Image, ImageDraw, ImageFont
 from netkiln.data.masks import Color
 from netkiln.model.graph import Array
 from netkiln.tasks import task_named
+from netkiln.tasks.keypoints import COCO_LIMBS, COCO_POINTS
 from netkiln.tasks.results import Box, ClassScore, Prediction
 
 _FIRST_COLOR = (255, 204, 0)
 _SMALLEST_TEXT = 11
 _LONGEST_LABEL = 28
+# A keypoint that scores less is taken to be hidden, and is not drawn.
+SEEN = 0.3
+# For a person's middle, left and right.
+_SIDE_COLORS = ((255, 255, 255), (0, 230, 118), (255, 109, 0))
+# OpenCV draws between pixels with this many bits of a coordinate as its fraction.
+SUBPIXEL_BITS = 4
 
 
 def palette(count: int, given: Sequence[Color] = ()) -> tuple[Color, ...]:
@@ -48,6 +55,38 @@ def draw(
     canvas = rgb.copy()
     task_named(prediction.task).draw(canvas, prediction, labels, colors, text_size)
     return canvas
+
+
+def line_width(text_size: int) -> int:
+    return max(1, round(text_size / 7))
+
+
+def subpixels(points: Array) -> Array:
+    """Rows of x and y for OpenCV, which counts from a pixel's middle and overflows far outside the picture."""
+    return np.asarray(np.rint((np.clip(points, -1e5, 1e5) - 0.5) * 2**SUBPIXEL_BITS), np.int32)
+
+
+def draw_keypoints(canvas: Array, keypoints: Array, color: Color, text_size: int) -> None:
+    """Rows of x, y and score: a skeleton for COCO's 17, and otherwise dots of `color`.
+
+    Marks are thinner on a small subject, which they would hide.
+    """
+    seen = (keypoints[:, 2] >= SEEN) & np.isfinite(keypoints[:, :2]).all(axis=1)
+    if not seen.any():
+        return
+    width = max(1, min(line_width(text_size), round(np.ptp(keypoints[seen, :2], axis=0).max() / 40)))
+    places = [tuple(place) for place in subpixels(np.nan_to_num(keypoints[:, :2])).tolist()]
+    is_person = len(places) == len(COCO_POINTS)
+    colors = [_SIDE_COLORS[index and 2 - index % 2] if is_person else color for index in range(len(places))]
+    limbs = [(first, second) for first, second in COCO_LIMBS if is_person and seen[first] and seen[second]]
+    # A dark edge comes first, so that the marks show on any background.
+    for edge in (1, 0):
+        for first, second in limbs:
+            shade = (0, 0, 0) if edge else colors[first] if colors[first] == colors[second] else _SIDE_COLORS[0]
+            cv2.line(canvas, places[first], places[second], shade, width + edge, cv2.LINE_AA, SUBPIXEL_BITS)
+        for index in np.flatnonzero(seen).tolist():
+            radius, shade = round((1.3 * width + 0.5 + edge) * 2**SUBPIXEL_BITS), (0, 0, 0) if edge else colors[index]
+            cv2.circle(canvas, places[index], radius, shade, cv2.FILLED, cv2.LINE_AA, SUBPIXEL_BITS)
 
 
 def short_label(label: str) -> str:
