@@ -19,7 +19,7 @@ from netkiln.model.graph import Array
 from netkiln.passes.seed import SEEDED
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks import task_of, task_type
-from netkiln.tasks.agreement import Compared, Comparer, Distance, all_hold
+from netkiln.tasks.agreement import Compared, Comparer, Distance, Measure, all_hold
 from netkiln.tasks.raw.agreement import RawOutputs
 from netkiln.tasks.results import Prediction
 from netkiln.tasks.samples import Sample
@@ -60,6 +60,8 @@ class Agreement:
     measure: str
     value: float
     threshold: float
+    # What else the task asks, such as an embedding's nearest neighbours.
+    further: tuple[Measure, ...]
     scores_db: float
     scores_threshold: float
     # None where the samples are too few to tell. About `samples_needed` would.
@@ -77,7 +79,7 @@ class Agreement:
         if self.comparer is None:
             return f"signal-to-noise ratio of the worst output, {self.part}: {ratio}"
         share = f"{self.comparer.words}: {self.value:.2%} (needs {self.threshold:.2%})"
-        return f"{share}; signal-to-noise ratio of the scores: {ratio}"
+        return "; ".join([share, *map(str, self.further), f"signal-to-noise ratio of the scores: {ratio}"])
 
 
 def measure_agreement(
@@ -147,13 +149,15 @@ class AgreementTally:
                 True,
             )
         limit = math.pow(10, -self._least_db / 20)
-        passed = all_hold(self._finite, are_same, distance.is_within(limit))
+        further = answers.further() if answers and not self._is_seeded else ()
+        passed = all_hold(self._finite, are_same, distance.is_within(limit), *(measure.passed for measure in further))
         # Images that showed nothing will be as common among further ones.
         needed = math.ceil(distance.images_needed(limit) * len(self._seen) / max(distance.images, 1))
         return Agreement(
             measure=answers.measure if answers else "snr_db",
             value=value,
             threshold=threshold,
+            further=further,
             scores_db=_in_decibels(distance.value if self._finite else math.inf),
             scores_threshold=self._least_db,
             passed=passed,

@@ -38,6 +38,20 @@ class Compared:
     harm: float
 
 
+@dataclass(frozen=True)
+class Measure:
+    """A share or a mean, of which more is better, with its verdict."""
+
+    name: str
+    words: str
+    value: float
+    threshold: float
+    passed: bool | None
+
+    def __str__(self) -> str:
+        return f"{self.words}: {self.value:.2%} (needs {self.threshold:.2%})"
+
+
 class Comparer(ABC):
     """Compares one task's answers, image by image."""
 
@@ -57,6 +71,10 @@ class Comparer(ABC):
     def judge(self, same: float, total: int) -> tuple[float, bool | None]:
         """The share that passes, and whether `same` of `total` does."""
         return judge_count(round(same), total, self.expected[self.precision])
+
+    def further(self) -> tuple[Measure, ...]:
+        """What else must hold, over all the images that it has compared."""
+        return ()
 
     @classmethod
     def caption(cls, share: float) -> str:
