@@ -20,7 +20,7 @@ from netkiln.model import Model
 from netkiln.model.recipe import LENGTHS, Recipe, is_recipe_file, read_changes
 from netkiln.passes.size import checked_size, set_size
 from netkiln.progress import Progress, no_progress
-from netkiln.tasks import labels_wanted, require_fitting, task_type
+from netkiln.tasks import extras_wanted, labels_wanted, require_fitting, task_type
 from netkiln.tasks.conventions import preprocessing_of
 from netkiln.training.data import gather
 from netkiln.training.results import BEST, CHECKPOINT, Training, Watch, no_watch
@@ -111,6 +111,11 @@ def train(
         subject = load(setup.model or model, **given)
     if task_type(subject).decodes:
         objective_for(task_type(subject).name)  # Raises before any data is read.
+    if extras := extras_wanted(subject):
+        raise UnsupportedError(
+            f"{subject.name} gives {extras}, which netkiln cannot train",
+            "It trains detectors of plain boxes, also on data that has more.",
+        )
     best = None
     if not is_resumed:
         named = options["weights"] or setup.weights or (subject.name if isinstance(model, Model) else model)
@@ -172,4 +177,4 @@ def _opened(data: StrPath | None, model: Model) -> Dataset:
         raise UsageError(
             f"{model.name} does not name its training data", f"Add {Keyword('data')} with a labelled data set."
         )
-    return open_dataset(Path(data).expanduser(), task=labels_wanted(model))
+    return open_dataset(Path(data).expanduser(), task=labels_wanted(model), wanted=extras_wanted(model))

@@ -13,6 +13,7 @@ import numpy as np
 
 from netkiln.auditing.anchors import AnchorFit
 from netkiln.data.datasets import Dataset, Finding, Sample
+from netkiln.data.objects import Extras
 from netkiln.model.graph import Array
 from netkiln.progress import Progress
 from netkiln.task_names import TaskName
@@ -51,6 +52,8 @@ class Audit:
     data: Path
     layout: str
     task: TaskName
+    # What it has beside each box.
+    extras: Extras
     samples: int
     splits: dict[str, int]
     classes: tuple[ClassStatistics, ...]
@@ -118,6 +121,7 @@ def audit_dataset(dataset: Dataset, threads: int, progress: Progress) -> Audit:
         data=dataset.path,
         layout=dataset.layout,
         task=dataset.task,
+        extras=dataset.extras,
         samples=len(dataset.samples),
         splits=dict(Counter(sample.split for sample in dataset.samples)),
         classes=_class_statistics(dataset, whole, train),

@@ -52,7 +52,8 @@ def print_audit(audit: Audit) -> None:
 def description(audit: Audit) -> str:
     splits = ", ".join(f"{name} {count:,}" for name, count in audit.splits.items())
     classes = f", {len(audit.classes):,} classes" if audit.classes else ""
-    return f"{audit.data}: {audit.layout}, {audit.samples:,} images ({splits}){classes}"
+    extras = f" with {audit.extras}" if audit.extras else ""
+    return f"{audit.data}: {audit.layout}{extras}, {audit.samples:,} images ({splits}){classes}"
 
 
 def verdict(audit: Audit) -> str:

@@ -13,6 +13,7 @@ from netkiln.formats.evidence import settle
 from netkiln.model import Model, Preprocessing
 from netkiln.progress import Progress
 from netkiln.tasks import (
+    extras_wanted,
     labels_wanted,
     limits_for,
     require_fitting,
@@ -53,7 +54,11 @@ def set_up_scoring(
     given: tuple[float | None, float | None, int | None] = (None, None, None),
 ) -> ScoringSetup:
     """Finds every fault that it can before the engine is made. `given` are the user's score, iou and max_boxes."""
-    dataset = data if isinstance(data, Dataset) else open_dataset(data, split or HELD_OUT, labels_wanted(subject))
+    dataset = (
+        data
+        if isinstance(data, Dataset)
+        else open_dataset(data, split or HELD_OUT, labels_wanted(subject), extras_wanted(subject))
+    )
     dataset = select(dataset, split or held_out(dataset))
     if not task_type(subject).decodes:
         # Labelled data is evidence of the task, unless the outputs are known to be something else.

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from netkiln.data.datasets.names import read_fields
+from netkiln.data.datasets.yolo import classes_in
 from netkiln.data.paths import children
 from netkiln.errors import ModelError, NetkilnError, warn
 from netkiln.model import Model
@@ -14,6 +16,9 @@ _FILES = ("labels.txt", "classes.txt", "labelmap.txt", "synset_words.txt")
 
 def read_labels_for(model: Model, path: Path, error: type[NetkilnError]) -> tuple[str, ...]:
     """The number of classes settles what a blank line means, so each number that the outputs allow is tried."""
+    if path.suffix.lower() in (".yaml", ".yml") and "names" in (fields := read_fields(path)):
+        classes = classes_in(path, fields)
+        return classes.names if classes else ()
     for count in sorted(_counts(model), reverse=True):
         try:
             if len(labels := read_labels(path, error, count)) == count:

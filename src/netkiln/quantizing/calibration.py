@@ -9,7 +9,7 @@ from netkiln.errors import DataError, warn
 from netkiln.files import StrPath
 from netkiln.keywords import Keyword
 from netkiln.model import Model
-from netkiln.tasks import labels_wanted
+from netkiln.tasks import extras_wanted, labels_wanted
 from netkiln.tasks.agreement import ENOUGH, FEWEST
 from netkiln.tasks.conventions import preprocessing_of
 from netkiln.tasks.samples import Sample, SampleSource, open_samples, picked, prepare_image
@@ -70,4 +70,8 @@ def warn_if_few(samples: Sequence[Sample]) -> None:
 
 
 def dataset_for(model: Model, data: StrPath | Dataset | None) -> Dataset | None:
-    return data if data is None or isinstance(data, Dataset) else open_dataset(data, task=labels_wanted(model))
+    return (
+        data
+        if data is None or isinstance(data, Dataset)
+        else open_dataset(data, task=labels_wanted(model), wanted=extras_wanted(model))
+    )

@@ -5,7 +5,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, cast, get_args
 from weakref import WeakKeyDictionary
 
-from netkiln.errors import DataError, UnsupportedError, UsageError, warn
+from netkiln.data.objects import Extras
+from netkiln.errors import DataError, NetkilnError, UnsupportedError, UsageError, warn
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import Array
@@ -64,6 +65,13 @@ def scorer_of(name: TaskName) -> "type[Scorer]":
 def labels_wanted(model: Model) -> TaskName | None:
     """The task that a data set must be labelled for. None: any."""
     return task_type(model).name if task_type(model).scorer else None
+
+
+def extras_wanted(model: Model) -> Extras:
+    try:
+        return task_of(model).extras
+    except NetkilnError:
+        return Extras()  # Such as a network whose head is still to be made for the data.
 
 
 def require_fitting(dataset: "Dataset", model: Model) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args
 
+from netkiln.data.objects import Extras
 from netkiln.errors import ModelError, NetkilnError, UnsupportedError, UsageError
 from netkiln.keywords import Keyword
 from netkiln.model import Model
@@ -121,6 +122,11 @@ class Task(ABC):
     def limits_of(cls, model: Model) -> Limits:
         """The `limits` of its instance for this Model, whether or not the outputs fit."""
         return cls.limits
+
+    @property
+    def extras(self) -> Extras:
+        """What it gives for each object, and so wants from a data set."""
+        return Extras()
 
     @property
     def limits_used(self) -> Collection[str]:

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from netkiln.data.datasets import bonnet, cityscapes, class_folders, coco, idx, lists, mask_folders, n2d2, voc, yolo
 from netkiln.data.datasets.base import Classes, Dataset, Finding, Sample, TrueBox, Truth
 from netkiln.data.datasets.splits import HELD_OUT, narrowed, select, with_absences
 from netkiln.data.images import LIST_SUFFIXES, find_images, require_some_image
+from netkiln.data.objects import Extras
 from netkiln.data.paths import subfolders
 from netkiln.data.split_names import is_split
 from netkiln.errors import DataError
@@ -16,9 +18,11 @@ from netkiln.task_names import TaskName
 
 __all__ = ["HELD_OUT", "Classes", "Dataset", "Finding", "Sample", "TrueBox", "Truth", "open_dataset", "require_labels"]
 
+_Reader = Callable[[Path], Dataset | None]
+
 # Each reader, with the tasks that it can give, returns None for a path that is not in its layout.
 # Layouts that a file spells out come before those that are told from folders alone.
-_READERS: tuple[tuple[Callable[[Path], Dataset | None], tuple[TaskName, ...]], ...] = (
+_READERS: tuple[tuple[_Reader, tuple[TaskName, ...]], ...] = (
     (yolo.read_darknet, ("detect", "classify")),
     (yolo.read_ultralytics, ("detect",)),
     (bonnet.read, ("segment",)),
@@ -37,16 +41,19 @@ _PART_NAMES = ("images", "img", "jpegimages", "leftimg8bit", "annotations", "lab
 _LABELS = {"classify": "a class per image", "segment": "masks", "detect": "boxes"}
 
 
-def open_dataset(path: StrPath, split: str | None = None, task: TaskName | None = None) -> Dataset:
+def open_dataset(
+    path: StrPath, split: str | None = None, task: TaskName | None = None, wanted: Extras | None = None
+) -> Dataset:
     """The data set at `path`: all of it, or one split, which may be HELD_OUT.
 
-    `task` chooses where it has both boxes and masks.
+    `task` chooses where it has both boxes and masks. Of the extras that it has for each box, only those that are
+    `wanted` are read, or else all.
     """
     path = Path(path)
     if not path.exists():
         raise DataError(f"{path} does not exist")
     # Nearly any tree of images reads as class folders, so even another task's layout comes before them.
-    dataset = _recognise(path, task, split) or (_recognise(path, None, split) if task else None)
+    dataset = _recognise(path, task, split, wanted) or (_recognise(path, None, split, wanted) if task else None)
     dataset = dataset or class_folders.read(path)
     if dataset is None:
         if path.is_file() and not path.stat().st_size:
@@ -71,7 +78,7 @@ def require_labels(dataset: Dataset, task: TaskName) -> None:
         raise DataError(f"{dataset.path} ({dataset.layout}) has {has}, and {task} needs {needs}")
 
 
-def _recognise(path: Path, task: TaskName | None, split: str | None) -> Dataset | None:
+def _recognise(path: Path, task: TaskName | None, split: str | None, wanted: Extras | None) -> Dataset | None:
     for root in _roots(path):
         # Where the path is one split's folder inside the data set, that split is all that is needed.
         needed = path.name if is_split(path.name) and root != path and path not in root.parents else split
@@ -80,10 +87,18 @@ def _recognise(path: Path, task: TaskName | None, split: str | None) -> Dataset 
                 continue  # The folder that was asked for holds the labels, whatever lies beside it.
             if task not in (None, *tasks):
                 continue
-            dataset = coco.read(root, needed) if read is coco.read else read(root)
+            dataset = _told(read, needed, wanted)(root)
             if dataset and (dataset := _part_under(dataset, root, path)):
                 return dataset
     return None
+
+
+def _told(read: _Reader, split: str | None, wanted: Extras | None) -> _Reader:
+    """The reader, with whatever more it can use."""
+    if read is coco.read:
+        return partial(coco.read, split=split, wanted=wanted)
+    readers = yolo.read_darknet, yolo.read_ultralytics, yolo.read_plain
+    return next((partial(reader, wanted=wanted) for reader in readers if reader is read), read)
 
 
 def _roots(path: Path) -> Iterator[Path]:

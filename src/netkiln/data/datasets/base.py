@@ -7,6 +7,7 @@ from typing import Literal
 
 from netkiln.data.images import read_photo
 from netkiln.data.masks import Color
+from netkiln.data.objects import Extras, Region
 from netkiln.data.paths import exists
 from netkiln.data.photo import Photo
 from netkiln.errors import DataError
@@ -15,7 +16,7 @@ from netkiln.task_names import TaskName
 
 Size = tuple[int, int]  # width, height
 Kind = Literal[
-    "unreadable", "missing", "size", "class", "empty-box", "outside-box", "units", "empty-class", "duplicate"
+    "unreadable", "missing", "size", "class", "empty-box", "outside-box", "units", "shape", "empty-class", "duplicate"
 ]
 
 # The one split of a data set that has none.
@@ -45,6 +46,12 @@ class TrueBox:
     crowd: bool = False
     # COCO's area of the object itself, which sorts it as small, medium or large.
     area: float | None = None
+    # Those of `Dataset.extras`, where this object has them.
+    mask: Region | None = field(default=None, repr=False, compare=False)
+    # A row of x, y and visibility for each: 0 has no label, 1 is hidden and 2 is seen.
+    keypoints: Array | None = field(default=None, repr=False, compare=False)
+    # Of a rotated box, which `xyxy` encloses: four rows of x and y, in order round it.
+    corners: Array | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -140,6 +147,8 @@ class Dataset:
     findings: tuple[Finding, ...] = ()
     # The splits that it should have and that are missing, in whole or in part, each with the cause.
     absent: Mapping[str, str] = field(default_factory=dict)
+    # What is read beside each box.
+    extras: Extras = field(default_factory=Extras)
 
     @property
     def splits(self) -> tuple[str, ...]:

@@ -5,11 +5,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from netkiln.data.datasets.base import Finding, Size, TrueBox, Truth
-
-# Pixels that a box may stick out by: fractions are rounded, and some tools count from 1.
-_SLACK = 1.5
+from netkiln.data.datasets.base import Finding, Kind, Size, TrueBox, Truth
+from netkiln.data.datasets.extras import SLACK, ExtraError, checked_corners, checked_keypoints, checked_mask
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,10 @@ class WrittenBox:
     line: int | None = None
     # How a finding names it.
     name: str = "the box"
+    # Still to be checked, in the forms that `extras` reads. None where the data set has none, or they are not wanted.
+    mask: Any = None
+    keypoints: Any = None
+    corners: Any = None
 
 
 def checked_boxes(file: Path, entries: Iterable[WrittenBox | Finding], size: Size) -> Truth:
@@ -39,11 +42,27 @@ def checked_boxes(file: Path, entries: Iterable[WrittenBox | Finding], size: Siz
         else:
             inside = clipped[2] > clipped[0] and clipped[3] > clipped[1]
             if inside:
-                boxes.append(dataclasses.replace(entry.box, xyxy=clipped))
-            if not inside or max(-left, -top, right - width, bottom - height) > _SLACK:
+                boxes.append(dataclasses.replace(_with_extras(file, entry, size, findings), xyxy=clipped))
+            if not inside or max(-left, -top, right - width, bottom - height) > SLACK:
                 problem = f"{subject} {'reaches' if inside else 'lies'} outside the {width}x{height} image"
                 findings.append(Finding(file, "outside-box", problem, entry.line, fatal=False))
     return Truth(boxes=tuple(boxes), findings=tuple(findings))
+
+
+def _with_extras(file: Path, entry: WrittenBox, size: Size, findings: list[Finding]) -> TrueBox:
+    def note(kind: Kind, problem: str, fatal: bool = False) -> None:
+        findings.append(Finding(file, kind, f"{entry.name} {problem}", entry.line, fatal))
+
+    try:
+        return dataclasses.replace(
+            entry.box,
+            mask=None if entry.mask is None else checked_mask(entry.mask, size, note),
+            keypoints=None if entry.keypoints is None else checked_keypoints(entry.keypoints, size, note),
+            corners=None if entry.corners is None else checked_corners(entry.corners, note),
+        )
+    except ExtraError as error:
+        note(error.args[0], error.args[1], fatal=True)
+        return entry.box
 
 
 def checked_pixel_boxes(

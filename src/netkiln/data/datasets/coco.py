@@ -1,4 +1,4 @@
-"""COCO JSON boxes: annotations/instances_*.json, or one JSON file in each split's folder."""
+"""COCO JSON boxes, masks and keypoints: annotations/instances_*.json, or one JSON file in each split's folder."""
 
 import dataclasses
 import re
@@ -10,6 +10,7 @@ from typing import Any
 from netkiln.data.datasets.base import UNSPLIT, Classes, Dataset, Finding, Sample, Size, TrueBox, Truth
 from netkiln.data.datasets.boxes import WrittenBox, checked_pixel_boxes
 from netkiln.data.datasets.splits import HELD_OUT, SCORED, splits_meant
+from netkiln.data.objects import Extras
 from netkiln.data.paths import children, locate_or_keep, subfolders
 from netkiln.data.split_names import is_split, split_in
 from netkiln.errors import DataError
@@ -19,24 +20,29 @@ from netkiln.model.documents import parse_json
 from netkiln.text import read_text
 
 # COCO's other annotations, which have the same outline.
-_NOT_BOXES = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")
+_NOT_BOXES = ("captions", "panoptic", "stuff", "image_info")
+_KEYPOINTS = "person_keypoints"
 _HOLDERS = ("images", "data", "jpegimages", "img", "imgs")
 # What a field raises that is absent, of another type, or an infinite number.
 _MISFITS = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
 
-def read(path: Path, split: str | None = None) -> Dataset | None:
+def read(path: Path, split: str | None = None, wanted: Extras | None = None) -> Dataset | None:
     """Where `split` has files of its own, the others are not parsed: COCO's train JSON takes gigabytes."""
     files = _candidates(path)
+    # COCO labels its people twice: among the instances, and again with keypoints.
+    files = [
+        file for file in files if file.name.lower().startswith(_KEYPOINTS) == bool(wanted and wanted.keypoints)
+    ] or files
     choices = [{name} for name in SCORED] if split == HELD_OUT else [splits_meant(split)] if split else []
     choices = [] if split == UNSPLIT else choices
     for chosen in (*([file for file in files if _split_of(file) in splits] for splits in choices), files):
         if documents := [(file, document) for file in chosen if (document := _load(file, path))]:
-            return _dataset(path, documents)
+            return _dataset(path, documents, wanted)
     return None
 
 
-def _dataset(path: Path, documents: list[tuple[Path, dict[str, Any]]]) -> Dataset:
+def _dataset(path: Path, documents: list[tuple[Path, dict[str, Any]]], wanted: Extras | None) -> Dataset:
     categories: dict[int, str] = {}
     for file, document in documents:
         _add_categories(categories, file, document)
@@ -45,17 +51,38 @@ def _dataset(path: Path, documents: list[tuple[Path, dict[str, Any]]]) -> Datase
     ids = tuple(sorted(categories))
     classes = Classes(tuple(categories[number] for number in ids), ids, documents[0][0])
     indices = {number: index for index, number in enumerate(ids)}
+    extras = _extras([document for _, document in documents], wanted)
     samples: list[Sample] = []
     findings: list[Finding] = []
     owners: dict[tuple[Path, str], Path] = {}
     for file, document in documents:
         try:
-            found = _samples(file, document, indices, findings)
+            found = _samples(file, document, indices, extras, findings)
         except _MISFITS as cause:
             raise DataError(f"{file}: each image needs an id and a file_name ({cause!r})") from cause
         _claim(file, found, owners)
         samples += found
-    return Dataset(path, "COCO JSON", "detect", classes, tuple(samples), tuple(findings))
+    return Dataset(path, "COCO JSON", "detect", classes, tuple(samples), tuple(findings), extras=extras)
+
+
+def _extras(documents: list[dict[str, Any]], wanted: Extras | None) -> Extras:
+    """What the data has of what is wanted."""
+    entries = (entry for document in documents for entry in document["annotations"] if isinstance(entry, dict))
+    outlined = [bool(entry.get("segmentation")) for entry in entries]
+    # Labelling tools leave a few outlines among plain boxes.
+    masks = any(outlined) and (sum(outlined) >= len(outlined) / 2 if wanted is None else wanted.masks)
+    counted = documents if wanted is None or wanted.keypoints else []
+    return Extras(masks, max((count for one in counted for count in _keypoint_counts(one).values()), default=0))
+
+
+def _keypoint_counts(document: dict[str, Any]) -> dict[str, int]:
+    """By category id: as many as the category names, or else as its first annotation has."""
+    counts: dict[str, int] = {}
+    for entries, key, values in ((document["categories"], "id", 1), (document["annotations"], "category_id", 3)):
+        for entry in entries:
+            if isinstance(entry, dict) and isinstance(points := entry.get("keypoints"), list) and points:
+                counts.setdefault(str(entry.get(key)), len(points) // values)
+    return counts
 
 
 def _claim(file: Path, samples: list[Sample], owners: dict[tuple[Path, str], Path]) -> None:
@@ -128,14 +155,18 @@ def _add_categories(categories: dict[int, str], file: Path, document: dict[str, 
             raise DataError(f"{file}: category {number} is {name} here, and {categories[number]} elsewhere")
 
 
-def _samples(file: Path, document: dict[str, Any], indices: Mapping[int, int], findings: list[Finding]) -> list[Sample]:
+def _samples(
+    file: Path, document: dict[str, Any], indices: Mapping[int, int], extras: Extras, findings: list[Finding]
+) -> list[Sample]:
+    counts = _keypoint_counts(document) if extras.keypoints else {}
     entries: dict[str, list[WrittenBox | Finding]] = {str(image["id"]): [] for image in document["images"]}
     if len(entries) < len(document["images"]):
         raise DataError(f"{file}: two images have the same id, so their boxes cannot be told apart")
     for position, annotation in enumerate(document["annotations"]):
         name, image_id = f"annotation {annotation.get('id', position)}", str(annotation.get("image_id"))
         if image_id in entries:
-            entries[image_id].append(_box(file, name, annotation, indices))
+            entry = _box(file, name, annotation, indices)
+            entries[image_id].append(_with_extras(file, entry, annotation, extras, counts))
         else:
             findings.append(Finding(file, "missing", f"{name} is for image {image_id}, which is not listed"))
     split = _split_of(file)
@@ -169,6 +200,20 @@ def _box(file: Path, name: str, annotation: dict[str, Any], indices: Mapping[int
         return Finding(file, "class", f"{name} has category {category}, which is not listed")
     box = TrueBox(indices[category], (left, top, left + width, top + height), crowd=crowd, area=area)
     return WrittenBox(box, name=name)
+
+
+def _with_extras(
+    file: Path, entry: WrittenBox | Finding, annotation: dict[str, Any], extras: Extras, counts: Mapping[str, int]
+) -> WrittenBox | Finding:
+    if isinstance(entry, WrittenBox) and extras.masks:
+        entry = dataclasses.replace(entry, mask=annotation.get("segmentation") or [])
+    if isinstance(entry, WrittenBox) and extras.keypoints:
+        points, count = annotation.get("keypoints") or [], counts.get(str(annotation["category_id"]), 0)
+        if not isinstance(points, list) or len(points) not in (0, 3 * count):
+            return Finding(file, "shape", f"{entry.name} needs x, y and visibility for each of its {count} keypoints")
+        # A category with fewer keypoints than another leaves the rest without labels.
+        entry = dataclasses.replace(entry, keypoints=points + [0] * (3 * extras.keypoints - len(points)))
+    return entry
 
 
 def _read_truth(file: Path, image: Path, entries: list[WrittenBox | Finding], stated: Size, size: Size) -> Truth:

@@ -15,29 +15,27 @@ from netkiln.data.datasets.base import (
     Finding,
     Sample,
     Size,
-    TrueBox,
     Truth,
     faulty,
     given_label,
-    unreadable,
 )
-from netkiln.data.datasets.boxes import WrittenBox, checked_boxes
 from netkiln.data.datasets.names import COLOR_FILES, NAME_FILES, find_classes, read_classes, read_fields, yaml_files
 from netkiln.data.datasets.pairing import pair, without_image
 from netkiln.data.datasets.splits import SCORED, apply_lists, split_of
+from netkiln.data.datasets.yolo.formats import row_format
+from netkiln.data.datasets.yolo.rows import read_truth, rows_in
 from netkiln.data.datasets.yolo.sources import SPLIT_KEYS, images_of, listed, ultralytics_sources
 from netkiln.data.images import IMAGE_SUFFIXES, LIST_SUFFIXES, require_some_image
+from netkiln.data.objects import Extras
 from netkiln.data.paths import children, exists, is_folder, locate, numbered_lines, walk
 from netkiln.data.split_names import is_split, split_in
 from netkiln.errors import DataError
 from netkiln.text import whole_number
 
 _Entry = tuple[Path, Path | None, str]  # image, label file, split
-# A fraction may pass 1 a little where a box sticks out. Beyond this it is a count of pixels.
-_LARGEST_FRACTION = 2.0
 
 
-def read_darknet(path: Path) -> Dataset | None:
+def read_darknet(path: Path, wanted: Extras | None = None) -> Dataset | None:
     files = [file for file in (children(path) if path.is_dir() else [path]) if file.suffix.lower() == ".data"]
     if len(files) != 1 or not files[0].is_file():
         return None
@@ -55,21 +53,26 @@ def read_darknet(path: Path) -> Dataset | None:
     if classes and "labels" in fields and not any(label for _, label, _ in entries):
         samples = tuple(_classified(image, split, classes) for image, split in listing.images)
         return listing.noted_in(Dataset(file, "Darknet classes", "classify", classes, samples))
-    return listing.noted_in(_dataset(file, entries, classes, _unused_labels(entries)))
+    return listing.noted_in(_dataset(file, entries, classes, _unused_labels(entries), wanted))
 
 
-def read_ultralytics(path: Path) -> Dataset | None:
+def read_ultralytics(path: Path, wanted: Extras | None = None) -> Dataset | None:
     for file in yaml_files(path):
         fields = read_fields(file)
         if ("names" in fields or "nc" in fields) and fields.keys() & SPLIT_KEYS:
             listing = listed(file, ultralytics_sources(file, fields))
-            classes = _counted(file, _yaml_classes(file, fields.get("names")), _count(file, fields.get("nc")))
+            classes = classes_in(file, fields)
             entries = _with_labels(listing.images)
-            return listing.noted_in(_dataset(file, entries, classes, _unused_labels(entries), "kpt_shape" in fields))
+            return listing.noted_in(_dataset(file, entries, classes, _unused_labels(entries), wanted, fields))
     return None
 
 
-def read_plain(path: Path) -> Dataset | None:
+def classes_in(file: Path, fields: dict[str, Any]) -> Classes | None:
+    """From the fields of a data.yaml."""
+    return _counted(file, _yaml_classes(file, fields.get("names")), _count(file, fields.get("nc")))
+
+
+def read_plain(path: Path, wanted: Extras | None = None) -> Dataset | None:
     if path.is_dir():
         files = [file for file in walk(path, {".txt"}) if _may_be_labels(file)]
         pairing = pair(path, walk(path, IMAGE_SUFFIXES) if files else (), files)
@@ -83,17 +86,22 @@ def read_plain(path: Path) -> Dataset | None:
         label_homes = dict.fromkeys(label.parent for _, label in pairing.pairs)
         lone = [label for label in pairing.lone_labels if label.parent != path or path in label_homes]
         classes = find_classes(path, path / "labels", *label_homes, used=partial(_used, entries))
-        return apply_lists(_dataset(path, entries, classes, without_image(lone)), path)
+        return apply_lists(_dataset(path, entries, classes, without_image(lone), wanted), path)
     if path.suffix.lower() not in LIST_SUFFIXES:
         return None
     entries = _with_labels([(image, split_in(path.stem) or UNSPLIT) for image in images_of(path)])
     if not any(label for _, label, _ in entries):
         return None
-    return _dataset(path, entries, find_classes(path.parent, used=partial(_used, entries)), ())
+    return _dataset(path, entries, find_classes(path.parent, used=partial(_used, entries)), (), wanted)
 
 
 def _dataset(
-    path: Path, entries: list[_Entry], classes: Classes | None, findings: Iterable[Finding], keypoints: bool = False
+    path: Path,
+    entries: list[_Entry],
+    classes: Classes | None,
+    findings: Iterable[Finding],
+    wanted: Extras | None,
+    fields: dict[str, Any] | None = None,
 ) -> Dataset:
     labelled = {split for _, label, split in entries if label}
     if not labelled:
@@ -106,20 +114,19 @@ def _dataset(
     if classes.ids and classes.ids[0] and 0 in _used(entries):
         raise DataError(f"{classes.source} numbers its classes from {classes.ids[0]}, and the label files from 0")
     classes = _without_gaps(classes)
+    form = row_format(path, fields or {}, [label for _, label, _ in entries if label], wanted)
     samples = (
-        Sample(
-            image, split, partial(read_truth, label, len(classes), keypoints) if label else partial(no_labels, image)
-        )
+        Sample(image, split, partial(read_truth, label, len(classes), form) if label else partial(no_labels, image))
         for image, label, split in entries
     )
     # Each box that a model finds there would count as false.
     bare = {split: image for image, _, split in entries if split in SCORED and split not in labelled}
     absent = {split: f"no image there has a label file, such as {image}" for split, image in bare.items()}
-    return Dataset(path, "YOLO text", "detect", classes, tuple(samples), tuple(findings), absent)
+    return Dataset(path, "YOLO text", "detect", classes, tuple(samples), tuple(findings), absent, form.extras)
 
 
 def _used(entries: list[_Entry]) -> set[int]:
-    return used_classes(label for _, label, _ in entries if label)
+    return {int(row[0]) for row in rows_in(label for _, label, _ in entries if label)}
 
 
 def _without_gaps(classes: Classes) -> Classes:
@@ -198,51 +205,5 @@ def _classified(image: Path, split: str, classes: Classes) -> Sample:
     return Sample(image, split, partial(faulty, Finding(image, "class", "has no class's name in its path")))
 
 
-def read_truth(file: Path, classes: int, keypoints: bool, size: Size) -> Truth:
-    """A label file has a row of class, centre x, centre y, width and height per box, in fractions of the image.
-
-    With `keypoints`, whatever follows a box is passed over; otherwise a longer row is an outline.
-    """
-    try:
-        rows = [_box(file, number, line, classes, keypoints, size) for number, line in numbered_lines(file)]
-    except DataError as error:
-        return Truth(findings=(unreadable(file, error),))
-    return checked_boxes(file, rows, size)
-
-
 def no_labels(image: Path, size: Size) -> Truth:
     return Truth(findings=(Finding(image, "missing", "has no label file, so it counts as empty", fatal=False),))
-
-
-def used_classes(files: Iterable[Path]) -> set[int]:
-    truths = (read_truth(file, limits.CLASSES.most, False, (1, 1)) for file in files)
-    return {box.index for truth in truths for box in truth.boxes}
-
-
-def _numbers(line: str) -> list[float]:
-    line = line.partition("#")[0].strip()
-    fields = re.split(r"[\s;]+", line.rstrip(";"))
-    # Between fields that are set apart already, a comma is a decimal comma.
-    is_comma_separated = len(fields) < 5 or fields[0].endswith(",")
-    fields = line.rstrip(",").split(",") if is_comma_separated else [field.replace(",", ".") for field in fields]
-    return [float(field) for field in fields]
-
-
-def _box(file: Path, number: int, line: str, classes: int, keypoints: bool, size: Size) -> WrittenBox | Finding:
-    try:
-        label, *values = _numbers(line)
-    except ValueError:
-        label, values = 0, []
-    values = values[:4] if keypoints else values
-    if len(values) < 4 or len(values) % 2:
-        return Finding(file, "unreadable", f"'{line[:60]}' is not: class, centre x, centre y, width, height", number)
-    if not (label.is_integer() and 0 <= label < classes):
-        return Finding(file, "class", f"class {label:g} is not one of 0 to {classes - 1}", number)
-    if max(values) > _LARGEST_FRACTION:
-        return Finding(file, "units", f"{max(values):g} is in pixels, where fractions of the image belong", number)
-    if len(values) == 4:
-        x, y, width, height = values
-        left, top, right, bottom = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-    else:
-        left, top, right, bottom = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
-    return WrittenBox(TrueBox(int(label), (left * size[0], top * size[1], right * size[0], bottom * size[1])), number)
