@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from netkiln.model.graph import Array
 from netkiln.task_names import TaskName
+from netkiln.tasks.region import Region
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,18 @@ class Box:
     score: float
     # Left, top, right and bottom, in the photo's pixels.
     xyxy: tuple[float, float, float, float]
-    # Where the network gives them. The object's own pixels: bool, the photo's size.
-    mask: Array | None = field(default=None, repr=False, compare=False)
+    # Where the network gives them. The object's own pixels, which `mask` spells out.
+    region: Region | None = field(default=None, repr=False, compare=False)
     # A row of x, y and score for each keypoint.
     keypoints: Array | None = field(default=None, repr=False, compare=False)
     # Of a rotated box, which `xyxy` encloses: four rows of x and y, and its clockwise turn in radians.
     corners: Array | None = field(default=None, repr=False, compare=False)
     angle: float | None = None
+
+    @property
+    def mask(self) -> Array | None:
+        """Bool, the photo's size. It is drawn afresh each time."""
+        return self.region.whole() if self.region else None
 
 
 @dataclass(frozen=True, eq=False)
