@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from netkiln.model.graph import Array
 from netkiln.task_names import TaskName
-from netkiln.tasks.region import Region
+from netkiln.tasks.cutout import Cutout
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Box:
     # Left, top, right and bottom, in the photo's pixels.
     xyxy: tuple[float, float, float, float]
     # Where the network gives them. The object's own pixels, which `mask` spells out.
-    region: Region | None = field(default=None, repr=False, compare=False)
+    cutout: Cutout | None = field(default=None, repr=False, compare=False)
     # A row of x, y and score for each keypoint.
     keypoints: Array | None = field(default=None, repr=False, compare=False)
     # Of a rotated box, which `xyxy` encloses: four rows of x and y, and its clockwise turn in radians.
@@ -32,7 +32,7 @@ class Box:
     @property
     def mask(self) -> Array | None:
         """Bool, the photo's size. It is drawn afresh each time."""
-        return self.region.whole() if self.region else None
+        return self.cutout.whole() if self.cutout else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from netkiln.model.graph import Array
 
 
 @dataclass(frozen=True, eq=False)
-class Region:
+class Cutout:
     """The pixels of a frame in the photo where a small map, resized bilinearly, exceeds 0."""
 
     values: Array
