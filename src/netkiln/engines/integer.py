@@ -19,6 +19,9 @@ from netkiln.ops.weights import to_rows
 from netkiln.passes.integer import to_integer
 from netkiln.passes.integer.grids import grid_of
 
+# In `Node.meta`, once a product has run: the type that holds its sums.
+_EXACT = "exact"
+
 
 class IntegerEngine(Engine):
     """Runs a QDQ Model. `trace` yields the tensors of `integer`, its integer form."""
@@ -70,13 +73,17 @@ def _centred(node: ir.Node, x: Array, zero: str = "x_zero") -> Array:
 
 
 def _finish(node: ir.Node, values: Array) -> Array:
-    clipped = np.clip(values + attribute(node, "y_zero"), attribute(node, "low"), attribute(node, "high"))
-    return np.asarray(clipped, dtype_of(node.outputs[0]))
+    values = np.asarray(values + attribute(node, "y_zero"))
+    return np.clip(values, attribute(node, "low"), attribute(node, "high"), out=values).astype(
+        dtype_of(node.outputs[0])
+    )
 
 
 def _rescale(node: ir.Node, sums: Array, multiplier: Array | int, shift: Array | int) -> Array:
-    shift = np.asarray(shift, np.int64)
-    return _finish(node, (sums * multiplier + (1 << (shift - 1))) >> shift)
+    shift, values = np.asarray(shift, np.int64), np.asarray(sums * multiplier)
+    values += 1 << (shift - 1)
+    values >>= shift
+    return _finish(node, values)
 
 
 def _rescale_all(node: ir.Node, sums: Array) -> Array:
@@ -93,19 +100,28 @@ def _rescale_channels(node: ir.Node, products: Array, bias: Array, axes_after: i
     return _rescale(node, sums, multipliers, shaped(attribute(node, "shifts")))
 
 
+def _exact_type(node: ir.Node, weights: Array) -> type[np.floating]:
+    """The narrowest float that holds every partial sum of a product, in any order. float32 does up to 2**24."""
+    if _EXACT not in node.meta:
+        rows, zero = to_rows(node, weights), attribute(node, "x_zero")
+        up, down = (np.abs(side(rows, 0).sum(axis=1, dtype=np.int64)) for side in (np.maximum, np.minimum))
+        largest = np.maximum((255 - zero) * up + zero * down, (255 - zero) * down + zero * up).max()
+        node.meta[_EXACT] = np.float32 if largest <= 2**24 else np.float64
+    exact: type[np.floating] = node.meta[_EXACT]
+    return exact
+
+
 def conv(node: ir.Node, x: Array, weights: Array, bias: Array) -> Array:
-    rows = to_rows(node, weights).astype(np.float32)
-    # No partial sum, in any order, passes this bound; float32 holds every integer up to 2**24.
-    exact = np.float32 if 255 * np.abs(rows).sum(axis=1, dtype=np.float64).max() <= 2**24 else np.float64
-    slide = convolve if node.op_type == "IntegerConv" else convolve_transposed
+    exact, slide = _exact_type(node, weights), convolve if node.op_type == "IntegerConv" else convolve_transposed
     images, size = np.subtract(x, attribute(node, "x_zero"), dtype=exact), shape_of(node.outputs[0])[2:]
-    products = slide(images, rows.astype(exact, copy=False), attribute(node, "group", 1), window_of(node), size)
+    products = slide(images, to_rows(node, weights).astype(exact), attribute(node, "group", 1), window_of(node), size)
     return _rescale_channels(node, products, bias, len(size))
 
 
 def matmul(node: ir.Node, x: Array, weights: Array, bias: Array) -> Array:
-    right = weights.astype(np.float64) - attribute(node, "weights_zero", 0)
-    return _rescale_channels(node, _centred(node, x).astype(np.float64) @ right, bias, 0)
+    exact = np.float64 if weights.dtype == np.uint8 else _exact_type(node, weights)
+    right = np.subtract(weights, attribute(node, "weights_zero", 0), dtype=exact)
+    return _rescale_channels(node, np.subtract(x, attribute(node, "x_zero"), dtype=exact) @ right, bias, 0)
 
 
 def add(node: ir.Node, a: Array, b: Array) -> Array:

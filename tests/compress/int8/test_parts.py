@@ -7,7 +7,7 @@ import netkiln
 from netkiln.compress.int8.importance import pass_back
 from netkiln.compress.int8.quantizer import ErrorSource, rank
 from netkiln.compress.int8.rounding import Patches, positions_of, round_filters
-from netkiln.compress.int8.statistics import METHODS
+from netkiln.compress.int8.statistics import BINS, METHODS, Statistics
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model.graph import constant_of
 from netkiln.ops.evaluate import Evaluator
@@ -69,12 +69,13 @@ def correlated(random, length=200, positions=2000):
 
 
 @pytest.mark.parametrize("longest", [4608, 100])
-def test_compensated_rounding_beats_plain_rounding(longest, monkeypatch):
-    monkeypatch.setattr("netkiln.compress.int8.rounding._LONGEST", longest)
+def test_compensated_rounding_beats_plain_rounding(longest):
     random = np.random.default_rng(0)
     both, filters = correlated(random, positions=4000), random.uniform(-6, 6, (1, 5, 200))
     seen, unseen = both[:, :, :2000], both[:, :, 2000:]
-    rounded, _ = round_filters(filters, np.ones((1, 1, 5)), seen, np.zeros((1, 5, 2000), np.float32), -8, 7)
+    nothing = np.zeros((1, 5, 2000), np.float32)
+    rounded, _, change = round_filters(filters, np.ones((1, 1, 5)), seen, nothing, -8, 7, longest)
+    np.testing.assert_allclose(change, (rounded - filters) @ seen, atol=0.01)
     assert -8 <= rounded.min() < rounded.max() <= 7
     assert np.square((rounded - filters) @ unseen).mean() < np.square((np.rint(filters) - filters) @ unseen).mean() / 10
 
@@ -84,8 +85,20 @@ def test_an_error_in_the_input_is_made_up_for():
     true, filters = correlated(random), random.uniform(-60, 60, (1, 5, 200))
     shrunk = 0.8 * true
     missing = (filters @ (true - shrunk)).astype(np.float32)
-    rounded, _ = round_filters(filters, np.ones((1, 1, 5)), shrunk, missing, -127, 127)
+    rounded, _, _ = round_filters(filters, np.ones((1, 1, 5)), shrunk, missing, -127, 127, 200)
     assert np.square(rounded @ shrunk - filters @ true).mean() < np.square(missing).mean() / 50
+
+
+@pytest.mark.parametrize("bounds", [(-9.0, 7.0), (-1.0, 2.5)])
+def test_a_histogram_follows_its_bounds(bounds):
+    values = np.random.default_rng(0).normal(size=200_000).clip(-5, 5)
+
+    def shares(low, high):
+        return np.histogram(values.clip(low, high), BINS, (low, high))[0] / len(values)
+
+    found = Statistics(np.full((2, 1), -5.0), np.full((2, 1), 5.0), np.tile(shares(-5, 5), (2, 1, 1)))
+    found.move_bounds(*(np.full((2, 1), bound) for bound in bounds))
+    np.testing.assert_allclose(found.shares[1, 0].cumsum(), shares(*bounds).cumsum(), atol=1e-3)
 
 
 def test_only_minmax_follows_a_rare_outlier():

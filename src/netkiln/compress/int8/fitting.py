@@ -17,23 +17,37 @@ from netkiln.compress.int8.statistics import Runner
 from netkiln.compress.int8.units import Tensors, Unit, bias_slot
 from netkiln.model.card import Quantization
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, shape_of, sole_consumer
-from netkiln.ops import ADDITIONS, CONVOLUTIONS
+from netkiln.ops import ADDITIONS, flops
 from netkiln.ops.weights import channel_axis, from_rows, input_channels, to_rows
 from netkiln.passes.integer.grids import Grid, reachable_above
 from netkiln.passes.integer.products import clip_bounds
 from netkiln.progress import Progress
 from netkiln.tasks.samples import Sample
 
-# Output positions to fit on: for each weight of a filter, at the least, and in elements of input at the most.
-_POSITIONS_PER_WEIGHT, _FEWEST_POSITIONS, _MOST_ELEMENTS = 32, 8192, 2**25
+_FEWEST_POSITIONS = 8192
 # Products and bias each keep within this, which leaves their sum within 32 bits.
 _LARGEST_SUM = 2**29
 # The shares of a filter's largest weight that its grid may end at, by the weights' bits.
 _CLIPPINGS = {4: (1, 0.88, 0.77, 0.67, 0.58, 0.48, 0.38), 5: (1, 0.88, 0.75, 0.6), 6: (1, 0.8)}
 # How many active positions a channel needs before its own correction counts for half.
 _SURE_POSITIONS = 8
-_HELD_BYTES = 400 * 2**20
+_TINY = 1e-20
+# What the samples that are held may take, and may cost to pass through the network.
+_HELD_BYTES, _HELD_FLOPS = 400 * 2**20, 1e12
 _MOST_HELD, _FEWEST_HELD = 256, 4
+
+
+@dataclass(frozen=True)
+class _Effort:
+    # The most weights of a filter that are rounded together.
+    longest: int
+    # Output positions to fit on: for each weight of a filter, and in elements of input at the most.
+    positions_per_weight: int
+    most_elements: int
+
+
+# With 8 bits the weights' own rounding is a small part of the error, and more effort gains nothing.
+_FOR_FULL_WEIGHTS, _FOR_NARROW_WEIGHTS = _Effort(768, 12, 2**24), _Effort(4608, 32, 2**25)
 
 
 @dataclass(frozen=True)
@@ -45,19 +59,43 @@ class Fitted:
     units: Array
     # The power of the change that rounding makes to each channel.
     noise: Array
-    # The weights and bias that do the same in float.
-    constants: dict[ir.Value, Array]
 
 
-@dataclass(frozen=True)
 class _Seen:
-    """At a sample of positions: the integers that the filters meet, less their zero point, and what they owe."""
+    """What a layer meets and owes at a sample of its output's positions, gathered one sample at a time."""
 
-    inputs: Array
-    # What the output lacks, because of the error in the input and in a tensor that it is added to.
-    missing: Array
-    # That tensor.
-    added: Array
+    def __init__(self, unit: Unit, partner: ir.Value | None, samples: int, effort: _Effort) -> None:
+        """`partner` is a tensor that the output is added to."""
+        node, groups = unit.head, len(input_channels(unit.head))
+        count, length = to_rows(node, np.asarray(constant_of(node.inputs[1]))).shape
+        wanted = max(_FEWEST_POSITIONS, effort.positions_per_weight * length)
+        wanted = min(wanted, effort.most_elements // max(groups * length, 2 * count))
+        self._unit, self._partner, self._random = unit, partner, np.random.default_rng(0)
+        self._each = int(np.clip(wanted // samples, 1, positions_of(node)))
+        # The integers that the filters meet, less their zero point.
+        self.inputs = np.empty((groups, length, self._each * samples), "f4")
+        # The float layer's sums, and the error of the partner, which this layer may make up for.
+        self.owed = np.empty((groups, count // groups, self._each * samples), "f4")
+        self.added = np.zeros_like(self.owed) if partner else np.zeros((), "f4")
+
+    def add(self, index: int, floats: Tensors, integers: Tensors, encodings: Mapping[ir.Value, Encoding]) -> None:
+        node, (source,), shape = self._unit.head, self._unit.inputs, (*self.owed.shape[:2], self._each)
+        positions = np.sort(self._random.choice(positions_of(node), self._each, replace=False, shuffle=False))
+        part, at_output = slice(index * self._each, (index + 1) * self._each), Patches(node, positions, of_output=True)
+        met = Patches(node, positions)(integers[source], int(encodings[source].grid.zero))
+        self.inputs[:, :, part] = met.reshape(*self.inputs.shape[:2], -1)
+        self.owed[:, :, part] = at_output(floats[sums_of(self._unit)]).reshape(shape)
+        if partner := self._partner:
+            added = at_output(restore({partner: integers[partner]}, encodings)[partner])
+            self.added[:, :, part] = added.reshape(shape)
+            self.owed[:, :, part] += (at_output(floats[partner]) - added).reshape(shape)
+
+
+def sums_of(unit: Unit) -> ir.Value:
+    """A product with its bias, before any activation."""
+    slot = bias_slot(unit.head)
+    assert slot is not None
+    return slot[0].outputs[0]
 
 
 def channel_steps(node: ir.Node, value: ir.Value, steps: Array) -> Array:
@@ -70,10 +108,10 @@ def shares_units(node: ir.Node) -> bool:
     return node.op_type == "ConvTranspose" and attribute(node, "group", 1) > 1 and shape_of(node.inputs[1])[1] > 1
 
 
-def fit_layer(
-    unit: Unit, held: Sequence[tuple[Tensors, Tensors]], encodings: Mapping[ir.Value, Encoding], settings: Quantization
-) -> Fitted:
-    """`held` has each sample's tensors, in float and as integers."""
+def _fit_layer(
+    unit: Unit, seen: _Seen, last: ir.Node, encodings: Mapping[ir.Value, Encoding], settings: Quantization
+) -> tuple[Fitted, Tensors]:
+    """Also gives the weights and bias that do the same in float. `last` is the last layer that follows at once."""
     node, (source,), (output,), slot = unit.head, unit.inputs, unit.outputs, bias_slot(unit.head)
     assert slot is not None
     weights_value, bias_value = node.inputs[1], slot[0].inputs[slot[1]]
@@ -83,28 +121,29 @@ def fit_layer(
     steps = np.repeat(steps, rows.shape[1] // groups.shape[1], axis=1).astype("f4")[:, None]
     filters = rows.reshape(len(groups), -1, rows.shape[1]) * steps
     bias = np.asarray(constant_of(bias_value), np.float64).reshape(len(groups), -1)
-    output_steps = channel_steps(node, output, encodings[output].grid.scale).reshape(bias.shape)
+    if output in encodings:
+        output_steps = channel_steps(node, output, encodings[output].grid.scale).reshape(bias.shape)
+    else:
+        output_steps = np.maximum(np.abs(seen.owed).max(axis=2), np.abs(bias)) / 255 + _TINY
 
-    partner, last = _partner(unit, held[0][0], encodings)
-    seen = _observe(unit, filters, partner, held, encodings)
     means = seen.inputs.mean(axis=2, keepdims=True, dtype=np.float64)
-    seen.inputs[:] -= means.astype("f4")
+    seen.inputs -= means.astype("f4")
+    level, varying, missing = bias + (filters @ means)[:, :, 0], filters @ seen.inputs, seen.owed
+    missing -= level[:, :, None].astype("f4")
+    missing -= varying
     high = 2 ** (settings.weight_bits - 1) - 1
     low = -high if settings.weight_bits == 8 else -high - 1
     whole = np.maximum(filters.max(axis=2) / high, filters.min(axis=2) / low)
     clippings = (1,) if shares_units(node) else _CLIPPINGS.get(settings.weight_bits, (1,))
     offered = np.stack([_workable(node, whole * part, filters, bias, output_steps, settings) for part in clippings])
-    rounded, units = round_filters(filters, offered, seen.inputs, seen.missing, low, high)
+    rounded, units, change = round_filters(filters, offered, seen.inputs, missing, low, high, _effort(settings).longest)
 
-    change = (rounded * units.astype("f4")[:, :, None] - filters) @ seen.inputs
-    level = bias + (filters @ means)[:, :, 0]
-    varying = filters @ seen.inputs + change
+    varying += change
+    missing -= change
     rectified = (bounds := clip_bounds(last)) is not None and bounds[0] == 0
-    active = (
-        varying + (seen.missing - change) / 2 + level[:, :, None].astype("f4") + seen.added > 0 if rectified else None
-    )
+    active = varying + missing / 2 + seen.added > -level[:, :, None].astype("f4") if rectified else None
     stretches = rectified and settings.rescale == "fixed" and not shares_units(node)
-    gains, shifts = _correction(varying, seen.missing - change, active, output_steps, stretches=stretches)
+    gains, shifts = _correction(varying, missing, active, output_steps, stretches=stretches)
     units = units * gains
     sums = np.rint((level + shifts) / units - (rounded @ means)[:, :, 0]).clip(-2 * _LARGEST_SUM, 2 * _LARGEST_SUM)
 
@@ -114,53 +153,22 @@ def fit_layer(
         bias_value: (sums * units).astype("f4").ravel(),
     }
     noise = np.square(change).mean(axis=2).ravel()
-    return Fitted(rounded.reshape(rows.shape), sums.astype(np.int32).ravel(), units.ravel(), noise, constants)
+    return Fitted(rounded.reshape(rows.shape), sums.astype(np.int32).ravel(), units.ravel(), noise), constants
 
 
-def _partner(unit: Unit, ready: Tensors, encodings: Mapping[ir.Value, Encoding]) -> tuple[ir.Value | None, ir.Node]:
-    """The tensor that a convolution's output is added to, if that is ready, and the last layer that follows at once."""
+def _effort(settings: Quantization) -> _Effort:
+    return _FOR_FULL_WEIGHTS if settings.weight_bits == 8 else _FOR_NARROW_WEIGHTS
+
+
+def _partner(unit: Unit, ready: Tensors) -> tuple[ir.Value | None, ir.Node]:
+    """The tensor that a product's sums are added to, if that is ready, and the last layer that follows at once."""
     (output,), add = unit.outputs, sole_consumer(unit.outputs[0])
-    if add is None or add.op_type not in ADDITIONS or unit.nodes[-1].op_type not in CONVOLUTIONS:
+    if add is None or add.op_type not in ADDITIONS or output is not sums_of(unit):
         return None, unit.nodes[-1]
     other = add.inputs[int(add.inputs[0] is output)]
-    if other is None or other not in ready or other not in encodings or shape_of(other) != shape_of(output):
+    if other is None or other not in ready or shape_of(other) != shape_of(output):
         return None, unit.nodes[-1]
     return other, sole_consumer(add.outputs[0]) or add
-
-
-def _observe(
-    unit: Unit,
-    filters: Array,
-    partner: ir.Value | None,
-    held: Sequence[tuple[Tensors, Tensors]],
-    encodings: Mapping[ir.Value, Encoding],
-) -> _Seen:
-    node, (source,), (groups, count, length) = unit.head, unit.inputs, filters.shape
-    wanted = max(_FEWEST_POSITIONS, _POSITIONS_PER_WEIGHT * length)
-    wanted = min(wanted, _MOST_ELEMENTS // (groups * max(length, 4 * count)))
-    each = int(np.clip(wanted // len(held), 1, positions_of(node)))
-    seen = _Seen(*(np.zeros((groups, size, each * len(held)), "f4") for size in (length, count, count)))
-    random = np.random.default_rng(0)
-
-    def both(value: ir.Value, index: int, gather: Patches) -> tuple[Array, Array, Array]:
-        """Gathered: the integers less their zero point, what they lack in steps, and the step of each row."""
-        (floats, integers), grid = held[index], encodings[value].grid
-        stored = gather(integers[value], int(grid.zero))
-        steps = np.repeat(channel_steps(node, value, grid.scale), len(stored) // shape_of(value)[channel_axis(node)])
-        steps = steps.astype("f4")[:, None]
-        return stored, gather(floats[value]) / steps - stored, steps
-
-    for index in range(len(held)):
-        positions = np.sort(random.choice(positions_of(node), each, replace=False, shuffle=False))
-        part = slice(index * each, (index + 1) * each)
-        stored, lacking, _ = both(source, index, Patches(node, positions))
-        seen.inputs[:, :, part] = stored.reshape(groups, length, -1)
-        seen.missing[:, :, part] = filters @ lacking.reshape(groups, length, -1)
-        if partner is not None:
-            stored, lacking, steps = both(partner, index, Patches(node, positions, of_output=True))
-            seen.added[:, :, part] = (stored * steps).reshape(groups, count, -1)
-            seen.missing[:, :, part] += (lacking * steps).reshape(groups, count, -1)
-    return seen
 
 
 def _correction(
@@ -208,7 +216,9 @@ def fit_weights(
     settings: Quantization,
     progress: Progress,
 ) -> dict[Unit, Fitted]:
-    count = min(len(samples), _MOST_HELD, max(_FEWEST_HELD, _HELD_BYTES // _bytes_held(runners)))
+    cost = 1 + sum(flops(runner.unit.head) for runner in runners if runner.unit.kind == "product")
+    affordable = min(_HELD_BYTES // _bytes_held(runners), int(_HELD_FLOPS / cost))
+    count = min(len(samples), _MOST_HELD, max(_FEWEST_HELD, affordable))
     exact = [dict(zip(inputs, samples[n * len(samples) // count].inputs, strict=True)) for n in range(count)]
     stored = [store(tensors, encodings) for tensors in exact]
     readers = Counter(value for runner in runners for value in runner.inputs)
@@ -216,32 +226,47 @@ def fit_weights(
     last = max((index for index, runner in enumerate(runners) if runner.unit.kind == "product"), default=-1)
     for index, runner in enumerate(runners[: last + 1]):
         progress("Fitting weights", index, last + 1)
-        unit, quantized = runner.unit, runner
-        if unit.kind == "product":
-            fitted[unit] = fit_layer(unit, list(zip(exact, stored, strict=True)), encodings, settings)
-            quantized = Runner(unit, fitted[unit].constants)
+        unit, quantized, seen = runner.unit, runner, None
         readers.subtract(runner.inputs)
-        for floats, integers in zip(exact, stored, strict=True):
+        if unit.kind == "product":
+            partner, follower = _partner(unit, exact[0])
+            seen, runner = _Seen(unit, partner, count, _effort(settings)), Runner(unit, also=sums_of(unit))
+        for number, floats in enumerate(exact):
             floats |= runner(floats)
-            integers |= store(
-                quantized(restore({value: integers[value] for value in runner.inputs}, encodings)), encodings
-            )
-            for value in [value for value in floats if not readers[value]]:
-                del floats[value], integers[value]
+            if seen:
+                seen.add(number, floats, stored[number], encodings)
+            _forget_unread(floats, readers)
+        if seen:
+            fitted[unit], constants = _fit_layer(unit, seen, follower, encodings, settings)
+            quantized, seen = Runner(unit, constants), None
+        for integers in stored:
+            read = restore({value: integers[value] for value in runner.inputs}, encodings)
+            integers |= store(quantized(read), encodings)
+            _forget_unread(integers, readers)
     return fitted
+
+
+def _forget_unread(tensors: Tensors, readers: Counter[ir.Value]) -> None:
+    for value in [value for value in tensors if not readers[value]]:
+        del tensors[value]
 
 
 def store(tensors: Tensors, encodings: Mapping[ir.Value, Encoding]) -> Tensors:
     def integers(array: Array, grid: Grid) -> Array:
-        steps = np.rint(array / grid.scale.astype("f4")) + np.float32(grid.zero)
-        return np.asarray(np.clip(steps, 0, np.iinfo(grid.dtype).max), grid.dtype)
+        steps = np.asarray(array / grid.scale.astype("f4"))
+        np.rint(steps, out=steps)
+        steps += np.float32(grid.zero)
+        return np.asarray(np.clip(steps, 0, np.iinfo(grid.dtype).max, out=steps), grid.dtype)
 
     return {value: integers(a, encodings[value].grid) if value in encodings else a for value, a in tensors.items()}
 
 
 def restore(tensors: Tensors, encodings: Mapping[ir.Value, Encoding]) -> Tensors:
     def real(array: Array, grid: Grid) -> Array:
-        return np.asarray((array.astype("f4") - np.float32(grid.zero)) * grid.scale.astype("f4"))
+        steps = array.astype("f4")
+        steps -= np.float32(grid.zero)
+        steps *= grid.scale.astype("f4")
+        return steps
 
     return {value: real(a, encodings[value].grid) if value in encodings else a for value, a in tensors.items()}
 

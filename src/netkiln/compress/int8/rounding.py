@@ -16,8 +16,6 @@ from netkiln.model.graph import Array, shape_of
 from netkiln.model.windows import window_of
 from netkiln.ops import CONVOLUTIONS
 
-# Longer filters are rounded in parts, because a covariance grows with the square of their length.
-_LONGEST = 4608
 _BLOCK = 128
 # Added to the covariance's diagonal, as a share of it: always, and where there are as many inputs as positions.
 _DAMPING, _DAMPING_WHEN_SHORT = 1e-3, 0.3
@@ -59,26 +57,27 @@ class Patches:
         if self._channels_last:
             return np.asarray(array.reshape(-1, array.shape[-1])[self._positions[0]].T - np.float32(zero))
         found = array.swapaxes(0, 1).reshape(array.shape[1], -1).take(self._positions, axis=1) - np.float32(zero)
-        found *= self._inside
+        if not self._inside.all():
+            found *= self._inside
         return np.asarray(found.reshape(-1, self._inside.shape[1]))
 
 
 def round_filters(
-    filters: Array, units: Array, inputs: Array, missing: Array, low: int, high: int
-) -> tuple[Array, Array]:
-    """Integers from `low` to `high`, and each filter's unit: the best of those in `units`, [choice][group][filter].
+    filters: Array, units: Array, inputs: Array, missing: Array, low: int, high: int, longest: int
+) -> tuple[Array, Array, Array]:
+    """Integers from `low` to `high`; each filter's unit, the best in `units` [choice][group][filter]; and the change.
 
-    `inputs` have a mean of zero. `missing` is what the filters' output lacks on them.
+    `inputs` have a mean of zero. `missing` is what the filters' output lacks on them, and the change is what rounding
+    adds to it. Filters are rounded in parts of at most `longest`, since a covariance grows with the square of that.
     """
-    rounded = np.empty(filters.shape, np.int8)
-    parts = np.array_split(np.arange(filters.shape[2]), -(-filters.shape[2] // _LONGEST))
+    rounded, change = np.empty(filters.shape, np.int8), np.zeros_like(missing)
+    parts = np.array_split(np.arange(filters.shape[2]), -(-filters.shape[2] // longest))
     for part in (slice(columns[0], columns[-1] + 1) for columns in parts):
-        rounded[:, :, part], best = _round_part(filters[:, :, part], units, inputs[:, part], missing, low, high)
+        own, read = filters[:, :, part], inputs[:, part]
+        rounded[:, :, part], best = _round_part(own, units, read, missing - change, low, high)
         units = np.take_along_axis(units, best[None], axis=0)
-        if len(parts) > 1:
-            change = rounded[:, :, part] * units[0, :, :, None] - filters[:, :, part]
-            missing = missing - change.astype("f4") @ inputs[:, part]
-    return rounded, units[0]
+        change += (rounded[:, :, part] * units[0, :, :, None] - own).astype("f4") @ read
+    return rounded, units[0], change
 
 
 def halves_of(positions: int) -> tuple[slice, slice]:
@@ -101,9 +100,9 @@ def _round_part(
     groups, positions = np.arange(len(inputs))[:, None], inputs.shape[2]
     order, factor = _factor(inputs)
     # From here on, arrays are [group][input][filter], in units of the first choice.
-    missing = missing / units[0, :, :, None].astype("f4")
     halves = [inputs[:, :, half] @ missing[:, :, half].swapaxes(1, 2) for half in halves_of(positions)]
-    both = _solve_lower(factor, np.concatenate(halves, axis=2)[groups, order] * np.float32(2 / positions))
+    halves = [half / (units[0, :, None] * positions / 2).astype("f4") for half in halves]
+    both = _solve_lower(factor, np.concatenate(halves, axis=2)[groups, order])
     wanted = borne_out(*np.split(both, 2, axis=2))
     weights = (filters / units[0, :, :, None]).astype("f4").swapaxes(1, 2)[groups, order]
 
@@ -120,7 +119,7 @@ def _round_part(
 def _factor(inputs: Array) -> tuple[Array, Array]:
     """An order of the inputs, and the Cholesky factor of their covariance in that order."""
     length, positions = inputs.shape[1:]
-    covariance = np.stack([group @ group.T for group in inputs]) / np.float32(positions)
+    covariance = inputs @ inputs.swapaxes(1, 2) / np.float32(positions)
     diagonal = np.einsum("gii->gi", covariance)
     # The strongest inputs come last and are rounded first, while there are most weights left to make up for them.
     order = np.argsort(diagonal, axis=1)

@@ -1,4 +1,4 @@
-"""What calibration measures: each channel's extremes, then its histogram. Samples stream past and are not kept.
+"""What calibration measures: each channel's extremes and its histogram. Samples stream past once, and are not kept.
 
 Even and odd samples are counted apart, so that a range fitted to one half can be tried on the other.
 """
@@ -22,8 +22,8 @@ from netkiln.progress import Progress
 from netkiln.tasks.samples import Sample
 
 BINS = 128
-# A larger map is thinned for its histogram, but never for its extremes.
-_MOST_COUNTED = 2**17
+# A large map is thinned for its histogram, but never for its extremes: to the first in all, or the second a sample.
+_COUNTED, _COUNTED_EACH = 2**22, 2**15
 # A channel that was never active in calibration may be on other photos.
 _LEAST_ACTIVE = 0.02
 STEPS = 255
@@ -68,6 +68,23 @@ class Statistics:
             bounds.append(np.where(rounding[:, :, 0] > 0, best, sign * np.inf))
         return Statistics(np.clip(bounds[0], self.low, 0), np.clip(bounds[1], 0, self.high), self.shares)
 
+    def move_bounds(self, low: Array, high: Array) -> None:
+        """Takes other extremes, and shares each bin out among the new ones. The outermost get what lies beyond."""
+        old_low, old_high = self.low.min(axis=0), self.high.max(axis=0)
+        new_low, new_high = low.min(axis=0), high.max(axis=0)
+        self.low[:], self.high[:] = low, high
+        moved = np.flatnonzero(((new_low != old_low) | (new_high != old_high)) & (old_high > old_low))
+        if not moved.size:
+            return
+        edges = np.linspace(new_low[moved], new_high[moved], BINS + 1, axis=1)
+        places = ((edges - old_low[moved, None]) * (BINS / (old_high - old_low)[moved, None])).clip(0, BINS)
+        places[:, 0], places[:, -1] = 0, BINS
+        bins = np.minimum(places.astype(np.intp), BINS - 1)
+        shares, rest = self.shares[:, moved], bins + 1 - places
+        bins += BINS * np.arange(len(moved))[:, None]
+        below = shares.cumsum(axis=2, dtype=np.float64).reshape(2, -1).take(bins, axis=1)
+        self.shares[:, moved] = np.maximum(np.diff(below - rest * shares.reshape(2, -1).take(bins, axis=1)), 0)
+
     def __getitem__(self, channels: Array) -> "Statistics":
         return Statistics(self.low[:, channels], self.high[:, channels], self.shares[:, channels])
 
@@ -83,9 +100,10 @@ def in_a_row(parts: Sequence[Statistics]) -> Statistics:
 class Runner:
     """Runs a unit in float, through ONNX Runtime."""
 
-    def __init__(self, unit: Unit, constants: Mapping[ir.Value, Array] | None = None) -> None:
-        """`constants` stand in for the unit's own."""
-        self.unit, self.inputs, self.outputs = unit, unit.inputs, unit.outputs
+    def __init__(self, unit: Unit, constants: Tensors | None = None, also: ir.Value | None = None) -> None:
+        """`constants` stand in for the unit's own. It `also` gives a tensor from inside the unit."""
+        self.unit, self.inputs = unit, unit.inputs
+        self.outputs = list(dict.fromkeys([*unit.outputs, *filter(None, [also])]))
         own = ((value, constant_of(value)) for node in unit.nodes for value in node.inputs if value)
         weights = {value: array for value, array in own if array is not None} | dict(constants or {})
         # Large weights are fed like inputs, so that the session holds no copy. Shapes and axes must be constants.
@@ -120,37 +138,33 @@ def measure(
 ) -> dict[ir.Value, Statistics]:
     by_value = {source.value: source for source in sources}
     found = {source.value: _empty(len(source.numbers)) for source in sources}
+    most = max(_COUNTED // len(samples), _COUNTED_EACH)
+    for index, sample in enumerate(samples):
+        progress("Measuring ranges", index, len(samples))
+        for value, array in trace(runners, dict(zip(inputs, sample.inputs, strict=True))):
+            if (source := by_value.get(value)) is None:
+                continue
+            entry, rows, half = found[value], source.rows(array), index % 2
+            low, high = entry.low.copy(), entry.high.copy()
+            low[half], high[half] = np.minimum(low[half], rows.min(axis=1)), np.maximum(high[half], rows.max(axis=1))
+            if not math.isfinite(low.min() + high.max()):
+                raise _not_finite(sample, source)
+            entry.move_bounds(low, high)
+            entry.shares[half] += _shares(rows, low.min(axis=0), high.max(axis=0), most, index) / len(samples)
 
-    def stream(stage: str) -> Iterator[tuple[int, ComputedTensor, Array]]:
-        for index, sample in enumerate(samples):
-            progress(stage, index, len(samples))
-            for value, array in trace(runners, dict(zip(inputs, sample.inputs, strict=True))):
-                if source := by_value.get(value):
-                    yield index, source, source.rows(array)
-
-    for index, source, rows in stream("Measuring ranges"):
-        low, high = found[source.value].low[index % 2], found[source.value].high[index % 2]
-        np.minimum(low, rows.min(axis=1), out=low)
-        np.maximum(high, rows.max(axis=1), out=high)
-        if not math.isfinite(low.min() + high.max()):
-            raise _not_finite(samples[index], source)
     units = [runner.unit for runner in runners]
     for unit in (unit for unit in units if unit.kind == "table"):
         for entry in (found[value] for value in read_only_by(unit, units) if value in found):
-            entry.low[:], entry.high[:] = useful_range(unit, entry.low, entry.high)
-
-    for index, source, rows in stream("Counting histograms"):
-        entry = found[source.value]
-        entry.shares[index % 2] += _shares(rows, entry.low.min(axis=0), entry.high.max(axis=0), index) / len(samples)
+            entry.move_bounds(*useful_range(unit, entry.low, entry.high))
     if len(samples) == 1:
         for entry in found.values():
             entry.low[1], entry.high[1] = entry.low[0], entry.high[0]
     return found
 
 
-def _shares(rows: Array, low: Array, high: Array, turn: int) -> Array:
+def _shares(rows: Array, low: Array, high: Array, most: int, turn: int) -> Array:
     # An odd stride does not fall in step with the rows of a map.
-    stride = min(rows.size // _MOST_COUNTED | 1, rows.shape[1])
+    stride = min(rows.size // most | 1, rows.shape[1])
     rows = rows[:, turn % stride :: stride]
     widths = np.maximum(high - low, 1e-30) / BINS
     bins = (rows - low.astype("f4")[:, None]) / widths.astype("f4")[:, None]
