@@ -11,6 +11,7 @@ from netkiln.compiler.lower.attention_pattern import join_attention
 from netkiln.compiler.lower.context import Context
 from netkiln.compiler.lower.norms import join_rms_norms
 from netkiln.compiler.lower.patterns import join_activations
+from netkiln.compiler.lower.roundings import take_roundings
 from netkiln.compiler.plan import Plan, Port, Step
 from netkiln.compiler.schedule.memory import place_activations, place_weights
 from netkiln.compiler.select import select_kernels
@@ -96,6 +97,7 @@ def lower_model(model: Model, *, fuse: bool = True) -> Context:
     if fuse:
         join_attention(graph)
         join_rms_norms(graph)
+    take_roundings(graph)
     remove_dead(graph)
     return lower_graph(graph, model.card.preprocessing, fuse=fuse)
 

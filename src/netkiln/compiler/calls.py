@@ -113,7 +113,7 @@ def transposition(out: Tensor, source: Tensor, *grid: Tensor) -> Call | None:
 
 def copy(out: Tensor, source: Tensor, zero: int = 0) -> Call:
     """Broadcasts, and converts the type. Integers that change their type lose `zero`."""
-    if out.dtype.kind == source.dtype.kind == "f":
+    if all("float" in tensor.dtype.name for tensor in (out, source)):
         if call := transposition(out, source):
             return call
         if out.dtype != source.dtype:

@@ -69,6 +69,8 @@ class Epilogue:
     affine: tuple[Array, Array] | None = None
     residual: Tensor | None = None
     last: Function = IDENTITY
+    # For float32 weights: the input is rounded to BF16 as it is read. Weights of bfloat16 imply that.
+    rounds: bool = False
     # For integers, in place of all but the bias.
     rescaling: Rescaling | None = None
     # For integers: the zero points of the input, and of weights that the network computes.

@@ -114,6 +114,7 @@ class Epilogue:
     shifts: int = 0
     last_slopes: int = 0
     residual: Image | None = None
+    rounds: bool = False
     rescaling: Rescaling | None = None
     zero: int = 0
 

@@ -13,7 +13,7 @@ from netkiln.keywords import Keyword
 
 @dataclass(frozen=True)
 class Dot:
-    """One step of an integer product: c/isa/<name>.h for 8-bit weights."""
+    """One step of a product: c/isa/<name>.h for 8-bit weights, and for those of bfloat16."""
 
     name: str
     # Input channels per step. A vector's weights are ordered [depth / adjacent][lane][adjacent].
@@ -75,6 +75,8 @@ class Target:
     flags: tuple[str, ...] = ()
     # What the CPU must have, in numpy's names.
     features: frozenset[str] = frozenset()
+    # The products of bfloat16, where the CPU has them.
+    bfloats: Dot | None = None
     # Whether each row of a tile keeps its value in a register, for multiplication by a lane.
     holds_rows: bool = False
     # A typical core of the family: its second-level cache, and what it streams from memory while doing two
@@ -166,6 +168,9 @@ def _with_vnni(base: Target, devices: str, flag: str, feature: str, cpu: str) ->
     )
 
 
+_AVX512_VNNI = _with_vnni(_AVX512, "Intel Cascade Lake to Ice Lake", "-mavx512vnni", "AVX512VNNI", "cascadelake")
+
+
 def _cortex_m(number: int, unit: str, cpu: str, board: str, ram: int) -> Target:
     return replace(
         _PLAIN,
@@ -188,7 +193,16 @@ TARGETS = {
         _AVX2,
         _with_vnni(_AVX2, "Intel from Alder Lake", "-mavxvnni", "AVXVNNI", "alderlake"),
         _AVX512,
-        _with_vnni(_AVX512, "Intel from Cascade Lake, AMD from Zen 4", "-mavx512vnni", "AVX512VNNI", "cascadelake"),
+        _AVX512_VNNI,
+        replace(
+            _AVX512_VNNI,
+            name="avx512-bf16",
+            devices="AMD from Zen 4, Intel from Sapphire Rapids",
+            bfloats=Dot("avx512/bfloat16", depth=2, adjacent=2, taps=1, unit_bytes=2),
+            flags=(*_AVX512_VNNI.flags, "-mavx512bf16"),
+            features=_AVX512_VNNI.features | {"AVX512BF16"},
+            foreign=Foreign("x86_64-linux-musl", "cooperlake", "x86_64-linux-gnu"),
+        ),
         replace(
             _NEON,
             name="armv7-neon",
@@ -243,7 +257,7 @@ def _host_features() -> frozenset[str]:
     if platform.machine().lower().startswith(("arm", "aarch")) and sys.maxsize < 2**32:
         # A 32-bit system, whatever the CPU could do.
         features = features - {"ASIMD", "ASIMDDP"} | {"ARMV7"}
-    # numpy does not know this one.
-    if (info := Path("/proc/cpuinfo")).exists() and "avx_vnni" in info.read_text(errors="replace").split():
-        features.add("AVXVNNI")
+    # numpy does not know the first, and only its later releases know the second.
+    listed = info.read_text(errors="replace").split() if (info := Path("/proc/cpuinfo")).exists() else []
+    features |= {name.replace("_", "").upper() for name in ("avx_vnni", "avx512_bf16") if name in listed}
     return frozenset(features)

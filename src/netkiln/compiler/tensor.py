@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from netkiln.model.bfloat16 import BFLOAT16
 from netkiln.model.graph import Array
 
 # Of the arena, and of every buffer in it.
@@ -14,7 +15,7 @@ ALIGNMENT = 64
 TYPES = {
     np.dtype(name): f"NK_{name.upper()}"
     for name in ("float32", "float16", "uint8", "int8", "bool", "uint16", "int16", "int32", "int64")
-}
+} | {BFLOAT16: "NK_BFLOAT16"}
 
 # Axes from the slowest in memory to the fastest.
 Order = tuple[int, ...]

@@ -15,6 +15,7 @@ from netkiln.engines.emulated import EmulatedCode
 from netkiln.engines.loaded import LoadedCode
 from netkiln.errors import NetkilnError, UsageError
 from netkiln.model import Model
+from netkiln.model.bfloat16 import BFLOAT16
 from netkiln.model.graph import Array
 
 
@@ -88,7 +89,7 @@ class NativeEngine(Engine):
             self._call(arena, inputs, outputs, index, index + 1)
             for name, tensor in step.taps.items():
                 view = self._view(tensor, arena if tensor.buffer.space == "arena" else outputs[tensor.buffer.port])
-                yield name, view.copy()
+                yield name, view.astype(np.float32) if tensor.dtype == BFLOAT16 else view.copy()
                 if name in replace:
                     with np.errstate(over="ignore"):
                         view[...] = replace[name]

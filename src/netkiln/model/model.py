@@ -12,6 +12,7 @@ from netkiln import __version__
 from netkiln.errors import UnsupportedError, UsageError
 from netkiln.files import StrPath
 from netkiln.jobs import Job, blank_stamp, require_replaceable, write_outputs
+from netkiln.model.bfloat16 import has_bfloats
 from netkiln.model.card import Card
 from netkiln.model.graph import IR_VERSION, MISSING, name_of, shape_of
 
@@ -112,7 +113,7 @@ class Model:
         proto.doc_string = blank_stamp()
         content = proto.SerializeToString()
         del proto
-        is_reduced = self.card.quantization or FP16_KEY in self.graph.metadata_props
+        is_reduced = self.card.quantization or FP16_KEY in self.graph.metadata_props or has_bfloats(self.graph)
         write_outputs({Path(path): content}, reducing(self.job) if is_reduced else self.job, force=force, durable=True)
 
 

@@ -10,7 +10,8 @@ import onnxruntime
 
 from netkiln.errors import UnsupportedError
 from netkiln.model import Model
-from netkiln.model.graph import IR_VERSION, OPSET, Array, constant_of
+from netkiln.model.bfloat16 import is_bfloat_cast
+from netkiln.model.graph import IR_VERSION, OPSET, Array, constant_of, dtype_of
 from netkiln.ops import exact
 
 _LARGE_TENSOR_BYTES, _LARGE_MODEL_BYTES = 100_000, 50_000_000
@@ -70,6 +71,9 @@ class Evaluator:
         """
         if exact.is_defined_here(node):
             return [exact.compute(node, *map(np.asarray, arrays))]
+        if is_bfloat_cast(node):  # ONNX Runtime hands back no type that numpy lacks.
+            with np.errstate(invalid="ignore"):
+                return [np.asarray(arrays[0]).astype(dtype_of(node.outputs[0]))]
         given = iter(array for array in arrays if array is not None)
         names = ["" if value is None else f"input{index}" for index, value in enumerate(node.inputs)]
         feeds = {name: np.asarray(next(given), order="C") for name in names if name}

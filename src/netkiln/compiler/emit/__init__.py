@@ -16,6 +16,7 @@ from netkiln.compiler.pixels import PixelEntry
 from netkiln.compiler.plan import Plan, Port
 from netkiln.compiler.tensor import ALIGNMENT, TYPES
 from netkiln.files import Files
+from netkiln.model.bfloat16 import BFLOAT16
 
 MAX_THREADS = 64
 POOL_WORDS = 600
@@ -123,6 +124,8 @@ def _describe_size(size: SizedPlan, name: str, batch: int, *, is_first: bool) ->
         entries += [_describe_entry(name, "run_integer", "nk_integer_steps", *ports, batch)]
     tables, target = StepTables(plan), plan.target
     layers = [f"isa/{target.vectors}/vector"]
+    if target.bfloats and TYPES[BFLOAT16] in tables.types:
+        layers += [f"isa/{target.bfloats.name}"]
     if tables.has_integers:
         layers += [f"isa/{target.vectors}/integer", f"isa/{target.dot.name}"]
     return {

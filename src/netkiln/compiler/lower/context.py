@@ -10,9 +10,11 @@ import onnx_ir as ir
 from netkiln.compiler import calls
 from netkiln.compiler.calls import CannotLower
 from netkiln.compiler.convolution import Convolution
+from netkiln.compiler.lower.roundings import is_only_rounded
 from netkiln.compiler.plan import Call, Port
 from netkiln.compiler.select.attention import Attention
 from netkiln.compiler.tensor import TYPES, Buffer, Order, Tensor, channels_last, constant, dense, row_major, temporary
+from netkiln.model.bfloat16 import BFLOAT16
 from netkiln.model.card import Preprocessing
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, input_of, layer_names, name_of, shape_of
 from netkiln.model.windows import Window, window_of
@@ -44,7 +46,7 @@ class Context:
         self._tensors = {value: port.tensor for value, port in zip(graph.inputs, self.inputs, strict=True)}
         self._ports = list(zip(graph.outputs, self.outputs, strict=True))
         self._results: dict[ir.Value, Tensor] = {}
-        self._copies: dict[tuple[Tensor, Order], Tensor] = {}
+        self._copies: dict[tuple[Tensor, Order, Any], Tensor] = {}
         self._layers: list[str] = []
 
     def begin(self, node: ir.Node) -> None:
@@ -87,6 +89,11 @@ class Context:
             self._results[value] = home
         return self._results[value]
 
+    def narrow_result(self, value: ir.Value, order: Order, *, strict: bool = True) -> Tensor:
+        """`result`, for a kernel that writes each float once: as bfloat16, if every reader would round it anyway."""
+        is_narrow = self.fuse and dtype_of(value) == np.float32 and is_only_rounded(value)
+        return self.result(value, order, strict=strict, dtype=BFLOAT16 if is_narrow else None)
+
     def bind(self, value: ir.Value, tensor: Tensor) -> None:
         """Records that a value is now complete in `tensor`, and delivers it if it is an output."""
         assert tensor.shape == shape_of(value), f"{value.name} has shape {shape_of(value)}, not {tensor.shape}"
@@ -101,10 +108,10 @@ class Context:
         """Gives a value that cannot be computed a place, so that lowering can go on to find further faults."""
         self._tensors[value] = tensor
 
-    def dense_copy(self, tensor: Tensor, order: Order | None = None) -> Tensor:
-        key = tensor, order or row_major(tensor.rank)
+    def dense_copy(self, tensor: Tensor, order: Order | None = None, dtype: Any = None) -> Tensor:
+        key = tensor, order or row_major(tensor.rank), dtype or tensor.dtype
         if key not in self._copies:
-            self._copies[key] = temporary(tensor.shape, tensor.dtype, key[1])
+            self._copies[key] = temporary(tensor.shape, key[2], key[1])
             self.emit(calls.copy(self._copies[key], tensor))
         return self._copies[key]
 
@@ -137,7 +144,8 @@ def is_same_memory(first: Tensor, second: Tensor) -> bool:
 
 
 def require_storable(value: ir.Value) -> None:
-    if dtype_of(value) not in TYPES:
+    # Only the compiler makes tensors of bfloat16, for the kernels that take them.
+    if dtype_of(value) not in TYPES or dtype_of(value) == BFLOAT16:
         raise CannotLower(f"tensors of type {dtype_of(value)} are not supported")
     if math.prod(shape_of(value)) > _MAX_ELEMENTS:
         raise CannotLower(f"a tensor may have at most {_MAX_ELEMENTS:,} elements")

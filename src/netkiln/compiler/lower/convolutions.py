@@ -56,7 +56,7 @@ def lower_convolution(context: Context, node: ir.Node, weights: Weights, epilogu
         source = context.dense_copy(source, channels_last(source.rank))
     if source.shape[1] >= _FEW_CHANNELS or groups > 1:
         source = context.with_adjacent_channels(source)
-    out = context.result(value, channels_last(source.rank))
+    out = context.narrow_result(value, channels_last(source.rank))
     epilogue = replace(epilogue, residual=epilogue.residual and images(epilogue.residual))
     whole = Convolution(images(out), images(source), weights, window, groups, epilogue)
     for part in _phases(whole) if transposed else [whole]:
@@ -153,7 +153,7 @@ def gemm(context: Context, node: ir.Node) -> None:
 
     if alpha == 1 and bias is not None and (bias.ndim < 2 or len(bias) == 1):
         epilogue, value = gather_epilogue(context, value, np.broadcast_to(beta * bias.ravel(), columns), 1)
-        out = context.result(value, row_major(2))
+        out = context.narrow_result(value, row_major(2))
         multiply(context, out, left, right, epilogue)
     else:
         product, out = temporary(shape_of(value), np.float32), context.result(value, row_major(2))
@@ -176,7 +176,7 @@ def matmul(context: Context, node: ir.Node) -> None:
 def lower_matmul(context: Context, node: ir.Node, array: Array | None, epilogue: Epilogue, value: ir.Value) -> None:
     """Computes `value` by numpy's matrix product. `array` is the right operand, if that is constant."""
     left = context.tensor(node.inputs[0])
-    out = context.result(value, row_major(len(shape_of(value))))
+    out = context.narrow_result(value, row_major(len(shape_of(value))))
     columns = len(epilogue.bias)
     if array is not None and array.ndim <= 2:
         rows = math.prod(left.shape[:-1])

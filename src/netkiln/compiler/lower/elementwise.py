@@ -113,7 +113,7 @@ def finish(
 ) -> None:
     """Computes the node's output, and with it the activation that follows if there is room for one."""
     value, function = with_activation(context, node) if function == IDENTITY else (node.outputs[0], function)
-    out = context.result(value, leading_order(context, node))
+    out = context.narrow_result(value, leading_order(context, node))
     context.emit(calls.elementwise(out, operation, inputs, function))
     context.bind(value, out)
 

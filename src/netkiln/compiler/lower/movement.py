@@ -10,8 +10,10 @@ import onnx_ir as ir
 from netkiln.compiler import calls, structs
 from netkiln.compiler.calls import CannotLower
 from netkiln.compiler.lower.context import Context, constant_input, is_same_memory, require_floats
+from netkiln.compiler.lower.roundings import ROUNDS
 from netkiln.compiler.plan import Call
 from netkiln.compiler.tensor import Order, Tensor, channels_last, constant, row_major, temporary, with_item
+from netkiln.model.bfloat16 import BFLOAT16
 from netkiln.model.graph import Array, attribute, shape_of
 from netkiln.model.windows import Taps, resize_taps
 from netkiln.ops.axes import padded, permutation
@@ -35,7 +37,7 @@ def reshape(context: Context, node: ir.Node) -> None:
         order = channels_last(len(shape))
         if len(shape) != 4 or not temporary(shape, source.dtype, order).reshaped(source.shape):
             order = row_major(len(shape))
-        out = context.result(value, order, strict=False)
+        out = context.narrow_result(value, order, strict=False)
         if not out.reshaped(source.shape):
             out = temporary(shape, source.dtype, order)
         context.emit(calls.copy(out.reshape(*source.shape), source))
@@ -110,6 +112,7 @@ def _stacked(parts: list[Tensor], axis: int) -> Tensor | None:
 
 def cast(context: Context, node: ir.Node) -> None:
     source = context.tensor(node.inputs[0])
+    source = context.dense_copy(source, source.order, BFLOAT16) if ROUNDS in node.meta else source
     out = context.result(node.outputs[0], source.order, strict=False)
     context.emit(calls.copy(out, source))
     context.bind(node.outputs[0], out)

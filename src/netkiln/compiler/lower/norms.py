@@ -71,7 +71,7 @@ def layer_norm(context: Context, node: ir.Node) -> None:
     rows = as_rows(source, *shape) or context.dense_copy(source, order).reshape(*shape)
     scale, *bias = map(as_row, parameters)
     value, function = with_activation(context, node)
-    out = context.result(value, order)
+    out = context.narrow_result(value, order)
     out = out if as_rows(out, *shape) else temporary(out.shape, out.dtype, order)
     results = out.reshape(*shape)
     run, *outer = calls.merged_loops(shape[:-1], [results.strides, rows.strides]) or [Loop(1, (0, 0))]

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.plan import Call
 from netkiln.compiler.select import depthwise, direct, folding, winograd
 from netkiln.compiler.select.tiles import Candidate
 from netkiln.compiler.targets import Target
+from netkiln.model.bfloat16 import BFLOAT16
 
 
 def select_kernels(
@@ -62,10 +65,26 @@ def every_candidate(convolution: Convolution, target: Target, *, lean: bool) -> 
     """Best first, by estimate."""
     if convolution.is_depthwise:
         return [depthwise.candidate(convolution, target)]
+    if convolution.weights.dtype == BFLOAT16 and not target.bfloats:
+        convolution = _widened(convolution)
     found = list(direct.candidates(convolution, target, lean=lean))
     if not lean:
-        found += [*winograd.candidates(convolution, target), *_folded(convolution, target)]
+        found += [*_transformed(convolution, target), *_folded(convolution, target)]
     return sorted(found, key=lambda candidate: candidate.cycles)
+
+
+def _widened(convolution: Convolution) -> Convolution:
+    """The same products of BF16 values, in the arithmetic of floats."""
+    assert isinstance(convolution.weights, np.ndarray)
+    epilogue = replace(convolution.epilogue, rounds=convolution.source.dtype != BFLOAT16)
+    return replace(convolution, weights=convolution.weights.astype(np.float32), epilogue=epilogue)
+
+
+def _transformed(convolution: Convolution, target: Target) -> Iterator[Candidate]:
+    """Winograd's. In BF16 they would round the transformed values again, which the Model does not state."""
+    if convolution.taps > 1:
+        wide = _widened(convolution) if convolution.weights.dtype == BFLOAT16 else convolution
+        yield from winograd.candidates(wide, target)
 
 
 def _shortlist(found: Sequence[Candidate]) -> list[Candidate]:
@@ -81,7 +100,7 @@ def _folded(convolution: Convolution, target: Target) -> Iterator[Candidate]:
         return
     for with_input in (True, False) if folding.can_fold_input(convolution, count) else (False,):
         folded = folding.fold(convolution, count, with_input)
-        for plain in (*direct.candidates(folded, target, lean=False), *winograd.candidates(folded, target)):
+        for plain in (*direct.candidates(folded, target, lean=False), *_transformed(folded, target)):
             name = f"{plain.name}, {count} pixels as one{' in and out' * with_input}"
             yield replace(
                 plain, name=name, build=partial(_named, plain, name), packing=(plain.packing, count, with_input)

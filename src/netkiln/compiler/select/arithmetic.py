@@ -11,6 +11,7 @@ from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.plan import ArithmeticName, Operands
 from netkiln.compiler.targets import Dot, Target
 from netkiln.compiler.tensor import Tensor, constant, round_up
+from netkiln.model.bfloat16 import BFLOAT16
 
 Fields = tuple[structs.Image, structs.Image, structs.Window, structs.Type, structs.Epilogue]
 
@@ -46,6 +47,9 @@ class Arithmetic:
 
 
 def arithmetic_for(target: Target, weights: structs.Type) -> Arithmetic:
+    if weights == BFLOAT16:
+        assert target.bfloats is not None
+        return Arithmetic("bfloat", target, weights, target.bfloats, target.registers, (1, 2, 3, 4), _floats)
     if weights.kind == "f":
         dot = Dot("float", depth=1, adjacent=1, taps=1, unit_bytes=4)
         return Arithmetic("float", target, weights, dot, target.registers, (1, 2, 3, 4), _floats, reads_planes=True)
@@ -69,7 +73,7 @@ def _floats(_: Arithmetic, convolution: Convolution, length: int) -> tuple[struc
     first_slopes, scales, shifts, last_slopes = starts
     residual = image_of(epilogue.residual) if epilogue.residual else None
     fields = structs.Epilogue(epilogue.first, epilogue.last, first_slopes, scales, shifts, last_slopes, residual)
-    return fields, constant(table)
+    return replace(fields, rounds=epilogue.rounds), constant(table)
 
 
 def _integers(arithmetic: Arithmetic, convolution: Convolution, length: int) -> tuple[structs.Epilogue, Tensor]:

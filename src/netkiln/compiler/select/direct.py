@@ -68,9 +68,14 @@ def _readings(convolution: Convolution, arithmetic: Arithmetic) -> Iterator[_Rea
         return _Reading(arithmetic, staged, depth, is_planar and arithmetic.reads_planes, run, steps)
 
     readable = source.dtype.itemsize == dot.unit_bytes and not dot.offset and source.is_adjacent(0)
+    readable = readable and not convolution.epilogue.rounds
+    if arithmetic.name == "bfloat" and depth % dot.depth:
+        # A step that ran past its pixel could meet a NaN there, which no weight of zero takes away.
+        yield reading(True, round_up(depth, dot.depth))
+        return
     # The last step of a run must not read past the tensor.
     yield reading(convolution.is_padded or not readable or reading(False, depth).run % dot.depth != 0, depth)
-    if is_planar and not arithmetic.reads_planes and depth < 4:
+    if is_planar and arithmetic.name == "integer" and depth < 4:
         yield reading(True, 4)
 
 

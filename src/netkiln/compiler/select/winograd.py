@@ -75,7 +75,7 @@ class _Transforms:
 
 def _in_singles(convolution: Convolution, _: Target, forms: Iterator[_Form]) -> Iterator[_Form]:
     """Transformed weights would not survive rounding to FP16."""
-    return (form for form in forms if convolution.source.dtype == convolution.weights.dtype == np.float32)
+    return (form for form in forms if np.float16 not in (convolution.source.dtype, convolution.weights.dtype))
 
 
 def _exact(convolution: Convolution, target: Target, forms: Iterator[_Form]) -> Iterator[_Form]:

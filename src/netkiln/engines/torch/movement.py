@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from netkiln.engines.torch.layer import CannotRun, Function, Layer, as_tensor, stacked_shape, with_gradient_of
+from netkiln.model.bfloat16 import BFLOAT16
 from netkiln.model.graph import DROPOUT, dtype_of, shape_of
 from netkiln.ops.axes import padded, permutation
 from netkiln.passes.integer.grids import grid_of
@@ -21,6 +22,8 @@ def reshape(layer: Layer) -> Function:
 
 def cast(layer: Layer) -> Function:
     wanted = dtype_of(layer.node.outputs[0])
+    if wanted == BFLOAT16:
+        return lambda x, *_: with_gradient_of(x, x.bfloat16().float())
     if wanted.isbuiltin == 2:  # Such as int4 and float8.
         raise CannotRun(f"it casts to {wanted}")
     dtype = as_tensor(np.zeros((), wanted)).dtype

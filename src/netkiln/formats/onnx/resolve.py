@@ -15,6 +15,7 @@ from netkiln.formats.onnx.inline import expand, slice_instead_of_sequence, take_
 from netkiln.formats.onnx.opset_rules import NotConvertible
 from netkiln.formats.onnx.opsets import convert, schema_of
 from netkiln.formats.onnx.parse import decode
+from netkiln.model.bfloat16 import is_bfloat_cast
 from netkiln.model.graph import OPSET, WEIGHT_COUNT, Array, attribute, constant_of, count_weights, name_of, shape_of
 from netkiln.ops import infer_shapes
 from netkiln.ops.shapes import DynamicShapeError, ShapeError
@@ -132,7 +133,7 @@ def _size(value: ir.Value) -> int:
 def _sets_precision(node: ir.Node) -> bool:
     """Whether the node is how a reduced-precision file stores weights, which loading leaves as it is."""
     if node.op_type == "Cast" and node.inputs[0] is not None and len(shape_of(node.inputs[0])) > 1:
-        return ir.DataType.FLOAT16 in (node.inputs[0].dtype, node.outputs[0].dtype)
+        return ir.DataType.FLOAT16 in (node.inputs[0].dtype, node.outputs[0].dtype) or is_bfloat_cast(node)
     return node.op_type == "QuantizeLinear"
 
 

@@ -23,7 +23,9 @@ static int nk_ask_cpu(void) {
     if (!__get_cpuid(1, &a, &b, &c, &d) || (~c & (1u << 12 | 1u << 27 | 1u << 29))) return 0; /* FMA, OSXSAVE, F16C */
     __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
     if ((~saved & (NK_WIDE ? 0xe6u : 0x06u)) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || (~b & needed)) return 0;
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BF16__)
+    return c >> 11 & 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 5 & 1;
+#elif defined(__AVX512VNNI__)
     return c >> 11 & 1;
 #elif defined(__AVXVNNI__)
     return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
@@ -35,7 +37,9 @@ static int nk_ask_cpu(void) {
 static int nk_cpu_is_supported(void) {
     int known = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     known = known && (!NK_WIDE || (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")));
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BF16__)
+    known = known && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16");
+#elif defined(__AVX512VNNI__)
     known = known && __builtin_cpu_supports("avx512vnni");
 #elif defined(__AVXVNNI__) && (__GNUC__ >= 11 || __clang_major__ >= 19)
     known = known && __builtin_cpu_supports("avxvnni");

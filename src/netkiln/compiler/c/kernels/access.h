@@ -19,6 +19,9 @@ NK_INLINE nk_vec nk_load(nk_type type, const void *base, ptrdiff_t index, ptrdif
         return nk_sub(v, nk_splat(0x1p23f));
     }
 #endif
+#ifdef NK_BFLOAT16_H
+    if (type == NK_BFLOAT16 && stride == 1) return nk_load_bfloats((const uint16_t *)base + index, count);
+#endif
     if (NK_HAS(NK_FLOAT16) && type == NK_FLOAT16) {
         if (stride == 1 && count == NK_LANES) return nk_load_halves((const uint16_t *)base + index);
         uint16_t halves[NK_LANES] = {0};
@@ -34,6 +37,10 @@ NK_INLINE void nk_store(nk_type type, void *base, ptrdiff_t index, ptrdiff_t str
     const int whole = stride == 1 && count == NK_LANES;
     if (type == NK_FLOAT32 && whole) {
         nk_store_floats((float *)base + index, v);
+#ifdef NK_BFLOAT16_H
+    } else if (type == NK_BFLOAT16 && stride == 1) {
+        nk_store_bfloats((uint16_t *)base + index, count, v);
+#endif
     } else if (NK_HAS(NK_FLOAT16) && type == NK_FLOAT16 && whole) {
         nk_store_halves((uint16_t *)base + index, v);
     } else if (NK_HAS(NK_FLOAT16) && type == NK_FLOAT16) {
@@ -46,6 +53,18 @@ NK_INLINE void nk_store(nk_type type, void *base, ptrdiff_t index, ptrdiff_t str
         if (type == NK_FLOAT32 && stride == 1) memcpy((float *)base + index, lanes, (size_t)count * sizeof(float));
         else for (int lane = 0; lane < count; lane++) nk_write(type, base, index + lane * stride, lanes[lane]);
     }
+}
+
+/* To the nearest bfloat16. */
+NK_INLINE nk_vec nk_rounded(nk_vec v) {
+#ifdef NK_BFLOAT16_H
+    return nk_round_to_bfloats(v);
+#else
+    float lanes[NK_LANES];
+    nk_store_floats(lanes, v);
+    for (int lane = 0; lane < NK_LANES; lane++) lanes[lane] = nk_from_bfloat(nk_to_bfloat(lanes[lane]));
+    return nk_load_floats(lanes);
+#endif
 }
 
 /* Runs are covered by vectors of nk_width(length) lanes. The last one is moved back to end with the run, so it

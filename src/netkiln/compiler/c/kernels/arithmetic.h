@@ -18,6 +18,7 @@ typedef struct {
     nk_function first, last;
     int first_slopes, scales, shifts, last_slopes; /* where their rows of the table start; 0, the bias's, if absent */
     nk_image residual;                             /* absent if it has no channels */
+    int rounds;                                    /* the input is rounded to bfloat16 as it is staged or transformed */
     /* For integers. With int8 weights, the biases already take the input's zero point away. */
     nk_rescaling rescaling;
     int zero;

@@ -84,7 +84,9 @@
 #define NK_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define NK_CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-typedef enum { NK_FLOAT32, NK_FLOAT16, NK_UINT8, NK_INT8, NK_BOOL, NK_UINT16, NK_INT16, NK_INT32, NK_INT64 } nk_type;
+typedef enum {
+    NK_FLOAT32, NK_FLOAT16, NK_BFLOAT16, NK_UINT8, NK_INT8, NK_BOOL, NK_UINT16, NK_INT16, NK_INT32, NK_INT64
+} nk_type;
 
 /* A model sets a bit in NK_TYPES for each type that it uses, so that the code for the others is dropped early. */
 #ifndef NK_TYPES
@@ -94,7 +96,7 @@ typedef enum { NK_FLOAT32, NK_FLOAT16, NK_UINT8, NK_INT8, NK_BOOL, NK_UINT16, NK
 
 NK_INLINE ptrdiff_t nk_size(nk_type type) {
     return type == NK_INT64 ? 8 : type == NK_FLOAT32 || type == NK_INT32 ? 4
-         : type == NK_FLOAT16 || type == NK_UINT16 || type == NK_INT16 ? 2 : 1;
+         : type == NK_FLOAT16 || type == NK_BFLOAT16 || type == NK_UINT16 || type == NK_INT16 ? 2 : 1;
 }
 
 #define NK_OPERANDS 6

@@ -83,7 +83,8 @@ NK_INLINE void nk_float_stage(const nk_conv_layer *l, char *to, const char *from
     const int lanes = nk_width(length);
     NK_ROLLED for (ptrdiff_t next = 0; next < length; next += NK_LANES) {
         const ptrdiff_t at = nk_start(next, length);
-        nk_store(NK_FLOAT32, to, at, 1, lanes, nk_load(l->in.type, from, at * stride, stride, lanes));
+        const nk_vec x = nk_load(l->in.type, from, at * stride, stride, lanes);
+        nk_store(NK_FLOAT32, to, at, 1, lanes, l->epilogue.rounds ? nk_rounded(x) : x);
     }
 }
 
@@ -123,7 +124,8 @@ NK_INLINE nk_vec nk_apply_pairs(int points, int skipped, const nk_vec *d) {
 
 /* `count` adjacent channels of the input. */
 NK_INLINE nk_vec nk_float_load_values(const nk_winograd_layer *l, const char *from, int count) {
-    return nk_load(l->in.type, from, 0, 1, count);
+    const nk_vec x = nk_load(l->in.type, from, 0, 1, count);
+    return l->epilogue.rounds ? nk_rounded(x) : x;
 }
 
 /* From inputs along one axis to their values at 4 points or more, stored `stride` apart. */

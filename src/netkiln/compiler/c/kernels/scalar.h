@@ -32,6 +32,14 @@ NK_INLINE uint16_t nk_to_half(float value) {
     return (uint16_t)(sign | (rest - ((127u - 15u) << 23) + 0xfffu + (rest >> 13 & 1u)) >> 13);
 }
 
+NK_INLINE float nk_from_bfloat(uint16_t bfloat) { return nk_from_bits((uint32_t)bfloat << 16); }
+
+/* Rounds to nearest even. A NaN stays one, wherever its payload is. */
+NK_INLINE uint16_t nk_to_bfloat(float value) {
+    const uint32_t bits = nk_bits(value), rounded = bits + 0x7fffu + (bits >> 16 & 1u);
+    return (uint16_t)(((bits & 0x7fffffffu) > 0x7f800000u ? bits | 0x400000u : rounded) >> 16);
+}
+
 NK_INLINE int64_t nk_read_integer(nk_type type, const void *base, ptrdiff_t index) {
     switch (type) {
     case NK_INT8: return ((const int8_t *)base)[index];
@@ -57,6 +65,7 @@ NK_INLINE void nk_write_integer(nk_type type, void *base, ptrdiff_t index, int64
 NK_INLINE float nk_read(nk_type type, const void *base, ptrdiff_t index) {
     if (type == NK_FLOAT32) return ((const float *)base)[index];
     if (NK_HAS(NK_FLOAT16) && type == NK_FLOAT16) return nk_from_half(((const uint16_t *)base)[index]);
+    if (NK_HAS(NK_BFLOAT16) && type == NK_BFLOAT16) return nk_from_bfloat(((const uint16_t *)base)[index]);
     return NK_TYPES >> NK_UINT8 ? (float)nk_read_integer(type, base, index) : 0.0f;
 }
 
@@ -64,6 +73,7 @@ NK_INLINE float nk_read(nk_type type, const void *base, ptrdiff_t index) {
 NK_INLINE void nk_write(nk_type type, void *base, ptrdiff_t index, float value) {
     if (type == NK_FLOAT32) ((float *)base)[index] = value;
     else if (NK_HAS(NK_FLOAT16) && type == NK_FLOAT16) ((uint16_t *)base)[index] = nk_to_half(value);
+    else if (NK_HAS(NK_BFLOAT16) && type == NK_BFLOAT16) ((uint16_t *)base)[index] = nk_to_bfloat(value);
     else if (NK_HAS(NK_BOOL) && type == NK_BOOL) ((uint8_t *)base)[index] = value != 0.0f;
     else if (NK_TYPES >> NK_UINT8) nk_write_integer(type, base, index, fabsf(value) < 0x1p63f ? (int64_t)value : 0);
 }
