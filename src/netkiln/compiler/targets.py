@@ -77,6 +77,8 @@ class Target:
     features: frozenset[str] = frozenset()
     # The products of bfloat16, where the CPU has them.
     bfloats: Dot | None = None
+    # A target that has the same kernels for all that it has instructions for, so that its tuning files serve.
+    extends: str = ""
     # Whether each row of a tile keeps its value in a register, for multiplication by a lane.
     holds_rows: bool = False
     # A typical core of the family: its second-level cache, and what it streams from memory while doing two
@@ -198,6 +200,7 @@ TARGETS = {
             _AVX512_VNNI,
             name="avx512-bf16",
             devices="AMD from Zen 4, Intel from Sapphire Rapids",
+            extends=_AVX512_VNNI.name,
             bfloats=Dot("avx512/bfloat16", depth=2, adjacent=2, taps=1, unit_bytes=2),
             flags=(*_AVX512_VNNI.flags, "-mavx512bf16"),
             features=_AVX512_VNNI.features | {"AVX512BF16"},

@@ -28,7 +28,7 @@ def read_tuning(path: Path, target: Target) -> dict[str, str]:
         raise UsageError(f"{path} is not a tuning file", advice) from cause
     if version != _VERSION:
         raise UsageError(f"{path} has version {version}, and this netkiln reads version {_VERSION}", "Upgrade netkiln.")
-    if tuned_for != target.name:
+    if tuned_for not in (target.name, target.extends):
         advice = f"Add {Keyword('target', tuned_for)}, or tune again."
         raise UsageError(f"{path} was tuned for {tuned_for}, not {target.name}", advice)
     return choices
