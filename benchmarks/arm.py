@@ -1,6 +1,6 @@
-"""Prints the modelled cycles of netkiln on Arm cores, as a Markdown table. They are not times.
+"""Prints the modelled cycles of netkiln, ncnn and XNNPACK on Arm cores, as a Markdown table. They are not times.
 
-It needs the rig that tools/arm/setup in the test data folder makes.
+It needs the `bench` extra, and the rig that tools/arm/setup in the test data folder makes. Peers are counted once.
 """
 
 import argparse
@@ -16,6 +16,8 @@ import onnx
 
 import netkiln
 from benchmarks import cycles, networks
+from benchmarks.engines import ENGINES, ncnn_folder
+from benchmarks.measure import measure
 from benchmarks.workload import Workload
 from netkiln.compiler import make_plan
 from netkiln.compiler.emit import emit_artifact
@@ -24,6 +26,8 @@ from netkiln.passes.integer import is_quantized
 
 _NETWORKS = "mobilenet_v1", "mobilenet_v2", "yolo11n-320", "resnet18"
 _ROWS = "a76-fp32", "a76-fp16", "a76-int8", "a72-int8", "a710-int8"
+# With their names in engines.py.
+_PEERS = {"ncnn": "ncnn", "XNNPACK": "LiteRT"}
 _LAYER = re.compile(r"(\d+)x(\d+)x(\d+)-(\d+|dw)-k(\d+)s(\d+)")
 
 
@@ -49,7 +53,7 @@ def _ours(workload: Workload, core: str, precision: str, options: argparse.Names
     if precision == "int8" and not is_quantized(model):
         model = workload.quantized
     elif precision == "fp16":
-        model = netkiln.quantize(model, "fp16", [inputs[0] for inputs in workload.calibration], verify=False)
+        model = workload.halved
     artifact = emit_artifact(make_plan(model, find_target(options.target or cycles.CORES[core].target)), "net")
     with tempfile.TemporaryDirectory() as folder:
         total = cycles.count_ours(core, artifact, Path(folder))
@@ -58,24 +62,63 @@ def _ours(workload: Workload, core: str, precision: str, options: argparse.Names
     return total
 
 
+def _peer(workload: Workload, core: str, precision: str, name: str) -> int:
+    """Its file must first give the network's outputs on this machine."""
+    (engine,) = (engine for engine in ENGINES[precision] if engine.name == _PEERS[name])
+
+    def count(folder: Path) -> None:
+        if reason := measure(workload, [engine], threads=1, rounds=0, seconds=0)[engine.name].reason:
+            raise RuntimeError(reason)
+        if name == "ncnn":
+            (shape,) = workload.model.input_shapes.values()
+            file = ncnn_folder(workload, precision) / "net.param", ",".join(map(str, shape[1:]))
+            # The layers between INT8 convolutions may be faster in either type.
+            commands = [(*file, floats) for floats in (("fp32", "fp16") if precision == "int8" else (precision,))]
+        else:
+            from benchmarks.litert_net import converted
+
+            commands = [(converted(workload, precision),)]
+        (folder / "cycles").write_text(str(min(cycles.count(core, *command) for command in commands)))
+
+    return int((workload.converted(engine.package, count, kind=f"cycles {core} {precision}") / "cycles").read_text())
+
+
+def _row(workload: Workload, core: str, precision: str, options: argparse.Namespace) -> list[str]:
+    counts = {}
+    for name in options.engines:
+        try:
+            is_ours = name == "netkiln"
+            counts[name] = (
+                _ours(workload, core, precision, options) if is_ours else _peer(workload, core, precision, name)
+            )
+        except RuntimeError as error:
+            print(f"{name} was not counted in {precision}: {error}", file=sys.stderr)
+    best = min((count for name, count in counts.items() if name in _PEERS), default=None)
+    cells = [f"{counts[name] / 1e6:.2f}" if name in counts else "not counted" for name in options.engines]
+    return [*cells, f"{best / counts['netkiln']:.2f}" if best and "netkiln" in counts else "-"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.arm", description=__doc__)
     rows = [f"{core}-{precision}" for core in cycles.CORES for precision in ("fp32", "fp16", "int8")]
     add = parser.add_argument
     add("--networks", nargs="+", default=_NETWORKS, help="names, files, or layers: 56x56x64-128-k3s1, 7x7x32-dw-k3s2")
     add("--rows", nargs="+", default=_ROWS, choices=rows)
+    add("--engines", nargs="+", default=["netkiln", *_PEERS], choices=["netkiln", *_PEERS])
     add("--target", help="in place of each core's own")
     add("--clang", action="store_true", help="in place of gcc")
     add("--blocks", type=int, metavar="N", help="list netkiln's kernels by cost, and its N costliest blocks")
     options = parser.parse_args()
     warnings.simplefilter("ignore", netkiln.NetkilnWarning)
     os.environ["CC"] = "clang --target=aarch64-linux-gnu" if options.clang else ""
-    print("| Network | Core | Precision | netkiln |\n| --- | --- | --- | ---: |")
+    print("Millions of modelled cycles. Lead is the better peer's over netkiln's.\n")
+    print("| Network", "Core", "Precision", *options.engines, "Lead |", sep=" | ")
+    print("| --- | --- | ---", *["---:"] * len(options.engines), "---: |", sep=" | ")
     for name in options.networks:
         workload = Workload(_load(name))
         for core, precision in (row.split("-") for row in options.rows):
-            ours = _ours(workload, core, precision, options)
-            print(f"| {name} | {core.upper()} | {precision.upper()} | {ours / 1e6:.2f} |", flush=True)
+            cells = name, core.upper(), precision.upper(), *_row(workload, core, precision, options)
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

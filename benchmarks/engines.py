@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -30,6 +31,10 @@ def _netkiln(workload: Workload, threads: int) -> Run:
 
 def _netkiln_int8(workload: Workload, threads: int) -> Run:
     return netkiln.compile(workload.quantized, threads=threads)
+
+
+def _netkiln_fp16(workload: Workload, threads: int) -> Run:
+    return netkiln.compile(workload.halved, threads=threads)
 
 
 def _onnxruntime(workload: Workload, threads: int, source: Path | None = None) -> Run:
@@ -96,9 +101,13 @@ def _openvino_int8(workload: Workload, threads: int) -> Run:
     return _openvino(workload, threads, workload.converted("nncf", convert, calibrated=True) / "int8.xml")
 
 
-def _ncnn(workload: Workload, threads: int) -> Run:
-    from benchmarks.ncnn_net import open_net
+def ncnn_folder(workload: Workload, precision: str) -> Path:
+    """Where net.param and net.bin are."""
+    if precision == "int8":
+        from benchmarks.ncnn_int8 import quantize
 
+        floats = ncnn_folder(workload, "fp32")
+        return workload.converted("ncnn", lambda to: quantize(floats, to, workload.calibration), calibrated=True)
     convertible = Workload(for_pnnx(workload.model))
 
     def convert(folder: Path) -> None:
@@ -114,9 +123,21 @@ def _ncnn(workload: Workload, threads: int) -> Run:
         # ncnn crashes on a graph that was converted badly, so its first run is in another process.
         _call("ncnn", [sys.executable, Path(__file__).with_name("ncnn_net.py"), *shapes], folder)
 
-    run = open_net(convertible.converted("pnnx", convert), threads)
+    return convertible.converted("pnnx", convert)
+
+
+def _ncnn(workload: Workload, threads: int, precision: str = "fp32") -> Run:
+    from benchmarks.ncnn_net import open_net
+
+    run = open_net(ncnn_folder(workload, precision), threads, halves=precision != "fp32")
     shapes = list(workload.model.output_shapes.values())
     return lambda *inputs: [np.reshape(array, shape) for array, shape in zip(run(*inputs), shapes, strict=True)]
+
+
+def _litert(workload: Workload, threads: int, precision: str = "fp32") -> Run:
+    from benchmarks.litert_net import converted, open_net
+
+    return open_net(converted(workload, precision), threads)
 
 
 def _call(name: str, command: list, folder: Path) -> None:
@@ -135,11 +156,20 @@ ENGINES = {
         Engine("ONNX Runtime", "onnxruntime", "fp32", _onnxruntime),
         Engine("OpenVINO", "openvino", "fp32", _openvino),
         Engine("ncnn", "ncnn", "fp32", _ncnn),
+        Engine("LiteRT", "ai-edge-litert", "fp32", _litert),
+    ),
+    "fp16": (
+        Engine("netkiln", "netkiln", "fp16", _netkiln_fp16),
+        Engine("netkiln FP32", "netkiln", "fp32", _netkiln),
+        Engine("ncnn", "ncnn", "fp16", partial(_ncnn, precision="fp16")),
+        Engine("LiteRT", "ai-edge-litert", "fp16", partial(_litert, precision="fp16")),
     ),
     "int8": (
         Engine("netkiln", "netkiln", "int8", _netkiln_int8),
         Engine("netkiln FP32", "netkiln", "fp32", _netkiln),
         Engine("ONNX Runtime", "onnxruntime", "int8", _onnxruntime_int8),
         Engine("OpenVINO", "openvino", "int8", _openvino_int8),
+        Engine("ncnn", "ncnn", "int8", partial(_ncnn, precision="int8")),
+        Engine("LiteRT", "ai-edge-litert", "int8", partial(_litert, precision="int8")),
     ),
 }

@@ -20,8 +20,8 @@ _OUR_LIMIT = 1e-4
 _PEER_LIMIT = 1e-2
 # A near-tie in a pooling index moves a few outputs far, and a peer's indices cannot be read. So this is for the norm.
 _UNPOOLING_LIMIT = 2e-2
-# This only shows that the same network ran; accuracy is measured on real photos, elsewhere.
-_INT8_LIMIT = 0.5
+# These only show that the same network ran; accuracy is measured on real photos, elsewhere.
+_REDUCED_LIMITS = {"fp16": 0.05, "int8": 0.5}
 
 # Threads spin for a while after a call, and would slow the next engine. One thread needs no pause.
 _PAUSE_SECONDS = 0.2
@@ -35,7 +35,7 @@ class Timing:
     ms: float | None = None
     # Against ONNX Runtime's unoptimised FP32: see `difference`.
     error: float | None = None
-    # "cannot run", "wrong" or "inaccurate", and why. An inaccurate INT8 peer is still timed.
+    # "cannot run", "wrong" or "inaccurate", and why. An inaccurate peer of reduced precision is still timed.
     problem: str | None = None
     reason: str | None = None
 
@@ -84,7 +84,7 @@ def measure(
         reason = f"its outputs differ from the reference's by {error:.2g}, and the limit is {limit:g}"
         if error <= limit:
             timings[engine.name], calls[engine.name] = Timing(error=error), call
-        elif engine.precision == "int8" and engine.package != "netkiln" and np.isfinite(error):
+        elif engine.precision != "fp32" and engine.package != "netkiln" and np.isfinite(error):
             # Better ranges would mend its answers and leave its speed as it is.
             timings[engine.name], calls[engine.name] = Timing(error=error, problem="inaccurate", reason=reason), call
         else:
@@ -128,8 +128,8 @@ def _turn(call: Callable[[], object], seconds: float) -> list[float]:
 
 def _standard(workload: Workload, engine: Engine, run: Run) -> tuple[list[Array], float, float]:
     """The outputs that an engine should give, the order of the norm that compares them, and the limit."""
-    if engine.precision == "int8":
-        return workload.expected, 2, _INT8_LIMIT
+    if engine.precision in _REDUCED_LIMITS:
+        return workload.expected, 2, _REDUCED_LIMITS[engine.precision]
     if not any(node.op_type == "MaxUnpool" for node in workload.model.graph):
         return workload.expected, np.inf, _OUR_LIMIT if engine.package == "netkiln" else _PEER_LIMIT
     if not isinstance(run, NativeEngine):

@@ -9,15 +9,21 @@ import ncnn
 import numpy as np
 
 
-def open_net(folder: Path, threads: int) -> Callable[..., list[np.ndarray]]:
+def load_net(folder: Path, threads: int, halves: bool = False) -> ncnn.Net:
+    """`halves` is ncnn's own default: FP16 storage and arithmetic, on cores that have them."""
     net = ncnn.Net()
     net.opt.num_threads = threads
     net.opt.use_winograd_convolution = True
     net.opt.use_vulkan_compute = False
-    net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
+    net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = halves
     net.opt.use_bf16_storage = False
     if net.load_param(str(folder / "net.param")) or net.load_model(str(folder / "net.bin")):
         raise RuntimeError("ncnn cannot load what pnnx wrote")
+    return net
+
+
+def open_net(folder: Path, threads: int, halves: bool = False) -> Callable[..., list[np.ndarray]]:
+    net = load_net(folder, threads, halves)
     # pnnx numbers them in the graph's order: out0, out1 and so on.
     outputs = sorted(net.output_names(), key=lambda name: (len(name), name))
     outputs = [name for name in outputs if name.startswith("out")]

@@ -51,8 +51,8 @@ NETWORKS = (
     Network("fastestdet", "small", "models/onnx/fastestdet/FastestDet.onnx", _pixels("bgr", 255)),
     Network("yunet-n", "small", "models/onnx/yunet-n/yunet_n_320_320.onnx", _pixels("bgr", 1)),
     Network("prismanet-portrait", "small", "models/onnx/prismanet-portrait/prisma_nchw.onnx", _pixels("rgb", 255)),
-    # Loading takes its NMS out of the graph.
-    Network("yolo11n-320", "other", "models/seeded/yolo11n-nms.onnx.xz"),
+    # Cut before its NMS, where the usual export ends.
+    Network("yolo11n-320", "other", "models/seeded/yolo11n-nms.onnx.xz", {"outputs": ["/model/model.23/Concat_3"]}),
     Network("resnet50", "other", "resnet50"),
     Network("segnet-basic", "other", "segnet-basic"),
     Network("enet", "other", "models/caffe/enet-cityscapes/enet_deploy_final.prototxt", _pixels("bgr", 1)),

@@ -1,6 +1,7 @@
-"""Times netkiln beside ONNX Runtime, OpenVINO and ncnn, and prints a Markdown table. Run it on a quiet machine.
+"""Times netkiln beside ONNX Runtime, OpenVINO, ncnn and LiteRT, and prints Markdown tables. Run it on a quiet machine.
 
-The peers come with `pip install -e '.[bench]'`. The exit code is 1 if netkiln fails on a network or is wrong.
+The peers come with `pip install -e '.[bench]'`; those that are not installed are left out. The exit code is 1 if
+netkiln fails on a network or is wrong.
 """
 
 import argparse
@@ -12,11 +13,13 @@ from importlib.metadata import PackageNotFoundError, version
 from benchmarks import networks
 from benchmarks.engines import ENGINES, Engine
 from benchmarks.measure import Row, Timing, lead_of, measure
-from benchmarks.table import Results, cpu_name, markdown, means_of
+from benchmarks.table import Results, cpu_name, markdown, means_of, system
 from benchmarks.workload import Workload
 from netkiln.errors import NetkilnError
 from netkiln.ops import flops
 from netkiln.report.terminal import print_json
+
+_ABSENT = "not installed"
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -30,8 +33,8 @@ def main(arguments: list[str] | None = None) -> int:
         help="rows, groups (main, today, small, other, all) or models",
     )
     add("--threads", nargs="+", type=int, default=[1], choices=range(1, 65), metavar="N", help="default: 1")
-    add("--precision", choices=ENGINES, default="fp32")
-    add("--engines", nargs="+", choices=packages, default=packages)
+    add("--precision", nargs="+", choices=ENGINES, default=["fp32"], help="a table for each")
+    add("--engines", nargs="+", choices=packages, default=[p for p in packages if _version(p) != _ABSENT])
     add("--rounds", type=int, default=21, help="turns for each engine; 0 only converts and compares (default: 21)")
     add("--seconds", type=float, default=0.04, help="the length of a turn (default: 0.04)")
     add("--json", action="store_true", help="print JSON in place of the table")
@@ -40,17 +43,21 @@ def main(arguments: list[str] | None = None) -> int:
         chosen = networks.select(options.networks)
     except NetkilnError as error:
         parser.error(str(error))
-    engines = [engine for engine in ENGINES[options.precision] if engine.package in options.engines]
+    return max([_report(chosen, precision, options) for precision in options.precision])
+
+
+def _report(chosen: Sequence[networks.Network], precision: str, options: argparse.Namespace) -> int:
+    engines = [engine for engine in ENGINES[precision] if engine.package in options.engines]
 
     with redirect_stdout(sys.stderr):  # The peers' converters print.
         rows = [row for network in chosen for row in _rows(network, engines, options)]
     rows.sort(key=lambda row: row.threads)
     versions = {engine.package: _version(engine.package) for engine in engines}
-    results = Results(cpu_name(), options.precision, versions, rows, means_of(rows))
+    results = Results(cpu_name(), precision, versions, rows, means_of(rows), system())
     if options.json:
         print_json(results)
     else:
-        print(markdown(results))
+        print(markdown(results), end="\n\n", flush=True)
     return int(any(row.engines.get("netkiln", Timing()).problem for row in rows))
 
 
@@ -73,7 +80,7 @@ def _version(package: str) -> str:
     try:
         return version(package)
     except PackageNotFoundError:
-        return "not installed"
+        return _ABSENT
 
 
 if __name__ == "__main__":

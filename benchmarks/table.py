@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.measure import Row, Timing
+from netkiln.compiler import cc
+from netkiln.compiler.targets import find_target
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Results:
     versions: dict[str, str]
     rows: list[Row]
     means: list[Mean]
+    system: str = ""
 
 
 def means_of(rows: Sequence[Row]) -> list[Mean]:
@@ -44,7 +47,8 @@ def means_of(rows: Sequence[Row]) -> list[Mean]:
 def markdown(results: Results) -> str:
     engines = list(dict.fromkeys(name for row in results.rows for name in row.engines))
     versions = ", ".join(f"{package} {version}" for package, version in results.versions.items())
-    lines = [f"{results.precision.upper()}, batch 1, median milliseconds on {results.cpu}. {versions}.", ""]
+    lines = [f"{results.precision.upper()}, batch 1, median milliseconds on {results.cpu}. {versions}."]
+    lines += [results.system, ""]
     lines += [_line("Network", "GFLOP", "Threads", *engines, "Lead"), _line("---", *["---:"] * (len(engines) + 3))]
     for row in results.rows:
         fastest = min(filter(None, (timing.ms for timing in row.engines.values())), default=None)
@@ -66,11 +70,22 @@ def markdown(results: Results) -> str:
 def cpu_name() -> str:
     if platform.system() == "Darwin":
         return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+    # Arm's cores have no names there, but their board has.
+    if (board := Path("/proc/device-tree/model")).exists():
+        return board.read_text().strip("\0\n")
     info = Path("/proc/cpuinfo")
     for line in info.read_text().splitlines() if info.exists() else ():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def system() -> str:
+    """The rest of what a reader needs to repeat a run."""
+    name = platform.freedesktop_os_release()["PRETTY_NAME"] if Path("/etc/os-release").exists() else platform.system()
+    compiler = cc.run((*cc.find_compiler(), "--version"), None).splitlines()[0]
+    machine = f"{platform.machine()}, {platform.architecture()[0]} Python {platform.python_version()}"
+    return f"{name} ({platform.release()}) on {machine}. Target {find_target('host').name}, with {compiler}."
 
 
 def _cell(timing: Timing, fastest: float | None) -> str:

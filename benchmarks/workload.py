@@ -54,15 +54,24 @@ class Workload:
 
     @cached_property
     def quantized(self) -> netkiln.Model:
-        samples = [inputs[0] if len(inputs) == 1 else inputs for inputs in self.calibration]
-        return netkiln.quantize(self.model, "int8", samples, verify=False)
+        return netkiln.quantize(self.model, "int8", self._for_quantize, verify=False)
+
+    @cached_property
+    def halved(self) -> netkiln.Model:
+        return netkiln.quantize(self.model, "fp16", self._for_quantize, verify=False)
+
+    @property
+    def _for_quantize(self) -> list:
+        return [inputs[0] if len(inputs) == 1 else inputs for inputs in self.calibration]
 
     def feeds(self, inputs: list[Array]) -> dict[str, Array]:
         return dict(zip(self.model.input_shapes, inputs, strict=True))
 
-    def converted(self, package: str, convert: Callable[[Path], None], *, calibrated: bool = False) -> Path:
+    def converted(
+        self, package: str, convert: Callable[[Path], None], *, calibrated: bool = False, kind: str = ""
+    ) -> Path:
         """The folder that `convert` fills from the model.onnx in it, kept by content and the package's version."""
-        digest = hashlib.sha256(f"{_CACHE_VERSION} {version(package)}".encode())
+        digest = hashlib.sha256(f"{_CACHE_VERSION} {version(package)}{kind}".encode())
         digest.update(self.onnx)
         for inputs in self.calibration if calibrated else ():
             digest.update(b"".join(array.tobytes() for array in inputs))

@@ -79,7 +79,7 @@ def test_engines_take_turns_and_the_order_rotates():
 
 
 def test_lead_is_over_the_fastest_peer_and_never_over_our_own_fp32():
-    times = {"netkiln": 4.0, "netkiln FP32": 5.0, "ONNX Runtime": 12.0, "OpenVINO": 6.0}
+    times = {"netkiln": 4.0, "netkiln FP32": 5.0, "ONNX Runtime": 12.0, "OpenVINO": 6.0, "ncnn": 7.0, "LiteRT": 8.0}
     assert measure.lead_of({name: Timing(ms) for name, ms in times.items()}, ENGINES["int8"]) == 1.5
 
 
@@ -100,5 +100,6 @@ def test_conversions_are_cached_by_content(monkeypatch, tmp_path):
 @pytest.mark.skipif(not all(map(find_spec, ["openvino", "ncnn", "pnnx"])), reason="needs the bench extra")
 def test_every_engine_matches_the_reference():
     command = [sys.executable, "-m", "benchmarks.speed", "--networks", "unet-4-bn", "--rounds", "0", "--json"]
+    command += ["--engines", "netkiln", "onnxruntime", "openvino", "ncnn"]
     (row,) = json.loads(subprocess.check_output(command, cwd=ROOT))["rows"]
     assert [timing["error"] < 1e-4 for timing in row["engines"].values()] == [True] * 4
