@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from netkiln.data.datasets import HELD_OUT, Dataset, Sample, open_dataset
 from netkiln.data.datasets.splits import held_out, select, spread
+from netkiln.data.objects import Extras
 from netkiln.engines.base import Engine
-from netkiln.errors import warn
+from netkiln.errors import DataError, warn
 from netkiln.evaluation.scoring import Evaluation, PreprocessingTrial, ScoringSetup, score_samples
 from netkiln.files import StrPath
 from netkiln.formats.evidence import settle
@@ -66,11 +68,23 @@ def set_up_scoring(
             raise no_task(subject)
         subject = settle(subject, [("labels", {"task": dataset.task})])
     require_fitting(dataset, subject)
+    dataset = _with_shared_extras(dataset, subject)
     to_data = match_classes(subject.name, task_of(subject).labels, dataset, named=bool(subject.card.labels))
     warn_of_unused_limits(subject, *given)
     limits = limits_for(subject, *given, scorer_of(dataset.task).limits)
     progress("Compiling", 0, None)
     return ScoringSetup(make_engine(), subject, dataset, to_data, limits, progress)
+
+
+def _with_shared_extras(dataset: Dataset, model: Model) -> Dataset:
+    given, labelled = task_of(model).extras, dataset.extras
+    if given.keypoints and labelled.keypoints not in (0, given.keypoints):
+        raise DataError(f"{dataset.path} has {labelled.keypoints} keypoints, and {model.name} gives {given.keypoints}")
+    keypoints = min(given.keypoints, labelled.keypoints)
+    shared = Extras(given.masks and labelled.masks, keypoints, given.rotated and labelled.rotated, labelled.sigmas)
+    if lacking := Extras(given.masks != shared.masks, given.keypoints - keypoints, given.rotated != shared.rotated):
+        warn(f"{model.name} gives {lacking}, which are not scored: {dataset.path} has none")
+    return replace(dataset, extras=shared)
 
 
 def evaluation_by(setup: ScoringSetup, limit: int | None = None, *, find_preprocessing: bool = False) -> Evaluation:
@@ -95,6 +109,7 @@ def evaluation_by(setup: ScoringSetup, limit: int | None = None, *, find_preproc
         samples=tally.scored,
         skipped=tally.skipped,
         metrics=scores.metrics,
+        headline=scores.headline or tally.scorer.headline,
         classes=scores.classes,
         unscored_classes=tuple(unscored),
         confusion=scores.confusion,

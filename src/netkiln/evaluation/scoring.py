@@ -52,6 +52,8 @@ class Evaluation:
     skipped: int
     # Shares are fractions. One that the data cannot give, such as AP on small boxes where there are none, is NaN.
     metrics: dict[str, float]
+    # The one of them that stands for the task.
+    headline: str
     classes: tuple[ClassResult, ...]
     # The data's classes that the model does not have.
     unscored_classes: tuple[str, ...]
@@ -103,7 +105,7 @@ def score_samples(
 ) -> list[Tally]:
     """A tally for each preprocessing. Each image is read once."""
     dataset = setup.dataset
-    tallies = [Tally(scorer_of(dataset.task)(dataset.classes.names, setup.to_data)) for _ in choices]
+    tallies = [Tally(scorer_of(dataset.task).for_data(dataset, setup.to_data)) for _ in choices]
     prepared = ahead(_prepared(samples, choices, image_size_of(setup.model)))
     try:
         for step, (sample, truth, network_input) in enumerate(prepared):

@@ -53,7 +53,7 @@ def print_evaluation(result: Evaluation) -> None:
         print_table(*trial_table(result))
         say()
     say(description(result), "bold")
-    print_metrics(result.metrics, scorer_of(result.task).headline)
+    print_metrics(result.metrics, result.headline)
     if result.trials:
         say(f"Best preprocessing: {result.preprocessing}", "bold")
 
@@ -125,7 +125,7 @@ def eval_page(result: Evaluation) -> Page:
     return Page(
         verb="eval",
         subject=result.model,
-        verdict=f"{NAMES[scorer.headline]} {fraction(result.metrics[scorer.headline])}",
+        verdict=f"{NAMES[result.headline]} {fraction(result.metrics[result.headline])}",
         tone="warn" if result.skipped else "main",
         details=details,
         figures={NAMES[key]: fraction(value) for key, value in result.metrics.items()},

@@ -185,8 +185,8 @@ def _accuracy(model: Model, goal: AccuracyGoal, progress: Progress) -> Accuracy:
     make_engine = partial(engine_for, model, engine, goal.threads)
     found = evaluation_by(set_up_scoring(model, make_engine, goal.data, goal.split, progress))
     scorer = scorer_of(found.task)
-    score = found.metrics[scorer.headline]
-    return Accuracy(scorer.headline, score, score, goal.max_drop, found.samples, scorer.direction)
+    score = found.metrics[found.headline]
+    return Accuracy(found.headline, score, score, goal.max_drop, found.samples, scorer.direction)
 
 
 def quantize_if_asked(

@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
-from netkiln.data.datasets import Truth
+from netkiln.data.datasets import Dataset, Truth
 from netkiln.model.graph import Array
 from netkiln.tasks.base import Limits
 from netkiln.tasks.results import Prediction
@@ -34,6 +34,8 @@ class Scores:
     metrics: dict[str, float]
     classes: tuple[ClassResult, ...] = ()
     confusion: Confusion | None = None
+    # Where another metric than the scorer's usual one stands for these.
+    headline: str | None = None
 
 
 class Scorer(ABC):
@@ -66,6 +68,10 @@ class Scorer(ABC):
         self.to_data = np.where(to_data < 0, self.other, to_data)
         self.shared = np.isin(np.arange(len(names)), to_data)
         self.counts = np.zeros((self.other + 1, self.other + 1), np.int64)
+
+    @classmethod
+    def for_data(cls, dataset: Dataset, to_data: Array) -> Self:
+        return cls(dataset.classes.names, to_data)
 
     @abstractmethod
     def add(self, prediction: Prediction, truth: Truth) -> float | None:

@@ -4,11 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import cv2
-import numpy as np
 import onnx_ir as ir
 
-from netkiln.data.masks import Color
 from netkiln.errors import UnsupportedError, UsageError, warn
 from netkiln.keywords import Keyword
 from netkiln.model import Card, Decoding, Model
@@ -16,17 +13,16 @@ from netkiln.model.graph import Array, integers
 from netkiln.tasks.base import Evidence, Limits, Readout, Task
 from netkiln.tasks.class_scores import class_names
 from netkiln.tasks.conventions import image_size_of
+from netkiln.tasks.detect.agreement import SameBoxes
 from netkiln.tasks.detect.decode import decode_boxes, surviving
+from netkiln.tasks.detect.drawing import draw_boxes, resized_boxes
 from netkiln.tasks.detect.evidence import class_counts, read_axes, read_boxes
 from netkiln.tasks.detect.layout import ULTRALYTICS, BoxLayout, layout_of
-from netkiln.tasks.detect.scoring import BoxScorer, SameBoxes
+from netkiln.tasks.detect.scoring import BoxScorer
 from netkiln.tasks.detect.tail import candidates, detections
-from netkiln.tasks.draw import paste, scored_label, text_tag
 from netkiln.tasks.placement import Placement, unmoved
 from netkiln.tasks.results import Prediction
 from netkiln.tasks.tail import TailBuilder
-
-_Rectangle = tuple[int, int, int, int]
 
 _BOX_CODING = {"decoding.boxes", "decoding.units"}
 _C_CANDIDATE_BYTES = 1024 * 16
@@ -134,28 +130,7 @@ class Detect(Task):
         ]
         return Readout([f"{len(boxes)} box{'' if len(boxes) == 1 else 'es'}", *lines], {"boxes": records})
 
-    @staticmethod
-    def draw(canvas: Array, answer: Prediction, labels: Sequence[str], colors: Sequence[Color], text_size: int) -> None:
-        boxes, (height, width) = answer.boxes, canvas.shape[:2]
-        frames = [np.clip(box.xyxy, 0, (width - 1, height - 1) * 2).round().astype(int).tolist() for box in boxes]
-        for box, (left, top, right, bottom) in reversed(list(zip(boxes, frames, strict=True))):
-            cv2.rectangle(canvas, (left, top), (right, bottom), colors[box.index], max(1, round(text_size / 7)))
-        # The best box chooses first. A tag with no free place is left out, since one on top of another hides both.
-        taken: list[_Rectangle] = []
-        for box, (left, top, right, bottom) in zip(boxes, frames, strict=True):
-            tag = text_tag(scored_label(box), colors[box.index], text_size)
-            tall, wide = tag.shape[:2]
-            columns = [max(0, min(x, width - wide)) for x in (left, right - wide)]
-            rows = [max(0, min(y, height - tall)) for y in (top - tall, top, bottom, bottom - tall, top + tall)]
-            places = ((x, y, x + wide, y + tall) for x in columns for y in rows)
-            if place := next((place for place in places if not any(_touch(place, other) for other in taken)), None):
-                taken.append(place)
-                paste(canvas, tag, *place[:2])
-
-    @staticmethod
-    def resized(answer: Prediction, factor: float, size: tuple[int, int]) -> Prediction:
-        boxes = (replace(box, xyxy=tuple(np.multiply(box.xyxy, factor))) for box in answer.boxes)
-        return replace(answer, boxes=tuple(boxes))
+    draw, resized = staticmethod(draw_boxes), staticmethod(resized_boxes)
 
 
 TASK = Detect
@@ -170,7 +145,3 @@ def _not_boxes(model: Model) -> UnsupportedError:
         f"If it is one of these, give its `decoding` in a Card ({Keyword('card')}).",
         f"{Keyword('task', 'raw')} gives its outputs as they are.",
     )
-
-
-def _touch(first: _Rectangle, second: _Rectangle) -> bool:
-    return first[0] < second[2] and second[0] < first[2] and first[1] < second[3] and second[1] < first[3]

@@ -17,7 +17,7 @@ from netkiln.model.graph import Array
 from netkiln.tasks.base import Limits
 from netkiln.tasks.detect.decode import decode_boxes
 from netkiln.tasks.detect.layout import layout_of
-from netkiln.tasks.detect.scoring import overlaps_of
+from netkiln.tasks.detect.overlap import overlaps_of
 from netkiln.tasks.placement import unmoved
 
 Coding = Literal["corners", "center"]

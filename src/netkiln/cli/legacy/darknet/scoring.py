@@ -23,7 +23,9 @@ from netkiln.passes.size import size_text
 from netkiln.report.terminal import progress_bar
 from netkiln.report.text import printable
 from netkiln.tasks import task_of
-from netkiln.tasks.detect.scoring import BoxScorer, darknet_ap, darknet_verdicts, overlaps_of
+from netkiln.tasks.detect.average_precision import darknet_ap, darknet_verdicts
+from netkiln.tasks.detect.overlap import overlaps_of
+from netkiln.tasks.detect.scoring import BoxScorer
 from netkiln.tasks.results import Box
 
 # COCO numbers its 80 categories from 1 to 90.
