@@ -36,6 +36,7 @@ from netkiln.passes.integer.products import clip_bounds, slope_of
 from netkiln.passes.integer.tables import fits_table, softmax_fits
 from netkiln.passes.layer_norms import RMS_NORM
 from netkiln.passes.patterns import matches
+from netkiln.tasks.origins import comes_from
 
 Kind = Literal["product", "arithmetic", "table", "softmax", "mover", "float"]
 
@@ -168,6 +169,8 @@ def find_units(graph: ir.Graph, keep_float: Collection[str] = ()) -> list[Unit]:
     for unit in units:
         if any(name in keep_float for name in unit.layers) or not norms.isdisjoint(unit.nodes):
             unit.kind = "float"
+    for unit in _decoding(units):
+        unit.kind = "float"
     _spread_float(units)
     return units
 
@@ -226,6 +229,28 @@ def _function_from(first: ir.Node, taken: set[ir.Node]) -> list[ir.Node]:
     return nodes
 
 
+def _decoding(units: Sequence[Unit]) -> list[Unit]:
+    """What computes, after the last weights, towards a sum with a grid of cells or a mean over bins.
+
+    That is how boxes, angles and keypoints are decoded. Eight bits would move them by pixels, again at each step.
+    """
+    inner, needed, found = inner_values(units), set[ir.Value](), []
+    for unit in reversed(units):
+        is_end = _is_mean_of_bins(unit) or (unit.kind == "float" and unit.head.op_type in ARITHMETIC)
+        is_layer = has_weights(unit.head) and not is_end
+        if (is_end or not needed.isdisjoint(unit.outputs)) and not is_layer and inner.isdisjoint(unit.outputs):
+            needed.update(filter(is_real, unit.inputs))
+            found += [] if unit.kind == "mover" else [unit]
+    return found
+
+
+def _is_mean_of_bins(unit: Unit) -> bool:
+    """A product that turns a Softmax into one number, as YOLOv8's boxes end. Its weights are the bins' places."""
+    node = unit.head
+    is_single = has_weights(node) and shape_of(node.outputs[0])[channel_axis(node)] == 1
+    return is_single and comes_from(node.inputs[0], "Softmax")
+
+
 def _spread_float(units: Sequence[Unit]) -> None:
     """Leaves in float what nothing is gained by quantizing: the layers that follow float ones, up to the next weights.
 
@@ -254,7 +279,7 @@ def inner_values(units: Sequence[Unit]) -> set[ir.Value]:
     """The tensors that still have a layer with weights ahead of them."""
     inner: set[ir.Value] = set()
     for unit in reversed(units):
-        if has_weights(unit.head) or not inner.isdisjoint(unit.outputs):
+        if (has_weights(unit.head) and not _is_mean_of_bins(unit)) or not inner.isdisjoint(unit.outputs):
             inner.update(unit.inputs)
     return inner
 
