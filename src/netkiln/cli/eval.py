@@ -30,6 +30,10 @@ def eval(
     score: Score = None,
     iou: Iou = None,
     max_boxes: MaxBoxes = None,
+    ultralytics: Annotated[
+        bool,
+        Option("--ultralytics", help="Count boxes as Ultralytics' val does: every label of a box, 0.001, 0.7, 300."),
+    ] = False,
     images: Images = None,
     engine: EngineName = "native",
     threads: Threads = 1,
@@ -56,6 +60,7 @@ def eval(
             score=score,
             iou=iou,
             max_boxes=max_boxes,
+            ultralytics=ultralytics,
             find_preprocessing=find_preprocessing,
             engine=engine,
             threads=threads,

@@ -8,10 +8,11 @@ from netkiln.data.datasets import HELD_OUT, Dataset, Sample, open_dataset
 from netkiln.data.datasets.splits import held_out, select, spread
 from netkiln.data.objects import Extras
 from netkiln.engines.base import Engine
-from netkiln.errors import DataError, warn
+from netkiln.errors import DataError, UsageError, warn
 from netkiln.evaluation.scoring import Evaluation, PreprocessingTrial, ScoringSetup, score_samples
 from netkiln.files import StrPath
 from netkiln.formats.evidence import settle
+from netkiln.keywords import Keyword
 from netkiln.model import Model, Preprocessing
 from netkiln.progress import Progress
 from netkiln.tasks import (
@@ -74,6 +75,22 @@ def set_up_scoring(
     limits = limits_for(subject, *given, scorer_of(dataset.task).limits)
     progress("Compiling", 0, None)
     return ScoringSetup(make_engine(), subject, dataset, to_data, limits, progress)
+
+
+def as_ultralytics_scores(
+    model: Model, score: float | None, iou: float | None, max_boxes: int | None
+) -> tuple[Model, tuple[float | None, float | None, int | None]]:
+    """The Model and the limits of Ultralytics' `val`, but for those that are given."""
+    if (decoding := model.card.decoding) is None:
+        raise UsageError(f"{Keyword('ultralytics')} is for detectors, and {model.name} is not one")
+    # An end-to-end network needs no NMS, and gets none there either.
+    usual_iou = 0.7 if limits_for(model).iou < 1 else None
+    limits = (
+        0.001 if score is None else score,
+        usual_iou if iou is None else iou,
+        300 if max_boxes is None else max_boxes,
+    )
+    return model.with_card(model.card.replace(decoding=decoding.replace(best_class_only=False))), limits
 
 
 def _with_shared_extras(dataset: Dataset, model: Model) -> Dataset:
