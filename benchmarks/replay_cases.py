@@ -78,6 +78,7 @@ def cases() -> Iterator[tuple[str, netkiln.Model, list[str], Goal]]:
             model = _quantized(original, precision)
             yield f"{name}-{precision}", model, list(TARGETS) if name == "convolutions" else few, Goal()
             yield f"{name}-{precision}-size", model, ["cortex-m7"], Goal("size")
+        yield f"{name}-bf16", _quantized(original, "bf16"), ["avx512-bf16", "neon"], Goal()
     yield "convolutions-int4", _quantized(small["convolutions"], "int8", weight_bits=4), few, Goal()
     yield "indexing", _model(_INDEXING, 5), few, Goal()
     boxes = Decoding(layout="yolov8", classes=2, strides=(8,))

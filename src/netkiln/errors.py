@@ -58,7 +58,7 @@ class QuantizationError(NetkilnError):
     def __init__(self, report: "QuantizeReport") -> None:
         super().__init__(
             f"{report.model.name} fails in {report.precision.upper()}: {report.finding}",
-            "`netkiln.check` shows the loss by layer. For INT8, `keep_float` or `max_drop` leaves layers in float.",
+            "`netkiln.check` shows the loss by layer. `keep_float`, or for INT8 `max_drop`, leaves layers in float.",
             "To use it as it is, take this error's `model`, or pass verify=False.",
         )
         self.report, self.model = report, report.model

@@ -60,7 +60,7 @@ def build(
 
     folder: where to write; by default build/<name>. Without `force`, only this model's earlier build is replaced.
     samples: photos or arrays to calibrate on, of which up to 16 check the code. Else `data`, or input from `seed`.
-    precision: "fp16" or "int8" quantizes a float model first, with `quantization` as further arguments of `quantize`.
+    precision: "fp16", "bf16" or "int8" quantizes first, with `quantization` as further arguments of `quantize`.
     target: the CPU, as `netkiln targets` lists them.
     threads: how many the arena is sized for, and the code is checked and timed with.
     batch: how many samples the tensor entry takes in one call.

@@ -28,10 +28,12 @@ _SEEDED_SAMPLES = 2
 _SEEDED_NOTES = {
     "fp32": "The input was seeded. Real images ({}) may reach other values.",
     "fp16": "The input was seeded, which does not rule out overflow. Give real images with {}.",
+    "bf16": "The input was seeded, so it says little about accuracy. Give real images with {}.",
     "int8": "The input was seeded, so it says little about accuracy. Give real images with {}.",
 }
 _NO_ORIGINAL_NOTES = {
     "fp16": "The reference has the rounded weights too. Give the FP32 original with {} to see all the loss.",
+    "bf16": "The reference rounds in the same way. Give the FP32 original with {} to see the loss.",
     "int8": "Accuracy was not checked. Give the FP32 original with {} to see the loss by layer.",
 }
 _DEVICE_ADVICE = "See how the device's converter treats this layer: its weights, padding and folded batch norm."
@@ -58,7 +60,8 @@ def check(
     """Compares every layer of a Model (run by `engine`, by default the compiled C) or of a ready Engine.
 
     `reference` is the FP32 original, by default the model itself. `precision` converts the model first: "fp16" as a
-    plain device would, with no repair and with sums of type `accumulate`; "int8" by calibrating on half the samples.
+    plain device would, with no repair and with sums of type `accumulate`; "bf16" as `quantize` does; "int8" by
+    calibrating on half the samples.
     Without `samples` the input is seeded; `limit` takes that many, evenly spaced. `repeat` runs each sample that often.
     `dump` is a folder to write each tensor to, and `against_dump` one to read the subject's tensors from.
     """
@@ -125,6 +128,8 @@ def check(
         report = replace(report, images_needed=2 * report.images_needed)
     if accumulate == "fp16":
         advice = f"If it passes without {Keyword('accumulate', 'fp16')}, have the device keep its sums in FP32."
+    elif report.precision == "bf16" and precision_of(original) != "bf16":
+        advice = f"To leave this layer in FP32, quantize with {Keyword('keep_float')} and its name."
     elif reference and report.bit_exact is not False:
         advice = "The two models differ in this layer. Compare its weights and settings."
     else:
@@ -150,7 +155,7 @@ def _engine(subject: Model, name: str | None, accumulate: Accumulation, target: 
 
 def _require_options(precision: str | None, accumulate: str, limit: int | None, repeat: int) -> None:
     if precision is not None and precision not in PRECISIONS:
-        raise UsageError(f"{precision} is not a precision", "The precisions are fp32, fp16 and int8.")
+        raise UsageError(f"{precision} is not a precision", "The precisions are fp32, fp16, bf16 and int8.")
     if accumulate not in ("fp32", "fp16"):
         raise UsageError(f"sums cannot be kept in {accumulate}", "Give fp32 or fp16.")
     for name, count in (("limit", limit), ("repeat", repeat)):

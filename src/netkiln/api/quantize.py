@@ -1,4 +1,4 @@
-"""`quantize`: from a float Model to an FP16 or INT8 one."""
+"""`quantize`: from a float Model to an FP16, BF16 or INT8 one."""
 
 from collections.abc import Sequence
 
@@ -31,6 +31,8 @@ def quantize(
     progress: Progress = no_progress,
 ) -> Model:
     """An "int8" or "fp16" Model, calibrated on a folder of photos, their paths, or preprocessed arrays.
+
+    A "bf16" Model needs no calibration, so its samples only judge it. It also takes `keep_float`.
 
     With `max_drop`, the most sensitive layers stay in float until the score on `data`, run by `engine`, falls by no
     more than that. The Card's `quantization.kept_float` lists them. Without `samples`, `data` gives the images.

@@ -40,6 +40,7 @@ _MOST_CHECKED, _MOST_EMULATED = 16, 2
 _REFERENCES = {
     "fp32": "ONNX Runtime on the graph as loaded",
     "fp16": "the FP16 reference",
+    "bf16": "the BF16 reference",
     "int8": "the integer reference",
 }
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from rich.filesize import decimal
 
+from netkiln.building.faster import faster_precisions
 from netkiln.building.results import BuildReport
+from netkiln.checking.verify import IN_STEPS
 from netkiln.keywords import Keyword
 from netkiln.passes.size import size_text
 from netkiln.profiling.arena import arena_section, arena_use
@@ -46,7 +48,7 @@ def _verdict(report: BuildReport) -> str:
     if check is None:
         return f"NOT RUN: {report.not_run}. Run `make test` in the folder, on the device."
     inputs = f"{report.samples} image(s)" if report.inputs == "images" else f"{report.samples} seeded photo-like inputs"
-    scope = "each step's largest value" if report.precision == "fp16" else "the largest output"
+    scope = "each step's largest value" if report.precision in IN_STEPS else "the largest output"
     closeness = f"to {check.error:.1e} of {scope} (limit {check.tolerance:.0e})" if check.tolerance else "bit for bit"
     if check.reference_error is not None:
         closeness = f"to {check.error:.1e} of {scope} (ONNX Runtime's own rounding reaches {check.reference_error:.1e})"
@@ -83,6 +85,8 @@ def _facts(report: BuildReport) -> list[tuple[str, str]]:
     facts += for_each_size("time", _time)
     if report.emulated:
         facts += [("time", "not measured: the folder's program `layers` times each step on the device")]
+    if advice := faster_precisions(report.plan, report.precision):
+        facts += [("faster", advice)]
     alone = ", ".join(f"{_label(size)} alone {size.one_size_weight_bytes:,}" for size in report.sizes)
     shared = f" for all sizes ({alone})" if alone else ""
     code = f", code {report.code_bytes:,}" if report.code_bytes else ""

@@ -27,7 +27,7 @@ from netkiln.tasks.samples import Sample
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 
 # How far a tensor may be from its reference, as a fraction of the reference's largest value. INT8 must be exact.
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 4e-2}
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 2e-2}
 
 # How far the scores' spread must stand above their error, for every task. 12 dB is an error of a quarter.
 _LEAST_DB = {"fp32": 50.0, "fp16": 30.0, "bf16": 24.0, "int8": 12.0}

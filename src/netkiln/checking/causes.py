@@ -111,7 +111,7 @@ def _not_finite(tally: LayerTally, precision: str) -> Diagnosis:
         advice = f"Check the preprocessing ({Keyword('mean')}, {Keyword('std')}), and what this layer is given."
         return Diagnosis("overflow", f"{count}, in the FP32 reference too", advice)
     peak = own.expected.peak
-    if peak * scale > FP16_LARGEST and precision != "fp32":
+    if peak * scale > FP16_LARGEST and precision not in ("fp32", "bf16"):
         limit = "FP16 holds at most 65,504" if scale == 1 else f"its scale allows for {FP16_LARGEST / scale:,.6g}"
         return Diagnosis("overflow", f"its values reach {peak:,.6g}, and {limit}", *_REPAIR)
     if precision == "fp16":

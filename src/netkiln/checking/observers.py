@@ -24,7 +24,7 @@ from netkiln.tasks.samples import Sample
 # Outputs of the subject and of the reference, each on its own indices, by their own names. With the subject's
 # come its indices from each TopK.
 Outputs = tuple[Mapping[str, Array], Mapping[str, Array]]
-PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8")
+PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "bf16", "int8")
 # NCSDK's limit for its FP16 device. Trained layers reach 0.007 with FP16 sums, and 0.003 with FP32 sums.
 _WITH_HALF_SUMS = 2e-2
 

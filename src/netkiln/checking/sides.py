@@ -11,6 +11,7 @@ from netkiln.checking.agreement import Precision
 from netkiln.compress.fp16 import is_fp16, scales_of
 from netkiln.compress.fp16.record import read_record
 from netkiln.model import Model
+from netkiln.model.bfloat16 import has_bfloats, is_bfloat_cast
 from netkiln.model.graph import Array, dtype_of, name_of, shape_of
 from netkiln.passes.editor import is_used
 from netkiln.passes.integer import is_quantized, to_integer
@@ -98,7 +99,8 @@ def side_of(model: Model) -> Side:
     if is_quantized(model):
         return _integer_side(model)
     # The tensors, and the nodes, that only change another tensor's type or scale.
-    copies = read_record(model.graph).copies
+    casts = (node for node in model.graph if is_bfloat_cast(node) and not node.outputs[0].is_graph_output())
+    copies = {*read_record(model.graph).copies, *(name_of(node.outputs[0]) for node in casts)}
     scales, stored = scales_of(model), {}
     for value in _computed(model.graph):
         name, layer = name_of(value), value.producer()
@@ -142,4 +144,6 @@ def _computed(graph: ir.Graph) -> Iterator[ir.Value]:
 
 
 def precision_of(model: Model) -> Precision:
-    return "int8" if is_quantized(model) else "fp16" if is_fp16(model) else "fp32"
+    if is_quantized(model):
+        return "int8"
+    return "fp16" if is_fp16(model) else "bf16" if has_bfloats(model.graph) else "fp32"

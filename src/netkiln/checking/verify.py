@@ -28,8 +28,10 @@ Runner = Callable[[list[Array]], dict[str, Array]]
 # The outputs that a sample must give, and the error of each tensor that was compared.
 _Compared = tuple[list[Array], dict[str, float]]
 
-# Two sound FP16 engines round in different places, and drift this far apart by the outputs.
-_FP16_DRIFT = 0.1
+# Two sound engines round floats of 16 bits in different places, or tip a rounding differently. By the outputs, they
+# drift this far apart.
+_DRIFT = 0.1
+IN_STEPS = "fp16", "bf16"
 # A reference that is this far from float64 amplifies rounding. Most stay ten times nearer.
 _AMPLIFIED = 2e-5
 
@@ -74,12 +76,12 @@ def verify(
     beyond: list[Sample] = []
     for index, sample in enumerate(samples):
         progress("Checking", index, len(samples))
-        if precision == "fp16":
-            expected, errors = _step_by_step(engine, reference, sample.inputs)
-            if max(errors.values()) > tolerance:
+        if precision in IN_STEPS:
+            expected, errors = _step_by_step(engine, reference, sample.inputs, tolerance)
+            if precision == "fp16" and max(errors.values()) > tolerance:
                 # Attention's scores stay in FP32 inside its step. Rounded, large ones move the weights by percents.
                 reference = ReferenceEngine(reference.model, rounded=errors.keys())
-                expected, errors = _step_by_step(engine, reference, sample.inputs)
+                expected, errors = _step_by_step(engine, reference, sample.inputs, tolerance)
         else:
             expected, errors = _at_outputs(engine, reference, sample.inputs, tolerance, original)
         worst = max(worst, *((error, sample.name, name) for name, error in errors.items()))
@@ -94,7 +96,7 @@ def verify(
 
 def vector_without_running(reference: Engine, sample: Sample, precision: Precision) -> tuple[list[Array], float]:
     """A test vector and its tolerance, for code that only the device can run."""
-    tolerance = _FP16_DRIFT if precision == "fp16" else tolerance_for(reference, precision)
+    tolerance = _DRIFT if precision in IN_STEPS else tolerance_for(reference, precision)
     decided = _against_float64(reference, reference, [sample], None) if precision == "fp32" else None
     if decided and decided.test_tolerance > tolerance:
         return decided.test_vector, decided.test_tolerance
@@ -171,7 +173,7 @@ def _at_outputs(
     return compared(outputs_on_same_indices(engine, reference, inputs, tolerance))
 
 
-def _step_by_step(engine: Engine, reference: Engine, inputs: list[Array]) -> _Compared:
+def _step_by_step(engine: Engine, reference: Engine, inputs: list[Array], tolerance: float) -> _Compared:
     """Each step starts from the reference's tensors, so that drift hides no fault and looks like none."""
     expected = dict(reference.trace(*inputs))
     errors, rankings = {}, rankings_of(reference.model)
@@ -179,7 +181,7 @@ def _step_by_step(engine: Engine, reference: Engine, inputs: list[Array]) -> _Co
         if name in expected and array.dtype.kind == "f":
             errors[name] = relative_error(array, expected[name])
         elif name in rankings and (source := expected.get(name_of(rankings[name].inputs[0]))) is not None:
-            tied = near_ties(rankings[name], source, array, expected[name], TOLERANCES["fp16"])
+            tied = near_ties(rankings[name], source, array, expected[name], tolerance)
             errors[name] = 0 if ((array == expected[name]) | tied).all() else math.inf
     outputs = engine(*inputs)
     named = zip(engine.model.output_shapes, outputs, strict=False)

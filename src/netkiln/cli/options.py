@@ -27,7 +27,7 @@ Images = Annotated[Path | None, Option("--images", help="Real images: a folder, 
 Data = Annotated[Path | None, Option("--data", help="A labelled data set.")]
 Split = Annotated[str | None, Option("--split", help="The part of the data set to use, such as val.")]
 Precision = Annotated[
-    Literal["fp32", "fp16", "int8"] | None, Option("--precision", help="Default: the model's own precision.")
+    Literal["fp32", "fp16", "bf16", "int8"] | None, Option("--precision", help="Default: the model's own precision.")
 ]
 EngineName = Annotated[
     Literal["native", "reference", "torch", "cuda"],
@@ -145,7 +145,7 @@ class PrecisionOptions:
         Literal["fixed", "shift", "double-shift"], Option(help="INT8: shifts serve hardware without a wide multiplier.")
     ] = "fixed"
     weight_bits: Annotated[int, Option(min=4, max=8, help="INT8: narrower weights. 4 bits are stored packed.")] = 8
-    keep_float: Annotated[list[str] | None, Option(metavar="NAMES", help="INT8: layers that stay in float.")] = None
+    keep_float: Annotated[list[str] | None, Option(metavar="NAMES", help="INT8, BF16: layers left in float.")] = None
     integer_only: Annotated[
         bool, Option("--integer-only", help="INT8: also quantize the layers that decide an unpooling or a TopK.")
     ] = False

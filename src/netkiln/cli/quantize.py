@@ -12,7 +12,7 @@ def quantize(
     source: ModelOptions,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The ONNX file to write.")],
     how: PrecisionOptions,
-    precision: Annotated[Literal["int8", "fp16"], Option(help="What to quantize to.")] = "int8",
+    precision: Annotated[Literal["int8", "fp16", "bf16"], Option(help="What to quantize to.")] = "int8",
     images: Images = None,
     data: Data = None,
     split: Split = None,
@@ -25,7 +25,7 @@ def quantize(
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Make an INT8 or FP16 model, calibrated on real images.
+    """Make an INT8 or FP16 model, calibrated on real images, or a BF16 one, which they only judge.
 
     Every fifth image is kept out of calibration, to check that the answers stay the same. With --max-drop, the most
     sensitive layers stay in float.

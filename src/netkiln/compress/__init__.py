@@ -1,1 +1,1 @@
-"""Models at reduced precision: FP16 repair and INT8."""
+"""Models at reduced precision: FP16 repair, BF16 and INT8."""

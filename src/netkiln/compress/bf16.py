@@ -1,26 +1,37 @@
 """Rounds the operands of a Model's products to BF16. That has FP32's range, so it needs no calibration."""
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
+from netkiln.compress.kept import require_layers
+from netkiln.errors import UnsupportedError
 from netkiln.model import Model
 from netkiln.model.bfloat16 import BFLOAT16, is_bfloat_cast, unrounded
-from netkiln.model.graph import attribute, constant_of, name_of, shape_of
-from netkiln.ops import CONVOLUTIONS, PRODUCTS
+from netkiln.model.graph import attribute, constant_of, layer_names, name_of, shape_of
+from netkiln.ops import CONVOLUTIONS
 from netkiln.ops.weights import filters_of, real_values
 from netkiln.passes import simplify
 from netkiln.passes.editor import Editor, remove_dead
 
-# A product with fewer channels on either side gains nothing, and averages no error away. Such are depthwise
-# convolutions, and the layers that decode or embed a box's coordinates.
+# A product with fewer channels on either side gains nothing, and averages no error away. Such are a first layer,
+# depthwise convolutions, and the layers that decode or embed a box's coordinates.
 _FEWEST_CHANNELS = 8
 
 
-def to_bf16(model: Model) -> Model:
+def to_bf16(model: Model, keep_float: Sequence[str] = ()) -> Model:
     """A copy with batch norm folded, so that it is the weights in use that are rounded."""
     model = simplify(model)
     graph, editor = model.graph, Editor(model.graph)
     rounded: dict[ir.Value, ir.Value] = {}
-    for node in _products_to_round(graph):
+    require_layers(model, keep_float)
+    products = [node for node in graph if _is_wide(node) and set(keep_float).isdisjoint(layer_names(node))]
+    if not products:
+        raise UnsupportedError(
+            f"{model.name} has no layer {'left ' * bool(keep_float)}that BF16 would make faster",
+            f"Those are the convolutions and dense layers with {_FEWEST_CHANNELS} channels or more on both sides.",
+        )
+    for node in products:
         for index, value in enumerate(node.inputs[:2]):
             assert value is not None
             if value not in rounded:
@@ -41,15 +52,6 @@ def without_rounding(model: Model) -> Model:
             editor.take_over(node.outputs[0], editor.constant(f"{node.name}.value", weights))
     remove_dead(model.graph)
     return model
-
-
-def _products_to_round(graph: ir.Graph) -> list[ir.Node]:
-    """Never one that reads the image, whose levels BF16 cannot tell apart once they are normalised."""
-    later: set[ir.Node] = set()
-    for node in graph:
-        if any(earlier in later or earlier.op_type in PRODUCTS for earlier in node.predecessors()):
-            later.add(node)
-    return [node for node in graph if node in later and _is_wide(node)]
 
 
 def _is_wide(node: ir.Node) -> bool:

@@ -1,4 +1,4 @@
-"""Makes a Model FP16 or INT8, and judges whether its answers hold."""
+"""Makes a Model FP16, BF16 or INT8, and judges whether its answers hold."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,9 +10,11 @@ from pydantic import ValidationError
 
 from netkiln.checking.agreement import FEWEST_ASKED, Precision, measure_agreement
 from netkiln.checking.sides import precision_of
+from netkiln.compress.bf16 import to_bf16, without_rounding
 from netkiln.compress.fp16 import is_fp16, plain_fp16, repair_sizes, widen
 from netkiln.compress.int8 import Quantizer, meet_score, summarise
 from netkiln.data.datasets import Dataset
+from netkiln.data.datasets.splits import spread
 from netkiln.engines.choose import checked_model, create_engine, engine_for, require_compilable
 from netkiln.errors import NetkilnWarning, UsageError
 from netkiln.evaluation import evaluation_by, set_up_scoring
@@ -21,14 +23,15 @@ from netkiln.formats.onnx.nms import without_nms
 from netkiln.inspection.health import require_healthy
 from netkiln.keywords import Keyword
 from netkiln.model import Model
+from netkiln.model.bfloat16 import has_bfloats
 from netkiln.model.card import Quantization, validation_problems
 from netkiln.passes.integer import is_quantized
 from netkiln.progress import Progress, no_progress
 from netkiln.quantizing.calibration import HELD_OUT_EVERY, calibration_samples, dataset_for, hold_out, warn_if_few
 from netkiln.quantizing.results import SLACK, Accuracy, QuantizeReport
 from netkiln.tasks import scorer_of
-from netkiln.tasks.agreement import all_hold
-from netkiln.tasks.samples import Sample, SampleSource, at_size_of
+from netkiln.tasks.agreement import ENOUGH, all_hold
+from netkiln.tasks.samples import Sample, SampleSource, at_size_of, picked
 
 
 @dataclass(frozen=True)
@@ -64,15 +67,21 @@ def quantize_and_judge(
     except ValidationError as cause:
         raise UsageError("the settings for quantizing are not valid", *validation_problems(cause)) from cause
     model = without_nms(checked_model(model, "quantize"))
+    model, *other_sizes = map(_unrounded, (model, *other_sizes))
     _require_quantizable(model, precision, settings, goal)
     if verify:
         require_compilable(model)
     dataset = dataset_for(model, goal.data)
-    opened = calibration_samples(model, samples, dataset)
+    has_none = precision == "bf16" and samples is None and dataset is None
+    opened = () if has_none else calibration_samples(model, samples, dataset)
     if precision == "int8":
         warn_if_few(opened)
     goal = replace(goal, data=dataset if goal.is_reported or goal.max_drop is not None else None)
-    calibration, held_out = hold_out(opened) if verify else (opened, ())
+    calibration: Sequence[Sample] = ()
+    if precision == "bf16":
+        held_out = picked(opened, spread(range(len(opened)), ENOUGH))
+    else:
+        calibration, held_out = hold_out(opened) if verify else (opened, ())
     report = _make(model, other_sizes, precision, calibration, settings, goal, progress)
     if not verify:
         return report
@@ -85,14 +94,17 @@ def quantize_and_judge(
 def _judged(
     held_out: bool, threads: int, progress: Progress, report: QuantizeReport, model: Model, samples: Sequence[Sample]
 ) -> QuantizeReport:
+    if not samples:
+        return replace(report, passed=False if report.misses_max_drop else None, images_needed=FEWEST_ASKED)
     ours, theirs = (create_engine(side, "reference", threads=threads) for side in (report.model, _in_fp32(model)))
     agreement = measure_agreement(ours, theirs, samples, report.precision, progress=progress)
     passed = all_hold(agreement.passed, True if held_out else None, not report.misses_max_drop)
     needed = (agreement.samples_needed if held_out else None) or FEWEST_ASKED
+    needed *= HELD_OUT_EVERY if report.calibration_samples else 1
     return replace(
         report,
         passed=passed,
-        images_needed=needed * HELD_OUT_EVERY if passed is None else None,
+        images_needed=needed if passed is None else None,
         held_out=held_out,
         agreement=agreement,
         int8=summarise(report.model) if is_quantized(report.model) else None,
@@ -108,22 +120,27 @@ def at_precision(model: Model, precision: Precision, calibration: Sequence[Sampl
         raise UsageError(f"{model.name} is INT8, and cannot become {precision.upper()}", "Give its FP32 original.")
     if precision == "int8":
         return quantize_and_judge(model, "int8", calibration, AccuracyGoal(), verify=False, progress=progress).model
-    return plain_fp16(model) if precision == "fp16" else widen(model)
+    if precision == "bf16":
+        return to_bf16(_in_fp32(model))
+    return plain_fp16(_unrounded(model)) if precision == "fp16" else _in_fp32(_unrounded(model))
 
 
 def _in_fp32(model: Model) -> Model:
     return widen(model) if is_fp16(model) else model
 
 
+def _unrounded(model: Model) -> Model:
+    return without_rounding(model) if has_bfloats(model.graph) else model
+
+
 def _require_quantizable(model: Model, precision: str, settings: Quantization, goal: AccuracyGoal) -> None:
     """Finds every fault that can be found before the work starts."""
     max_drop, give_data = Keyword("max_drop"), f"Give {Keyword('data')}"
-    if precision not in ("int8", "fp16"):
-        raise UsageError(f"{precision} is not a precision to quantize to", "Choose int8 or fp16.")
-    if precision == "fp16" and settings != Quantization():
-        *some, last = (
-            str(Keyword(name)) for name in ("calibration", "rescale", "weight_bits", "keep_float", "integer_only")
-        )
+    if precision not in ("int8", "fp16", "bf16"):
+        raise UsageError(f"{precision} is not a precision to quantize to", "Choose int8, fp16 or bf16.")
+    if precision != "int8" and settings != Quantization(kept_float=settings.kept_float * (precision == "bf16")):
+        names = "calibration", "rescale", "weight_bits", *["keep_float"] * (precision == "fp16"), "integer_only"
+        *some, last = (str(Keyword(name)) for name in names)
         raise UsageError(f"{', '.join(some)} and {last} apply only to {Keyword('precision', 'int8')}")
     if goal.max_drop is not None and not 0 <= goal.max_drop < 1:
         raise UsageError(
@@ -171,6 +188,9 @@ def _make(
     if quantizer:
         made = quantizer.quantize()
         first, *others = (QuantizeReport(one, precision, len(samples)) for one in (made.model, *made.at_other_sizes))
+    elif precision == "bf16":
+        rounded = (to_bf16(_in_fp32(one), settings.kept_float) for one in (model, *other_sizes))
+        first, *others = (QuantizeReport(one, precision, 0) for one in rounded)
     else:
         repairs = repair_sizes([model, *other_sizes], samples, progress)
         first, *others = (QuantizeReport(one.model, precision, len(samples), fp16=one) for one in repairs)

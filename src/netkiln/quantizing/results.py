@@ -57,7 +57,8 @@ class QuantizeReport:
         agreement = self.agreement
         if self.misses_max_drop:
             return f"no {self.precision.upper()} model is within {Keyword('max_drop')}"
-        assert agreement is not None
-        where = "kept out of calibration" if self.held_out else "that it was calibrated on"
-        found = f"{agreement}, on {agreement.samples:,} image(s) {where}"
+        if agreement is None:
+            return f"its answers were not compared with FP32's, which takes real images: give {Keyword('samples')}"
+        where = " kept out of calibration" if self.held_out else " that it was calibrated on"
+        found = f"{agreement}, on {agreement.samples:,} image(s){where * bool(self.calibration_samples)}"
         return f"it takes about {self.images_needed} different images to tell; {found}" if self.images_needed else found

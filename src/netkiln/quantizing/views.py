@@ -29,7 +29,8 @@ def print_quantized(report: QuantizeReport, output: Path) -> None:
             ways = f"{Keyword('max_drop')} with {Keyword('data')}, or {Keyword('keep_float')}"
             say(f"  {ways}, leaves the most sensitive layers in float.")
     say()
-    say(f"  model     {report.model.name}, calibrated on {report.calibration_samples:,} image(s)")
+    calibrated = f", calibrated on {report.calibration_samples:,} image(s)" * bool(report.calibration_samples)
+    say(f"  model     {report.model.name}{calibrated}")
     if report.accuracy:
         say(f"  accuracy  {_accuracy_line(report.accuracy, report.precision)}")
     if report.int8:

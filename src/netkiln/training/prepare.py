@@ -14,6 +14,7 @@ from netkiln.engines.torch import TorchNetwork, Weight
 from netkiln.errors import TrainingError, UnsupportedError, UsageError
 from netkiln.keywords import Keyword
 from netkiln.model import Model, Preprocessing
+from netkiln.model.bfloat16 import has_bfloats
 from netkiln.model.graph import name_of
 from netkiln.model.recipe import LENGTHS, Recipe
 from netkiln.ops import PRODUCTS
@@ -53,6 +54,8 @@ def objective_for(task: TaskName) -> type[Objective]:
 def fitted_model(model: Model, data: TrainingData, donor: tuple[Model, str] | None) -> tuple[Model, list[str]]:
     """The Model with the data's task and classes, and the donor's weights. Its new layers are still placeholders."""
     image_size_of(model)
+    if has_bfloats(model.graph):
+        raise UnsupportedError(f"{model.name} is BF16, which cannot be trained", "Train its FP32 original.")
     model = without_seeded(model.with_card(model.card.replace(task=data.train.task)))
     if model.card.preprocessing is None:
         model = model.with_card(model.card.replace(preprocessing=_preprocessing_for(model, donor and donor[0])))

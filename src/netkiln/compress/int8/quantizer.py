@@ -1,7 +1,6 @@
 """The stages of quantizing, in order, and the search for few layers to keep in float."""
 
 import dataclasses
-import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -19,11 +18,11 @@ from netkiln.compress.int8.ranges import Encoding, Ranges
 from netkiln.compress.int8.sizes import encodings_at, require_same_layers
 from netkiln.compress.int8.statistics import Runner, Statistics, in_a_row, measure
 from netkiln.compress.int8.units import Unit, find_units, has_weights, prepare
-from netkiln.errors import UnsupportedError, UsageError
-from netkiln.keywords import Keyword
+from netkiln.compress.kept import require_layers
+from netkiln.errors import UnsupportedError
 from netkiln.model import Model
 from netkiln.model.card import Quantization
-from netkiln.model.graph import Array, ancestors, layer_names, name_of
+from netkiln.model.graph import Array, ancestors, name_of
 from netkiln.ops import OPERATORS, flops
 from netkiln.passes.editor import is_used
 from netkiln.progress import Progress, no_progress
@@ -65,7 +64,7 @@ class Quantizer:
     ) -> None:
         """`other_sizes` are the same network, and get the very grids and weights that the first size gets."""
         self._model, self._samples, self._settings, self._progress = prepare(model), samples, settings, progress
-        _require_layers(self._model, settings.kept_float)
+        require_layers(self._model, settings.kept_float)
         if all(unit.kind == "float" for unit in find_units(self._model.graph, settings.kept_float)):
             raise UnsupportedError(f"{model.name} has no layer {'left ' * bool(settings.kept_float)}to quantize")
         if not settings.integer_only:
@@ -133,15 +132,6 @@ class Quantizer:
         for family in channels.families:
             if layers := tuple(unit.name for unit, values in touched.items() if not values.isdisjoint(family.values)):
                 yield ErrorSource(layers, float(ranges.errors[family.numbers].sum()))
-
-
-def _require_layers(model: Model, names: Sequence[str]) -> None:
-    known = [name for node in model.graph for name in layer_names(node)]
-    for name in names:
-        if name not in known:
-            close = difflib.get_close_matches(name, known)
-            advice = f"Did you mean {' or '.join(close)}?" if close else "`netkiln inspect` lists its layers."
-            raise UsageError(f"{Keyword('keep_float', [name])}: {model.name} has no such layer", advice)
 
 
 @dataclass(frozen=True)
