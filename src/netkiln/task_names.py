@@ -3,6 +3,6 @@
 from typing import Literal
 
 # Those that a data set can be labelled for.
-LabelledTask = Literal["classify", "segment", "detect"]
+LabelledTask = Literal["classify", "segment", "detect", "text"]
 # The last is the first to look for its evidence in a graph.
-TaskName = Literal[LabelledTask, "raw"]
+TaskName = Literal["embed", "pose", LabelledTask, "raw"]

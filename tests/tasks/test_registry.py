@@ -18,7 +18,7 @@ CLASSES = {task.__name__ for task in all_tasks()} | {"BoxLayout", "MapLayout", "
 FIELDS = {"label", "mask", "boxes", "probabilities"}
 # How many lines may, and why.
 MAY_NAME_TASKS = {
-    "task_names.py": 1,  # the list itself
+    "task_names.py": 2,  # the lists themselves
     "training/prepare.py": 1,  # the table of objectives
     "compiler/lower/attention.py": 1,  # a mask of keys, which is no answer
     "data/datasets/__init__.py": 2,  # a reader of two kinds of label, and the words for each kind
@@ -90,5 +90,5 @@ def test_each_folder_is_a_row_and_has_what_its_task_needs():
     assert {path.parent.name for path in SOURCE.glob("tasks/*/__init__.py")} == NAMES
     for name in NAMES:
         task = task_named(name)
-        assert (task.name, bool(task.scorer)) == (name, name in get_args(LabelledTask))
-        assert (SOURCE / "tasks" / name / "entry.jinja").exists() == task.decodes
+        assert (task.name, bool(task.scorer)) == (name, (task.labelled_as or name) in get_args(LabelledTask))
+        assert (SOURCE / "tasks" / name / "entry.jinja").exists()

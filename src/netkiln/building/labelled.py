@@ -31,13 +31,14 @@ def labelled_samples(model: Model, dataset: Dataset | None, split: str | None, c
         )
     require_fitting(dataset, model)
     dataset = select(dataset, split or held_out(dataset))
-    to_data = match_classes(model.name, decoded_task_of(model).labels, dataset, named=bool(model.card.labels)).tolist()
+    task, named = decoded_task_of(model), bool(model.card.labels)
+    to_data = [] if task.labelled_as else match_classes(model.name, task.labels, dataset, named=named).tolist()
     samples = []
     for sample in spread(dataset.samples, count):
         photo, truth = sample.read_photo()
         if photo is None or any(finding.fatal for finding in truth.findings):
             warn(f"{truth.findings[0]}\n  It is left out of the test vectors.")
-        elif (stored := scorer_of(dataset.task).as_test_vector(truth, to_data)) is not None:
+        elif (stored := scorer_of(task.name).as_test_vector(truth, to_data)) is not None:
             # The pixel entry reads bytes.
             image = np.rint(pixels_for(photo, preprocessing_of(model))).astype(np.uint8)
             samples.append((image, stored))

@@ -49,7 +49,7 @@ class BuildReport:
     input_bytes: int
     output_bytes: int
     stack_bytes: int
-    # "tensors"; "integers" for INT8; and "pixels" if the Card says how to prepare an image and read the outputs.
+    # "tensors"; "integers" for INT8; and "pixels" if the Card says how to prepare an image.
     entries: tuple[str, ...]
     seeded_weights: bool
     # What the outputs were compared with, and on how many inputs of which kind: "images" or "seeded".

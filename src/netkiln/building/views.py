@@ -15,7 +15,7 @@ from netkiln.report.page import Bar, Bars, Facts, Page, Section, Table, Tone
 from netkiln.report.terminal import VERDICT_STYLES, say
 from netkiln.report.text import shell_line
 
-_ENTRIES = {"tensors": "tensors in and out", "integers": "bytes in and out", "pixels": "pixels in, answers out"}
+_ENTRIES = {"tensors": "tensors in and out", "integers": "bytes in and out", "pixels": "from pixels"}
 _TONES: dict[bool | None, Tone] = {True: "good", False: "bad", None: "warn"}
 
 
@@ -94,7 +94,7 @@ def _facts(report: BuildReport) -> list[tuple[str, str]]:
     facts += [*for_each_size("RAM", _ram), ("flash", f"weights {report.weight_bytes:,} bytes{shared}{code}")]
     entries = "; ".join(_ENTRIES[entry] for entry in report.entries)
     if "pixels" not in report.entries:
-        entries += f", only: the pixel entry needs {Keyword('task')} and {Keyword('preprocess')}, or {Keyword('card')}"
+        entries += f", only: the pixel entry needs {Keyword('preprocess')}, or {Keyword('card')}"
     return [
         *facts,
         ("entries", entries),

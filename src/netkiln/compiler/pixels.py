@@ -12,7 +12,7 @@ from netkiln.data.levels import in_sensor_units
 from netkiln.errors import UnsupportedError, UsageError, warn
 from netkiln.model import Model
 from netkiln.model.graph import dtype_of, shape_of
-from netkiln.tasks import task_of, task_type
+from netkiln.tasks import task_of
 from netkiln.tasks.conventions import image_size_of, preprocessing_of
 
 _FLOAT_BYTES = 4
@@ -51,7 +51,7 @@ def pixel_entry(model: Model, name: str, prefix: str | None = None, batch: int =
     `prefix` starts the functions of a size that is not the first. `batch` is the tensor entry's; this takes one image.
     """
     prefix = prefix or name
-    if model.card.preprocessing is None or not task_type(model).decodes:
+    if model.card.preprocessing is None:
         return None
     try:
         preprocessing, task = preprocessing_of(model), task_of(model)
@@ -67,7 +67,8 @@ def pixel_entry(model: Model, name: str, prefix: str | None = None, batch: int =
     outputs, input_at = _place_outputs(model)
     width, height = image_size_of(model)
     channels = preprocessing.channel_count
-    scratch_at = input_at + aligned(channels * height * width * _FLOAT_BYTES)
+    # With nothing to decode, the tensors are the caller's.
+    scratch_at = input_at + aligned(channels * height * width * _FLOAT_BYTES) if task.decodes else 0
     workspace_bytes = scratch_at + aligned(max(width * _RESIZE_BYTES_PER_COLUMN, task_scratch))
     constants = {
         "name": name,
@@ -92,14 +93,15 @@ def pixel_entry(model: Model, name: str, prefix: str | None = None, batch: int =
     headers["pixels/libc.h"] = source_text("kernels", "libc.h")
     demo_headers = {header: source_text("runtime", header) for header in ("ppm.h", "nk_print.h")}
     sources = {f"{prefix}_pixels.c": "pixels.c"} | ({f"{name}_labels.c": "labels.c"} if task.labels else {})
+    signature = render("pixels_signature", constants).strip()
     return PixelEntry(
         declarations=render("pixels.h", constants),
         files={path: render(template, constants) for path, template in sources.items()} | headers,
         demo_files={"demo.c": render("pixels_demo.c", constants), **demo_headers},
         workspace_bytes=workspace_bytes,
         label_bytes=sum(len(label.encode(errors="replace")) + 5 for label in task.labels),
-        function=task.name,
-        signature=render("pixels_signature", constants).strip(),
+        function=signature.partition("(")[0].removeprefix(f"int {prefix}_"),
+        signature=signature,
     )
 
 

@@ -29,7 +29,7 @@ LIST_SUFFIXES = frozenset({".txt", ".list", ".lst"})
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF", "JPEG2000", "AVIF")
 _CUT = "Cut it into parts."
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
-_IMAGE_NAME = re.compile(rf".*?({'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})[\"']?(?=[\s,;]|$)", re.IGNORECASE)
+IMAGE_NAME = re.compile(rf".*?({'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})[\"']?(?=[\s,;]|$)", re.IGNORECASE)
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # For each EXIF orientation: the quarter turns to the left that set it upright, and whether a mirroring follows.
 _TURNS = {2: (0, True), 3: (2, False), 4: (2, True), 5: (3, True), 6: (3, False), 7: (1, True), 8: (1, False)}
@@ -148,7 +148,7 @@ def require_some_image(source: Path, images: Sequence[Path]) -> None:
 
 def listed_image(line: str, source: Path) -> tuple[Path, str]:
     """The image that a line of a list starts with, and the rest of the line. Its path may have spaces."""
-    match = _IMAGE_NAME.match(line)
+    match = IMAGE_NAME.match(line)
     if match is None or match.end() == len(line):
         return locate_or_keep(line, source), ""
     if whole := locate(line, source) if "/" not in line[match.end() :].replace("\\", "/") else None:

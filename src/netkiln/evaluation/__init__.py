@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from netkiln.data.datasets import HELD_OUT, Dataset, Sample, open_dataset
 from netkiln.data.datasets.splits import held_out, select, spread
 from netkiln.data.objects import Extras
@@ -70,9 +72,13 @@ def set_up_scoring(
         subject = settle(subject, [("labels", {"task": dataset.task})])
     require_fitting(dataset, subject)
     dataset = _with_shared_extras(dataset, subject)
-    to_data = match_classes(subject.name, task_of(subject).labels, dataset, named=bool(subject.card.labels))
+    task = task_of(subject)
+    if task.labelled_as:
+        to_data = np.arange(len(dataset.classes))
+    else:
+        to_data = match_classes(subject.name, task.labels, dataset, named=bool(subject.card.labels))
     warn_of_unused_limits(subject, *given)
-    limits = limits_for(subject, *given, scorer_of(dataset.task).limits)
+    limits = limits_for(subject, *given, scorer_of(task.name).limits)
     progress("Compiling", 0, None)
     return ScoringSetup(make_engine(), subject, dataset, to_data, limits, progress)
 
@@ -122,7 +128,7 @@ def evaluation_by(setup: ScoringSetup, limit: int | None = None, *, find_preproc
         model=subject.name,
         data=dataset.path,
         splits=dataset.splits,
-        task=dataset.task,
+        task=setup.task,
         samples=tally.scored,
         skipped=tally.skipped,
         metrics=scores.metrics,
@@ -140,7 +146,7 @@ def evaluation_by(setup: ScoringSetup, limit: int | None = None, *, find_preproc
 
 def _search(setup: ScoringSetup, samples: Sequence[Sample]) -> tuple[Preprocessing, tuple[PreprocessingTrial, ...]]:
     """The best preprocessing, and each one's last trial, best first. Rounds drop the poor ones early."""
-    scorer = scorer_of(setup.dataset.task)
+    scorer = scorer_of(setup.task)
     few, many = (spread(samples, count) for count in scorer.rounds)
     trials: dict[Preprocessing, PreprocessingTrial] = {}
 

@@ -1,6 +1,7 @@
 """Runs an engine over a labelled data set and scores its answers."""
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import Array
 from netkiln.progress import Progress
 from netkiln.task_names import TaskName
-from netkiln.tasks import decode, scorer_of
+from netkiln.tasks import decode, scorer_of, task_type
 from netkiln.tasks.base import Limits
 from netkiln.tasks.conventions import image_size_of
 from netkiln.tasks.preprocess import Placement, preprocess
@@ -78,6 +79,10 @@ class ScoringSetup:
     limits: Limits
     progress: Progress
 
+    @property
+    def task(self) -> TaskName:
+        return task_type(self.model).name
+
 
 @dataclass
 class Tally:
@@ -95,7 +100,8 @@ class Tally:
             return
         self.scored += 1
         direction = self.scorer.direction
-        if len(self.worst) < _WORST or direction * score < direction * self.worst[-1].score:
+        is_poor = len(self.worst) < _WORST or direction * score < direction * self.worst[-1].score
+        if is_poor and not math.isnan(score):
             image = PoorImage(sample.name, score, sample, self.scorer.as_scored(answer))
             self.worst = heapq.nsmallest(_WORST, [*self.worst, image], key=lambda poor: direction * poor.score)
 
@@ -105,7 +111,7 @@ def score_samples(
 ) -> list[Tally]:
     """A tally for each preprocessing. Each image is read once."""
     dataset = setup.dataset
-    tallies = [Tally(scorer_of(dataset.task).for_data(dataset, setup.to_data)) for _ in choices]
+    tallies = [Tally(scorer_of(setup.task).for_data(dataset, setup.to_data)) for _ in choices]
     prepared = ahead(_prepared(samples, choices, image_size_of(setup.model)))
     try:
         for step, (sample, truth, network_input) in enumerate(prepared):
@@ -120,7 +126,7 @@ def score_samples(
     finally:
         prepared.close()
     if not tallies[0].scored:
-        reasons = [*map(str, tallies[0].findings[:3])] or [f"None shows a class that {setup.model.name} has."]
+        reasons = [*map(str, tallies[0].findings[:3])] or [f"None {tallies[0].scorer.scorable}."]
         raise DataError(f"{dataset.path}: none of the {len(samples):,} images can be scored", *reasons)
     return tallies
 

@@ -9,6 +9,7 @@ from netkiln.errors import ModelError, NetkilnError, warn
 from netkiln.model import Model
 from netkiln.model.names import read_labels
 from netkiln.tasks import all_tasks, task_type
+from netkiln.text import read_text, require_unicode
 
 _SUFFIXES = (".names", ".labels")
 _FILES = ("labels.txt", "classes.txt", "labelmap.txt", "synset_words.txt")
@@ -19,6 +20,9 @@ def read_labels_for(model: Model, path: Path, error: type[NetkilnError]) -> tupl
     if path.suffix.lower() in (".yaml", ".yml") and "names" in (fields := read_fields(path)):
         classes = classes_in(path, fields)
         return classes.names if classes else ()
+    text = require_unicode(read_text(path, error), path, error)
+    if own := next(filter(None, (task.labels_in(model, text) for task in all_tasks())), None):
+        return own
     for count in sorted(_counts(model), reverse=True):
         try:
             if len(labels := read_labels(path, error, count)) == count:

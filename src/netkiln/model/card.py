@@ -24,7 +24,7 @@ from netkiln.text import storable
 CARD_VERSION = 2
 _PROBLEMS_SHOWN = 20
 # The records in a Card whose fields may each come from another source.
-_PARTS = ("preprocessing", "decoding")
+_PARTS = ("preprocessing", "decoding", "pose")
 
 # Where a field came from, the highest authority first. A default stands only until there is evidence.
 Origin = Literal["flags", "card", "file", "format", "graph", "labels", "default"]
@@ -135,6 +135,22 @@ class Decoding(_Record):
     max_boxes: Count | None = None
 
 
+class PoseCoding(_Record):
+    """From a pose network's outputs to keypoints. Heat maps need none of it."""
+
+    # For coordinates: the numbers of each keypoint in order, and whether x and y are pixels or fractions of the input.
+    fields: tuple[Literal["x", "y", "score", "other"], ...] = ()
+    units: Literal["pixels", "fractions"] | None = None
+    # Added to each place in the output's own units. None: 0.5 for heat maps, which is a cell's centre; otherwise 0.
+    offset: float | None = None
+
+    @model_validator(mode="after")
+    def _one_of_each(self) -> Self:
+        if self.fields and not self.fields.count("x") == self.fields.count("y") == 1 >= self.fields.count("score"):
+            raise ValueError("fields needs one x, one y, and at most one score")
+        return self
+
+
 class Quantization(_Record):
     """How an INT8 Model was made."""
 
@@ -156,6 +172,9 @@ class Card(_Record):
     colors: tuple[tuple[Byte, Byte, Byte], ...] = ()
     preprocessing: Preprocessing | None = None
     decoding: Decoding | None = None
+    pose: PoseCoding | None = None
+    # Which of a text reader's classes writes nothing.
+    blank: Literal["first", "last"] | None = None
     # What a classifier or a one-map segmenter gives. None: read it from the graph's last layers.
     scores: Literal["logits", "probabilities"] | None = None
     # What the outputs are, where they are known not to be classes, a mask or plain boxes.

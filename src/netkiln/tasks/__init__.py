@@ -64,7 +64,8 @@ def scorer_of(name: TaskName) -> "type[Scorer]":
 
 def labels_wanted(model: Model) -> TaskName | None:
     """The task that a data set must be labelled for. None: any."""
-    return task_type(model).name if task_type(model).scorer else None
+    task = task_type(model)
+    return (task.labelled_as or task.name) if task.scorer else None
 
 
 def extras_wanted(model: Model) -> Extras:

@@ -129,5 +129,11 @@ def judge_count(same: int, count: int, share: float) -> tuple[float, bool | None
     return least / count, True if same >= least else None if same >= count - explained else False
 
 
+def judge_mean(shares: Sequence[float], least: float) -> tuple[float, bool | None]:
+    """`least`, and whether the images' mean share reaches it. Falling short is a failure only on enough images."""
+    lost = Distance.of([max(1 - share, 0) for share in shares], [1.0] * len(shares))
+    return least, fmean(shares) >= least or lost.is_within(1 - least)
+
+
 def all_hold(*verdicts: bool | None) -> bool | None:
     return False if False in verdicts else None if None in verdicts else True

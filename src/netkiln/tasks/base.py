@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args
 
 from netkiln.data.objects import Extras
@@ -69,6 +70,11 @@ class Evidence:
     def has(self, part: str) -> bool:
         return any(name.startswith(f"{part}.") for name in self.claims)
 
+    def scale(self) -> tuple[float, float]:
+        """One mean and one deviation for all channels, for making up an input."""
+        mean, std = self.claims.get("preprocessing.mean", (0,)), self.claims.get("preprocessing.std", (1,))
+        return fmean(mean), fmean(std)
+
     def _contradicts(self, claims: Claims, name: str) -> bool:
         return name in self.claims and claims.get(name, self.claims[name]) != self.claims[name]
 
@@ -82,6 +88,8 @@ class Task(ABC):
     noun: ClassVar[str]
     comparer: ClassVar["type[Comparer] | None"]
     scorer: ClassVar["type[Scorer] | None"]
+    # The task whose data sets it is scored on, where that is another. It then takes all their classes alike.
+    labelled_as: ClassVar[LabelledTask | None] = None
     # Whether its answer is more than the outputs themselves.
     decodes: ClassVar[bool] = True
     # Whether `draw` shows the answer. If not, `run` writes no overlay, and its one file is the arrays.
@@ -102,6 +110,11 @@ class Task(ABC):
     @abstractmethod
     def settle(cls, model: Model, found: Evidence) -> None:
         """Adds what the graph and the labels show of this task. It is asked while no other task is settled."""
+
+    @classmethod
+    def labels_in(cls, model: Model, text: str) -> tuple[str, ...]:
+        """The labels in a file that is written in this task's own way, if they fit the Model."""
+        return ()
 
     @classmethod
     def label_counts(cls, model: Model) -> set[int]:
@@ -194,7 +207,9 @@ def no_task(model: Model) -> NetkilnError:
             f"{model.name} is {model.card.undecodable}, which netkiln does not decode",
             "It can still be built, checked and timed, and its raw outputs used.",
         )
-    first, *others, last = get_args(LabelledTask)
+    first, *others, last = (
+        name for name in dict.fromkeys(get_args(LabelledTask) + get_args(TaskName)) if name != "raw"
+    )
     tasks = f"{Keyword('task', first)}, {', '.join(others)} or {last}"
     return UsageError(
         f"{model.name} does not say what its task is, so its outputs are raw",

@@ -8,6 +8,8 @@ from typing import ClassVar, Self
 import numpy as np
 
 from netkiln.data.datasets import Dataset, Truth
+from netkiln.errors import UnsupportedError
+from netkiln.keywords import Keyword
 from netkiln.model.graph import Array
 from netkiln.tasks.base import Limits
 from netkiln.tasks.results import Prediction
@@ -47,6 +49,8 @@ class Scorer(ABC):
     counted: ClassVar[str] = "Images"
     # 1 where more of `headline` and `image_score` is better, and -1 where they are errors.
     direction: ClassVar[int] = 1
+    # What an image must have, to be scored.
+    scorable: ClassVar[str] = "shows a class that the model has"
     # What the views call its metrics.
     titles: ClassVar[Mapping[str, str]] = {}
     # Those to score at, where they are not the task's usual ones.
@@ -75,7 +79,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def add(self, prediction: Prediction, truth: Truth) -> float | None:
-        """Counts one image, and gives its `image_score`; None if it has nothing to score."""
+        """Counts one image, and gives its `image_score`; None if it has nothing to score, NaN if none of its own."""
 
     @abstractmethod
     def scores(self) -> Scores: ...
@@ -93,7 +97,9 @@ class Scorer(ABC):
     @staticmethod
     def as_test_vector(truth: Truth, known: Sequence[int]) -> Array | None:
         """As entry.jinja's `truth`, with the `known` classes alone. None where that leaves nothing to score."""
-        return None
+        raise UnsupportedError(
+            f"{Keyword('test_vectors')} is not for a network of this task", "`netkiln eval` scores the same C."
+        )
 
     def as_scored(self, prediction: Prediction) -> Prediction:
         """The prediction in the terms that `add` judges it in, for showing beside the truth."""

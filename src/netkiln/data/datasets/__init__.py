@@ -5,7 +5,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from netkiln.data.datasets import bonnet, cityscapes, class_folders, coco, idx, lists, mask_folders, n2d2, voc, yolo
+from netkiln.data.datasets import (
+    bonnet,
+    cityscapes,
+    class_folders,
+    coco,
+    idx,
+    lists,
+    mask_folders,
+    n2d2,
+    text_lists,
+    voc,
+    yolo,
+)
 from netkiln.data.datasets.base import Classes, Dataset, Finding, Sample, TrueBox, Truth
 from netkiln.data.datasets.splits import HELD_OUT, narrowed, select, with_absences
 from netkiln.data.images import LIST_SUFFIXES, find_images, require_some_image
@@ -36,9 +48,10 @@ _READERS: tuple[tuple[_Reader, tuple[TaskName, ...]], ...] = (
     (lists.read_labels, ("classify",)),
     (yolo.read_plain, ("detect",)),
     (mask_folders.read, ("segment",)),
+    (text_lists.read, ("text",)),
 )
 _PART_NAMES = ("images", "img", "jpegimages", "leftimg8bit", "annotations", "labels")
-_LABELS = {"classify": "a class per image", "segment": "masks", "detect": "boxes"}
+_LABELS = {"classify": "a class per image", "segment": "masks", "detect": "boxes", "text": "lines of text"}
 
 
 def open_dataset(
@@ -63,7 +76,7 @@ def open_dataset(
         raise DataError(
             f"{path} is not a labelled data set in a layout that netkiln knows",
             "Those are: a folder per class, MNIST IDX, image and mask folders, list files, Cityscapes, Bonnet, N2D2,",
-            "Pascal VOC, COCO JSON, and YOLO text with or without .data or data.yaml.",
+            "Pascal VOC, COCO JSON, YOLO text with or without .data or data.yaml, and lists of images with their text.",
         )
     require_labels(dataset, task or dataset.task)
     if not dataset.samples:

@@ -67,6 +67,7 @@ class Truth:
     image: Array | None = None
     # float32, the size of the image, with NaN where it is not known.
     depth: Array | None = None
+    text: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import onnx_ir as ir
@@ -17,6 +17,8 @@ from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Prediction
 from netkiln.tasks.tail import TailBuilder
 
+_ANSWERS = {field.name for field in fields(Prediction)} - {"task", "outputs"}
+
 
 class RawPrediction(Prediction):
     """Empty classes or boxes would pass for an answer, so asking for them raises `refusal`."""
@@ -27,7 +29,7 @@ class RawPrediction(Prediction):
         vars(self).update(task="raw", outputs=tuple(outputs), _refusal=refusal)
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("classes", "probabilities", "mask", "boxes"):
+        if name in _ANSWERS:
             raise copy(self._refusal)  # A raised one would keep its traceback's frames alive.
         return super().__getattribute__(name)
 

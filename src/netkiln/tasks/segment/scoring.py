@@ -8,7 +8,7 @@ import numpy as np
 from netkiln.data.datasets import Truth
 from netkiln.data.masks import IGNORE
 from netkiln.model.graph import Array
-from netkiln.tasks.agreement import Compared, Comparer, Distance
+from netkiln.tasks.agreement import Compared, Comparer, judge_mean
 from netkiln.tasks.base import Task
 from netkiln.tasks.class_scores import class_distance
 from netkiln.tasks.placement import Placement
@@ -77,7 +77,7 @@ class SamePixels(Comparer):
     def __init__(self, task: Task, precision: str) -> None:
         super().__init__(task, precision)
         self._foreground = 0.0
-        self._lost: list[float] = []
+        self._shares: list[float] = []
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
         ours, theirs = (self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
@@ -85,7 +85,7 @@ class SamePixels(Comparer):
         classes = theirs.mask[seen]
         self._foreground += float(1 - np.bincount(classes).max() / classes.size)
         same = float(np.mean(ours.mask[seen] == classes))
-        self._lost.append(1 - same)
+        self._shares.append(same)
         if (layout := self.task.layout).indices:  # There are no scores, but every pixel is evidence.
             return Compared((ours, theirs), same, 1, 1 - same, 1.0, 1 - same)
         maps = layout.read(actual[0]), layout.read(expected[0])
@@ -96,5 +96,4 @@ class SamePixels(Comparer):
         if (foreground := self._foreground / total) >= _SMALLEST_FOREGROUND:
             # Where one class fills most of the picture, a network that knows nothing else must not pass.
             threshold = max(threshold, 1 - foreground / 2)
-        lost = Distance.of(self._lost, [1.0] * len(self._lost))
-        return threshold, same / total >= threshold or lost.is_within(1 - threshold)
+        return judge_mean(self._shares, threshold)

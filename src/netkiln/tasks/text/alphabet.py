@@ -1,0 +1,78 @@
+"""Which character each class of a text reader writes, and which class is the blank that writes none."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from netkiln.errors import UnsupportedError, UsageError
+from netkiln.keywords import Keyword
+from netkiln.model import Model
+from netkiln.model.card import Origin
+from netkiln.model.graph import name_of
+from netkiln.ops.evaluate import open_session
+from netkiln.tasks.base import Evidence
+
+# An alphabet may also hold a few names, such as <unk>.
+_SINGLE_SHARE = 0.8
+
+
+class Table(NamedTuple):
+    steps: int
+    classes: int
+    classes_first: bool
+
+
+def tables_of(model: Model, characters: int | None = None) -> list[Table]:
+    """Each way to read the first output. An alphabet of so many `characters` may lack the blank, and a last space."""
+    shape = next(iter(model.output_shapes.values()))
+    sides = [side for side in shape if side > 1]
+    if len(sides) != 2:
+        return []
+    tables = [Table(sides[0], sides[1], classes_first=False), Table(sides[1], sides[0], classes_first=True)]
+    return [table for table in tables if characters is None or 0 < characters <= table.classes <= characters + 2]
+
+
+def alphabet_in(text: str) -> tuple[str, ...]:
+    """Characters, one on each line or all on one. A line with nothing on it is a space, which editors strip."""
+    lines = text.rstrip("\n").split("\n")
+    if len(lines) == 1:
+        return tuple(lines[0])
+    return tuple(line if len(line) == 1 else line.strip(" \t") or " " for line in lines)
+
+
+def is_alphabet(labels: Sequence[str]) -> bool:
+    return len(labels) > 1 and sum(len(label) == 1 for label in labels) >= math.floor(_SINGLE_SHARE * len(labels))
+
+
+def blank_of(
+    model: Model, table: Table, labels: Sequence[str], found: Evidence
+) -> tuple[Origin, Literal["first", "last"]]:
+    """The end of the alphabet that has a name such as <blank>; or else the class that a white image gets."""
+    if len(labels) == table.classes and (len(labels[0]) > 1) != (len(labels[-1]) > 1):
+        return "labels", "first" if len(labels[0]) > 1 else "last"
+    mean, std = found.scale()
+    plain = {name: np.full(shape, (255 - mean) / std, np.float32) for name, shape in model.input_shapes.items()}
+    try:
+        scores = np.asarray(open_session(model.to_proto()).run([name_of(model.graph.outputs[0])], plain)[0])
+    except UnsupportedError:
+        return "default", "first"
+    best = (scores.reshape(-1, table.steps).T if table.classes_first else scores.reshape(table.steps, -1)).argmax(1)
+    if np.mean(best == table.classes - 1) > 0.5:
+        return "graph", "last"
+    return "graph" if np.mean(best == 0) > 0.5 else "default", "first"
+
+
+def symbols_of(model: Model, classes: int, blank: int) -> tuple[str, ...]:
+    """What each class writes."""
+    symbols = list(model.card.labels)
+    if len(symbols) == classes - 2 and (blank or " " in symbols):
+        raise UsageError(
+            f"{model.name} has {classes - 1:,} classes beside the blank, and its alphabet has {len(symbols):,}",
+            f"Add the missing one to {Keyword('labels')}. Keras puts [UNK] first.",
+        )
+    # PaddleOCR leaves the space, which is its last class, out of its lists.
+    symbols += [" "] * (len(symbols) == classes - 2)
+    symbols[blank : blank + (len(symbols) == classes)] = [""]
+    return tuple(symbols)
