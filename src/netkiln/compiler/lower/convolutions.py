@@ -177,13 +177,14 @@ def lower_matmul(context: Context, node: ir.Node, array: Array | None, epilogue:
     """Computes `value` by numpy's matrix product. `array` is the right operand, if that is constant."""
     left = context.tensor(node.inputs[0])
     out = context.narrow_result(value, row_major(len(shape_of(value))))
-    columns = len(epilogue.bias)
+    columns, residual = len(epilogue.bias), epilogue.residual
     if array is not None and array.ndim <= 2:
         rows = math.prod(left.shape[:-1])
         if not out.reshaped((rows, columns)):
             # In a part of a concatenation, the rows may lie unevenly apart. The Concat then copies them.
             out = temporary(out.shape, out.dtype)
         flat = context.reshape(left, rows, left.shape[-1])
+        epilogue = replace(epilogue, residual=residual and residual.reshape(rows, columns))
         multiply(context, out.reshape(rows, columns), flat, array.reshape(-1, columns), epilogue)
     else:
         right = context.tensor(node.inputs[1])
@@ -191,6 +192,7 @@ def lower_matmul(context: Context, node: ir.Node, array: Array | None, epilogue:
         right = right.insert_axis(1) if right.rank == 1 else right
         batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
         left, right = (side.broadcast((*batch, *side.shape[-2:])).batched(len(batch)) for side in (left, right))
+        epilogue = replace(epilogue, residual=residual and residual.batched(len(batch)))
         multiply(context, out.reshape(*batch, left.shape[-2], columns).batched(len(batch)), left, right, epilogue)
     context.bind(value, out)
 
@@ -207,19 +209,29 @@ def gather_epilogue(context: Context, value: ir.Value, bias: Array, axis: int) -
         context.absorb(node)
         return node.outputs[0]
 
+    # A MatMul has its bias in a layer of its own.
+    while (node := following()) and node.op_type == "Add" and (affine := _affine(node, value, axis)):
+        epilogue, value = replace(epilogue, bias=epilogue.bias + affine[1]), take(node)
     if (node := following()) and (function := _activation(node, value, axis)):
         epilogue, value = replace(epilogue, first=function), take(node)
     while (node := following()) and (affine := _affine(node, value, axis)):
         scales, shifts = epilogue.affine or (1.0, 0.0)
         epilogue, value = replace(epilogue, affine=(scales * affine[0], shifts * affine[0] + affine[1])), take(node)
-    if (node := following()) and node.op_type in ADDITIONS and len(node.inputs) == 2 and axis == 1:
+    if (node := following()) and node.op_type in ADDITIONS and len(node.inputs) == 2:
         (other,) = (operand for operand in node.inputs if operand is not value)
         if other and context.is_ready(other) and shape_of(other) == shape_of(value):
-            residual = context.with_adjacent_channels(context.tensor(other))
-            epilogue, value = replace(epilogue, residual=residual), take(node)
+            residual = context.tensor(other)
+            # A matrix product takes its residual as rows, and gains nothing by one that must be copied first.
+            if axis == 1 or (residual.is_adjacent(axis) and residual.reshaped(_as_matrix(residual.shape))):
+                residual = context.with_adjacent_channels(residual) if axis == 1 else residual
+                epilogue, value = replace(epilogue, residual=residual), take(node)
     if (node := following()) and (function := _activation(node, value, axis)):
         epilogue, value = replace(epilogue, last=function), take(node)
     return epilogue, value
+
+
+def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+    return math.prod(shape[:-1]), shape[-1]
 
 
 def _per_channel(operand: ir.Value | None, value: ir.Value, axis: int) -> Array | None:

@@ -23,9 +23,10 @@ def select_kernels(
     signature, in place of the estimate.
     """
     offered = [every_candidate(convolution, target, lean=lean) for convolution in convolutions]
+    named = [choices.get(convolution.signature) for convolution in convolutions]
     best = [
-        next((option for option in found if option.name == choices.get(convolution.signature)), found[0])
-        for found, convolution in zip(offered, convolutions, strict=True)
+        next((option for option in found if option.name == name), found[0])
+        for found, name in zip(offered, named, strict=True)
     ]
     chosen = within_budget(convolutions, [_shortlist(found) for found in offered], best, growth)
     return {convolution: candidate.build() for convolution, candidate in zip(convolutions, chosen, strict=True)}

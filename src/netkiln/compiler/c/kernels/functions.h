@@ -70,15 +70,18 @@ NK_INLINE nk_vec nk_exp_plus(float sign, nk_vec x, float low, float high, float 
 /* factor * sigmoid(x) */
 NK_INLINE nk_vec nk_gate(nk_vec factor, nk_vec x) { return nk_div(factor, nk_exp_plus(-1.0f, x, -80.0f, 30.0f, 1.0f)); }
 
-/* Abramowitz and Stegun 7.1.26 gives the normal distribution's tail to 1e-7. */
+/* max(x, 0) less |x| times the normal distribution's tail. As in Abramowitz and Stegun 7.1.28, the tail is one over the
+ * 16th power of a polynomial. This one is fitted to keep the result within 3e-7 before rounding. */
 NK_INLINE nk_vec nk_gelu(nk_vec x) {
-    const nk_vec one = nk_splat(1.0f), t = nk_div(one, nk_fma(nk_abs(x), nk_splat(0.3275911f * 0.70710678f), one));
-    nk_vec sum = nk_fma(t, nk_splat(0.5f * 1.061405429f), nk_splat(0.5f * -1.453152027f));
-    sum = nk_fma(sum, t, nk_splat(0.5f * 1.421413741f));
-    sum = nk_fma(sum, t, nk_splat(0.5f * -0.284496736f));
-    sum = nk_fma(sum, t, nk_splat(0.5f * 0.254829592f));
-    const nk_vec tail = nk_mul(nk_mul(sum, t), nk_exp_within(nk_mul(nk_mul(x, x), nk_splat(-0.5f)), -60.0f, 0.0f));
-    return nk_mul(x, nk_if_less(x, nk_splat(0.0f), tail, nk_sub(one, tail)));
+    const nk_vec size = nk_min(nk_splat(10.0f), nk_abs(x));
+    nk_vec sum = nk_fma(size, nk_splat(6.44767866e-6f), nk_splat(4.46981188e-5f));
+    sum = nk_fma(sum, size, nk_splat(5.74385062e-5f));
+    sum = nk_fma(sum, size, nk_splat(3.40066258e-3f));
+    sum = nk_fma(sum, size, nk_splat(2.20889361e-2f));
+    sum = nk_fma(sum, size, nk_splat(5.20729205e-2f));
+    sum = nk_fma(sum, size, nk_splat(1.04427385f));
+    const nk_vec square = nk_mul(sum, sum), fourth = nk_mul(square, square), eighth = nk_mul(fourth, fourth);
+    return nk_sub(nk_max(nk_splat(0.0f), x), nk_div(size, nk_mul(eighth, eighth)));
 }
 
 NK_INLINE nk_vec nk_prelu(nk_vec x, nk_vec slope) {
