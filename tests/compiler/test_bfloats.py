@@ -30,6 +30,36 @@ def layer(start, shape, kernel, body, **constants):
     return onnx_model(shape, f"{start[0]}; {ROUND}; {body}", outputs=start[1], k=k, **constants)
 
 
+def attention(queries, keys, depth, values, factor, start):
+    """Scores reach 100, so that a query or key that is rounded in another way moves the weights by tenths."""
+    shapes = f"float[2,{queries},{depth}] q, float[2,{keys},{depth}] k, float[2,{keys},{values}] v"
+    body = f"""
+        a = {start}(q); b = {start}(k); c = {start}(v); t = Transpose<perm=[0,2,1]>(b); s = MatMul(a, t);
+        m = Mul(s, factor); p = Softmax(m); y = MatMul(p, c)
+    """
+    model = netkiln.load(onnx_model(shapes, body, factor=factor))
+    return netkiln.quantize(model, "bf16", verify=False).to_proto()
+
+
+@cache
+def attentions():
+    return with_answers([attention(19, 21, 7, 5, 3.3, "Identity"), attention(35, 151, 40, 18, 1.7, "Neg")])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["host", "portable", "simde"])
+def test_attention_rounds_its_operands(target, tmp_path):
+    model, inputs, expected = attentions()
+    # The kernel rounds its weights before they are divided by their total: each side is off by at most 2^-8.
+    tolerance, wanted = 2**-7, [array for _, array in expected]
+    assert "conv" not in str(kernels_of(make_plan(model, TARGETS["avx512-bf16"])))
+    if target == "simde":
+        make_test_on_simde(write_program(tmp_path, model, [*inputs, *wanted], "avx512-bf16", tolerance))
+        return
+    for actual, array in zip(NativeEngine(model, 2, target=target)(*inputs), wanted, strict=True):
+        assert_close(actual, array, tolerance)
+
+
 @cache
 def mixture():
     # Whole numbers have exact sums, which need more than BF16's eight bits.

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from netkiln.compiler.lower.attention_pattern import ATTENTION, join_attention
 from netkiln.compress.kept import require_layers
 from netkiln.errors import UnsupportedError
 from netkiln.model import Model
 from netkiln.model.bfloat16 import BFLOAT16, is_bfloat_cast, unrounded
 from netkiln.model.graph import attribute, constant_of, layer_names, name_of, shape_of
-from netkiln.ops import CONVOLUTIONS
+from netkiln.ops import CONVOLUTIONS, PRODUCTS
 from netkiln.ops.weights import filters_of, real_values
 from netkiln.passes import simplify
 from netkiln.passes.editor import Editor, remove_dead
@@ -25,7 +26,9 @@ def to_bf16(model: Model, keep_float: Sequence[str] = ()) -> Model:
     graph, editor = model.graph, Editor(model.graph)
     rounded: dict[ir.Value, ir.Value] = {}
     require_layers(model, keep_float)
-    products = [node for node in graph if _is_wide(node) and set(keep_float).isdisjoint(layer_names(node))]
+    attending = _layers_of_attention(model, keep_float)
+    products = [node for node in graph if _is_wide(node) or (node.op_type in PRODUCTS and node.name in attending)]
+    products = [node for node in products if set(keep_float).isdisjoint(layer_names(node))]
     if not products:
         raise UnsupportedError(
             f"{model.name} has no layer {'left ' * bool(keep_float)}that BF16 would make faster",
@@ -52,6 +55,13 @@ def without_rounding(model: Model) -> Model:
             editor.take_over(node.outputs[0], editor.constant(f"{node.name}.value", weights))
     remove_dead(model.graph)
     return model
+
+
+def _layers_of_attention(model: Model, keep_float: Sequence[str]) -> set[str]:
+    """Its two products are one kernel, and are rounded together. Other products of computed tensors would not gain."""
+    join_attention(graph := model.copy().graph)
+    joined = (set(layer_names(node)) for node in graph if ATTENTION in node.meta)
+    return {name for names in joined if names.isdisjoint(keep_float) for name in names}
 
 
 def _is_wide(node: ir.Node) -> bool:

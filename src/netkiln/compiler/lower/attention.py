@@ -8,8 +8,10 @@ import onnx_ir as ir
 from netkiln.compiler import calls, structs
 from netkiln.compiler.lower.attention_pattern import ATTENTION, Form, Term
 from netkiln.compiler.lower.context import Context
+from netkiln.compiler.lower.roundings import ROUNDS
 from netkiln.compiler.select.attention import Attention
 from netkiln.compiler.tensor import Tensor, constant, row_major, temporary
+from netkiln.model.bfloat16 import BFLOAT16
 from netkiln.model.graph import Array, constant_of, shape_of
 
 
@@ -18,6 +20,9 @@ def attention(context: Context, node: ir.Node) -> None:
     value, (query, key, values) = node.outputs[0], map(context.tensor, node.inputs[:3])
     query, key = _swap(query, form.swapped_scores), _swap(key, not form.swapped_scores)
     values = _swap(values, form.swapped_output)
+    # The keys' type tells the kernel to round.
+    if ROUNDS in node.meta and (key.dtype != BFLOAT16 or not key.is_adjacent(key.rank - 1)):
+        key = context.dense_copy(key, dtype=BFLOAT16)
     first, last = np.broadcast_shapes(query.shape[:-2], key.shape[:-2]), shape_of(value)[:-2]
     # Reshapes between the products group the heads and windows in several ways. The finest keeps biases unrepeated.
     heads = max([last, first, *(term.shape[:-2] for term in form.terms)], key=lambda shape: sum(n > 1 for n in shape))
@@ -32,7 +37,7 @@ def attention(context: Context, node: ir.Node) -> None:
     like = query.reshaped((*last, *query.shape[-2:]))
     order = (*(axis for axis in (like.order if like else row_major(rank)) if axis != rank - 1), rank - 1)
     order = tuple(_swapped_axes(rank)[axis] for axis in order) if form.swapped_output else order
-    out, shape = context.result(value, order), (*query.shape[:-1], values.shape[-1])
+    out, shape = context.narrow_result(value, order), (*query.shape[:-1], values.shape[-1])
     if not _swap(out, form.swapped_output).reshaped(shape):
         out = _swap(temporary((*last, *shape[-2:]), out.dtype), form.swapped_output)
 

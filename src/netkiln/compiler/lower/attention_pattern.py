@@ -83,7 +83,7 @@ def _paths(value: ir.Value | None, longest: int = 16) -> Iterator[list[ir.Node]]
 
 def _keeps_matrices(node: ir.Node) -> bool:
     if node.op_type == "Cast":
-        return dtype_of(node.inputs[0]).kind == dtype_of(node.outputs[0]).kind == "f"
+        return all("float" in dtype_of(value).name for value in (node.inputs[0], node.outputs[0]))
     return node.op_type in RESHAPES and shape_of(node.inputs[0])[-2:] == shape_of(node.outputs[0])[-2:]
 
 

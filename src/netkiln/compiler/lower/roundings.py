@@ -1,12 +1,14 @@
 """Takes BF16's casts out of a graph, and into the products that read them. The result is for lowering.
 
 A product whose input is rounded, and whose weights fit BF16, gets those weights as bfloat16, which stands for both.
-A rounding that anything else reads becomes one Cast from float32 to float32.
+Attention takes those of its queries, keys and values, if it has all three. A rounding that anything else reads
+becomes one Cast from float32 to float32.
 """
 
 import numpy as np
 import onnx_ir as ir
 
+from netkiln.compiler.lower.attention_pattern import ATTENTION
 from netkiln.model.bfloat16 import BFLOAT16, unrounded
 from netkiln.model.graph import Array, constant_of
 from netkiln.ops import CONVOLUTIONS, PRODUCTS, of_kind
@@ -24,6 +26,8 @@ def take_roundings(graph: ir.Graph) -> None:
         if node.op_type in PRODUCTS and unrounded(node.inputs[0]) and (weights := _as_bfloats(node)) is not None:
             editor.set_input(node, 1, "bfloats", weights)
             _take(node, 1)
+        elif ATTENTION in node.meta and all(map(unrounded, node.inputs[:3])):
+            _take(node, 3)
         elif unrounded(node.outputs[0]):
             node.replace_input_with(0, unrounded(node.outputs[0]))
             node.meta[ROUNDS] = 1

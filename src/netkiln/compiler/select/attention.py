@@ -11,6 +11,7 @@ from netkiln.compiler.select.tiles import FIRST_LEVEL_CACHE, product_cycles, til
 from netkiln.compiler.structs import IDENTITY, Function, Tile
 from netkiln.compiler.targets import Target
 from netkiln.compiler.tensor import Tensor, ceil_div, round_up
+from netkiln.model.bfloat16 import BFLOAT16
 
 # For one vector of scores: its maximum, its exponential and their sum.
 _SOFTMAX_CYCLES = 8
@@ -36,13 +37,14 @@ class Attention:
         )
         assert out and query and key and values and self.operands[2]
         (queries, value_depth), (keys, depth) = self.out.shape, self.operands[2].shape
-        arithmetic = arithmetic_for(target, np.dtype(np.float32))
+        rounds = key.type == BFLOAT16
+        arithmetic = arithmetic_for(target, BFLOAT16 if rounds and target.bfloats else np.dtype(np.float32))
 
         def cycles(tile: Tile) -> float:
             width = tile.vectors * target.lanes
 
-            def product(rows: int, steps: int) -> float:
-                whole, rest = divmod(rows, tile.rows)
+            def product(rows: int, length: int) -> float:
+                (whole, rest), steps = divmod(rows, tile.rows), ceil_div(length, arithmetic.dot.depth)
                 parts = (tile, whole * tile.rows), (Tile(rest, tile.vectors), rest)
                 return sum(product_cycles(part, arithmetic, count, steps, width) for part, count in parts if count)
 
@@ -54,7 +56,7 @@ class Attention:
         # A chunk's scores, keys and values are read again and again.
         room = min(FIRST_LEVEL_CACHE, target.cache_bytes // 4) // (4 * (width + depth + value_depth))
         chunk = min(keys, round_up(max(room, _FEWEST_KEYS), tile.rows))
-        widened = max(size * (matrix.type != np.float32) for matrix, size in ((key, depth), (values, value_depth)))
+        widened = max(depth * (key.type != np.float32), value_depth * (values.type != np.float32 or rounds))
         scratch = 4 * (width * (depth + value_depth + chunk) + chunk * widened)
         cap = Function("tanh") if self.scores.cap else IDENTITY
         sizes = queries, keys, depth, value_depth, chunk

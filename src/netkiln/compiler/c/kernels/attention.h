@@ -7,12 +7,18 @@
  * taken a chunk at a time, with a running maximum and total, so that only one chunk's scores are ever stored.
  *
  * Scratch holds, as floats: a block's queries, sums and scores, and a chunk of keys or values that are not float32.
+ *
+ * Keys of bfloat16 mean that all four operands of the products are rounded to that. The weights are rounded before they
+ * are divided by their total. Where the target has such products, they read pairs, which each take a float's place.
  */
 #ifndef NK_ATTENTION_H
 #define NK_ATTENTION_H
 
 #include "float.h"
 #include "transpose.h"
+#ifdef NK_BFLOAT16_H
+#include "bfloat.h"
+#endif
 
 typedef struct {
     nk_type type;
@@ -40,14 +46,38 @@ typedef struct {
     nk_function capping;
 } nk_attention_layer;
 
+NK_INLINE int nk_rounds(const nk_attention_layer *l) { return l->key.type == NK_BFLOAT16; }
+
+/* The values in one step of a product, and two rows of them as it reads them. With one to a step, that is the first. */
+#ifdef NK_BFLOAT16_H
+NK_INLINE int nk_per_step(const nk_attention_layer *l) { return 1 + nk_rounds(l); }
+NK_INLINE nk_vec nk_as_step(nk_vec first, nk_vec second) { return nk_pair_bfloats(first, second); }
+#else
+NK_INLINE int nk_per_step(const nk_attention_layer *l) { return (void)l, 1; }
+NK_INLINE nk_vec nk_as_step(nk_vec first, nk_vec second) { return (void)second, nk_rounded(first); }
+#endif
+
+/* Rounds `count` rows of a block's queries or weights, where they are. */
+NK_INLINE void nk_round_rows(const nk_attention_layer *l, float *rows, int count) {
+    const int width = l->tile.vectors * NK_LANES;
+    NK_ROLLED for (ptrdiff_t row = 0, step = 0; row < count; row += nk_per_step(l), step++) {
+        NK_UNROLL for (int v = 0; v < l->tile.vectors; v++) {
+            const float *from = rows + row * width + v * NK_LANES;
+            const nk_vec second = row + 1 < count ? nk_load_floats(from + width) : nk_splat(0.0f);
+            nk_store_floats(rows + step * width + v * NK_LANES, nk_as_step(nk_load_floats(from), second));
+        }
+    }
+}
+
 /* The query in the first lane of a block's vector. Vectors that would pass the end are moved back. */
 NK_INLINE ptrdiff_t nk_first_query(const nk_attention_layer *l, int block, int v) {
     return NK_MIN((block * l->tile.vectors + v) * NK_LANES, l->queries - nk_width(l->queries));
 }
 
-/* Stores a block's queries, scaled, as [depth][lane]. */
+/* Stores a block's queries as [depth][lane]. They are scaled, unless that would change how they round. */
 NK_INLINE void nk_load_queries(const nk_attention_layer *l, float *to, const char *from, int block) {
     const int height = nk_width(l->queries), count = nk_width(l->depth);
+    const nk_vec scale = nk_splat(nk_rounds(l) ? 1.0f : l->scores.scale);
     NK_ROLLED for (int v = 0; v < l->tile.vectors; v++) {
         NK_ROLLED for (ptrdiff_t next = 0; next < l->depth; next += NK_LANES) {
             const ptrdiff_t d = nk_start(next, l->depth);
@@ -55,7 +85,7 @@ NK_INLINE void nk_load_queries(const nk_attention_layer *l, float *to, const cha
             nk_vec square[NK_LANES];
             NK_UNROLL for (int i = 0; i < NK_LANES; i++) {
                 const ptrdiff_t at = corner + NK_MIN(i, height - 1) * l->query.row;
-                square[i] = nk_mul(nk_load(l->query.type, from, at, l->query.column, count), nk_splat(l->scores.scale));
+                square[i] = nk_mul(nk_load(l->query.type, from, at, l->query.column, count), scale);
             }
             nk_interleave(square, NK_LANES);
             NK_UNROLL for (int i = 0; i < count; i++)
@@ -95,26 +125,46 @@ typedef struct {
     ptrdiff_t row, column;
 } nk_floats;
 
-NK_INLINE nk_floats nk_as_floats(const nk_matrix *m, const char *from, nk_range rows, int depth, float *scratch) {
-    if (m->type == NK_FLOAT32)
+NK_INLINE nk_floats nk_as_floats(const nk_attention_layer *l, const nk_matrix *m, const char *from, nk_range rows,
+                                 int depth, float *scratch) {
+    const int lanes = nk_width(depth);
+    if (m->type == NK_FLOAT32 && !nk_rounds(l))
         return (nk_floats){(const float *)(const void *)from + rows.first * m->row, m->row, m->column};
-    NK_ROLLED for (ptrdiff_t row = rows.first; row < rows.last; row++) {
+    NK_ROLLED for (ptrdiff_t row = rows.first, step = 0; row < rows.last; row += nk_per_step(l), step++) {
         NK_ROLLED for (ptrdiff_t next = 0; next < depth; next += NK_LANES) {
-            const ptrdiff_t d = nk_start(next, depth);
-            const nk_vec x = nk_load(m->type, from, row * m->row + d * m->column, m->column, nk_width(depth));
-            nk_store(NK_FLOAT32, scratch, (row - rows.first) * depth + d, 1, nk_width(depth), x);
+            const ptrdiff_t d = nk_start(next, depth), at = row * m->row + d * m->column;
+            const nk_vec x = nk_load(m->type, from, at, m->column, lanes);
+            const nk_vec y = row + 1 < rows.last ? nk_load(m->type, from, at + m->row, m->column, lanes) : nk_splat(0);
+            nk_store(NK_FLOAT32, scratch, step * depth + d, 1, lanes, nk_rounds(l) ? nk_as_step(x, y) : x);
         }
     }
     return (nk_floats){scratch, depth, 1};
 }
 
+/* The pairs of values are of two rows, and those of keys lie within one. */
+NK_INLINE nk_floats nk_keys(const nk_attention_layer *l, const char *from, nk_range rows, float *scratch) {
+#ifdef NK_BFLOAT16_H
+    if (nk_rounds(l)) {
+        const ptrdiff_t steps = NK_CEIL_DIV(l->depth, 2);
+        NK_ROLLED for (ptrdiff_t row = rows.first; row < rows.last; row++) {
+            char *const to = (char *)(scratch + (row - rows.first) * steps);
+            nk_narrow_run(to, l->key.type, from + 2 * row * l->key.row, l->key.column, l->depth);
+            memset(to + 2 * l->depth, 0, (size_t)(l->depth % 2 * 2));
+        }
+        return (nk_floats){scratch, steps, 1};
+    }
+#endif
+    return nk_as_floats(l, &l->key, from, rows, l->depth, scratch);
+}
+
 /* out = out * kept + left * right, for a tile of `rows`. Without `kept`, it starts from zero. */
-NK_INLINE void nk_block_tile(int rows, int vectors, float *out, const nk_vec *kept, nk_floats left, const float *right,
-                             int steps) {
+NK_INLINE void nk_block_tile(const nk_attention_layer *l, int rows, float *out, const nk_vec *kept, nk_floats left,
+                             const float *right, int length) {
+    const int vectors = l->tile.vectors, steps = NK_CEIL_DIV(length, nk_per_step(l));
     nk_vec sums[NK_MAX_ROWS][NK_MAX_VECTORS];
     ptrdiff_t apart[NK_MAX_ROWS];
     NK_UNROLL for (int r = 0; r < rows; r++) {
-        apart[r] = r * left.row;
+        apart[r] = r * left.row * nk_per_step(l);
         NK_UNROLL for (int v = 0; v < vectors; v++)
             sums[r][v] = kept ? nk_mul(nk_load_floats(out + (r * vectors + v) * NK_LANES), kept[v]) : nk_splat(0.0f);
     }
@@ -122,25 +172,29 @@ NK_INLINE void nk_block_tile(int rows, int vectors, float *out, const nk_vec *ke
     NK_ROLLED for (ptrdiff_t step = 0; step < steps; step++) {
         const float *from = left.at + step * left.column;
         NK_HOLD(from);
-        next = nk_float_accumulate(sums, rows, vectors, from, apart, NK_FLOAT32, next);
+#ifdef NK_BFLOAT16_H
+        if (nk_rounds(l)) next = nk_bfloat_accumulate(sums, rows, vectors, from, apart, NK_BFLOAT16, next);
+#endif
+        if (nk_per_step(l) == 1) next = nk_float_accumulate(sums, rows, vectors, from, apart, NK_FLOAT32, next);
     }
     NK_UNROLL for (int r = 0; r < rows; r++)
         NK_UNROLL for (int v = 0; v < vectors; v++) nk_store_floats(out + (r * vectors + v) * NK_LANES, sums[r][v]);
 }
 
 /* The same for `count` rows, which are whole tiles, or those and `rest`. */
-NK_INLINE void nk_block_product(nk_tile tile, int count, int rest, float *out, const nk_vec *kept, nk_floats left,
-                                const float *right, int steps) {
+NK_INLINE void nk_block_product(const nk_attention_layer *l, int count, int rest, float *out, const nk_vec *kept,
+                                nk_floats left, const float *right, int length) {
+    const nk_tile tile = l->tile;
     const ptrdiff_t width = tile.vectors * NK_LANES;
     nk_floats rows = left;
     ptrdiff_t row = 0;
     NK_ROLLED for (; row + tile.rows <= count; row += tile.rows) {
         rows.at = left.at + row * left.row;
-        nk_block_tile(tile.rows, tile.vectors, out + row * width, kept, rows, right, steps);
+        nk_block_tile(l, tile.rows, out + row * width, kept, rows, right, length);
     }
     if (!rest || row == count) return;
     rows.at = left.at + row * left.row;
-    nk_block_tile(rest, tile.vectors, out + row * width, kept, rows, right, steps);
+    nk_block_tile(l, rest, out + row * width, kept, rows, right, length);
 }
 
 NK_INLINE nk_vec nk_score(const nk_attention_layer *l, const nk_task *task, nk_vec x, ptrdiff_t query, ptrdiff_t key) {
@@ -149,6 +203,7 @@ NK_INLINE nk_vec nk_score(const nk_attention_layer *l, const nk_task *task, nk_v
     const int lanes = nk_width(l->queries);
     const ptrdiff_t at = query * b->row + key * b->column;
     const nk_vec bias = l->has_bias ? nk_load(b->type, task->operand[4], at, b->row, lanes) : zero;
+    if (nk_rounds(l)) x = nk_mul(x, nk_splat(l->scores.scale));
     if (l->scores.cap != 0.0f) x = nk_mul(nk_apply(&l->capping, x), nk_splat(l->scores.cap));
     if (l->has_bias) x = nk_add(x, bias);
     if (!l->has_mask) return x;
@@ -163,14 +218,14 @@ NK_INLINE nk_vec nk_weight(nk_vec x) { return nk_exp_plus(1.0f, x, -88.0f, 0.0f,
 /* Turns a chunk's products into weights. `kept` gets what the earlier chunks' sums shrink by under the new maximum. */
 NK_INLINE void nk_weigh(const nk_attention_layer *l, const nk_task *task, int block, nk_range keys, float *scores,
                         nk_vec largest[], nk_vec totals[], nk_vec kept[]) {
-    const int vectors = l->tile.vectors;
+    const int vectors = l->tile.vectors, scales = nk_rounds(l) && l->scores.scale != 1.0f;
     nk_vec parts[NK_MAX_VECTORS];
     NK_UNROLL for (int v = 0; v < vectors; v++) kept[v] = largest[v], parts[v] = nk_splat(0.0f);
     float *at = scores;
     NK_ROLLED for (ptrdiff_t key = keys.first; key < keys.last; key++) {
         NK_UNROLL for (int v = 0; v < vectors; v++, at += NK_LANES) {
             const nk_vec x = nk_score(l, task, nk_load_floats(at), nk_first_query(l, block, v), key);
-            if (l->has_bias || l->has_mask || l->scores.cap != 0.0f) nk_store_floats(at, x);
+            if (l->has_bias || l->has_mask || l->scores.cap != 0.0f || scales) nk_store_floats(at, x);
             largest[v] = nk_max(largest[v], x);
         }
     }
@@ -199,16 +254,18 @@ NK_INLINE void nk_attention(const nk_attention_layer *l, const nk_task *shared) 
         NK_UNROLL for (int v = 0; v < l->tile.vectors; v++)
             largest[v] = nk_splat(-0x1.fffffep127f), totals[v] = nk_splat(0.0f);
         nk_load_queries(l, queries, task.operand[1], block);
+        if (nk_rounds(l)) nk_round_rows(l, queries, l->depth);
         NK_ROLLED for (int i = 0; i < l->value_depth * width; i += NK_LANES) nk_store_floats(sums + i, nk_splat(0.0f));
         NK_ROLLED for (int first = 0; first < l->keys; first += l->chunk) {
             const nk_range chunk = {first, NK_MIN(first + l->chunk, l->keys)};
             const int count = chunk.last - first;
-            const nk_floats keys = nk_as_floats(&l->key, task.operand[2], chunk, l->depth, widened);
-            nk_block_product(l->tile, count, l->keys % rows, scores, NULL, keys, queries, l->depth);
+            const nk_floats keys = nk_keys(l, task.operand[2], chunk, widened);
+            nk_block_product(l, count, l->keys % rows, scores, NULL, keys, queries, l->depth);
             nk_weigh(l, &task, block, chunk, scores, largest, totals, kept);
-            const nk_floats values = nk_as_floats(&l->value, task.operand[3], chunk, l->value_depth, widened);
+            if (nk_rounds(l)) nk_round_rows(l, scores, count);
+            const nk_floats values = nk_as_floats(l, &l->value, task.operand[3], chunk, l->value_depth, widened);
             const nk_floats turned = {values.at, values.column, values.row};
-            nk_block_product(l->tile, l->value_depth, l->value_depth % rows, sums, kept, turned, scores, count);
+            nk_block_product(l, l->value_depth, l->value_depth % rows, sums, kept, turned, scores, count);
         }
         nk_store_results(l, task.operand[0], sums, totals, block);
     }

@@ -26,6 +26,13 @@ NK_INLINE void nk_store_bfloats(uint16_t *to, int count, nk_vec v) {
 /* Rounds both, into one vector that holds all of `first` and then all of `second`. */
 NK_INLINE nk_vec nk_join_bfloats(nk_vec first, nk_vec second) { return (nk_vec)_mm512_cvtne2ps_pbh(second, first); }
 
+/* Rounds both, into pairs of a lane of each. */
+NK_INLINE nk_vec nk_pair_bfloats(nk_vec first, nk_vec second) {
+    static const uint16_t order[32] = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                                       8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    return (nk_vec)_mm512_permutexvar_epi16(_mm512_loadu_si512(order), (__m512i)nk_join_bfloats(first, second));
+}
+
 /* Adds to each lane of `sum` the products of its two pairs. */
 NK_INLINE nk_vec nk_dot_bfloats(nk_vec sum, nk_vec a, nk_vec b) {
 #ifdef NK_IN_PLACE
