@@ -90,11 +90,11 @@ def lower_model(model: Model, *, fuse: bool = True) -> Context:
         graph = to_integer(model).graph
     elif fuse:
         graph = simplify(model).graph
-        join_activations(graph)
     else:
         graph = model.copy().graph
         fold_constants(graph)
     if fuse:
+        join_activations(graph)
         join_attention(graph)
         join_rms_norms(graph)
     take_roundings(graph)
@@ -108,6 +108,7 @@ def choose_kernels(context: Context, target: Target, goal: Goal, *, lean: bool =
     for work in context.work:
         task = work.task.call(target) if isinstance(work.task, Attention) else work.task
         *before, last = selected[task] if isinstance(task, Convolution) else [task]
+        last = replace(last, by_rows=None) if work.quantizes else last
         steps += [*(Step(call, tuple(work.layers)) for call in before), Step(last, tuple(work.layers), work.taps)]
     return steps
 
@@ -131,12 +132,16 @@ def place(context: Context, target: Target, steps: Sequence[Step]) -> Plan:
 
 
 def _integer_ports(context: Context, steps: Sequence[Step]) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
-    """There is an integer entry if only calls that have a form for it touch the caller's floats."""
+    """There is an integer entry if only calls that have a form for it read the caller's floats.
+
+    An output that float layers give, such as decoded boxes, stays as it is.
+    """
     links = [link.call for step in steps if step.call.chain for link in step.call.chain.links]
     calls = [call for call in (*links, *(step.call for step in steps)) if not call.chain and not call.for_integers]
     touched = {tensor.buffer for call in calls for tensor in call.operands if tensor}
-    floats = {port.tensor.buffer for port in (*context.inputs, *context.outputs) if port.tensor.dtype.kind == "f"}
-    if not floats or floats & touched or not floats <= set(context.integer_ports):
+    changed = context.integer_ports.keys()
+    floats = {port.tensor.buffer for port in context.inputs if port.tensor.dtype.kind == "f"}
+    if not changed or changed & touched or not floats <= changed:
         return (), ()
     inputs, outputs = (
         tuple(context.integer_ports.get(port.tensor.buffer, port) for port in ports)

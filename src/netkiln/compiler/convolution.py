@@ -73,6 +73,8 @@ class Epilogue:
     rounds: bool = False
     # For integers, in place of all but the bias.
     rescaling: Rescaling | None = None
+    # For integers that finish as floats do: what a sum is multiplied by before all else.
+    units: Array | None = None
     # For integers: the zero points of the input, and of weights that the network computes.
     input_zero: int = 0
     weights_zero: int = 0

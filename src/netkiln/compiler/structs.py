@@ -13,7 +13,7 @@ import numpy as np
 from netkiln.model.graph import Array
 
 Type = np.dtype[Any]
-Product = Literal["low_product", "high_product", "long_product"]
+Product = Literal["low_product", "high_product", "long_product", "float_product"]
 Guard = Literal["no_guard", "empty_guard", "nan_guard"]
 Operation = Literal[
     "first", "add", "sub", "mul", "div", "maximum", "minimum", "slope", "pow", "less", "less_or_equal", "equal",

@@ -92,9 +92,13 @@ def _rescale_all(node: ir.Node, sums: Array) -> Array:
 
 def _rescale_channels(node: ir.Node, products: Array, bias: Array, axes_after: int) -> Array:
     def shaped(array: Array) -> Array:
-        return array.astype(np.int64).reshape(-1, *[1] * axes_after)
+        return array.reshape(-1, *[1] * axes_after)
 
-    sums, multipliers = products.astype(np.int64) + shaped(bias), shaped(attribute(node, "multipliers"))
+    sums = products.astype(np.int64)
+    sums += shaped(bias)
+    if (scales := attribute(node, "scales")) is not None:
+        return np.asarray(sums.astype(np.float32) * shaped(scales) + shaped(attribute(node, "offsets")))
+    multipliers = shaped(attribute(node, "multipliers"))
     if (negative := attribute(node, "negative_multipliers")) is not None:
         multipliers = np.where(sums < 0, shaped(negative), multipliers)
     return _rescale(node, sums, multipliers, shaped(attribute(node, "shifts")))

@@ -11,6 +11,7 @@ IntegerConv, IntegerConvTranspose (x, weights, bias), with the ONNX operator's a
     sum = bias + the convolution of (x - x_zero) with the weights, which are int8, or int16 within +-255.
     y = finish(rescale(sum, multipliers, shifts)), with `negative_multipliers` in place of `multipliers` where that
     attribute is present and sum < 0 (leaky ReLU and PReLU).
+    Or, with the float32 attributes `scales` and `offsets`, y = float32(sum) * scales + offsets, rounded twice.
 IntegerMatMul (x, weights, bias)
     The same with numpy's matmul, whose output channels are the last axis. Constant weights are a matrix;
     computed ones are uint8, less the attribute `weights_zero`.

@@ -18,14 +18,18 @@ _LARGE_TENSOR_BYTES, _LARGE_MODEL_BYTES = 100_000, 50_000_000
 
 
 def open_session(
-    source: Model | onnx.ModelProto, threads: int = 1, *, optimize: bool = False
+    source: Model | onnx.ModelProto, threads: int = 1, *, optimize: bool = False, lean: bool = False
 ) -> onnxruntime.InferenceSession:
-    """A quiet session. Unless it may `optimize`, it leaves the graph as it is, and holds no CPU or memory idle."""
+    """A quiet session, which leaves the graph as it is unless it may `optimize`.
+
+    Only then may it hold CPU and memory while it is idle, and not even then if it is `lean`.
+    """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if lean or not optimize:
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     proto, weights = _weights_apart(source) if isinstance(source, Model) else (source, {})

@@ -32,6 +32,8 @@ class Work:
     task: Task
     layers: list[str]
     taps: dict[str, Tensor] = field(default_factory=dict)
+    # Whether it rounds floats to bytes. Checking must see how each value was rounded, and a chain would hide that.
+    quantizes: bool = False
 
 
 class Context:
@@ -48,18 +50,20 @@ class Context:
         self._results: dict[ir.Value, Tensor] = {}
         self._copies: dict[tuple[Tensor, Order, Any], Tensor] = {}
         self._layers: list[str] = []
+        self._quantizes = False
 
     def begin(self, node: ir.Node) -> None:
         """The work that follows belongs to this node."""
-        self._layers = layer_names(node)
+        self._layers, self._quantizes = layer_names(node), False
 
     def absorb(self, node: ir.Node) -> None:
         """The current node's work computes this later node too."""
         self.fused.add(node)
         self._layers += layer_names(node)
+        self._quantizes |= node.op_type == "QuantizeLinear"
 
     def emit(self, *tasks: Task) -> None:
-        self.work += [Work(task, self._layers) for task in tasks if task.out.size]
+        self.work += [Work(task, self._layers, quantizes=self._quantizes) for task in tasks if task.out.size]
 
     def is_ready(self, value: ir.Value) -> bool:
         return value in self._tensors or value.const_value is not None

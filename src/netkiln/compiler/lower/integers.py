@@ -10,7 +10,7 @@ from netkiln.compiler import calls, structs
 from netkiln.compiler.calls import loops_over, walking
 from netkiln.compiler.convolution import Epilogue, Rescaling
 from netkiln.compiler.lower.context import Context, constant_input
-from netkiln.compiler.lower.convolutions import lower_convolution, lower_matmul
+from netkiln.compiler.lower.convolutions import gather_epilogue, lower_convolution, lower_matmul
 from netkiln.compiler.lower.elementwise import leading_order
 from netkiln.compiler.lower.movement import axis_by_axis
 from netkiln.compiler.lower.pooling import lower_average
@@ -20,7 +20,7 @@ from netkiln.compiler.tensor import Tensor, constant, with_item
 from netkiln.model.graph import Array, attribute, constant_of, shape_of
 from netkiln.model.windows import RESIZE_BITS, fixed_weights, resize_taps
 from netkiln.ops.axes import reduced
-from netkiln.ops.weights import to_rows
+from netkiln.ops.weights import channel_axis, to_rows
 
 _ENTRIES = 256
 # The widest vector of bytes.
@@ -38,23 +38,28 @@ def _rescaling(node: ir.Node, largest: Array | int) -> Rescaling:
     return Rescaling(multipliers, shifts, np.broadcast_to(largest, shifts.shape), *finish)
 
 
-def _epilogue(node: ir.Node, weight_sizes: Array | int) -> Epilogue:
-    """`weight_sizes` is the sum of each filter's weights without their signs."""
-    bias, zero = constant_input(node, 2, "bias").astype(np.int64), attribute(node, "x_zero")
+def _epilogue(context: Context, node: ir.Node, weight_sizes: Array | int) -> tuple[Epilogue, ir.Value]:
+    """And the value that it ends with. `weight_sizes` is the sum of each filter's weights without their signs."""
+    value, zero = node.outputs[0], attribute(node, "x_zero")
+    if (scales := attribute(node, "scales")) is not None:
+        axis = channel_axis(node) % len(shape_of(value))
+        epilogue, value = gather_epilogue(context, value, attribute(node, "offsets"), axis)
+        return replace(epilogue, units=scales, input_zero=zero), value
+    bias = constant_input(node, 2, "bias").astype(np.int64)
     rescaling = _rescaling(node, max(zero, 255 - zero) * weight_sizes + np.abs(bias))
-    return Epilogue(bias, rescaling=rescaling, input_zero=zero, weights_zero=attribute(node, "weights_zero", 0))
+    return Epilogue(bias, rescaling=rescaling, input_zero=zero, weights_zero=attribute(node, "weights_zero", 0)), value
 
 
 def conv(context: Context, node: ir.Node) -> None:
     weights = constant_input(node, 1, "weights")
     sizes = np.abs(to_rows(node, weights.astype(np.int16))).sum(axis=1, dtype=np.int64)
-    lower_convolution(context, node, weights, _epilogue(node, sizes), node.outputs[0])
+    lower_convolution(context, node, weights, *_epilogue(context, node, sizes))
 
 
 def matmul(context: Context, node: ir.Node) -> None:
     weights = constant_of(node.inputs[1])
     sizes = 255 * shape_of(node.inputs[0])[-1] if weights is None else np.abs(weights.astype(np.int64)).sum(axis=0)
-    lower_matmul(context, node, weights, _epilogue(node, sizes), node.outputs[0])
+    lower_matmul(context, node, weights, *_epilogue(context, node, sizes))
 
 
 def _call(layer: structs.Layer, operands: Operands, cycles: float, variant: str = "") -> Call:

@@ -78,13 +78,20 @@ def _floats(_: Arithmetic, convolution: Convolution, length: int) -> tuple[struc
 
 def _integers(arithmetic: Arithmetic, convolution: Convolution, length: int) -> tuple[structs.Epilogue, Tensor]:
     epilogue, weights, channels = convolution.epilogue, convolution.weights, convolution.out.shape[0]
-    assert epilogue.rescaling is not None
-    rescaling, multipliers, shifts = epilogue.rescaling.route()
-    bias = epilogue.bias
+    starts = epilogue.bias if epilogue.rescaling else np.zeros(channels, np.int64)
     if arithmetic.offset is not None:
         assert isinstance(weights, np.ndarray)
-        bias = bias + (arithmetic.offset - epilogue.input_zero) * weights.sum(axis=(1, 2, 3), dtype=np.int64)
-    words, narrow = np.zeros((1 + len(multipliers), length), "<i4"), np.ones(length, np.uint8)
-    words[:, :channels], narrow[:channels] = [bias, *multipliers], shifts
-    table = constant(np.concatenate([words.view(np.uint8).ravel(), narrow]))
-    return structs.Epilogue(rescaling=replace(rescaling, channels=length), zero=epilogue.input_zero), table
+        starts = starts + (arithmetic.offset - epilogue.input_zero) * weights.sum(axis=(1, 2, 3), dtype=np.int64)
+    if epilogue.rescaling:
+        rescaling, factors, shifts = epilogue.rescaling.route()
+        fields, rest = structs.Epilogue(), np.ones(length, np.uint8)
+        rest[:channels] = shifts
+    else:
+        assert epilogue.units is not None
+        rescaling, factors = structs.Rescaling("float_product"), epilogue.units.view(np.int32)[None]
+        fields, floats = _floats(arithmetic, convolution, length)
+        rest = np.asarray(floats.buffer.data)
+    words = np.zeros((1 + len(factors), length), "<i4")
+    words[:, :channels] = [starts, *factors]
+    table = constant(np.concatenate([part.view(np.uint8).ravel() for part in (words, rest)]))
+    return replace(fields, rescaling=replace(rescaling, channels=length), zero=epilogue.input_zero), table

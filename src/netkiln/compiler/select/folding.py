@@ -94,4 +94,5 @@ def _repeated(epilogue: Epilogue, count: int) -> Epilogue:
         residual=epilogue.residual and _joined(epilogue.residual, count),
         last=function(epilogue.last),
         rescaling=epilogue.rescaling and epilogue.rescaling.repeated(count),
+        units=None if epilogue.units is None else np.tile(epilogue.units, count),
     )

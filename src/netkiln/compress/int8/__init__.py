@@ -7,10 +7,13 @@ from netkiln.compress.int8.quantizer import Quantizer, meet_score
 from netkiln.model import Model
 from netkiln.model.card import Rescale
 from netkiln.model.graph import dtype_of, layer_names, name_of
+from netkiln.ops import of_kind
 from netkiln.passes.integer import to_integer
 from netkiln.passes.integer.true_units import is_gain, meaning_of
 
 __all__ = ["Quantizer", "Summary", "meet_score", "summarise"]
+
+_ON_INTEGERS = of_kind("integer") | {"DequantizeLinear"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ def summarise(model: Model) -> Summary:
     floats = [
         FloatLayer(name_of(node), node.op_type, not set(settings.kept_float).isdisjoint(layer_names(node)))
         for node in to_integer(model).graph
-        if node.op_type != "DequantizeLinear" and not is_gain(node) and dtype_of(node.outputs[0]).kind == "f"
+        if node.op_type not in _ON_INTEGERS and not is_gain(node) and dtype_of(node.outputs[0]).kind == "f"
     ]
     methods = dict(Counter(meaning.method for meaning in meanings).most_common())
     equalised = sum(len(meaning.steps) > 1 for meaning in meanings)

@@ -107,7 +107,10 @@ class Runner:
         own = ((value, constant_of(value)) for node in unit.nodes for value in node.inputs if value)
         weights = {value: array for value, array in own if array is not None} | dict(constants or {})
         # Large weights are fed like inputs, so that the session holds no copy. Shapes and axes must be constants.
-        fed = [value for value, array in weights.items() if array.size > _LARGEST_COPIED and array.dtype == "f4"]
+        # So must a convolution's weights, for its own layout, which is 1.5 to 8 times as fast.
+        convolves = unit.kind == "product" and unit.head.op_type == "Conv"
+        large = [value for value, array in weights.items() if array.size > _LARGEST_COPIED and array.dtype == "f4"]
+        fed = [] if convolves else large
         self._weights = {name_of(value): weights.pop(value) for value in fed}
         graph = onnx.helper.make_graph(
             [ir.serde.serialize_node(node) for node in unit.nodes],
@@ -117,7 +120,8 @@ class Runner:
             [onnx.numpy_helper.from_array(array, name_of(value)) for value, array in weights.items()],
         )
         opsets = [onnx.helper.make_opsetid("", OPSET)]
-        self._session = open_session(onnx.helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets))
+        proto = onnx.helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets)
+        self._session = open_session(proto, optimize=convolves, lean=True)
 
     def __call__(self, tensors: Mapping[ir.Value, Array]) -> Tensors:
         feeds = {name_of(value): tensors[value] for value in self.inputs}

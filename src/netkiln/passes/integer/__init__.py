@@ -1,6 +1,7 @@
 """Rewrites a QDQ Model, from any tool, to the operators of `model.integer`.
 
-Each QuantizeLinear is matched against what computes its input. What matches nothing stays in float.
+Each QuantizeLinear is matched against what computes its input. What matches nothing stays in float, apart from
+the sums of products with constant weights.
 """
 
 import onnx_ir as ir
@@ -15,7 +16,7 @@ from netkiln.passes.identities import remove_identities
 from netkiln.passes.integer.arithmetic import match_arithmetic
 from netkiln.passes.integer.grids import grid_of
 from netkiln.passes.integer.movers import hoist_quantize, sink_dequantize
-from netkiln.passes.integer.products import match_product
+from netkiln.passes.integer.products import match_float_product, match_product
 from netkiln.passes.integer.rewriter import Rewriter, settle_borders, shift_to_unsigned
 from netkiln.passes.integer.tables import match_lookup, match_softmax
 
@@ -41,6 +42,9 @@ def to_integer(model: Model) -> Model:
             _rewrite_quantize(rewriter, node)
         else:
             sink_dequantize(rewriter, node)
+    remove_dead(graph)
+    for node in list(graph):
+        match_float_product(rewriter, node)
     remove_dead(graph)
     settle_borders(rewriter)
     remove_dead(graph)

@@ -1,17 +1,28 @@
 """Convolutions and matrix products, with the batch norm and activation that follow them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.model.graph import Array, attribute, constant_of, input_of, set_attributes, shape_of
+from netkiln.model.graph import (
+    Array,
+    attribute,
+    constant_of,
+    dtype_of,
+    input_of,
+    set_attributes,
+    shape_of,
+    sole_consumer,
+)
 from netkiln.model.windows import window_of
 from netkiln.ops import CONVOLUTIONS, EPILOGUES, PRODUCTS, RECTIFIERS
 from netkiln.ops.weights import channel_axis, from_rows, input_channels, to_rows
 from netkiln.passes.integer.grids import (
+    INT32_MAX,
     Grid,
     Stored,
     activation,
@@ -148,16 +159,44 @@ def match_product(rewriter: Rewriter, quantize: ir.Node, grid: Grid) -> bool:
             attributes["negative_multipliers"] = multipliers[1]
     if sums.other:
         attributes["weights_zero"] = sums.other.grid.shared_zero
-    convolves = node.op_type in CONVOLUTIONS
-    op_type, operands = f"Integer{node.op_type}" if convolves else "IntegerMatMul", [sums.source.value, weights]
-    new = rewriter.replace(quantize, [node, *layers], op_type, [*operands, integer_bias], **attributes)
-    if convolves:
+    _replace(rewriter, quantize, [node, *layers], [sums.source.value, weights, integer_bias], attributes)
+    return True
+
+
+def match_float_product(rewriter: Rewriter, node: ir.Node) -> None:
+    """A product of integers with constant weights, whose result is not quantized, gives floats from its exact sums."""
+    if node.op_type not in PRODUCTS or dtype_of(node.outputs[0]) != np.float32 or not shape_of(node.outputs[0]):
+        return
+    sums, bias, axis = _sums_of(node), _bias_of(node), channel_axis(node)
+    found = None if bias is None else per_channel([np.ones(()), bias], node.outputs[0], axis)
+    if sums is None or sums.rows is None or found is None or 255 * _reach(sums.rows).max() > INT32_MAX:
+        return
+    (scale, shift), layers = found, [node]
+    while (follower := sole_consumer(layers[-1].outputs[0])) and (step := linear_step(follower)):
+        if (found := per_channel([step[1], step[2]], node.outputs[0], axis)) is None:
+            break
+        scale, shift, layers = scale * found[0], shift * found[0] + found[1], [*layers, follower]
+    attributes = {"scales": (sums.unit * scale).astype(np.float32), "offsets": shift.astype(np.float32)}
+    operands = sums.source.value, _as_weights(node, sums.rows), np.zeros(len(shift), np.int32)
+    _replace(rewriter, layers[-1], layers, operands, {"x_zero": sums.source.grid.shared_zero, **attributes})
+
+
+def _replace(
+    rewriter: Rewriter,
+    last: ir.Node,
+    layers: Sequence[ir.Node],
+    operands: Sequence[ir.Value | Array],
+    attributes: dict[str, Any],
+) -> None:
+    node, convolves = layers[0], layers[0].op_type in CONVOLUTIONS
+    # Only a standard operator's name tells `window_of` how to work out its padding.
+    window = window_of(node) if convolves else None
+    op_type = f"Integer{node.op_type}" if convolves else "IntegerMatMul"
+    new = rewriter.replace(last, layers, op_type, operands, **attributes)
+    if window:
         new.attributes.update(node.attributes)
-        # Only a standard operator's name tells `window_of` how to work out its padding.
-        window = window_of(node)
         pads = window.pads_begin + window.pads_end
         set_attributes(new, kernel_shape=window.kernel, pads=pads, auto_pad=None, output_shape=None)
-    return True
 
 
 def _bias_of(node: ir.Node) -> Array | None:
@@ -197,6 +236,15 @@ def _sums_of(node: ir.Node) -> _Sums | None:
     return _Sums(source, unit, to_rows(node, array.astype(np.int16) - weights.grid.zero.astype(np.int16)))
 
 
+def _reach(rows: Array) -> Array:
+    return np.asarray(np.abs(rows).sum(axis=1, dtype=np.int64))
+
+
+def _as_weights(node: ir.Node, rows: Array) -> Array:
+    weights = from_rows(node, rows.astype(np.int8 if rows.min() >= -128 and rows.max() <= 127 else np.int16))
+    return weights.T if attribute(node, "transB") else weights
+
+
 def _fitted(
     node: ir.Node, sums: _Sums, unit: Array, bias: Array, steps: Array
 ) -> tuple[ir.Value | Array, Array, Array, int]:
@@ -212,9 +260,7 @@ def _fitted(
         coarser = np.maximum(1, np.ceil(np.abs(bias) / unit / _LARGEST_BIAS))
         if (coarser > 1).any():
             rows, unit = np.rint(rows / coarser[:, None]).astype(np.int16), unit * coarser
-        reach = np.abs(rows).sum(axis=1, dtype=np.int64)
-        weights = from_rows(node, rows.astype(np.int8 if rows.min() >= -128 and rows.max() <= 127 else np.int16))
-        weights = weights.T if attribute(node, "transB") else weights
+        weights, reach = _as_weights(node, rows), _reach(rows)
     integer_bias = np.rint(bias / unit)
     largest = float((255 * reach + np.abs(integer_bias)).max())
     require_fits(node, largest)

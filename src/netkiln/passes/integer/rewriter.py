@@ -44,21 +44,21 @@ class Rewriter(Editor):
 
     def replace(
         self,
-        quantize: ir.Node,
+        last: ir.Node,
         layers: Sequence[ir.Node],
         op_type: str,
         operands: Sequence[ir.Value | Array | None],
         **attributes: Any,
     ) -> ir.Node:
-        """Puts one node in the place of a QuantizeLinear and the layers before it, named after the first of them."""
-        node = self.insert(quantize, op_type, operands, quantize.outputs[0], **attributes)
-        first, *others = layers or [quantize]
+        """Puts one node in the place of the layers that end in `last`, named after the first of them."""
+        node = self.insert(last, op_type, operands, last.outputs[0], **attributes)
+        first, *others = layers or [last]
         node.name = name_of(first)
         node.metadata_props.update(first.metadata_props)
         for other in others:
             absorb(node, other)
-        self.take_over(quantize.outputs[0], node.outputs[0])
-        self.graph.remove(quantize, safe=True)
+        self.take_over(last.outputs[0], node.outputs[0])
+        self.graph.remove(last, safe=True)
         return node
 
 

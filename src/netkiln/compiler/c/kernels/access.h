@@ -41,6 +41,15 @@ NK_INLINE void nk_store(nk_type type, void *base, ptrdiff_t index, ptrdiff_t str
     } else if (type == NK_BFLOAT16 && stride == 1) {
         nk_store_bfloats((uint16_t *)base + index, count, v);
 #endif
+#ifdef NK_INTEGER_H
+    } else if (type == NK_UINT8 && stride == 1) { /* Such lanes are whole numbers. As in nk_load, but backwards. */
+        const nk_vec biased = nk_add(v, nk_splat(0x1p23f));
+        nk_ints bits;
+        memcpy(&bits, &biased, sizeof bits);
+        bits &= 0xff;
+        const nk_bytes bytes = nk_narrow(bits, bits, bits, bits);
+        memcpy((uint8_t *)base + index, &bytes, (size_t)count);
+#endif
     } else if (NK_HAS(NK_FLOAT16) && type == NK_FLOAT16 && whole) {
         nk_store_halves((uint16_t *)base + index, v);
     } else if (NK_HAS(NK_FLOAT16) && type == NK_FLOAT16) {

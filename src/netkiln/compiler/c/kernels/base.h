@@ -138,7 +138,8 @@ typedef struct {
 typedef enum {
     NK_LOW_PRODUCT,  /* the product fits 32 bits, so no wide multiplier is needed */
     NK_HIGH_PRODUCT, /* all that the lower half of the product holds is shifted out; shifts are stored less 32 */
-    NK_LONG_PRODUCT  /* 64 bits, a lane at a time */
+    NK_LONG_PRODUCT, /* 64 bits, a lane at a time */
+    NK_FLOAT_PRODUCT /* no such route: multipliers are floats, and a float epilogue and its table follow them */
 } nk_product;
 
 typedef struct {

@@ -4,7 +4,7 @@
 #ifndef NK_INTEGER_ARITHMETIC_H
 #define NK_INTEGER_ARITHMETIC_H
 
-#include "arithmetic.h"
+#include "float.h"
 #include "rescale.h"
 
 typedef nk_ints nk_integer_sums;
@@ -16,6 +16,7 @@ NK_INLINE nk_ints nk_integer_start(nk_operands o, ptrdiff_t c) { return nk_load_
 NK_INLINE nk_factors nk_integer_load_factors(const nk_epilogue *e, nk_operands o, ptrdiff_t c) {
     const nk_rescaling *r = &e->rescaling;
     const int32_t *multipliers = (const int32_t *)o.table + r->channels;
+    if (r->product == NK_FLOAT_PRODUCT) return (nk_factors){.multiplier = nk_load_ints(multipliers + c)};
     const int32_t *negatives = multipliers + r->leaky * r->channels;
     const nk_ints shift = nk_widen((const uint8_t *)(negatives + r->channels) + c, NK_LANES);
     return nk_make_factors(r, nk_load_ints(multipliers + c), nk_load_ints(negatives + c), shift);
@@ -45,10 +46,27 @@ NK_INLINE const char *nk_integer_accumulate(nk_ints sums[][NK_MAX_VECTORS], int 
     return weights + vectors * bytes;
 }
 
+NK_INLINE void nk_finish_as_floats(const nk_epilogue *e, const nk_image *out, nk_operands o, nk_destination to,
+                                   const nk_factors factors[], nk_ints sums[][NK_MAX_VECTORS]) {
+    nk_vec biases[NK_MAX_VECTORS], real[NK_MAX_ROWS][NK_MAX_VECTORS];
+    o.table = (const int32_t *)o.table + 2 * e->rescaling.channels;
+    NK_UNROLL for (int v = 0; v < NK_CEIL_DIV(to.channels, NK_LANES); v++) {
+        nk_vec unit;
+        memcpy(&unit, &factors[v].multiplier, sizeof unit);
+        biases[v] = nk_float_load_factors(e, o, to.c + v * NK_LANES);
+        NK_UNROLL for (int r = 0; r < to.rows; r++) real[r][v] = nk_mul(nk_to_floats(sums[r][v]), unit);
+    }
+    nk_float_finish(e, out, o, to, biases, real);
+}
+
 /* Narrowing is shared among up to four vectors, and so is the store where the pixels are known to touch. */
 NK_INLINE void nk_integer_finish(const nk_epilogue *e, const nk_image *out, nk_operands o, nk_destination to,
                                  const nk_factors factors[], nk_ints sums[][NK_MAX_VECTORS]) {
     const nk_rescaling *s = &e->rescaling;
+    if (NK_HAS(NK_FLOAT32) && s->product == NK_FLOAT_PRODUCT) {
+        nk_finish_as_floats(e, out, o, to, factors, sums);
+        return;
+    }
     const int vectors = NK_CEIL_DIV(to.channels, NK_LANES), together = NK_LANES == 1 ? 1 : 4 / vectors;
     const ptrdiff_t distance = nk_offset(out, to.direction);
     uint8_t *pixel[NK_MAX_ROWS], unwanted[NK_BYTES];

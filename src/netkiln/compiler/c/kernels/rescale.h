@@ -16,6 +16,21 @@ NK_INLINE nk_ints nk_load_ints(const void *from) {
 
 NK_INLINE void nk_store_ints(void *to, nk_ints v) { memcpy(to, &v, sizeof v); }
 
+NK_INLINE nk_vec nk_to_floats(nk_ints v) {
+#if NK_LANES > 1 && (defined(__clang__) || __GNUC__ >= 9)
+    typedef float nk_converted __attribute__((vector_size(NK_BYTES)));
+    const nk_converted lanes = __builtin_convertvector(v, nk_converted);
+#else
+    int32_t ints[NK_LANES];
+    float lanes[NK_LANES];
+    nk_store_ints(ints, v);
+    NK_UNROLL for (int i = 0; i < NK_LANES; i++) lanes[i] = (float)ints[i];
+#endif
+    nk_vec floats;
+    memcpy(&floats, &lanes, sizeof floats);
+    return floats;
+}
+
 NK_INLINE nk_bytes nk_splat_byte(int value) {
     nk_bytes v;
     memset(&v, value, sizeof v);
