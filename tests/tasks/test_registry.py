@@ -14,6 +14,8 @@ from netkiln.tasks import all_tasks, task_named
 SOURCE = Path(netkiln.__file__).parent
 NAMES = set(get_args(TaskName))
 CLASSES = {task.__name__ for task in all_tasks()} | {"BoxLayout", "MapLayout", "RawPrediction"}
+# These also name a preprocessing, a kind of token and a kind of source.
+WORDS = {"raw", "text", "image"}
 # Of a Prediction or a Truth.
 FIELDS = {"label", "mask", "boxes", "probabilities"}
 # How many lines may, and why.
@@ -43,7 +45,7 @@ def switches_in(text):
             ):
                 found = read.attr in FIELDS and ast.unparse(read.value) != "self" and node not in asserted
             case ast.Compare(left):
-                found = named - {"raw"} or (named and "task" in ast.unparse(left))  # A preprocessing is also "raw".
+                found = named - WORDS or (named and "task" in ast.unparse(left))
             case ast.MatchValue():
                 found = named
             case ast.Call(ast.Name("isinstance" | "issubclass"), [_, kinds]):
