@@ -23,6 +23,7 @@ from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.passes import simplify
 from netkiln.passes.constants import fold_constants
+from netkiln.passes.economy import economize
 from netkiln.passes.editor import remove_dead
 from netkiln.passes.integer import is_quantized, to_integer
 from netkiln.passes.seed import SEEDED
@@ -95,6 +96,7 @@ def lower_model(model: Model, *, fuse: bool = True) -> Context:
         fold_constants(graph)
     if fuse:
         join_activations(graph)
+        economize(graph)
         join_attention(graph)
         join_rms_norms(graph)
     take_roundings(graph)

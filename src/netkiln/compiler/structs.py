@@ -163,6 +163,12 @@ class Interpolate(Walk):
 
 
 @dataclass(frozen=True)
+class Bilinear(Walk):
+    second: int
+    adds: bool
+
+
+@dataclass(frozen=True)
 class GridSample(Walk):
     grid_type: Type
     grid_step: int

@@ -1,4 +1,4 @@
-"""Removes layers that hand their input on unchanged: Identity, Dropout, and casts, pads or reshapes to no effect.
+"""Removes layers that change nothing: Identity, Dropout, and casts, pads, reshapes or resizes to no effect.
 
 So too a join of one tensor, and the parts of a Concat that have no elements.
 Never removes a Dropout that is in training mode or whose mask is read. An output of the graph keeps its name.
@@ -6,7 +6,8 @@ Never removes a Dropout that is in training mode or whose mask is read. An outpu
 
 import onnx_ir as ir
 
-from netkiln.model.graph import absorb, constant_of, input_of, shape_of
+from netkiln.model.graph import absorb, computed_inputs, constant_of, input_of, shape_of
+from netkiln.model.windows import resize_taps
 from netkiln.passes.editor import Editor, is_used
 
 
@@ -48,6 +49,8 @@ def _is_identity(node: ir.Node, source: ir.Value) -> bool:
         case "Pad":
             pads = constant_of(node.inputs[1])
             return pads is not None and not pads.any()
+        case "Resize":
+            return computed_inputs(node) == [source] and not resize_taps(node)
         case "Concat" | "Max" | "Mean" | "Min" | "Sum":
             return len(node.inputs) == 1
         case "Reshape" | "Flatten" | "Expand":

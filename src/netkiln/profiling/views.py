@@ -99,7 +99,10 @@ def cautions(result: Profile) -> list[str]:
         not layer.integer and (layer.gflops_per_second or 0) / layer.winograd_saving > result.peaks.gflops_per_second
         for layer in above
     ):
-        lines.append("* Some layers beat the measured peak: the machine was slower while the peak was measured.")
+        lines.append(
+            "* Some layers beat the measured peak: the compiler left them less work than their MFLOPs count, or the "
+            "machine was slower while the peak was measured."
+        )
     if result.disturbed:
         lines.append("Other programs held up even the fastest runs, so these times are too long.")
     elif abs(result.layers_ms / result.total_ms - 1) > _AGREEMENT:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from netkiln.compiler import calls, structs
 from netkiln.compiler.calls import CannotLower
+from netkiln.compiler.lower import bilinear
 from netkiln.compiler.lower.context import Context, constant_input, is_same_memory, require_floats
 from netkiln.compiler.lower.roundings import ROUNDS
 from netkiln.compiler.plan import Call
@@ -226,6 +227,9 @@ def resize(context: Context, node: ir.Node) -> None:
 
     if attribute(node, "mode", "nearest") != "nearest":
         require_floats(value)
+        if bilinear.fits(source, axes):
+            bilinear.lower(context, value, source, axes)
+            return
         indices = {axis: taps.indices for axis, taps in axes.items()}
         out = axis_by_axis(context, value, source, indices, np.float32, interpolate)
     elif axes and all(_repeats(taps, source.shape[axis]) for axis, taps in axes.items()):
