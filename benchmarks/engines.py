@@ -37,6 +37,10 @@ def _netkiln_fp16(workload: Workload, threads: int) -> Run:
     return netkiln.compile(workload.halved, threads=threads)
 
 
+def _netkiln_bf16(workload: Workload, threads: int) -> Run:
+    return netkiln.compile(netkiln.quantize(workload.model, "bf16", verify=False), threads=threads)
+
+
 def _onnxruntime(workload: Workload, threads: int, source: Path | None = None) -> Run:
     import onnxruntime
 
@@ -75,12 +79,14 @@ def _onnxruntime_int8(workload: Workload, threads: int) -> Run:
     return _onnxruntime(workload, threads, workload.converted("onnxruntime", convert, calibrated=True) / "int8.onnx")
 
 
-def _openvino(workload: Workload, threads: int, source: Path | None = None) -> Run:
+def _openvino(workload: Workload, threads: int, source: Path | None = None, *, as_it_comes: bool = False) -> Run:
+    """As it comes, it chooses its own precision: BF16 where the CPU has that."""
     import openvino
 
     core = openvino.Core()
     model = core.read_model(source or workload.onnx)
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    settings |= {} if as_it_comes else {"INFERENCE_PRECISION_HINT": "f32"}
     compiled = core.compile_model(model, "CPU", settings)
     # The latency hint keeps to one thread a core, which can be fewer threads than the others get.
     if compiled.get_property("INFERENCE_NUM_THREADS") < threads:
@@ -163,6 +169,10 @@ ENGINES = {
         Engine("netkiln FP32", "netkiln", "fp32", _netkiln),
         Engine("ncnn", "ncnn", "fp16", partial(_ncnn, precision="fp16")),
         Engine("LiteRT", "ai-edge-litert", "fp16", partial(_litert, precision="fp16")),
+    ),
+    "bf16": (
+        Engine("netkiln", "netkiln", "bf16", _netkiln_bf16),
+        Engine("OpenVINO as it comes", "openvino", "bf16", partial(_openvino, as_it_comes=True)),
     ),
     "int8": (
         Engine("netkiln", "netkiln", "int8", _netkiln_int8),

@@ -21,7 +21,7 @@ _PEER_LIMIT = 1e-2
 # A near-tie in a pooling index moves a few outputs far, and a peer's indices cannot be read. So this is for the norm.
 _UNPOOLING_LIMIT = 2e-2
 # These only show that the same network ran; accuracy is measured on real photos, elsewhere.
-_REDUCED_LIMITS = {"fp16": 0.05, "int8": 0.5}
+_REDUCED_LIMITS = {"fp16": 0.05, "bf16": 0.1, "int8": 0.5}
 
 # Threads spin for a while after a call, and would slow the next engine. One thread needs no pause.
 _PAUSE_SECONDS = 0.2

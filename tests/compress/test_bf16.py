@@ -74,12 +74,15 @@ def test_the_file_is_standard_onnx_that_rounds_both_operands_and_nothing_else(tm
 
 def test_narrow_layers_stay_fp32_and_batch_norm_is_folded_before_rounding():
     body = """
-        [first] a = Conv(x, stem); [wide] b = Conv(a, w); n = BatchNormalization(b, g, bb, m, v);
-        [depthwise] d = Conv<group=16>(n, k); [grouped] e = Conv<group=4>(d, few); [distances] y = Conv(e, bins)
+        [first] a = Conv(x, stem); [wide] c = Conv(a, w); n = BatchNormalization(c, g, b, m, v);
+        [depthwise] d = Conv<group=32>(n, k); [grouped] e = Conv<group=8>(d, few); [bottleneck] f = Conv(e, less);
+        [short] h = Conv(f, more); [distances] y = Conv(h, bins)
     """
-    shapes = {"stem": (16, 3, 3, 3), "w": (16, 16, 1, 1), "k": (16, 1, 3, 3), "few": (16, 4, 1, 1)}
-    constants = {name: weights(*shape) for name, shape in shapes.items()} | batch_norm(16)
-    proto = onnx_model((1, 3, 8, 8), body, bins=weights(1, 16, 1, 1), bb=constants.pop("b"), **constants)
+    shapes = {"stem": (32, 3, 4, 4), "w": (32, 32, 1, 1), "k": (32, 1, 6, 6), "few": (32, 4, 3, 3)}
+    shapes |= {"less": (24, 32, 1, 1), "more": (32, 24, 1, 1), "bins": (1, 32, 1, 1)}
+    proto = onnx_model(
+        (1, 3, 12, 12), body, **{name: weights(*shape) for name, shape in shapes.items()}, **batch_norm(32)
+    )
     model = netkiln.quantize(netkiln.load(proto), "bf16", verify=False)
     assert rounding_layers(model) == ["wide"]
     assert "BatchNormalization" not in {node.op_type for node in model.graph}

@@ -15,32 +15,32 @@ from netkiln.ops.weights import filters_of, real_values
 from netkiln.passes import simplify
 from netkiln.passes.editor import Editor, remove_dead
 
-# A product with fewer channels on either side gains nothing, and averages no error away. Such are a first layer,
-# depthwise convolutions, and the layers that decode or embed a box's coordinates.
+# A product with fewer channels on either side stays FP32. Such are a first layer, depthwise convolutions, and the
+# layers that decode or embed a box's coordinates.
 _FEWEST_CHANNELS = 8
+# So does one with fewer filters, or fewer terms in a sum, which average little error away and take little time. In
+# MobileNetV3-small and EfficientNet-B0, they gave two thirds of the noise. If all are so, the widest are rounded.
+_LEAST_WIDTH = 32
 
 
 def to_bf16(model: Model, keep_float: Sequence[str] = ()) -> Model:
     """A copy with batch norm folded, so that it is the weights in use that are rounded."""
     model = simplify(model)
-    graph, editor = model.graph, Editor(model.graph)
-    rounded: dict[ir.Value, ir.Value] = {}
     require_layers(model, keep_float)
-    attending = _layers_of_attention(model, keep_float)
-    products = [node for node in graph if _is_wide(node) or (node.op_type in PRODUCTS and node.name in attending)]
-    products = [node for node in products if set(keep_float).isdisjoint(layer_names(node))]
-    if not products:
+    if not (products := _products_to_round(model, keep_float)):
         raise UnsupportedError(
             f"{model.name} has no layer {'left ' * bool(keep_float)}that BF16 would make faster",
             f"Those are the convolutions and dense layers with {_FEWEST_CHANNELS} channels or more on both sides.",
         )
+    editor = Editor(model.graph)
+    rounded: dict[ir.Value, ir.Value] = {}
     for node in products:
         for index, value in enumerate(node.inputs[:2]):
             assert value is not None
             if value not in rounded:
                 rounded[value] = _round(editor, value, node)
             node.replace_input_with(index, rounded[value])
-    remove_dead(graph)
+    remove_dead(model.graph)
     return model
 
 
@@ -57,20 +57,27 @@ def without_rounding(model: Model) -> Model:
     return model
 
 
-def _layers_of_attention(model: Model, keep_float: Sequence[str]) -> set[str]:
-    """Its two products are one kernel, and are rounded together. Other products of computed tensors would not gain."""
-    join_attention(graph := model.copy().graph)
-    joined = (set(layer_names(node)) for node in graph if ATTENTION in node.meta)
-    return {name for names in joined if names.isdisjoint(keep_float) for name in names}
+def _products_to_round(model: Model, keep_float: Sequence[str]) -> list[ir.Node]:
+    """Attention's two are one kernel, and are rounded together. Other products of computed tensors would not gain."""
+    join_attention(joined := model.copy().graph)
+    kernels = (set(layer_names(node)) for node in joined if ATTENTION in node.meta)
+    attending = {name for names in kernels if names.isdisjoint(keep_float) for name in names}
+    widths = {node: _width(node) for node in model.graph if node.op_type in PRODUCTS}
+    least = min(_LEAST_WIDTH, max([1, *widths.values()]))
+    chosen = (node for node, width in widths.items() if width >= least or node.name in attending)
+    return [node for node in chosen if set(keep_float).isdisjoint(layer_names(node))]
 
 
-def _is_wide(node: ir.Node) -> bool:
-    filters = filters_of(node)
+def _width(node: ir.Node) -> int:
+    """The lesser of its filters and their length; 0 for a product that is never rounded."""
+    filters, rank = filters_of(node), len(shape_of(node.inputs[1]))
     if filters is None or node.outputs[0].dtype != ir.DataType.FLOAT:
-        return False
-    if node.op_type not in CONVOLUTIONS:
-        return len(shape_of(node.inputs[1])) == 2 and min(filters.shape) >= _FEWEST_CHANNELS
-    return min(len(filters), shape_of(node.inputs[0])[1]) >= _FEWEST_CHANNELS * attribute(node, "group", 1)
+        return 0
+    if node.op_type in CONVOLUTIONS:
+        channels = min(len(filters), shape_of(node.inputs[0])[1]) // attribute(node, "group", 1)
+    else:
+        channels = min(filters.shape) if rank == 2 else 0
+    return min(filters.shape) if channels >= _FEWEST_CHANNELS else 0
 
 
 def _round(editor: Editor, value: ir.Value, reader: ir.Node) -> ir.Value:
