@@ -367,6 +367,7 @@ class Driver(Sliding):
 
     weight_type: Type
     epilogue: Epilogue
+    lanes: int
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from netkiln.compiler.targets import Dot, Target
 from netkiln.compiler.tensor import Tensor, constant, round_up
 from netkiln.model.bfloat16 import BFLOAT16
 
-Fields = tuple[structs.Image, structs.Image, structs.Window, structs.Type, structs.Epilogue]
+Fields = tuple[structs.Image, structs.Image, structs.Window, structs.Type, structs.Epilogue, int]
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,21 @@ class Arithmetic:
     # For a depthwise convolution: the most pixels at a time, and whether padding is read from a row in scratch.
     longest_span: int = 8
     reads_padding: bool = False
+    # The bytes of one sum.
+    sum_bytes: int = 4
+
+    @property
+    def lanes(self) -> int:
+        """The sums in a vector."""
+        return self.target.lanes * 4 // self.sum_bytes
 
     def bind(self, convolution: Convolution, weights: Tensor) -> tuple[Fields, Operands]:
         """The fields that every driver starts with, and the operands."""
-        lanes, out, source = self.target.lanes, convolution.out, convolution.source
+        lanes, out, source = self.lanes, convolution.out, convolution.source
         # A vector may start at any channel, so a row has room for one more.
         straddles = convolution.filters % lanes and convolution.groups > 1 and not convolution.is_depthwise
         epilogue, table = self.epilogue(self, convolution, round_up(out.shape[0], lanes) + (lanes if straddles else 0))
-        fields = *geometry(out, source, convolution.window), weights.dtype, epilogue
+        fields = *geometry(out, source, convolution.window), weights.dtype, epilogue, lanes
         return fields, (out, source, weights, table, convolution.epilogue.residual)
 
 

@@ -18,13 +18,12 @@ from netkiln.model.graph import Array
 
 
 def candidate(convolution: Convolution, target: Target) -> Candidate:
-    count = (
-        1 if isinstance(convolution.weights, Tensor) else folding.depthwise_pixels_to_fold(convolution, target.lanes)
-    )
-    vectors = convolution.pixels // count * ceil_div(convolution.groups, target.lanes)
-    cycles = vectors * (convolution.taps + 4) * 0.6
-    weight_bytes = round_up(convolution.groups, target.lanes) * convolution.taps * convolution.weights.dtype.itemsize
     arithmetic = arithmetic_for(target, convolution.weights.dtype)
+    lanes = arithmetic.lanes
+    count = 1 if isinstance(convolution.weights, Tensor) else folding.depthwise_pixels_to_fold(convolution, lanes)
+    vectors = convolution.pixels // count * ceil_div(convolution.groups, lanes)
+    cycles = vectors * (convolution.taps + 4) * 0.6
+    weight_bytes = round_up(convolution.groups, lanes) * convolution.taps * convolution.weights.dtype.itemsize
     if arithmetic.storage == np.int16:
         # Such weights fill a lane each, and multiply the bytes as they are.
         arithmetic = replace(arithmetic, storage=np.dtype(np.int32), dot=replace(arithmetic.dot, taps=1), offset=0)
@@ -36,7 +35,7 @@ def _build(convolution: Convolution, arithmetic: Arithmetic, count: int, cycles:
     if count > 1:
         convolution = folding.fold_depthwise(convolution, count)
     if isinstance(array, Tensor):
-        weights, before = _packed_at_run_time(array, arithmetic.target.lanes)
+        weights, before = _packed_at_run_time(array, arithmetic.lanes)
     else:
         weights, before = constant(_packed(np.tile(array[:, 0], (count, 1, 1)), arithmetic)), []
     (fields, operands), width = arithmetic.bind(convolution, weights), convolution.out.shape[2]
@@ -61,7 +60,7 @@ def _packed_at_run_time(filters: Tensor, lanes: int) -> tuple[Tensor, list[Call]
 
 def _packed(filters: Array, arithmetic: Arithmetic) -> Array:
     """From [channel][row][column]. The last vector is moved back to end with the channels, as in access.h."""
-    lanes, taps = arithmetic.target.lanes, arithmetic.dot.taps
+    lanes, taps = arithmetic.lanes, arithmetic.dot.taps
     adjacent = min(taps, arithmetic.dot.adjacent)
     filters = np.pad(filters, [(0, max(0, lanes - len(filters))), (0, -filters.shape[1] % taps), (0, 0)])
     starts = np.minimum(np.arange(0, len(filters), lanes), len(filters) - lanes)

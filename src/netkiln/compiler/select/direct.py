@@ -38,7 +38,8 @@ def candidates(convolution: Convolution, target: Target, *, lean: bool) -> Itera
     """With `lean`, blocks are as short as they can be, to save scratch."""
     arithmetic, source = arithmetic_for(target, convolution.weights.dtype), convolution.source
     for reading in _readings(convolution, arithmetic):
-        count = convolution.groups * round_up(convolution.filters, target.lanes) * reading.steps * arithmetic.dot.depth
+        filters = convolution.groups * round_up(convolution.filters, arithmetic.lanes)
+        count = filters * reading.steps * arithmetic.dot.depth
         weight_bytes = count * convolution.weights.dtype.itemsize // (1 + convolution.has_nibbles)
         streaming = weight_bytes / target.memory_bytes_per_cycle
         in_vectors = source.is_adjacent(0) or reading.planes or (reading.depth == 4 and source.strides[2] == 1)
@@ -112,7 +113,7 @@ def _block_size(convolution: Convolution, target: Target, tile: Tile, weight_byt
 
 
 def _packed(convolution: Convolution, matrix: Array, reading: _Reading, tile: Tile) -> Array:
-    lanes = reading.arithmetic.target.lanes
+    lanes = reading.arithmetic.lanes
     if reading.depth > matrix.shape[1]:
         matrix = np.pad(matrix, [(0, 0), (0, reading.depth - matrix.shape[1]), (0, 0), (0, 0)])
     by_run = matrix.transpose(0, 2, 1, 3) if reading.planes else matrix.transpose(0, 2, 3, 1)
@@ -130,7 +131,7 @@ def _packed(convolution: Convolution, matrix: Array, reading: _Reading, tile: Ti
 def _packed_at_run_time(matrix: Tensor, zero: int, arithmetic: Arithmetic, tile: Tile) -> tuple[Tensor, list[Call]]:
     """For weights that the network computes: panels in the order of `in_steps`, and the calls that fill them."""
     assert matrix.dtype != np.int8, "the biases of such weights must be corrected for the zero point"
-    (channels, depth), dot, lanes = matrix.shape, arithmetic.dot, arithmetic.target.lanes
+    (channels, depth), dot, lanes = matrix.shape, arithmetic.dot, arithmetic.lanes
     padded_depth, width, batch = round_up(depth, dot.depth), tile.vectors * lanes, [axis.size for axis in matrix.batch]
     packed = temporary([*batch, round_up(channels, lanes) * padded_depth], arithmetic.storage).batched(len(batch))
     steps = [calls.fill(packed, 0)] if packed.size > matrix.size else []
@@ -172,7 +173,7 @@ def _build(whole: Convolution, reading: _Reading, tile: Tile, cycles: float, lea
         # Only staging needs it, and without it more layers share one function.
         layer = replace(layer, epilogue=replace(layer.epilogue, zero=0))
     weight_bytes = weights.size * weights.dtype.itemsize
-    step_bytes = tile.vectors * target.lanes * dot.depth * weights.dtype.itemsize
+    step_bytes = tile.vectors * arithmetic.lanes * dot.depth * weights.dtype.itemsize
     is_far = weight_bytes > target.cache_bytes // 2 and target.lanes > 1 and not whole.has_nibbles
     usual = _block_size(convolution, target, tile, weight_bytes // whole.groups, dot.unit_bytes)
     if lean and reading.staged:

@@ -33,7 +33,7 @@ class Candidate:
 def tiles(arithmetic: Arithmetic, channels: int) -> Iterator[Tile]:
     """Every tile whose sums, weights and pixels fit the registers."""
     target, dot = arithmetic.target, arithmetic.dot
-    for vectors in range(1, min(_MAX_VECTORS, ceil_div(channels, target.lanes)) + 1):
+    for vectors in range(1, min(_MAX_VECTORS, ceil_div(channels, arithmetic.lanes)) + 1):
         for rows in range(1, _MAX_ROWS + 1):
             pixels = rows + 1 if target.holds_rows else dot.spare
             if (rows + dot.weight_registers) * vectors + pixels <= arithmetic.registers:
@@ -54,7 +54,7 @@ def product_cycles(tile: Tile, arithmetic: Arithmetic, rows: int, steps: int, ch
             step = max(sums * dot.cost / 2, loads / 2, 4.5) + 0.12 * loads + 0.25 * vectors * (dot.name == "pairs")
         return steps * step + tile.rows * arithmetic.finishing[vectors - 1] + 8 if vectors else 0
 
-    whole, rest = divmod(ceil_div(channels, target.lanes), tile.vectors)
+    whole, rest = divmod(ceil_div(channels, arithmetic.lanes), tile.vectors)
     return ceil_div(rows, tile.rows) * (whole * panel(tile.vectors) + panel(rest))
 
 

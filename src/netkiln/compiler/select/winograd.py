@@ -144,10 +144,10 @@ def _lay_out(convolution: Convolution, arithmetic: Arithmetic, form: _Form, tile
     points, outputs, target = form.points, form.outputs, arithmetic.target
     _, height, width = convolution.out.shape
     count, tasks = ceil_div(rows, outputs[0]) * ceil_div(width, outputs[1]), ceil_div(height, rows)
-    # `depth` counts a point's four-byte words, and `inputs` the vectors that hold them.
+    # `depth` counts a point's steps, and `inputs` the vectors that hold them.
     area, filters, words = math.prod(points), convolution.filters, convolution.depth // arithmetic.dot.depth
-    depth, inputs = form.parts * words, form.parts * ceil_div(words, target.lanes)
-    weight_bytes = area * depth * round_up(filters, target.lanes) * 4
+    depth, inputs = form.parts * words, form.parts * ceil_div(words, arithmetic.lanes)
+    weight_bytes = area * depth * round_up(filters, arithmetic.lanes) * arithmetic.sum_bytes
 
     # Small weights stay in cache beside a short block. Large ones are streamed once per block, so blocks are long
     # enough for the arithmetic to cover that.
@@ -162,7 +162,7 @@ def _lay_out(convolution: Convolution, arithmetic: Arithmetic, form: _Form, tile
     blocks = max(1, round(groups / wanted))
 
     # The cost of finishing a sum is counted once, not at each point.
-    vectors = ceil_div(filters, target.lanes)
+    vectors = ceil_div(filters, arithmetic.lanes)
     products = area * product_cycles(tile, arithmetic, count, depth, filters)
     products -= area * (arithmetic.finishing[0] - 1) * groups * tile.rows * vectors
     per_tile = area * (_INPUT_CYCLES * inputs + _OUTPUT_CYCLES * vectors)
@@ -187,7 +187,7 @@ def _in_parts(filters: Array, form: _Form) -> Array:
 
 def _packed(array: Array, arithmetic: Arithmetic, layout: _Layout) -> Array:
     transform = np.kron(*map(_TRANSFORMS[arithmetic.name].of_weights, layout.form.points, layout.form.part))
-    array, lanes, packed = _in_parts(array, layout.form), arithmetic.target.lanes, []
+    array, lanes, packed = _in_parts(array, layout.form), arithmetic.lanes, []
     for panel in panels(array.reshape(*array.shape[:2], -1).transpose(0, 2, 1), layout.tile, lanes):
         transformed = (transform @ panel.reshape(len(panel), -1)).astype(arithmetic.storage)
         packed.append(in_steps(transformed.reshape(-1, *panel.shape[1:]), arithmetic.dot, lanes))
@@ -197,14 +197,14 @@ def _packed(array: Array, arithmetic: Arithmetic, layout: _Layout) -> Array:
 def _build(convolution: Convolution, arithmetic: Arithmetic, whole: _Layout) -> list[Call]:
     assert isinstance(convolution.weights, np.ndarray)
     weights, form = constant(_packed(convolution.weights, arithmetic, whole)), whole.form
-    (fields, operands), lanes = arithmetic.bind(convolution, weights), arithmetic.target.lanes
+    (fields, operands), lanes = arithmetic.bind(convolution, weights), arithmetic.lanes
     (points_h, points_w), (part_h, part_w), area = form.points, form.part, math.prod(form.points)
     odd, shift = _TRANSFORMS[arithmetic.name].scaling(form.points)
     inverse = int(np.uint32(pow(odd, -1, 2**32)).astype(np.int32))
     is_far = weights.buffer.nbytes > arithmetic.target.cache_bytes // 2 and lanes > 1
 
     def call(layout: _Layout, per_row: int) -> Call:
-        tile, groups, vector = layout.tile, layout.groups_per_block, 4 * lanes
+        tile, groups, vector = layout.tile, layout.groups_per_block, arithmetic.sum_bytes * lanes
         inputs = groups * tile.rows * form.parts * ceil_div(convolution.depth // arithmetic.dot.depth, lanes)
         # An odd number of cache lines.
         stride = (ceil_div(inputs * vector, ALIGNMENT) | 1) * ALIGNMENT // vector

@@ -80,8 +80,10 @@ NK_INLINE nk_vec nk_rounded(nk_vec v) {
  * computes some elements again, and no kernel needs a second copy of its body for the remainder. */
 NK_INLINE int nk_width(ptrdiff_t length) { return (int)NK_MIN(length, NK_LANES); }
 
-NK_INLINE ptrdiff_t nk_start(ptrdiff_t at, ptrdiff_t length) {
-    return length % NK_LANES == 0 ? at : NK_MIN(at, length - nk_width(length));
+NK_INLINE ptrdiff_t nk_start_of(int lanes, ptrdiff_t at, ptrdiff_t length) {
+    return length % lanes == 0 ? at : NK_MIN(at, length - NK_MIN(length, lanes));
 }
+
+NK_INLINE ptrdiff_t nk_start(ptrdiff_t at, ptrdiff_t length) { return nk_start_of(NK_LANES, at, length); }
 
 #endif

@@ -24,8 +24,8 @@ typedef struct {
     int zero;
 } nk_epilogue;
 
-/* The fields that each kind starts with. `per_row` is as in nk_share. */
-#define NK_CONVOLUTION nk_image in, out; nk_window window; nk_type weight_type; nk_epilogue epilogue; int per_row
+/* The fields that each kind starts with. A vector has `lanes` sums. `per_row` is as in nk_share. */
+#define NK_CONVOLUTION nk_image in, out; nk_window window; nk_type weight_type; nk_epilogue epilogue; int lanes, per_row
 
 /* A register tile: `rows` pixels by `vectors` vectors of output channels. */
 #define NK_MAX_ROWS 12

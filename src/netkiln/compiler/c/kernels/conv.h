@@ -27,7 +27,7 @@ typedef struct {
 } nk_block;
 
 NK_INLINE int nk_filters(const nk_conv_layer *l) { return l->out.c / l->groups; }
-NK_INLINE int nk_panels(const nk_conv_layer *l) { return NK_CEIL_DIV(nk_filters(l), l->tile.vectors * NK_LANES); }
+NK_INLINE int nk_panels(const nk_conv_layer *l) { return NK_CEIL_DIV(nk_filters(l), l->tile.vectors * l->lanes); }
 
 /* A task has a multiple of this many pixels, and its last tile can run past them if it is ragged. */
 NK_INLINE int nk_grain(const nk_conv_layer *l) { return l->per_row ? l->per_row : l->out.h * l->out.w; }
@@ -69,7 +69,7 @@ NK_INLINE int nk_run_steps(const nk_conv_layer *l) {
 /* Of the weights for some output channels, which are filled up to whole vectors. */
 NK_INLINE ptrdiff_t nk_weight_bytes(const nk_conv_layer *l, int channels) {
     const ptrdiff_t filter = nk_size(l->weight_type) * l->window.kernel_h * nk_runs(l) * nk_run_steps(l) * l->step;
-    return filter * NK_CEIL_DIV(channels, NK_LANES) * NK_LANES;
+    return filter * NK_CEIL_DIV(channels, l->lanes) * l->lanes;
 }
 
 /* From each pixel of a tile to the next, or (0, 0) if that varies. */
@@ -141,7 +141,7 @@ NK_INLINE void NK_OF(stage_block)(const nk_conv_layer *l, nk_block block, const 
 NK_INLINE void NK_OF(panel)(const nk_conv_layer *l, nk_operands o, nk_block block, int c, int channels) {
     const nk_window *window = &l->window;
     const nk_point direction = nk_tile_direction(l);
-    const int rows = l->tile.rows, vectors = NK_CEIL_DIV(channels, NK_LANES), steps = nk_run_steps(l);
+    const int rows = l->tile.rows, vectors = NK_CEIL_DIV(channels, l->lanes), steps = nk_run_steps(l);
     const int unit = l->unit_bytes, step = l->step * unit, due = l->prefetch * NK_STEPS_A_PASS;
     uintptr_t ahead = (uintptr_t)o.weights + (uintptr_t)nk_weight_bytes(l, channels);
     const char *const weights = NK_OF(unpack)(l, o, o.weights, nk_weight_bytes(l, channels));
@@ -159,7 +159,7 @@ NK_INLINE void NK_OF(panel)(const nk_conv_layer *l, nk_operands o, nk_block bloc
         const char *const corner = o.in + nk_window_at(l, at[0].y - (ptrdiff_t)block.top, at[0].x) * unit, *w = weights;
         const nk_destination to = {at, direction, rows, rows, rows, c, channels};
         NK_OF(sums) sums[NK_MAX_ROWS][NK_MAX_VECTORS];
-        NK_EACH_SUM(rows, vectors) sums[r][v] = NK_OF(start)(o, c + v * NK_LANES);
+        NK_EACH_SUM(rows, vectors) sums[r][v] = NK_OF(start)(o, c + v * l->lanes);
         nk_fetch_residual(l, o, to);
 
 #define NK_STEPS(count, distance) NK_UNROLL for (int k = 0; k < (count); k++) \
@@ -183,14 +183,14 @@ NK_INLINE void NK_OF(panel)(const nk_conv_layer *l, nk_operands o, nk_block bloc
         }
 #undef NK_STEPS
         NK_OF(factors) factors[NK_MAX_VECTORS];
-        NK_UNROLL for (int v = 0; v < vectors; v++) factors[v] = NK_OF(load_factors)(&l->epilogue, o, c + v * NK_LANES);
+        NK_UNROLL for (int v = 0; v < vectors; v++) factors[v] = NK_OF(load_factors)(&l->epilogue, o, c + v * l->lanes);
         NK_OF(finish)(&l->epilogue, &l->out, o, to, factors, sums);
     }
 }
 
 NK_INLINE void NK_OF(conv)(const nk_conv_layer *l, const nk_task *task) {
     const nk_operands whole = nk_operands_of(task);
-    const int panels = nk_panels(l), width = l->tile.vectors * NK_LANES, last = nk_filters(l) - (panels - 1) * width;
+    const int panels = nk_panels(l), width = l->tile.vectors * l->lanes, last = nk_filters(l) - (panels - 1) * width;
     /* Packed nibbles start each panel on a whole byte. */
     const ptrdiff_t panel_bytes = NK_CEIL_DIV(nk_weight_bytes(l, width), 1 + l->nibbles);
     const ptrdiff_t group_bytes = (panels - 1) * panel_bytes + NK_CEIL_DIV(nk_weight_bytes(l, last), 1 + l->nibbles);

@@ -8,8 +8,9 @@
 NK_INLINE void NK_OF(span)(const nk_depthwise_layer *l, nk_operands o, int y, int x, int count, int clipped) {
     const int top = y * l->window.stride_h - l->window.pad_top, left = x * l->window.stride_w - l->window.pad_left;
     const nk_point first = {y, x};
-    NK_ROLLED for (ptrdiff_t at = 0; at < l->out.c; at += NK_LANES) {
-        const nk_destination to = {&first, {0, 1}, count, count, count, nk_start(at, l->out.c), nk_width(l->out.c)};
+    NK_ROLLED for (ptrdiff_t at = 0; at < l->out.c; at += l->lanes) {
+        const ptrdiff_t c = nk_start_of(l->lanes, at, l->out.c);
+        const nk_destination to = {&first, {0, 1}, count, count, count, c, NK_MIN(l->out.c, l->lanes)};
         NK_OF(sums) sums[NK_MAX_ROWS][NK_MAX_VECTORS];
         NK_UNROLL for (int p = 0; p < count; p++) sums[p][0] = NK_OF(start)(o, to.c);
         NK_OF(add_windows)(l, o, sums, top, left, at, count, clipped);

@@ -11,7 +11,7 @@
  * A unit of work is one block of tiles times one panel of output channels. Weights are packed as
  * [panel][point][part][input channel][the panel's channels]. Scratch holds the block's transformed input as
  * [point][group of tile.rows tiles][part][vector of channels][tile][lane], which a product reads from start to end,
- * and then one panel's products as [tile][vector][point]. A lane has four bytes of input channels.
+ * and then one panel's products as [tile][vector][point]. A lane has the input channels of one step.
  */
 #ifndef NK_WINOGRAD_H
 #define NK_WINOGRAD_H
@@ -30,7 +30,8 @@
 #endif
 
 NK_INLINE int nk_points(const nk_winograd_layer *l) { return l->points_h * l->points_w; }
-NK_INLINE int nk_per_lane(const nk_winograd_layer *l) { return 4 / (int)nk_size(l->weight_type); }
+NK_INLINE int nk_lane_bytes(const nk_winograd_layer *l) { return NK_BYTES / l->lanes; }
+NK_INLINE int nk_per_lane(const nk_winograd_layer *l) { return nk_lane_bytes(l) / (int)nk_size(l->weight_type); }
 NK_INLINE int nk_tile_h(const nk_winograd_layer *l) { return l->points_h - l->part_h + 1; }
 NK_INLINE int nk_tile_w(const nk_winograd_layer *l) { return l->points_w - l->part_w + 1; }
 NK_INLINE int nk_across(const nk_winograd_layer *l) { return NK_CEIL_DIV(l->out.w, nk_tile_w(l)); }
@@ -52,14 +53,14 @@ NK_INLINE ptrdiff_t nk_products_at(const nk_winograd_layer *l, int index, int v)
 NK_INLINE NK_OF(values) NK_OF(patch_pixel)(const nk_winograd_layer *l, const char *in, int y, int x, int clipped) {
     if (clipped && ((unsigned)x >= (unsigned)l->in.w || (unsigned)y >= (unsigned)l->in.h)) return (NK_OF(values)){0};
     in += (y * l->in.row + x * l->in.pixel) * nk_size(l->in.type);
-    return NK_OF(load_values)(l, in, NK_MIN(l->in.c, NK_LANES * nk_per_lane(l)));
+    return NK_OF(load_values)(l, in, NK_MIN(l->in.c, l->lanes * nk_per_lane(l)));
 }
 
 /* Transforms the input patch whose corner is (top, left): down each column, then along each row. */
 NK_INLINE void NK_OF(patch)(const nk_winograd_layer *l, const char *in, int top, int left, int clipped,
                             NK_OF(values) *to) {
     const int columns = l->points_h > 1 ? l->points_w : 0, rows = l->points_w > 1 ? l->points_h : 0;
-    const int step = NK_LANES * nk_per_lane(l), last = l->in.c - NK_MIN(l->in.c, step);
+    const int step = l->lanes * nk_per_lane(l), last = l->in.c - NK_MIN(l->in.c, step);
     NK_ROLLED for (int at = 0; at < l->in.c; at += step, to += l->tile.rows) {
         const char *const from = in + (l->in.c % step ? NK_MIN(at, last) : at) * nk_size(l->in.type);
         NK_OF(values) half_done[NK_MAX_POINTS * NK_MAX_POINTS], d[NK_MAX_POINTS];
@@ -80,7 +81,7 @@ NK_INLINE void NK_OF(patch)(const nk_winograd_layer *l, const char *in, int top,
 NK_INLINE void NK_OF(transform_tile)(const nk_winograd_layer *l, nk_operands o, int tile, int index) {
     const nk_window *w = &l->window;
     const int across = NK_CEIL_DIV(w->kernel_w, l->part_w), rows = l->tile.rows;
-    const int vectors = NK_CEIL_DIV(l->in.c, NK_LANES * nk_per_lane(l));
+    const int vectors = NK_CEIL_DIV(l->in.c, l->lanes * nk_per_lane(l));
     const int y = nk_tile_top(l, tile), x = nk_tile_left(l, tile);
     NK_ROLLED for (int part = 0; part < nk_parts(l); part++) {
         const int top = y - w->pad_top + NK_MIN(part / across * l->part_h, w->kernel_h - l->part_h);
@@ -95,11 +96,12 @@ NK_INLINE void NK_OF(transform_tile)(const nk_winograd_layer *l, nk_operands o, 
 
 NK_INLINE void NK_OF(multiply)(const nk_winograd_layer *l, const char *transformed, int groups, const char *weights,
                                int vectors, NK_OF(sums) *products) {
-    const int rows = l->tile.rows, depth = l->in.c / nk_per_lane(l), rest = depth % NK_LANES;
+    const int rows = l->tile.rows, depth = l->in.c / nk_per_lane(l), rest = depth % l->lanes;
+    const int size = nk_lane_bytes(l), used = NK_MIN(depth, l->lanes);
     const ptrdiff_t point_bytes = (ptrdiff_t)nk_parts(l) * depth * vectors * NK_BYTES;
     ptrdiff_t apart[NK_MAX_ROWS];
     if (depth >= 128) NK_FREE_VECTORS(); /* Shorter products lose more by it, in their transforms, than they gain. */
-    NK_UNROLL for (int r = 0; r < rows; r++) apart[r] = r * NK_LANES * nk_per_lane(l);
+    NK_UNROLL for (int r = 0; r < rows; r++) apart[r] = r * l->lanes * nk_per_lane(l);
     NK_ROLLED for (int point = 0; point < nk_points(l); point++, weights += point_bytes) {
         const char *from = transformed + (ptrdiff_t)point * l->point_stride * NK_BYTES;
         uintptr_t ahead = (uintptr_t)weights + (uintptr_t)NK_MAX(point_bytes, 4096);
@@ -108,19 +110,19 @@ NK_INLINE void NK_OF(multiply)(const nk_winograd_layer *l, const char *transform
             NK_OF(sums) sums[NK_MAX_ROWS][NK_MAX_VECTORS];
             NK_EACH_SUM(rows, vectors) sums[r][v] = (NK_OF(sums)){0};
             NK_ROLLED for (int part = 0; part < nk_parts(l); part++) {
-                NK_ROLLED for (int k = 0; k < depth / NK_LANES; k++, from += (rows - 1) * NK_BYTES) {
-                    NK_ROLLED for (int quads = NK_LANES / NK_QUAD; quads > 0; quads--, from += 4 * NK_QUAD) {
+                NK_ROLLED for (int k = 0; k < depth / l->lanes; k++, from += (rows - 1) * NK_BYTES) {
+                    NK_ROLLED for (int quads = l->lanes / NK_QUAD; quads > 0; quads--, from += size * NK_QUAD) {
                         NK_HOLD(from);
                         NK_UNROLL for (int lane = 0; lane < NK_QUAD; lane++) {
-                            w = NK_OF(accumulate)(sums, rows, vectors, from + 4 * lane, apart, l->weight_type, w);
+                            w = NK_OF(accumulate)(sums, rows, vectors, from + size * lane, apart, l->weight_type, w);
                             if (lane * 64 < l->prefetch) NK_PREFETCH(ahead + (uintptr_t)lane * 64);
                         }
                         ahead += (uintptr_t)l->prefetch;
                     }
                 }
                 if (rest) { /* The last vector was moved back, so its new channels are at its end. */
-                    NK_ROLLED for (int lane = nk_width(depth) - rest; lane < nk_width(depth); lane++)
-                        w = NK_OF(accumulate)(sums, rows, vectors, from + 4 * lane, apart, l->weight_type, w);
+                    NK_ROLLED for (int lane = used - rest; lane < used; lane++)
+                        w = NK_OF(accumulate)(sums, rows, vectors, from + size * lane, apart, l->weight_type, w);
                     from += rows * NK_BYTES;
                 }
             }
@@ -158,9 +160,9 @@ NK_INLINE void NK_OF(finish_tile)(const nk_winograd_layer *l, nk_operands o, con
 
 NK_INLINE void NK_OF(winograd)(const nk_winograd_layer *l, const nk_task *task) {
     const nk_operands o = nk_operands_of(task);
-    const int rows = l->tile.rows, vectors = l->tile.vectors, panels = NK_CEIL_DIV(l->out.c, vectors * NK_LANES);
-    const int last_vectors = NK_CEIL_DIV(l->out.c, NK_LANES) - (panels - 1) * vectors, rest = l->out.c % NK_LANES;
-    const ptrdiff_t panel_bytes = nk_size(l->weight_type) * vectors * NK_LANES * nk_points(l) * nk_parts(l) * l->in.c;
+    const int rows = l->tile.rows, vectors = l->tile.vectors, panels = NK_CEIL_DIV(l->out.c, vectors * l->lanes);
+    const int last_vectors = NK_CEIL_DIV(l->out.c, l->lanes) - (panels - 1) * vectors, rest = l->out.c % l->lanes;
+    const ptrdiff_t panel_bytes = nk_size(l->weight_type) * vectors * l->lanes * nk_points(l) * nk_parts(l) * l->in.c;
     /* In a chain, a task starts at a row of tiles. */
     const int begin = l->per_row ? task->top / nk_tile_h(l) * nk_across(l) : 0;
     const int end = NK_CEIL_DIV(l->per_row ? task->bottom : l->out.h, nk_tile_h(l)) * nk_across(l);
@@ -182,8 +184,8 @@ NK_INLINE void NK_OF(winograd)(const nk_winograd_layer *l, const nk_task *task) 
             NK_ROLLED for (int i = 0; i < count; i++) {
                 NK_ROLLED for (int v = 0; v < filled; v++) {
                     const NK_OF(sums) *from = products + nk_products_at(l, i, v);
-                    const int c = (panel * vectors + v) * NK_LANES;
-                    if (!rest || c + NK_LANES <= l->out.c) NK_OF(finish_tile)(l, o, from, first + i, c, NK_LANES);
+                    const int c = (panel * vectors + v) * l->lanes;
+                    if (!rest || c + l->lanes <= l->out.c) NK_OF(finish_tile)(l, o, from, first + i, c, l->lanes);
                     else NK_OF(finish_tile)(l, o, from, first + i, c, rest);
                 }
             }
