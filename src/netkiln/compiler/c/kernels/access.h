@@ -4,6 +4,11 @@
 
 #include "scalar.h"
 
+/* A constant that a multiply-add adds to. neon/by_lane.h says why it may differ from any other. */
+#ifndef NK_ADDEND
+#define NK_ADDEND(value) nk_splat(value)
+#endif
+
 /* Loads `count` lanes, `stride` apart, starting at element `index`. */
 NK_INLINE nk_vec nk_load(nk_type type, const void *base, ptrdiff_t index, ptrdiff_t stride, int count) {
     if (stride == 0 || count == 1) return nk_splat(nk_read(type, base, index));

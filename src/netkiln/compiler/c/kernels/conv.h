@@ -19,6 +19,9 @@
 #endif
 #endif
 
+/* The most steps in a partial sum, where an arithmetic has them. model/half_sums.py has the same. */
+#define NK_LONGEST_SUM 160
+
 /* The pixels from `begin` to `end`, times some panels of one group. Staging starts at output row `top`. */
 typedef struct {
     unsigned top, begin, end;
@@ -105,6 +108,8 @@ NK_INLINE void nk_fetch_residual(const nk_conv_layer *l, nk_operands o, nk_desti
 
 #endif /* What follows is defined for each arithmetic. */
 
+#include "product.h"
+
 /* Stages the input rows that a block reads: dense and padded. A line is a row of pixels, or of one plane. */
 NK_INLINE void NK_OF(stage_block)(const nk_conv_layer *l, nk_block block, const char *in, char *to) {
     const nk_window *w = &l->window;
@@ -142,7 +147,7 @@ NK_INLINE void NK_OF(panel)(const nk_conv_layer *l, nk_operands o, nk_block bloc
     const nk_window *window = &l->window;
     const nk_point direction = nk_tile_direction(l);
     const int rows = l->tile.rows, vectors = NK_CEIL_DIV(channels, l->lanes), steps = nk_run_steps(l);
-    const int unit = l->unit_bytes, step = l->step * unit, due = l->prefetch * NK_STEPS_A_PASS;
+    const int unit = l->unit_bytes, step = l->step * unit, due = l->prefetch * NK_PASS_STEPS;
     uintptr_t ahead = (uintptr_t)o.weights + (uintptr_t)nk_weight_bytes(l, channels);
     const char *const weights = NK_OF(unpack)(l, o, o.weights, nk_weight_bytes(l, channels));
 
@@ -162,26 +167,30 @@ NK_INLINE void NK_OF(panel)(const nk_conv_layer *l, nk_operands o, nk_block bloc
         NK_EACH_SUM(rows, vectors) sums[r][v] = NK_OF(start)(o, c + v * l->lanes);
         nk_fetch_residual(l, o, to);
 
-#define NK_STEPS(count, distance) NK_UNROLL for (int k = 0; k < (count); k++) \
-    w = NK_OF(accumulate)(sums, rows, vectors, from + k * (distance), apart, l->weight_type, w)
+        NK_BEGIN_SUMS(window->kernel_h * nk_runs(l) * steps, NK_LONGEST_SUM);
         NK_ROLLED for (int ky = 0; ky < window->kernel_h; ky++) {
             NK_ROLLED for (int plane = 0; plane < l->planes * l->depth; plane++) {
                 const char *from = corner + (nk_read_at(l, ky * window->dilation_h, 0) + plane * l->staged_w) * unit;
                 NK_HOLD(from);
+                NK_MAKE_ROOM(window->kernel_w);
                 NK_STEPS(window->kernel_w, window->dilation_w * unit);
             }
             NK_ROLLED for (int kx = 0; kx < nk_runs(l) * !l->planes; kx++) {
                 const char *from = corner + nk_read_at(l, ky * window->dilation_h, kx * window->dilation_w) * unit;
-                NK_ROLLED for (int passes = steps / NK_STEPS_A_PASS; passes > 0; passes--) {
-                    NK_HOLD(from);
-                    NK_STEPS(NK_STEPS_A_PASS, step);
-                    NK_UNROLL for (int line = 0; line < due; line += 64) NK_PREFETCH(ahead + (uintptr_t)line);
-                    ahead += (uintptr_t)due, from += NK_STEPS_A_PASS * step;
+                const int pieces = NK_PIECES(steps), all = steps / NK_PASS_STEPS, most = NK_CEIL_DIV(all, pieces);
+                NK_ROLLED for (int piece = 0; piece < pieces; piece++) {
+                    NK_MAKE_ROOM(NK_CEIL_DIV(steps, pieces));
+                    NK_ROLLED for (int left = all % pieces ? NK_MIN(most, all - piece * most) : most; left-- > 0;) {
+                        NK_HOLD(from);
+                        NK_PASS(step);
+                        NK_UNROLL for (int line = 0; line < due; line += 64) NK_PREFETCH(ahead + (uintptr_t)line);
+                        ahead += (uintptr_t)due, from += NK_PASS_STEPS * step;
+                    }
                 }
-                NK_STEPS(steps % NK_STEPS_A_PASS, step);
+                NK_STEPS(steps % NK_PASS_STEPS, step);
             }
         }
-#undef NK_STEPS
+        NK_END_SUMS();
         NK_OF(factors) factors[NK_MAX_VECTORS];
         NK_UNROLL for (int v = 0; v < vectors; v++) factors[v] = NK_OF(load_factors)(&l->epilogue, o, c + v * l->lanes);
         NK_OF(finish)(&l->epilogue, &l->out, o, to, factors, sums);

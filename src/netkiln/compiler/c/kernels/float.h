@@ -9,9 +9,11 @@
 /* A vector of sums; one of transformed inputs, for Winograd; and what finishing needs for one vector of channels. */
 typedef nk_vec nk_float_sums, nk_float_values, nk_float_factors;
 
+NK_INLINE nk_vec nk_float_zero(void) { return NK_ADDEND(0.0f); }
+
 /* What the sums of the channels from `c` start as. The bias is added last: a sum that started from a large one would
  * round at its size in every step. */
-NK_INLINE nk_vec nk_float_start(nk_operands o, ptrdiff_t c) { return (void)o, (void)c, nk_splat(0.0f); }
+NK_INLINE nk_vec nk_float_start(nk_operands o, ptrdiff_t c) { return (void)o, (void)c, nk_float_zero(); }
 
 NK_INLINE nk_vec nk_float_load_factors(const nk_epilogue *e, nk_operands o, ptrdiff_t c) {
     return (void)e, nk_load_floats((const float *)o.table + c);
@@ -28,9 +30,28 @@ NK_INLINE nk_vec nk_add_product(nk_vec sum, nk_vec value, nk_vec weights, int us
 #endif
 }
 
+#ifdef NK_BY_LANE_H
+#define nk_float_by_lane 1
+
+/* As `accumulate`, for one step or four adjacent ones. */
+NK_INLINE const char *nk_float_steps(int count, nk_vec sums[][NK_MAX_VECTORS], int rows, int vectors, const void *from,
+                                     const ptrdiff_t apart[], nk_type weight_type, const char *weights) {
+    nk_vec x[NK_MAX_ROWS];
+    NK_UNROLL for (int r = 0; r < rows; r++) {
+        if (count == 1) NK_LOAD_LANE("w", x[r], ((const float *)from)[apart[r]]);
+        else x[r] = nk_load_floats((const float *)from + apart[r]);
+    }
+    NK_STEPS_BY_LANE(nk_vec, NK_ADD_FLOAT_LANE, nk_load(weight_type, weights, i * NK_LANES, 1, NK_LANES))
+    return weights + count * vectors * NK_LANES * nk_size(weight_type);
+}
+#endif
+
 /* One step of a product: each row's values, `apart` from `from`, times packed weights. Returns the next weights. */
 NK_INLINE const char *nk_float_accumulate(nk_vec sums[][NK_MAX_VECTORS], int rows, int vectors, const void *from,
                                           const ptrdiff_t apart[], nk_type weight_type, const char *weights) {
+#ifdef NK_BY_LANE_H
+    return nk_float_steps(1, sums, rows, vectors, from, apart, weight_type, weights);
+#else
     nk_vec w[NK_MAX_VECTORS];
     NK_UNROLL for (int v = 0; v < vectors; v++) w[v] = nk_load(weight_type, weights, v * NK_LANES, 1, NK_LANES);
     NK_UNROLL for (int v = 0; v < vectors; v++) NK_HOLD_VECTOR(w[v]);
@@ -40,6 +61,7 @@ NK_INLINE const char *nk_float_accumulate(nk_vec sums[][NK_MAX_VECTORS], int row
     }
     NK_END_STEP();
     return weights + vectors * NK_LANES * nk_size(weight_type);
+#endif
 }
 
 NK_INLINE nk_vec nk_activate(const nk_function *f, const float *slopes, nk_vec v) {

@@ -21,6 +21,9 @@
 /* Steps of a product that are unrolled. */
 #define NK_QUAD NK_MIN(NK_LANES, 4)
 
+/* The most steps in a partial sum, where an arithmetic has them. The transform back amplifies their error. */
+#define NK_LONGEST_POINT_SUM 64
+
 /* gcc keeps the transforms' constants and spare addresses in vector registers, and would spill sums to leave them. */
 #if defined(NK_IN_PLACE) && NK_LANES == 16
 #define NK_TEN(tens) tens "0", tens "1", tens "2", tens "3", tens "4", tens "5", tens "6", tens "7", tens "8", tens "9"
@@ -48,6 +51,8 @@ NK_INLINE ptrdiff_t nk_products_at(const nk_winograd_layer *l, int index, int v)
 }
 
 #endif /* What follows is defined for each arithmetic. */
+
+#include "product.h"
 
 /* With `clipped`, what lies outside the image is zero. */
 NK_INLINE NK_OF(values) NK_OF(patch_pixel)(const nk_winograd_layer *l, const char *in, int y, int x, int clipped) {
@@ -108,16 +113,19 @@ NK_INLINE void NK_OF(multiply)(const nk_winograd_layer *l, const char *transform
         NK_ROLLED for (int group = 0; group < groups; group++) {
             const char *w = weights;
             NK_OF(sums) sums[NK_MAX_ROWS][NK_MAX_VECTORS];
-            NK_EACH_SUM(rows, vectors) sums[r][v] = (NK_OF(sums)){0};
+            NK_EACH_SUM(rows, vectors) sums[r][v] = NK_ZERO;
+            NK_BEGIN_SUMS(nk_parts(l) * depth, NK_LONGEST_POINT_SUM);
             NK_ROLLED for (int part = 0; part < nk_parts(l); part++) {
-                NK_ROLLED for (int k = 0; k < depth / l->lanes; k++, from += (rows - 1) * NK_BYTES) {
-                    NK_ROLLED for (int quads = l->lanes / NK_QUAD; quads > 0; quads--, from += size * NK_QUAD) {
-                        NK_HOLD(from);
-                        NK_UNROLL for (int lane = 0; lane < NK_QUAD; lane++) {
-                            w = NK_OF(accumulate)(sums, rows, vectors, from + size * lane, apart, l->weight_type, w);
-                            if (lane * 64 < l->prefetch) NK_PREFETCH(ahead + (uintptr_t)lane * 64);
+                const int all = depth / l->lanes, pieces = NK_PIECES(depth), most = NK_CEIL_DIV(all, pieces);
+                NK_ROLLED for (int piece = 0; piece < pieces; piece++) {
+                    const int count = all % pieces ? NK_MIN(most, all - piece * most) : most;
+                    NK_MAKE_ROOM(NK_CEIL_DIV(depth, pieces));
+                    NK_ROLLED for (int k = 0; k < count; k++, from += (rows - 1) * NK_BYTES) {
+                        NK_EACH_QUAD for (int quads = l->lanes / NK_QUAD; quads > 0; quads--, from += size * NK_QUAD) {
+                            NK_HOLD(from);
+                            NK_TAKE_QUAD(size, if (lane * 64 < l->prefetch) NK_PREFETCH(ahead + (uintptr_t)lane * 64));
+                            ahead += (uintptr_t)l->prefetch;
                         }
-                        ahead += (uintptr_t)l->prefetch;
                     }
                 }
                 if (rest) { /* The last vector was moved back, so its new channels are at its end. */
@@ -126,6 +134,7 @@ NK_INLINE void NK_OF(multiply)(const nk_winograd_layer *l, const char *transform
                     from += rows * NK_BYTES;
                 }
             }
+            NK_END_SUMS();
             NK_OF(sums) *to = products + nk_products_at(l, group * rows, 0) + point;
             NK_HOLD(to);
             NK_EACH_SUM(rows, vectors) to[nk_products_at(l, r, v)] = sums[r][v];

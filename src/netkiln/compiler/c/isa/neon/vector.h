@@ -9,6 +9,9 @@
 #include <arm_neon.h>
 
 #include "../../kernels/scalar.h"
+#ifdef __aarch64__
+#include "by_lane.h"
+#endif
 
 #define NK_LANES 4
 typedef float32x4_t nk_vec;
