@@ -30,6 +30,12 @@ def cache_folder() -> Path:
     return Path(os.environ.get("NETKILN_CACHE") or platformdirs.user_cache_dir("netkiln"))
 
 
+def ends_with(path: Path, mark: bytes) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - len(mark), 0))
+        return file.read() == mark
+
+
 def read_bytes(
     path: Path, error: type[NetkilnError] = NetkilnError, limit: int = -1, *, within: Limit = WEIGHT_FILE
 ) -> bytes:

@@ -3,6 +3,6 @@
 from typing import Literal
 
 # Those that a data set can be labelled for.
-LabelledTask = Literal["classify", "segment", "detect", "text"]
+LabelledTask = Literal["classify", "segment", "detect", "text", "depth", "image"]
 # The last is the first to look for its evidence in a graph.
 TaskName = Literal["embed", "pose", LabelledTask, "raw"]

@@ -93,6 +93,7 @@ def test_no_box_is_lost_when_candidates_outnumber_a_batch(build):
         *((MAPS[:, :1], (), fit) for fit in (FITS[2], FITS[4])),
         (MAPS[:, :1], [("Sigmoid", {})], FITS[3]),
         (MAPS.transpose(0, 2, 3, 1), (), FITS[0]),
+        (np.tile(MAPS, (4, 4)), (), FITS[1]),
         (MAPS, [("ArgMax", {"axis": 1}), ("Cast", {"to": 1})], FITS[4]),
     ],
 )

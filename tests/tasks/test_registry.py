@@ -21,9 +21,10 @@ FIELDS = {"label", "mask", "boxes", "probabilities"}
 # How many lines may, and why.
 MAY_NAME_TASKS = {
     "task_names.py": 2,  # the lists themselves
+    "model/card.py": 1,  # the parts of a Card, some of which are named for their task
     "training/prepare.py": 1,  # the table of objectives
     "compiler/lower/attention.py": 1,  # a mask of keys, which is no answer
-    "data/datasets/__init__.py": 2,  # a reader of two kinds of label, and the words for each kind
+    "data/datasets/__init__.py": 3,  # a reader of two kinds of label, and the words and advice for each kind
     "formats/evidence/ultralytics.py": 2,  # Ultralytics' own names for its tasks
 }
 

@@ -1,13 +1,15 @@
 """`load`: from any source to a Model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import onnx
 
 from netkiln import zoo
+from netkiln.errors import FreeSizeError, ModelError
 from netkiln.files import StrPath
 from netkiln.formats import ReadOptions
 from netkiln.loading.describe import describe
@@ -17,9 +19,12 @@ from netkiln.passes.cut import cut
 from netkiln.passes.size import checked_size
 from netkiln.progress import Progress, no_progress
 from netkiln.task_names import TaskName
+from netkiln.tasks import task_type
 
 if TYPE_CHECKING:
     import torch
+
+_TILE_SIZE = 256, 256
 
 
 def load(
@@ -60,14 +65,21 @@ def load(
         dialect=dialect,
         has_preprocessing=bool(channels and resize and (preprocess or (mean is not None and std is not None))),
     )
+    photos: dict[str, Any] = {"mean": mean, "std": std, "channels": channels, "resize": resize}
+    described = partial(
+        describe, card=card, task=task, labels=labels, preprocess=preprocess, white_level=white_level, **photos
+    )
     try:
         loaded = read_model(model, options)
     except zoo.OfflineError:
         if not random_weights:
             raise
         loaded = cut(zoo.create(str(model), options, pretrained=False), options.inputs, options.outputs)
-    photos: dict[str, Any] = {"mean": mean, "std": std, "channels": channels, "resize": resize}
-    loaded = describe(loaded, card, task=task, labels=labels, preprocess=preprocess, white_level=white_level, **photos)
+    except FreeSizeError:
+        if not (sized := _at_any_size(model, options, described) if task or card else None):
+            raise
+        loaded = sized
+    loaded = described(loaded)
     if options.inputs or options.outputs:
         from netkiln.compress.fp16 import with_true_ports
 
@@ -82,6 +94,16 @@ def load(
 
         loaded = seed_missing(loaded, seed)
     return replace(loaded, origin=origin_of(model, weights, loaded))
+
+
+def _at_any_size(source: object, options: ReadOptions, described: Callable[[Model], Model]) -> Model | None:
+    """A model that leaves its size free, if its answers do not depend on that."""
+    try:
+        loaded = read_model(source, replace(options, size=_TILE_SIZE))
+    except ModelError:
+        return None
+    settled = described(loaded)
+    return loaded if task_type(settled).keeps_resolution(settled) else None
 
 
 def _names(names: Sequence[str] | None) -> tuple[str, ...]:

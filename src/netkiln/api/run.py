@@ -51,7 +51,7 @@ def run(
     subject = model_of(model, "run")
     task = task_of(subject) if (score, iou, max_boxes) == (None, None, None) else decoded_task_of(subject)
     limits = limits_for(subject, score, iou, max_boxes)
-    passes = task.many_passes(subject, limits, tile=tile, samples=samples, seed=seed) if tile or samples else None
+    passes = task.many_passes(subject, limits, tile=tile, samples=samples, seed=seed)
     if samples is not None and samples < 2:
         raise UsageError(f"{Keyword('samples', samples)} must be at least 2, to show any uncertainty")
     if max_frames is not None and max_frames < 1:
@@ -66,6 +66,7 @@ def run(
     files = ResultFiles(target, sources, subject.job, task, colors, force=force) if target else None
     progress("Compiling", 0, None)
     compiled = engine_for(with_dropout_masks(subject) if samples else model, engine, threads, cuda_graph)
-    results = run_sources(sources, Predictor(compiled, subject, limits, passes), max_frames, keep_frames=keep_frames)
+    predictor = Predictor(compiled, subject, limits, passes, are_asked=tile or bool(samples))
+    results = run_sources(sources, predictor, max_frames, keep_frames=keep_frames)
     total = len(sources) if all(source.kind == "image" for source in sources) else None
     return written(results, files, lambda done: progress("Running", done, total))

@@ -78,7 +78,8 @@ class Agreement:
         ratio = f"{self.scores_db:.1f} dB (needs {self.scores_threshold:.0f})"
         if self.comparer is None:
             return f"signal-to-noise ratio of the worst output, {self.part}: {ratio}"
-        share = f"{self.comparer.words}: {self.value:.2%} (needs {self.threshold:.2%})"
+        shown = self.comparer.shown
+        share = f"{self.comparer.words}: {shown(self.value)} (needs {shown(self.threshold)})"
         return "; ".join([share, *map(str, self.further), f"signal-to-noise ratio of the scores: {ratio}"])
 
 

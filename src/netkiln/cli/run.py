@@ -22,7 +22,7 @@ def run(
     score: Score = None,
     iou: Iou = None,
     max_boxes: MaxBoxes = None,
-    tile: Annotated[bool, Option("--tile", help="Segment at full resolution, in overlapping tiles.")] = False,
+    tile: Annotated[bool, Option("--tile", help="Take photos at full resolution, in overlapping tiles.")] = False,
     samples: Annotated[
         int | None, Option(metavar="N", help="Sample the dropout N times, for a mean mask and its uncertainty.")
     ] = None,

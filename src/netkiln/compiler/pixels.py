@@ -90,6 +90,8 @@ def pixel_entry(model: Model, name: str, prefix: str | None = None, batch: int =
     headers = {f"pixels/{header}": source_text("runtime", header) for header in ("pixels.h", "scores.h")}
     own = (file for file in files(type(task).__module__).iterdir() if file.name.endswith(".h"))
     headers |= {f"pixels/{file.name}": file.read_text(encoding="utf-8") for file in own}
+    if any('#include "maps.h"' in text for text in headers.values()):
+        headers["pixels/maps.h"] = source_text("runtime", "maps.h")
     headers["pixels/libc.h"] = source_text("kernels", "libc.h")
     demo_headers = {header: source_text("runtime", header) for header in ("ppm.h", "nk_print.h")}
     sources = {f"{prefix}_pixels.c": "pixels.c"} | ({f"{name}_labels.c": "labels.c"} if task.labels else {})

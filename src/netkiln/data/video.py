@@ -11,6 +11,7 @@ import cv2
 from netkiln import limits
 from netkiln.data.containers import container_of, is_truncated, shown_seconds
 from netkiln.errors import DataError, OutputError
+from netkiln.files import ends_with
 from netkiln.model.graph import Array
 
 VIDEO_SUFFIXES = frozenset(
@@ -119,7 +120,7 @@ def _place(capture: cv2.VideoCapture, fps: float) -> float:
 
 
 class VideoWriter:
-    """Writes RGB frames to an MP4 file, all at the first one's size."""
+    """Writes RGB or grey frames to an MP4 file, all at the first one's size."""
 
     def __init__(self, path: Path, first: Array, fps: float) -> None:
         self._path = path
@@ -135,7 +136,7 @@ class VideoWriter:
         if rgb.shape[:2] != (self._height, self._width):
             rgb = cv2.resize(rgb, (self._width, self._height))
         even = cv2.copyMakeBorder(rgb, 0, self._height % 2, 0, self._width % 2, cv2.BORDER_REPLICATE)
-        bgr = cv2.cvtColor(even, cv2.COLOR_RGB2BGR)
+        bgr = cv2.cvtColor(even, cv2.COLOR_RGB2BGR if even.ndim == 3 else cv2.COLOR_GRAY2BGR)
         for _ in range(repeats):
             self._writer.write(bgr)
 
@@ -146,6 +147,4 @@ class VideoWriter:
 
 
 def is_our_video(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - len(_MARK), 0))
-        return file.read() == _MARK
+    return ends_with(path, _MARK)

@@ -10,8 +10,9 @@ from netkiln.errors import UsageError
 from netkiln.files import StrPath
 from netkiln.model import Model
 from netkiln.model.graph import Array, dtype_of, shape_of
-from netkiln.tasks import decode, limits_for
+from netkiln.tasks import decode, limits_for, task_of
 from netkiln.tasks.base import Limits
+from netkiln.tasks.conventions import preprocessing_of
 from netkiln.tasks.results import Prediction
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 class Engine(ABC):
     def __init__(self, model: Model) -> None:
         self.model = model
+        # Makes an engine like this one for another Model, such as the same network at a photo's size.
+        self.remake: Callable[[Model], Engine] = type(self)
 
     def __call__(self, *inputs: Array) -> list[Array]:
         """Runs the network on preprocessed inputs. A Model of batch 1 takes any batch, one sample at a time."""
@@ -36,13 +39,21 @@ class Engine(ABC):
         score: float | None = None,
         iou: float | None = None,
         max_boxes: int | None = None,
+        tile: bool = False,
     ) -> Prediction:
-        """The classes, mask or boxes in a photo (a file, or height x width x channels, RGB), in its own pixels."""
-        # Imported here so that running on tensors does not load the image libraries.
-        from netkiln.tasks.samples import prepare_image
+        """The task's answer for a photo (a file, or height x width x channels, RGB), in its own pixels.
 
+        With `tile`, a segmenter or an image-to-image network takes it in overlapping tiles of the network's size.
+        """
+        # Imported here so that running on tensors does not load the image libraries.
+        from netkiln.tasks.samples import photo_pixels, prepare_image
+
+        preprocessing_of(self.model)  # Its error comes before any about the outputs.
+        limits = limits_for(self.model, score, iou, max_boxes)
+        if passes := task_of(self.model).many_passes(self.model, limits, tile=tile):
+            return passes(self, photo_pixels(image, self.model))()[0]
         tensor, placement = prepare_image(image, self.model)
-        return decode(self.model, self(tensor), placement, limits_for(self.model, score, iou, max_boxes))
+        return decode(self.model, self(tensor), placement, limits)
 
     def submit(self, rgb: Array, limits: Limits) -> Callable[[], Prediction] | None:
         """Starts `predict` on the engine's own device, and gives what waits for it. None: it has no such device."""

@@ -1,6 +1,8 @@
 """Which engine runs a Model, and what a Model needs before one can."""
 
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from netkiln.engines.base import Engine
 from netkiln.errors import ModelError, UnsupportedError, UsageError, warn
@@ -28,6 +30,15 @@ def create_engine(
     if engine != "cuda" and (cuda_graph is not None or gpu is not None):
         raise UsageError(f"{Keyword('cuda_graph')} and the choice of a GPU are for {Keyword('engine', 'cuda')}")
     require_weights(model)
+    options: dict[str, Any] = {"threads": threads, "target": target, "fuse": fuse, "cuda_graph": cuda_graph, "gpu": gpu}
+    made = _created(model, engine, **options)
+    made.remake = partial(create_engine, engine=engine, **options)
+    return made
+
+
+def _created(
+    model: Model, engine: str, threads: int, target: str, fuse: bool, cuda_graph: bool | None, gpu: int | None
+) -> Engine:
     if engine == "native":
         from netkiln.engines.native import NativeEngine
 

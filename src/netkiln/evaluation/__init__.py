@@ -79,6 +79,7 @@ def set_up_scoring(
         to_data = match_classes(subject.name, task.labels, dataset, named=bool(subject.card.labels))
     warn_of_unused_limits(subject, *given)
     limits = limits_for(subject, *given, scorer_of(task.name).limits)
+    task.new_scorer(dataset, to_data)  # Raises if the Card lacks what the score depends on.
     progress("Compiling", 0, None)
     return ScoringSetup(make_engine(), subject, dataset, to_data, limits, progress)
 

@@ -2,11 +2,13 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from netkiln.data.datasets import Classes, Dataset, Finding, Sample, Truth
+from netkiln.data.levels import pixels_for
+from netkiln.data.photo import Photo
 from netkiln.data.pipeline import ahead
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError
@@ -14,14 +16,16 @@ from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import Array
 from netkiln.progress import Progress
 from netkiln.task_names import TaskName
-from netkiln.tasks import decode, scorer_of, task_type
+from netkiln.tasks import decode, task_of, task_type
 from netkiln.tasks.base import Limits
 from netkiln.tasks.conventions import image_size_of
-from netkiln.tasks.preprocess import Placement, preprocess
+from netkiln.tasks.preprocess import preprocess
 from netkiln.tasks.results import Prediction
 from netkiln.tasks.scoring import ClassResult, Confusion, Scorer
 
 _WORST = 8
+# Does what it can for a photo while the network is busy, and gives what runs that and decodes.
+_Preparer = Callable[[Photo], Callable[[], Prediction]]
 
 
 @dataclass(frozen=True)
@@ -111,18 +115,17 @@ def score_samples(
 ) -> list[Tally]:
     """A tally for each preprocessing. Each image is read once."""
     dataset = setup.dataset
-    tallies = [Tally(scorer_of(setup.task).for_data(dataset, setup.to_data)) for _ in choices]
-    prepared = ahead(_prepared(samples, choices, image_size_of(setup.model)))
+    tallies = [Tally(task_of(setup.model).new_scorer(dataset, setup.to_data)) for _ in choices]
+    prepared = ahead(_prepared(samples, [_preparer(setup, choice) for choice in choices]))
     try:
-        for step, (sample, truth, network_input) in enumerate(prepared):
+        for step, (sample, truth, answer) in enumerate(prepared):
             setup.progress(stage, step + 1, len(samples) * len(choices))
             tally = tallies[step % len(choices)]
             tally.findings += truth.findings
-            if network_input is None:
+            if answer is None:
                 tally.skipped += 1
                 continue
-            tensor, placement = network_input
-            tally.add(sample, decode(setup.model, setup.engine(tensor), placement, setup.limits), truth)
+            tally.add(sample, answer(), truth)
     finally:
         prepared.close()
     if not tallies[0].scored:
@@ -131,11 +134,26 @@ def score_samples(
     return tallies
 
 
+def _preparer(setup: ScoringSetup, choice: Preprocessing) -> _Preparer:
+    model, engine, limits = setup.model, setup.engine, setup.limits
+    if task_of(model).many_passes(model, limits):
+        chosen = model.with_card(model.card.replace(preprocessing=choice))
+        passes = task_of(chosen).many_passes(chosen, limits)
+        assert passes
+        return lambda photo: lambda: passes(engine, pixels_for(photo, choice))()[0]
+
+    def prepare(photo: Photo) -> Callable[[], Prediction]:
+        tensor, placement = preprocess(photo, choice, image_size_of(model))
+        return lambda: decode(model, engine(tensor), placement, limits)
+
+    return prepare
+
+
 def _prepared(
-    samples: Sequence[Sample], choices: Sequence[Preprocessing], size: tuple[int, int]
-) -> Iterator[tuple[Sample, Truth, tuple[Array, Placement] | None]]:
+    samples: Sequence[Sample], preparers: Sequence[_Preparer]
+) -> Iterator[tuple[Sample, Truth, Callable[[], Prediction] | None]]:
     for sample in samples:
         image, truth = sample.read_photo()
         usable = not any(finding.fatal for finding in truth.findings)
-        for choice in choices:
-            yield sample, truth, preprocess(image, choice, size) if usable and image is not None else None
+        for prepare in preparers:
+            yield sample, truth, prepare(image) if usable and image is not None else None

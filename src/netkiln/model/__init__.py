@@ -1,6 +1,6 @@
 """The Model and its Card."""
 
-from netkiln.model.card import Card, Decoding, Head, Preprocessing
+from netkiln.model.card import Card, Decoding, DepthOutput, Head, ImageOutput, Preprocessing
 from netkiln.model.model import Model, Source
 
-__all__ = ["Card", "Decoding", "Head", "Model", "Preprocessing", "Source"]
+__all__ = ["Card", "Decoding", "DepthOutput", "Head", "ImageOutput", "Model", "Preprocessing", "Source"]

@@ -24,7 +24,7 @@ from netkiln.text import storable
 CARD_VERSION = 2
 _PROBLEMS_SHOWN = 20
 # The records in a Card whose fields may each come from another source.
-_PARTS = ("preprocessing", "decoding", "pose")
+_PARTS = ("preprocessing", "decoding", "pose", "depth", "image")
 
 # Where a field came from, the highest authority first. A default stands only until there is evidence.
 Origin = Literal["flags", "card", "file", "format", "graph", "labels", "default"]
@@ -151,6 +151,32 @@ class PoseCoding(_Record):
         return self
 
 
+class DepthOutput(_Record):
+    """What a depth estimator's numbers mean, which its score depends on."""
+
+    # metric: true distances. relative: distances at any scale and shift. inverse: the same of 1 / distance.
+    kind: Literal["metric", "relative", "inverse"] | None = None
+    # What a data set's true depth holds for one unit: 1000 for millimetres, where the network gives metres.
+    truth_scale: PositiveFloat | None = None
+
+
+class ImageOutput(_Record):
+    """From a network's output to an image. What is left out is the inverse of the preprocessing."""
+
+    # The values of black and white.
+    range: tuple[float, float] | None = None
+    channels: Literal["rgb", "bgr"] | None = None
+    # photo: the network works on the photo's own pixels. network: the photo is resized to it, and the output back.
+    # None: photo if it enlarges the image or gives the channels that it takes.
+    resolution: Literal["photo", "network"] | None = None
+
+    @model_validator(mode="after")
+    def _black_is_not_white(self) -> Self:
+        if self.range and self.range[0] == self.range[1]:
+            raise ValueError("range needs two different values, for black and for white")
+        return self
+
+
 class Quantization(_Record):
     """How an INT8 Model was made."""
 
@@ -173,9 +199,11 @@ class Card(_Record):
     preprocessing: Preprocessing | None = None
     decoding: Decoding | None = None
     pose: PoseCoding | None = None
+    depth: DepthOutput | None = None
+    image: ImageOutput | None = None
     # Which of a text reader's classes writes nothing.
     blank: Literal["first", "last"] | None = None
-    # What a classifier or a one-map segmenter gives. None: read it from the graph's last layers.
+    # What a classifier, a one-map segmenter or a matting network gives. None: read it from the graph's last layers.
     scores: Literal["logits", "probabilities"] | None = None
     # What the outputs are, where they are known not to be classes, a mask or plain boxes.
     undecodable: Text | None = None

@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 from PIL import Image, PngImagePlugin
@@ -23,7 +23,7 @@ from netkiln.data.masks import Color
 from netkiln.data.sources import Frame, MediaSource
 from netkiln.data.video import VIDEO_SUFFIXES, VideoWriter, is_our_video
 from netkiln.errors import OutputError, UsageError, warn
-from netkiln.files import FileNames, read_bytes
+from netkiln.files import FileNames, ends_with, read_bytes
 from netkiln.jobs import Job, StampList, objection, replacing
 from netkiln.keywords import Keyword
 from netkiln.model.graph import Array
@@ -36,15 +36,23 @@ _STAMPS = ".netkiln-results"
 # A comment in each picture's header, by which a later run knows that it is no input.
 _MARK = "written by netkiln run"
 _HEADER_BYTES = 256
-_RESULT_NAME = re.compile(r"\.(overlay|mask|uncertainty|outputs)[./]")
+_RESULT_NAME = re.compile(r"\.(overlay|mask|depth|result|uncertainty|outputs)[./]")
 # What there is for each frame, in a folder; or for a photo, in a file.
-_PER_FRAME = {"mask": ("mask", "png"), "uncertainty": ("uncertainty", "png"), "npz": ("outputs", "npz")}
+_PER_FRAME = {
+    "mask": ("mask", "png"),
+    "depth": ("depth", "npy"),
+    "result": ("result", "png"),
+    "uncertainty": ("uncertainty", "png"),
+    "npz": ("outputs", "npz"),
+}
 _INPUTS_NAMED = 3
 
 
 def is_ours(path: Path) -> bool:
     if path.suffix.lower() == ".mp4":
         return is_our_video(path)
+    if path.suffix.lower() == ".npy":
+        return ends_with(path, _MARK.encode())
     if path.suffix.lower() == ".npz":
         with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
             return archive.comment == _MARK.encode()
@@ -61,6 +69,17 @@ def encode_picture(path: Path, pixels: Array) -> None:
     else:
         Image.fromarray(pixels).save(buffer, "JPEG", comment=_MARK, quality=90, subsampling=0)
     path.write_bytes(buffer.getvalue())
+
+
+def _encode(path: Path, content: Array | dict[str, Array]) -> None:
+    if isinstance(content, dict):
+        _encode_arrays(path, content)
+    elif path.suffix == ".npy":
+        with path.open("wb") as file:
+            np.save(file, content, allow_pickle=False)
+            file.write(_MARK.encode())  # Readers stop at the array's end.
+    else:
+        encode_picture(path, content)
 
 
 def _encode_arrays(path: Path, arrays: dict[str, Array]) -> None:
@@ -116,7 +135,7 @@ class ResultFiles:
                     f"{Keyword('output', str(output))} cannot hold these results",
                     f"Give a folder; or {single}, or .jsonl for the answers.",
                 )
-            self._named["overlay" if task.draws else "npz"] = output
+            self._named[task.picture if task.draws else "npz"] = output
             self._stems = {sources[0]: output.with_suffix("")}
         elif output.exists() and not output.is_dir():
             raise OutputError(f"{output} is a file", "Give a folder for the results.")
@@ -178,26 +197,28 @@ class ResultFiles:
             raise UsageError(
                 f"{Keyword('output', str(self._named['npz']))} cannot hold the results of a batch", "Give a folder."
             )
-        if self._task.draws and result.rgb is not None:
-            files["overlay"] = self._overlay_path(source, is_video=frame.index is not None)
-            overlay = draw(result.rgb, result.prediction, self._task.labels, self._colors)
+        contents, shown = self._contents(result), self._task.picture
+        if self._task.draws and result.rgb is not None and (source.kind != "arrays" or shown not in contents):
+            files[shown] = self._picture_path(source, is_video=frame.index is not None)
+            if (picture := contents.pop(shown, None)) is None:
+                picture = draw(result.rgb, result.prediction, self._task.labels, self._colors)
             if frame.index is None:
-                with self._writing(files["overlay"], job) as partial:
-                    encode_picture(partial, overlay)
+                with self._writing(files[shown], job) as partial:
+                    encode_picture(partial, picture)
             else:
-                self._add_to_video(files["overlay"], source, frame.index, frame.fps, overlay)
-        for kind, content in self._contents(result).items():
+                self._add_to_video(files[shown], source, frame.index, frame.fps, picture)
+        for kind, content in contents.items():
             name, suffix = _PER_FRAME[kind]
             place = "" if frame.index is None else f"/{frame.index:06d}"
             files[kind] = self._named.get(kind) or Path(f"{self._stems[source]}.{name}{place}.{suffix}")
             with self._writing(files[kind], job) as partial:
-                _encode_arrays(partial, content) if isinstance(content, dict) else encode_picture(partial, content)
+                _encode(partial, content)
         if source not in self._stale:
             self._stale[source] = set(self._earlier(source))
         self._stale[source] -= set(files.values())
         return files
 
-    def _contents(self, result: Result) -> dict[str, Array | dict[str, Array]]:
+    def _contents(self, result: Result) -> dict[str, Any]:
         contents = dict(result.summary.files)
         if result.uncertainty is not None:
             # White is the most that samples can disagree: certain each time, and spread evenly over the classes.
@@ -205,16 +226,18 @@ class ResultFiles:
             contents["uncertainty"] = np.rint((result.uncertainty / most).clip(0, 1) * 65535).astype(np.uint16)
         return contents
 
-    def _overlay_path(self, source: MediaSource, *, is_video: bool) -> Path:
-        return self._named.get("overlay") or Path(f"{self._stems[source]}.overlay.{'mp4' if is_video else 'jpg'}")
+    def _picture_path(self, source: MediaSource, *, is_video: bool) -> Path:
+        kind = self._task.picture
+        suffix = "mp4" if is_video else _PER_FRAME[kind][1] if kind in _PER_FRAME else "jpg"
+        return self._named.get(kind) or Path(f"{self._stems[source]}.{kind}.{suffix}")
 
     def _earlier(self, source: MediaSource) -> list[Path]:
         """The files that lie where this source's results go."""
-        paths = [*self._named.values()] or [self._overlay_path(source, is_video=video) for video in (False, True)]
+        paths = [*self._named.values()] or [self._picture_path(source, is_video=video) for video in (False, True)]
         for name, suffix in _PER_FRAME.values():
             base = f"{self._stems[source]}.{name}"
             paths += [Path(f"{base}.{suffix}"), *sorted(Path(base).glob(f"{'[0-9]' * 6}*.{suffix}"))]
-        return [path for path in paths if path.is_file()]
+        return [path for path in dict.fromkeys(paths) if path.is_file()]
 
     def _require_replaceable(self, paths: Sequence[Path], job: Job) -> None:
         """Before any work, so that a refusal leaves no mixture of two runs."""

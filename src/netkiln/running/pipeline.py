@@ -31,8 +31,9 @@ class Predictor:
     engine: Engine
     model: Model
     limits: Limits
-    # For tiles or sampling.
+    # For photos that take more than one pass, and whether the user asked for tiles or samples.
     passes: ManyPasses | None = None
+    are_asked: bool = False
 
     def prepare(self, given: Photo | Tensors) -> Callable[[], Callable[[], Answer]]:
         """Works in three stages, each of which gives the next, so that each can have a thread of its own.
@@ -40,7 +41,7 @@ class Predictor:
         This call does what it can while the network is busy; the second runs the network; the third decodes.
         """
         if not isinstance(given, Photo):
-            if self.passes:
+            if self.are_asked:
                 raise UsageError(f"{Keyword('tile')} or {Keyword('samples')} is for photos, not preprocessed arrays")
             return partial(self._infer, given, None)
         preprocessing = preprocessing_of(self.model)
@@ -71,7 +72,7 @@ class Result:
     summary: Readout = field(default=Readout([], {}), repr=False)
     # When sampling: each pixel's variance, as a mean over the classes.
     uncertainty: Array | None = field(default=None, repr=False)
-    # What was written for it: "overlay", "mask", "uncertainty" and "npz".
+    # What was written for it: "overlay", "mask", "depth", "result", "uncertainty" and "npz".
     files: dict[str, Path] = field(default_factory=dict)
     # From a camera or a pipe, which has no end but being stopped.
     live: bool = False

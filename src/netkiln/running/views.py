@@ -39,7 +39,7 @@ def print_results(results: Iterable[Result], output: Path | None, *, as_json: bo
     parts += [f"{done / (time.perf_counter() - start):.1f} a second"] if done > 1 else []
     parts += [f"{dropped:,} stale frames dropped"] if dropped else []
     parts += [f"{failed:,} unreadable"] if failed else []
-    kept = "the arrays" if is_raw else "overlays, masks and JSON Lines"
+    kept = "the arrays" if is_raw else "pictures and JSON Lines"
     where = f"Results are in {printable(str(output))}" if output else f"Add {Keyword('output', 'DIR')} for {kept}"
     if done and (output or not as_json):
         print(f"{', '.join(parts)}. {where}.", file=sys.stderr)

@@ -76,10 +76,15 @@ class Comparer(ABC):
         """What else must hold, over all the images that it has compared."""
         return ()
 
+    @staticmethod
+    def shown(value: float) -> str:
+        """A value of its measure, which need not be a share."""
+        return f"{value:.2%}"
+
     @classmethod
     def caption(cls, share: float) -> str:
         """For one image."""
-        return f"{cls.title.lower()} {share:.2%}"
+        return f"{cls.title if cls.title.isupper() else cls.title.lower()} {cls.shown(share)}"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, get_args
 
 from netkiln.data.objects import Extras
 from netkiln.errors import ModelError, NetkilnError, UnsupportedError, UsageError
@@ -20,15 +20,26 @@ from netkiln.tasks.results import Prediction
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from netkiln.data.datasets import Dataset
     from netkiln.data.masks import Color
     from netkiln.tasks.agreement import Comparer
     from netkiln.tasks.scoring import Scorer
     from netkiln.tasks.tail import TailBuilder
 
+
+class Runner(Protocol):
+    """An engine."""
+
+    model: Model
+    remake: "Callable[[Model], Any]"
+
+    def __call__(self, *inputs: Array) -> list[Array]: ...
+
+
 # A prediction and, when sampling dropout, each pixel's variance as a mean over the classes.
 Answer = tuple[Prediction, Array | None]
 # Takes an engine and a photo's pixels, runs the engine as often as it needs, and gives what decodes the result.
-ManyPasses = Callable[[Callable[..., list[Array]], Array], Callable[[], Answer]]
+ManyPasses = Callable[[Runner, Array], Callable[[], Answer]]
 Claims = Mapping[str, Any]
 
 
@@ -94,6 +105,8 @@ class Task(ABC):
     decodes: ClassVar[bool] = True
     # Whether `draw` shows the answer. If not, `run` writes no overlay, and its one file is the arrays.
     draws: ClassVar[bool] = True
+    # The kind of file that shows it: the photo with `draw` on it, or else one of the Readout's.
+    picture: ClassVar[str] = "overlay"
     limits = Limits()
     # Whether answers and labels are given for each pixel.
     per_pixel: ClassVar[bool] = False
@@ -132,6 +145,11 @@ class Task(ABC):
         """Raises a NetkilnError where the outputs do not fit."""
 
     @classmethod
+    def keeps_resolution(cls, model: Model) -> bool:
+        """Whether photos are cut to the input and not resized, so that the answer does not depend on its size."""
+        return False
+
+    @classmethod
     def limits_of(cls, model: Model) -> Limits:
         """The `limits` of its instance for this Model, whether or not the outputs fit."""
         return cls.limits
@@ -168,9 +186,20 @@ class Task(ABC):
         """Finishes `condense`. Scores up to `cut` may have been left behind: None where those could count."""
         return self.decode(parts, placement, limits)
 
-    def many_passes(self, model: Model, limits: Limits, *, tile: bool, samples: int | None, seed: int) -> ManyPasses:
-        """For an answer from tiles, or from samples of the network's dropout."""
-        raise UsageError(f"{Keyword('tile' if tile else 'samples')} is for segmenters, and {model.name} is not one")
+    def many_passes(
+        self, model: Model, limits: Limits, *, tile: bool = False, samples: int | None = None, seed: int = 0
+    ) -> ManyPasses | None:
+        """For an answer from tiles, or from samples of the network's dropout. None: `decode` gives it from one pass."""
+        if tile or samples:
+            takers = "segmenters" if samples else "segmenters and image-to-image networks"
+            raise UsageError(
+                f"{Keyword('samples' if samples else 'tile')} is for {takers}, and {model.name} is not one"
+            )
+        return None
+
+    def new_scorer(self, dataset: "Dataset", to_data: Array) -> "Scorer":
+        assert self.scorer
+        return self.scorer.for_data(dataset, to_data)
 
     def c_scratch_bytes(self, model: Model) -> int:
         """What its C decodes in. Raises UnsupportedError where the C cannot decode this Model."""

@@ -75,8 +75,8 @@ def interpolate(image: Array, columns: Array, rows: Array, planes: Array | None 
     height, width = image.shape[:2]
     lines = np.ascontiguousarray(image).reshape(height, -1)
     channels = lines.shape[1] // width
-    above, below, down = _neighbours(rows, height)
-    left, right, across = _neighbours(columns, width)
+    above, below, down = neighbours(rows, height)
+    left, right, across = neighbours(columns, width)
     # One pass along a line takes each channel's samples in turn.
     left, right = ((side * channels + np.arange(channels)[:, None]).ravel() for side in (left, right))
     across = np.tile(across, channels)
@@ -91,7 +91,7 @@ def interpolate(image: Array, columns: Array, rows: Array, planes: Array | None 
     return planes
 
 
-def _neighbours(positions: Array, length: int) -> tuple[Array, Array, Array]:
+def neighbours(positions: Array, length: int) -> tuple[Array, Array, Array]:
     """The pixels on either side of each position, and the second one's share."""
     before = positions.astype(np.intp)
     return before, np.minimum(before + 1, length - 1), (positions - before).astype(np.float32)

@@ -16,15 +16,18 @@ from netkiln.data.datasets import idx
 from netkiln.data.datasets.base import UNSPLIT
 from netkiln.data.datasets.splits import select
 from netkiln.data.images import find_images, read_photo
+from netkiln.data.levels import pixels_for
 from netkiln.data.photo import Photo, is_photo
 from netkiln.data.seeded import seeded_inputs
 from netkiln.errors import DataError, UsageError
 from netkiln.files import StrPath
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import Array, dtype_of, shape_of
+from netkiln.tasks import task_type
 from netkiln.tasks.conventions import image_size_of, preprocessing_of
 from netkiln.tasks.placement import Placement
-from netkiln.tasks.preprocess import preprocess
+from netkiln.tasks.preprocess import to_input
+from netkiln.tasks.tiles import mirrored
 
 _DATA_SUFFIXES = (".ini", ".data", ".yaml", ".yml")
 # One array for each input of a Model.
@@ -88,9 +91,22 @@ def at_size_of(model: Model, samples: Sequence[Sample]) -> Sequence[Sample]:
 def prepare_image(
     image: StrPath | Photo | Array, model: Model, preprocessing: Preprocessing | None = None
 ) -> tuple[Array, Placement]:
-    """The model's input for an image file or an array of height x width x channels."""
+    """The model's input for an image file or an array of height x width x channels.
+
+    A network that works at the photo's resolution gets the middle of it, since resizing would smooth its noise away.
+    """
+    preprocessing, (width, height) = preprocessing or preprocessing_of(model), image_size_of(model)
+    pixels = photo_pixels(image, model, preprocessing)
+    if task_type(model).keeps_resolution(model):
+        for axis, side in enumerate((height, width)):
+            pixels = mirrored(pixels, (pixels.shape[axis] - side) // 2, side, axis)
+        preprocessing = preprocessing.replace(resize="stretch")
+    return to_input(pixels, preprocessing, (width, height))
+
+
+def photo_pixels(image: StrPath | Photo | Array, model: Model, preprocessing: Preprocessing | None = None) -> Array:
     photo = read_photo(Path(image)) if isinstance(image, str | os.PathLike) else image
-    return preprocess(photo, preprocessing or preprocessing_of(model), image_size_of(model))
+    return pixels_for(photo, preprocessing or preprocessing_of(model))
 
 
 def open_samples(source: SampleSource, model: Model) -> Sequence[Sample]:

@@ -23,7 +23,20 @@ MAPS = np.random.default_rng(0).normal(size=(1, 5, 16, 24)).astype(np.float32)
 def test_a_mask_holds_the_best_class_in_every_layout(output, last):
     mask = predict(output, last, task="segment").mask
     assert mask.dtype == np.uint8
-    np.testing.assert_array_equal(mask, np.kron(MAPS[0].argmax(axis=0), np.ones((8, 8))))
+    if last or output.dtype == np.int32:
+        np.testing.assert_array_equal(mask, np.kron(MAPS[0].argmax(axis=0), np.ones((8, 8))))
+    else:
+        np.testing.assert_array_equal(mask, np.argmax([cv2.resize(plane, (192, 128)) for plane in MAPS[0]], axis=0))
+
+
+def test_maps_of_the_inputs_size_give_each_pixel_its_nearest_cell():
+    maps = np.random.default_rng(0).normal(size=(1, 3, 64, 96)).astype(np.float32)
+    np.testing.assert_array_equal(predict(maps, task="segment").mask, np.kron(maps[0].argmax(axis=0), np.ones((2, 2))))
+
+
+def test_a_class_that_is_ruled_out_does_not_spoil_the_resizing():
+    ruled_out = np.concatenate([np.full_like(MAPS[:, :1], -np.inf), MAPS], axis=1)
+    np.testing.assert_array_equal(predict(ruled_out, task="segment").mask, predict(MAPS, task="segment").mask + 1)
 
 
 @pytest.mark.parametrize(

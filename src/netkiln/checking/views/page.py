@@ -44,7 +44,7 @@ def check_page(report: CheckReport, model: Model) -> Page:
         "Layers at fault": f"{sum(layer.status == 'failed' for layer in layers):,}",
     }
     if agreement and agreement.comparer:
-        figures[agreement.comparer.title] = f"{agreement.value:.2%}"
+        figures[agreement.comparer.title] = agreement.comparer.shown(agreement.value)
     elif agreement:
         figures["Output SNR"] = f"{agreement.value:.1f} dB"
     if report.bit_exact is not None:

@@ -11,6 +11,7 @@ from netkiln.data.datasets import (
     class_folders,
     coco,
     idx,
+    image_pairs,
     lists,
     mask_folders,
     n2d2,
@@ -49,9 +50,24 @@ _READERS: tuple[tuple[_Reader, tuple[TaskName, ...]], ...] = (
     (yolo.read_plain, ("detect",)),
     (mask_folders.read, ("segment",)),
     (text_lists.read, ("text",)),
+    (image_pairs.read_depths, ("depth",)),
+    (image_pairs.read_images, ("image",)),
 )
 _PART_NAMES = ("images", "img", "jpegimages", "leftimg8bit", "annotations", "labels")
-_LABELS = {"classify": "a class per image", "segment": "masks", "detect": "boxes", "text": "lines of text"}
+_LABELS = {
+    "classify": "a class per image",
+    "segment": "masks",
+    "detect": "boxes",
+    "text": "lines of text",
+    "depth": "depth maps",
+    "image": "pairs of images",
+}
+_PAIRING = {
+    "depth": ["Put photos in rgb/ and their depth in depth/, under the same names."],
+    "image": [
+        "Put inputs and true images in LR/ and HR/, noisy/ and clean/, or input/ and target/, under the same names."
+    ],
+}
 
 
 def open_dataset(
@@ -67,7 +83,10 @@ def open_dataset(
         raise DataError(f"{path} does not exist")
     # Nearly any tree of images reads as class folders, so even another task's layout comes before them.
     dataset = _recognise(path, task, split, wanted) or (_recognise(path, None, split, wanted) if task else None)
-    dataset = dataset or class_folders.read(path)
+    # But classes may be named as the sides of pairs are, such as blurry and sharp, and number their files alike.
+    if dataset is None or (task and not dataset.classes and dataset.task != task):
+        classes = class_folders.read(path)
+        dataset = classes if classes and (dataset is None or classes.task == task) else dataset
     if dataset is None:
         if path.is_file() and not path.stat().st_size:
             raise DataError(f"{path} is empty")
@@ -76,7 +95,8 @@ def open_dataset(
         raise DataError(
             f"{path} is not a labelled data set in a layout that netkiln knows",
             "Those are: a folder per class, MNIST IDX, image and mask folders, list files, Cityscapes, Bonnet, N2D2,",
-            "Pascal VOC, COCO JSON, YOLO text with or without .data or data.yaml, and lists of images with their text.",
+            "Pascal VOC, COCO JSON, YOLO text with or without .data or data.yaml, lists of images with their text,",
+            "and pairs of folders such as LR and HR, noisy and clean, input and target, or rgb and depth.",
         )
     require_labels(dataset, task or dataset.task)
     if not dataset.samples:
@@ -88,7 +108,9 @@ def open_dataset(
 def require_labels(dataset: Dataset, task: TaskName) -> None:
     if dataset.task != task:
         has, needs = _LABELS[dataset.task], _LABELS[task]
-        raise DataError(f"{dataset.path} ({dataset.layout}) has {has}, and {task} needs {needs}")
+        raise DataError(
+            f"{dataset.path} ({dataset.layout}) has {has}, and {task} needs {needs}", *_PAIRING.get(task, ())
+        )
 
 
 def _recognise(path: Path, task: TaskName | None, split: str | None, wanted: Extras | None) -> Dataset | None:

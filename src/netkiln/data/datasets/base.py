@@ -63,9 +63,10 @@ class Truth:
     mask: Array | None = None
     boxes: tuple[TrueBox, ...] = ()
     findings: tuple[Finding, ...] = ()
-    # The image that a network should make of this one: uint8, RGB or grey.
+    # The image that a network should make of this one, as RGB uint8, and how many times as wide it is.
     image: Array | None = None
-    # float32, the size of the image, with NaN where it is not known.
+    scale: int = 1
+    # As stored, at the size of the image. Only values above 0 were measured.
     depth: Array | None = None
     text: str | None = None
 

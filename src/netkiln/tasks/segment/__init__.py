@@ -1,6 +1,5 @@
 """Semantic segmentation: a class for each pixel of the photo."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -30,6 +29,7 @@ from netkiln.tasks.class_scores import (
 )
 from netkiln.tasks.conventions import image_size_of
 from netkiln.tasks.draw import paste, short_label, text_tag
+from netkiln.tasks.maps import readings
 from netkiln.tasks.origins import comes_from, origins
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Prediction
@@ -37,12 +37,10 @@ from netkiln.tasks.segment.decode import MapLayout, Passes
 from netkiln.tasks.segment.scoring import MaskScorer, SamePixels
 from netkiln.tasks.tail import INT64, TailBuilder
 
-# A map's width and height are the input's, divided by strides that differ by no more than rounding and borders explain.
-_LARGEST_STRIDE_RATIO = 1.25
 # The classes of an index map whose graph and Card do not count them: all that a byte holds beside "unseen".
 _UNCOUNTED_CLASSES = 255
 # What mask.h holds, and needs for scratch.
-_CLASSES_IN_C, _C_BYTES_PER_COLUMN = 255, 8
+_CLASSES_IN_C, _C_BYTES_PER_COLUMN, _C_BYTES_PER_SCORE = 255, 8, 4
 _SHARES_SHOWN, _SMALLEST_SHARE = 6, 0.001
 
 
@@ -62,12 +60,12 @@ class Segment(Task):
         if output is None or vector_length(output) or model.size is None or len(shape_of(output)) <= 2:
             return
         # A table with a row for each candidate or character is no map.
-        readings = [maps for maps, *sides, _ in _readings(shape_of(output), model.size) if min(sides) > 1]
+        counts = [one.maps for one in readings(shape_of(output), model.size) if min(one.height, one.width) > 1]
         if comes_from(output, "ArgMax"):
-            found.add("graph", {"task": cls.name} if 1 in readings else {})
-        elif (softmax_choices(output) - {1}).intersection(readings):
+            found.add("graph", {"task": cls.name} if 1 in counts else {})
+        elif (softmax_choices(output) - {1}).intersection(counts):
             found.add("graph", {"task": cls.name})
-        elif any(names_all(len(found.claims.get("labels", ())), maps) for maps in readings):
+        elif any(names_all(len(found.claims.get("labels", ())), maps) for maps in counts):
             found.add("labels", {"task": cls.name})
 
     @classmethod
@@ -76,21 +74,20 @@ class Segment(Task):
             return set()
         if holds_indices(output):
             return label_counts_for(_index_count(model, output))
-        return (
-            label_counts_for(*(maps for maps, *_ in _readings(shape_of(output), model.size))) if model.size else set()
-        )
+        return label_counts_for(*(one.maps for one in readings(shape_of(output), model.size))) if model.size else set()
 
     @classmethod
     def of(cls, model: Model) -> Self:
         output, size = model.graph.outputs[0], image_size_of(model)
         indices = holds_indices(output)
-        readings = [reading for reading in _readings(shape_of(output), size) if reading[0] == 1 or not indices]
-        if not readings:
+        fitting = [one for one in readings(shape_of(output), size) if one.maps == 1 or not indices]
+        if not fitting:
             raise misfit(model, output, f"a mask for an input of {size[0]}x{size[1]}")
         require_main_output(model)
-        best = max(readings, key=lambda reading: (reading[0] == len(model.card.labels), reading[1] * reading[2]))
-        labels = class_names(model, _index_count(model, output) if indices else best[0], negative="background")
-        return cls(labels, MapLayout(*best, indices, holds_logits(model, output), len(labels), size))
+        best = max(fitting, key=lambda one: (one.maps == len(model.card.labels), one.height * one.width))
+        labels = class_names(model, _index_count(model, output) if indices else best.maps, negative="background")
+        meaning = indices, holds_logits(model, output), len(labels), size
+        return cls(labels, MapLayout(best.maps, best.height, best.width, best.channels_last, *meaning))
 
     @property
     def limits_used(self) -> Collection[str]:
@@ -111,7 +108,7 @@ class Segment(Task):
         return [tail("Cast", single, to=INT64, name="mask")], {}
 
     def condense(self, tail: TailBuilder) -> tuple[list[ir.Value], ir.Value | None]:
-        if self.layout.maps == 1:
+        if self.layout.maps == 1 or self.layout.is_coarse:
             return [], None
         (mask,), _ = self.decode_in_graph(tail, self.limits)
         return [tail("Cast", mask, to=ir.DataType.UINT8 if self.layout.dtype == np.uint8 else ir.DataType.INT32)], None
@@ -121,7 +118,11 @@ class Segment(Task):
     ) -> Prediction | None:
         return replace(self.layout, maps=1, indices=True).decode(parts[0], placement, limits.score)
 
-    def many_passes(self, model: Model, limits: Limits, *, tile: bool, samples: int | None, seed: int) -> ManyPasses:
+    def many_passes(
+        self, model: Model, limits: Limits, *, tile: bool = False, samples: int | None = None, seed: int = 0
+    ) -> ManyPasses | None:
+        if not (tile or samples):
+            return None
         return lambda engine, pixels: Passes(engine, model, self.layout, limits.score, samples, seed).run(
             pixels, tile=tile
         )
@@ -129,7 +130,7 @@ class Segment(Task):
     def c_scratch_bytes(self, model: Model) -> int:
         if (count := len(self.labels)) > _CLASSES_IN_C:
             raise UnsupportedError(f"{model.name} has {count} classes, and a mask in C holds {_CLASSES_IN_C}")
-        return self.layout.width * _C_BYTES_PER_COLUMN
+        return self.layout.width * (_C_BYTES_PER_COLUMN + _C_BYTES_PER_SCORE * self.layout.maps * self.layout.is_coarse)
 
     def summarize(self, answer: Prediction) -> Readout:
         totals: dict[str, float] = defaultdict(float)
@@ -173,25 +174,6 @@ class Segment(Task):
 
 
 TASK = Segment
-
-
-def _readings(shape: tuple[int, ...], size: tuple[int, int]) -> list[tuple[int, int, int, bool]]:
-    """Each way to read an output as maps of the input: how many, their rows and columns, and if channels are last."""
-    width, height = size
-    readings: list[tuple[int, int, int, bool]]
-    match shape:
-        case (1, first, second, third):
-            readings = [(first, second, third, False), (third, first, second, True)]
-        case (1, pixels, maps) if pixels == width * height:
-            readings = [(maps, height, width, True)]
-        case (1, maps, pixels) if pixels == width * height:
-            readings = [(maps, height, width, False)]
-        case (1, rows, columns) | (rows, columns):
-            readings = [(1, rows, columns, False)]
-        case _:
-            readings = []
-    limit = math.log(_LARGEST_STRIDE_RATIO)
-    return [reading for reading in readings if abs(math.log(reading[1] * width / (reading[2] * height))) <= limit]
 
 
 def _index_count(model: Model, output: ir.Value) -> int:

@@ -1,8 +1,10 @@
 """From a segmenter's output to a class for each pixel: in one pass, as mask.h does, or over tiles or dropout."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import cv2
 import numpy as np
 
 from netkiln.model import Model
@@ -11,20 +13,20 @@ from netkiln.passes.sampling import draw_masks
 from netkiln.tasks.base import Answer, require_finite
 from netkiln.tasks.class_scores import logit, sigmoid, softmax
 from netkiln.tasks.conventions import preprocessing_of
-from netkiln.tasks.placement import Axis, Placement, unmoved
-from netkiln.tasks.preprocess import interpolate, to_input
+from netkiln.tasks.maps import Maps, bilinear, cells_under, nearest
+from netkiln.tasks.placement import Placement, unmoved
+from netkiln.tasks.preprocess import neighbours, to_input
 from netkiln.tasks.results import Prediction
-from netkiln.tasks.tiles import blended_bands
+from netkiln.tasks.tiles import Tiling, blended_bands
+
+# Stands for a score of minus infinity, which cannot be interpolated.
+_RULED_OUT = -1e30
 
 
 @dataclass(frozen=True)
-class MapLayout:
+class MapLayout(Maps):
     """The first output holds a map for each class, one map for the second of two, or with `indices` class numbers."""
 
-    maps: int
-    height: int
-    width: int
-    channels_last: bool
     indices: bool
     logits: bool
     classes: int
@@ -34,32 +36,40 @@ class MapLayout:
     def dtype(self) -> type[np.uint8 | np.uint16]:
         return np.uint8 if self.classes <= np.iinfo(np.uint8).max else np.uint16
 
-    def read(self, output: Array) -> Array:
-        """The output as a view of maps x height x width."""
-        if self.channels_last:
-            return output.reshape(self.height, self.width, self.maps).transpose(2, 0, 1)
-        return output.reshape(self.maps, self.height, self.width)
+    @property
+    def is_coarse(self) -> bool:
+        """Whether it has scores for many classes, in maps smaller than the input."""
+        return self.maps > 1 and not self.indices and self.width * self.height < math.prod(self.input_size)
 
     def decode(self, output: Array, placement: Placement | None, score: float) -> Prediction:
-        """Many classes: the best class of the nearest cell. One map: resized bilinearly, then cut at `score`."""
+        """Coarse maps, or a lone one, are resized bilinearly first. Otherwise a pixel has its nearest cell's class."""
         maps, placement = self.read(output), placement or unmoved(self.input_size)
         unseen = np.iinfo(self.dtype).max
-        if self.maps > 1 or self.indices:
-            best = maps[0].astype(self.dtype) if self.indices else _best_class(maps, self.dtype)
-            return Prediction("segment", mask=self.over_photo(best, placement, unseen))
-        seen_x, _, columns = _cells_under(placement.x, self.width)
-        seen_y, _, rows = _cells_under(placement.y, self.height)
-        mask = np.full(placement.source_size[::-1], unseen, self.dtype)
-        mask[seen_y, seen_x] = interpolate(maps[0], columns, rows)[0] > (logit(score) if self.logits else score)
+        if self.maps == 1 and not self.indices:
+            scores = bilinear(np.maximum(maps[0], _RULED_OUT, dtype=np.float32), placement, math.nan)
+            mask = (scores > (logit(score) if self.logits else score)).astype(self.dtype)
+            mask[np.isnan(scores)] = unseen
+            return Prediction("segment", mask=mask)
+        best = maps[0].astype(self.dtype) if self.indices else _best_class(maps, self.dtype)
+        mask = nearest(best, placement, unseen)
+        if self.is_coarse:
+            _refine_borders(mask, maps, best, placement)
         return Prediction("segment", mask=mask)
 
-    def over_photo(self, plane: Array, placement: Placement, unseen: int) -> Array:
-        """A map's nearest cell for each of the photo's pixels, or `unseen` where a crop hid the photo."""
-        seen_x, columns, _ = _cells_under(placement.x, self.width)
-        seen_y, rows, _ = _cells_under(placement.y, self.height)
-        spread = np.full(placement.source_size[::-1], unseen, plane.dtype)
-        spread[seen_y, seen_x] = plane.take(columns, axis=1).take(rows, axis=0)
-        return spread
+
+def _refine_borders(mask: Array, maps: Array, best: Array, placement: Placement) -> None:
+    """Gives each pixel the best class of the resized maps. One that wins in all four cells around it has it already."""
+    seen_x, _, columns = cells_under(placement.x, maps.shape[2])
+    seen_y, _, rows = cells_under(placement.y, maps.shape[1])
+    left, right, across = neighbours(columns, maps.shape[2])
+    cells = np.maximum(maps.transpose(1, 2, 0), _RULED_OUT, dtype=np.float32, order="C")
+    differs = (best != np.roll(best, -1, axis=1))[:, left]
+    for line, above, below, down in zip(mask[seen_y, seen_x], *neighbours(rows, maps.shape[1]), strict=True):
+        border = np.flatnonzero(differs[above] | differs[below] | (best[above] != best[below])[left])
+        if border.size:
+            mixed = cells[above] + (cells[below] - cells[above]) * down
+            low = mixed[left[border]]
+            line[border] = (low + (mixed[right[border]] - low) * across[border, None]).argmax(axis=1)
 
 
 def _best_class(maps: Array, dtype: type[np.unsignedinteger]) -> Array:
@@ -72,20 +82,6 @@ def _best_class(maps: Array, dtype: type[np.unsignedinteger]) -> Array:
         searching &= plane != highest
         best += searching
     return best
-
-
-def _cells_under(axis: Axis, cells: int) -> tuple[slice, Array, Array]:
-    """The photo's pixels that the network saw; for each, its cell of the map and its position among cell centres."""
-    pixels = np.arange(axis.length, dtype=np.int64)
-    # A pixel's centre as a fraction of the input, kept in integers so that ties fall as they do in the C.
-    numerators = (2 * pixels + 1) * axis.scaled + 2 * axis.offset * axis.length
-    denominator = 2 * axis.length * axis.size
-    first, stop = np.searchsorted(numerators, [0, denominator]).tolist()
-    numerators = numerators[first:stop] * cells
-    # Cells that lie wholly in the padding must not bleed into the photo's edge.
-    lowest, highest = axis.filled.start * cells // axis.size, (axis.filled.stop * cells - 1) // axis.size
-    positions = np.clip(numerators / denominator - 0.5, lowest, highest)
-    return slice(axis.start + first, axis.start + stop), numerators // denominator, positions
 
 
 @dataclass(frozen=True)
@@ -105,14 +101,19 @@ class Passes:
         tensor, placement = to_input(pixels, preprocessing_of(self.model), self.layout.input_size)
         maps = self._maps(tensor)
         means = replace(self.layout, maps=len(maps) - 1, channels_last=False, indices=False, logits=False)
-        return lambda: (means.decode(maps[:-1], placement, self.score), means.over_photo(maps[-1], placement, 0))
+        return lambda: (means.decode(maps[:-1], placement, self.score), nearest(maps[-1], placement, 0))
 
     def _tiled(self, rgb: Array) -> Answer:
         size = self.layout.input_size
         unscaled = preprocessing_of(self.model).replace(resize="stretch")
         cut = logit(self.score) if self.layout.logits and not self.samples else self.score
         masks, variances = [], []
-        for band in blended_bands(rgb, size, lambda tile: self._maps(to_input(tile, unscaled, size)[0])):
+
+        def maps_of(tile: Array) -> Array:
+            return np.stack([cv2.resize(plane, size) for plane in self._maps(to_input(tile, unscaled, size)[0])])
+
+        x, y = (Tiling.blended(side, side) for side in size)
+        for band in blended_bands(rgb, x, y, maps_of):
             if self.samples:
                 variances.append(band[-1].copy())
                 band = band[:-1]

@@ -1,4 +1,4 @@
-/* Reads PPM and PGM images (P2, P3, P5, P6; 8 or 16 bits) and writes PGM. For the demo: the library does not use it. */
+/* Reads PPM and PGM images (P2, P3, P5, P6; 8 or 16 bits) and writes them. For the demo: the library has no files. */
 #ifndef NK_PPM_H
 #define NK_PPM_H
 
@@ -98,20 +98,22 @@ static inline const char *ppm_read(const char *path, ppm_image *image) {
     return problem;
 }
 
-/* Returns NULL, or what is wrong. Only a file that starts with the comment written here is ever replaced. */
-static inline const char *ppm_write_gray(const char *path, const uint8_t *pixels, int width, int height) {
-    static const char opening[] = "P5\n# netkiln mask\n";
-    const size_t count = (size_t)width * (size_t)height;
-    char found[sizeof opening] = "";
+/* Writes 1 or 3 channels of 1 or 2 bytes, the high byte first. Returns NULL, or what is wrong.
+ * A comment names the `kind` of image, and only a file that starts with that comment is ever replaced. */
+static inline const char *ppm_write(const char *path, const char *kind, const uint8_t *pixels, int width, int height,
+                                    int channels, int bytes) {
+    const size_t count = (size_t)width * (size_t)height * (size_t)(channels * bytes);
+    char opening[40], found[sizeof opening] = "";
+    snprintf(opening, sizeof opening, "P%d\n# netkiln %s\n", channels == 3 ? 6 : 5, kind);
     FILE *file = fopen(path, "rb");
     if (file) {
-        const size_t length = fread(found, 1, sizeof opening - 1, file);
+        const size_t length = fread(found, 1, strlen(opening), file);
         fclose(file);
-        if (length && strcmp(found, opening)) return "it exists, and is not a mask from this program";
+        if (length && strcmp(found + 2, opening + 2)) return "it exists, and this program did not write it";
     }
     file = fopen(path, "wb");
     if (!file) return strerror(errno);
-    fprintf(file, "%s%d %d\n255\n", opening, width, height);
+    fprintf(file, "%s%d %d\n%d\n", opening, width, height, bytes == 2 ? PPM_LARGEST_VALUE : 255);
     const int written = fwrite(pixels, 1, count, file) == count;
     return fclose(file) == 0 && written ? NULL : strerror(errno);
 }
