@@ -13,6 +13,7 @@ from netkiln.model.graph import attribute, constant_of, layer_names, name_of, sh
 from netkiln.ops import CONVOLUTIONS, PRODUCTS
 from netkiln.ops.weights import filters_of, real_values
 from netkiln.passes import simplify
+from netkiln.passes.economy import economize
 from netkiln.passes.editor import Editor, remove_dead
 
 # A product with fewer channels on either side stays FP32. Such are a first layer, depthwise convolutions, and the
@@ -26,6 +27,7 @@ _LEAST_WIDTH = 32
 def to_bf16(model: Model, keep_float: Sequence[str] = ()) -> Model:
     """A copy with batch norm folded, so that it is the weights in use that are rounded."""
     model = simplify(model)
+    economize(model.graph)
     require_layers(model, keep_float)
     if not (products := _products_to_round(model, keep_float)):
         raise UnsupportedError(
