@@ -158,7 +158,7 @@ def overlap(a, b, decoding):
 
     shared = max(extent(0, max, min), 0) * max(extent(1, max, min), 0)
     iou = shared / (a[2] * a[3] + b[2] * b[3] - shared)
-    if decoding.nms == "iou":
+    if decoding.nms != "diou":
         return iou
     distance = (a[0] - b[0]) ** 2 + (a[1] - b[1]) ** 2
     return iou - (distance / (extent(0, min, max) ** 2 + extent(1, min, max) ** 2)) ** decoding.nms_beta

@@ -18,7 +18,7 @@ from netkiln.model import Card, Model
 from netkiln.passes.cut import cut
 from netkiln.passes.size import checked_size
 from netkiln.progress import Progress, no_progress
-from netkiln.task_names import TaskName
+from netkiln.task_names import LayoutName, TaskName
 from netkiln.tasks import task_type
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ def load(
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     task: TaskName | None = None,
+    layout: LayoutName | None = None,
     labels: StrPath | Sequence[str] | None = None,
     preprocess: Literal["imagenet", "unit", "signed", "raw", "caffe"] | None = None,
     mean: Sequence[float] | float | None = None,
@@ -52,9 +53,10 @@ def load(
     """Loads a model file, a zoo network, an ONNX message or a PyTorch module.
 
     `size` is (width, height). `inputs` and `outputs` cut the graph at tensors or layers. `card` adds to what the
-    source says about itself, and `task`, `labels` and the preprocessing arguments override both. `preprocess` names a
-    usual scaling of pixels, and `mean` and `std`, in 0-255 units, override it. Missing batch-norm statistics are
-    measured on `images`, and with `random_weights` whatever is still missing is seeded.
+    source says about itself, and `task`, `layout` (a detector's family), `labels` and the preprocessing arguments
+    override both. `preprocess` names a usual scaling of pixels, and `mean` and `std`, in 0-255 units, override it.
+    Missing batch-norm statistics are measured on `images`, and with `random_weights` whatever is still missing is
+    seeded.
     """
     options = ReadOptions(
         weights=None if weights is None else Path(weights).expanduser(),
@@ -67,7 +69,14 @@ def load(
     )
     photos: dict[str, Any] = {"mean": mean, "std": std, "channels": channels, "resize": resize}
     described = partial(
-        describe, card=card, task=task, labels=labels, preprocess=preprocess, white_level=white_level, **photos
+        describe,
+        card=card,
+        task=task,
+        layout=layout,
+        labels=labels,
+        preprocess=preprocess,
+        white_level=white_level,
+        **photos,
     )
     try:
         loaded = read_model(model, options)

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from netkiln.errors import UsageError, warn
 from netkiln.jobs import Job, require_replaceable
-from netkiln.task_names import TaskName
+from netkiln.task_names import LayoutName, TaskName
 
 if TYPE_CHECKING:
     from netkiln.model import Model
@@ -56,6 +56,9 @@ class ModelOptions:
     inputs: Annotated[list[str] | None, Option(metavar="NAMES", help="Start the graph at these tensors.")] = None
     outputs: Annotated[list[str] | None, Option(metavar="NAMES", help="End the graph at these layers.")] = None
     task: Annotated[TaskName | None, Option(help="What the network does. raw: no decoding.")] = None
+    layout: Annotated[
+        LayoutName | None, Option(metavar="NAME", help="A detector's family. --task detect lists those that fit.")
+    ] = None
     labels: Annotated[Path | None, Option(metavar="FILE", help="Class names, one per line.")] = None
     preprocess: Annotated[
         Literal["imagenet", "unit", "signed", "raw", "caffe"] | None,

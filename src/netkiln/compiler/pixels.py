@@ -30,9 +30,8 @@ class PixelEntry:
     # The start of the caller's arena, which holds the tensors and scratch space; the network gets the rest.
     workspace_bytes: int
     label_bytes: int
-    # The function's name after the prefix, and its prototype.
-    function: str
-    signature: str
+    # Each function's prototype, by its name after the prefix.
+    signatures: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -95,15 +94,14 @@ def pixel_entry(model: Model, name: str, prefix: str | None = None, batch: int =
     headers["pixels/libc.h"] = source_text("kernels", "libc.h")
     demo_headers = {header: source_text("runtime", header) for header in ("ppm.h", "nk_print.h")}
     sources = {f"{prefix}_pixels.c": "pixels.c"} | ({f"{name}_labels.c": "labels.c"} if task.labels else {})
-    signature = render("pixels_signature", constants).strip()
+    signatures = filter(None, map(str.strip, render("pixels_signature", constants).split(";")))
     return PixelEntry(
         declarations=render("pixels.h", constants),
         files={path: render(template, constants) for path, template in sources.items()} | headers,
         demo_files={"demo.c": render("pixels_demo.c", constants), **demo_headers},
         workspace_bytes=workspace_bytes,
         label_bytes=sum(len(label.encode(errors="replace")) + 5 for label in task.labels),
-        function=signature.partition("(")[0].removeprefix(f"int {prefix}_"),
-        signature=signature,
+        signatures={text.partition("(")[0].removeprefix(f"int {prefix}_"): text for text in signatures},
     )
 
 

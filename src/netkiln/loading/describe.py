@@ -16,8 +16,8 @@ from netkiln.keywords import Keyword
 from netkiln.model import Card, Model
 from netkiln.model.card import Origin, validation_problems
 from netkiln.model.documents import read_yaml
-from netkiln.task_names import TaskName
-from netkiln.tasks import task_type
+from netkiln.task_names import LayoutName, TaskName
+from netkiln.tasks import require_task, task_of, task_type
 from netkiln.tasks.base import Claims
 from netkiln.tasks.conventions import PRESETS, in_fractions, preprocessing_of, refuse_fractions
 from netkiln.text import read_text
@@ -28,12 +28,13 @@ def describe(
     card: Card | StrPath | None,
     *,
     task: TaskName | None,
+    layout: LayoutName | None,
     labels: StrPath | Sequence[str] | None,
     preprocess: str | None,
     **preprocessing: Any,
 ) -> Model:
     """The Model with its Card settled. The arguments override `card`, which overrides what the Model says itself."""
-    flags = {"task": task, "labels": None if labels is None else _read_labels(labels, model)}
+    flags = {"task": task, "decoding.layout": layout, "labels": None if labels is None else _read_labels(labels, model)}
     flags |= _photo_flags(preprocess, preprocessing)
     told: list[tuple[Origin, Claims]] = [("flags", {name: value for name, value in flags.items() if value is not None})]
     if card is not None:
@@ -49,6 +50,9 @@ def describe(
         if said.get("preprocessing.white_level") != "keep":
             _check_scale(model.name, said.get("preprocessing.mean", (0,)), said.get("preprocessing.std", (1,)))
         preprocessing_of(settled)
+    if layout is not None:
+        require_task(settled, "detect", f"{model.name}, given {Keyword('task', task)} beside {Keyword('layout')},")
+        task_of(settled)
     if said.get("labels"):
         _check_label_count(settled, os.fspath(labels) if isinstance(labels, str | os.PathLike) else "the list")
     return settled

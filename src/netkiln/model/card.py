@@ -18,7 +18,7 @@ from pydantic import (
 
 from netkiln.errors import ModelError
 from netkiln.model.documents import parse_json
-from netkiln.task_names import TaskName
+from netkiln.task_names import LayoutName, TaskName
 from netkiln.text import storable
 
 CARD_VERSION = 2
@@ -35,6 +35,12 @@ Byte = Annotated[int, Field(ge=0, le=255)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 # The C holds these in an int.
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+# What the columns of a detector's output may hold. `score` is that of the one `class` that a row names.
+Part = Literal["box", "objectness", "classes", "score", "class", "keypoints", "angle", "mask", "prototypes", "unused"]
+BoxCoding = Literal["center", "corners", "distances"]
+Activation = Literal["none", "sigmoid", "tanh"]
+Units = Literal["pixels", "fractions", "strides", "anchors"]
+Nms = Literal["iou", "diou", "probiou", "none"]
 
 
 class _Record(BaseModel):
@@ -101,27 +107,65 @@ class Head(_Record):
 
 
 class Decoding(_Record):
-    """From a detector's raw outputs to boxes."""
+    """From a detector's raw outputs to boxes, at any input size. The `layout`'s preset fills what is left open."""
 
-    # decoded: the graph itself ends in decoding and NMS, and gives boxes, scores, classes and a count.
-    # separate: one output holds the boxes, and the next their scores.
-    layout: Literal["darknet", "yolox", "yolov5", "yolov8", "separate", "decoded"]
-    classes: PositiveInt
+    layout: LayoutName
+    # 0: as many as the outputs hold.
+    classes: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    # For darknet, in place of the four groups below.
     heads: tuple[Head, ...] = ()
-    strides: tuple[PositiveInt, ...] = (8, 16, 32)
-    # For yolov5, yolov8 and separate: centre and size or two corners, in pixels or as fractions of the input.
-    boxes: Literal["center", "corners"] | None = None
-    units: Literal["pixels", "fractions"] | None = None
-    # For separate: which axis comes first in a box, a score that belongs to no class, and the number of the first
-    # class that has a score. `classes` also counts the numbers below that one.
+
+    # Where the fields lie. For each output, its columns in order; with a grid, each stride may have its own outputs.
+    outputs: tuple[tuple[Part, ...], ...] | None = None
+    # How many keypoints, and whether each has x and y alone or a score too.
+    keypoints: tuple[Count, Literal[2, 3]] | None = None
+    # Whether a stride's rows go anchor by anchor, not cell by cell.
+    by_anchor: bool | None = None
+    # Where a shape fits both ways: whether a table is stored column by column, and whether maps are NHWC.
+    planar: bool | None = None
+    channels_last: bool | None = None
+
+    # The anchors. Cells lie a stride apart, or are spread evenly over the input. Without a grid, there are none.
+    grid: Literal["strides", "even"] | None = None
+    strides: tuple[PositiveInt, ...] = ()
+    # Where a box is measured from in its cell: 0.5 is the centre.
+    cell_offset: float | None = None
+    # For each stride, the (width, height) of each box of a cell, and whether those are cut to the input's size.
+    anchors: tuple[tuple[tuple[PositiveFloat, PositiveFloat], ...], ...] | None = None
+    anchor_units: Literal["pixels", "fractions", "strides"] | None = None
+    clip_anchors: bool | None = None
+    # In place of a grid: the centre and size of each row's anchor, as fractions of the input.
+    priors: tuple[tuple[float, float, float, float], ...] | None = None
+
+    # How a box is coded: a centre and a size, two corners, or distances to its four edges; perhaps each as bins.
+    boxes: BoxCoding | None = None
+    bins: Count | None = None
     axes: Literal["xy", "yx"] | None = None
+    # An offset is units * offset_scale * offset_activation(x). Keypoints are offsets without the activation.
+    units: Units | None = None
+    keypoint_units: Units | None = None
+    offset_activation: Activation | None = None
+    offset_scale: PositiveFloat | None = None
+    # A size is sizes(size_scale * size_activation(x)), times its anchor or else the units.
+    size_activation: Activation | None = None
+    size_scale: PositiveFloat | None = None
+    sizes: Literal["plain", "exp", "square"] | None = None
+
+    # The score is objectness ** exponents[0] * class ** exponents[1], each after its activation.
+    activation: Literal["none", "sigmoid", "softmax"] | None = None
+    objectness_activation: Literal["none", "sigmoid"] | None = None
+    exponents: tuple[PositiveFloat, PositiveFloat] | None = None
+    # A score that belongs to no class, and the number of the first class that has a score. `classes` also counts the
+    # numbers below that one.
     background: Literal["first", "last"] | None = None
     first_class: NonNegativeInt | None = None
-    # Whether a box gets its best class alone, and is clipped to the photo. None: as is usual for the layout.
+
+    # Whether a box gets its best class alone, and is clipped to the photo.
     best_class_only: bool | None = None
     clip: bool | None = None
-    # Boxes suppress each other when IoU, or for `diou` IoU - (d^2 / c^2) ** nms_beta, exceeds the limit.
-    nms: Literal["iou", "diou"] = "iou"
+    # Boxes suppress each other when IoU, or for `diou` IoU - (d^2 / c^2) ** nms_beta, exceeds the limit. `probiou` is
+    # for rotated boxes.
+    nms: Nms | None = None
     nms_beta: PositiveFloat = 0.6
     # Whether they do so even where their classes differ.
     across_classes: bool | None = None

@@ -103,7 +103,8 @@ def limits_for(
 def warn_of_unused_limits(model: Model, score: float | None, iou: float | None, max_boxes: int | None) -> None:
     given, used = {"score": score, "iou": iou, "max_boxes": max_boxes}, task_of(model).limits_used
     if unused := [str(Keyword(name)) for name in given if given[name] is not None and name not in used]:
-        warn(f"{model.name} gives no boxes, so its answers do not depend on {' or '.join(unused)}")
+        reason = "needs no NMS" if "max_boxes" in used else "gives no boxes"
+        warn(f"{model.name} {reason}, so its answers do not depend on {' or '.join(unused)}")
 
 
 def decode(model: Model, outputs: Sequence[Array], placement: Placement | None, limits: Limits) -> Prediction:

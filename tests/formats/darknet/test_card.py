@@ -42,7 +42,9 @@ def test_the_nms_kind_is_darknets(kind, nms, beta, tmp_path):
     ],
 )
 def test_the_other_heads_are_described(layers, head, tmp_path):
-    assert read(write_cfg(tmp_path, layers)).card.decoding == Decoding(layout="darknet", classes=3, heads=[head])
+    assert read(write_cfg(tmp_path, layers)).card.decoding == Decoding(
+        layout="darknet", classes=3, heads=[head], nms="iou"
+    )
 
 
 def test_a_mask_past_num_uses_the_listed_anchors(tmp_path):

@@ -122,7 +122,7 @@ def test_boxes_are_read_as_the_graph_codes_them(corners, fractions, transposed):
 
 def test_a_detector_whose_layout_is_not_known_is_refused():
     model = netkiln.load(shaped((1, 84, CELLS.shape[1])), task="detect", preprocess="unit")
-    with pytest.raises(UnsupportedError, match="not recognisable as plain boxes"):
+    with pytest.raises(UsageError, match=r"layout=.yolov8."):
         netkiln.compile(model, "reference").predict(photo(9, 9))
 
 

@@ -46,7 +46,7 @@ def test_boxes_come_back_in_the_photos_pixels(preprocessing, size, expected):
 @pytest.mark.parametrize(
     ("decoding", "message"),
     [
-        (Decoding(layout="yolox", classes=3), "is 1x126x12, but its Card needs 1x126x8"),
+        (Decoding(layout="yolox", classes=3), "are 1x126x12, but its Card needs 126x8"),
         (Decoding(layout="darknet", classes=7), "1 outputs, but its Card has 0 heads"),
         (Decoding(layout="darknet", classes=7, heads=(Head(kind="yolo"),)), "no anchors"),
         (

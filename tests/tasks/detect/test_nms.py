@@ -4,8 +4,8 @@ import pytest
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model import Card, Decoding, Preprocessing
 from netkiln.tasks.base import Limits
-from netkiln.tasks.detect.decode import suppress
-from netkiln.tasks.detect.layout import BoxLayout
+from netkiln.tasks.detect.grids import BoxLayout
+from netkiln.tasks.detect.nms import suppress
 
 from support.heads import fixed_model, photo
 

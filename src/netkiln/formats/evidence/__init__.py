@@ -8,7 +8,7 @@ from netkiln.model.card import Origin
 from netkiln.tasks import all_tasks
 from netkiln.tasks.base import Claims, Evidence
 from netkiln.tasks.conventions import unknown_scale
-from netkiln.tasks.detect.evidence import padding_of
+from netkiln.tasks.detect.presets import padding_of
 
 _SCALE = {"preprocessing.mean", "preprocessing.std"}
 

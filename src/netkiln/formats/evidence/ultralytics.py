@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from netkiln import limits
 from netkiln.errors import ModelError
@@ -13,7 +14,10 @@ from netkiln.model import Card, Decoding, Preprocessing
 from netkiln.model.documents import read_yaml
 from netkiln.tasks.conventions import PRESETS
 
-_OTHER_TASKS = {"segment": "instance-mask", "pose": "pose", "obb": "rotated-box"}
+# For each of Ultralytics' tasks, what the name of its layout ends in. YOLOv5 names no task.
+_SUFFIXES = {None: "", "detect": "", "segment": "-seg", "pose": "-pose", "obb": "-obb"}
+# How many rows an end-to-end export has, unless it was told otherwise.
+_USUAL_ROWS = 300
 _DETECTOR = Preprocessing(std=(255,), resize="letterbox", pad_value=114)
 # YOLOv8's classifiers resize with antialiasing, to which `area` is closest. YOLOv5's use ImageNet's statistics.
 _V8_CLASSIFIER = Preprocessing(std=(255,), resize="crop", interpolation="area")
@@ -60,21 +64,51 @@ def card_from_metadata(
 
     if task in ("classify", None) and shape[1:] == (classes,):
         return card(_V8_CLASSIFIER if task else _V5_CLASSIFIER, task="classify")
-    if task not in ("detect", None):
-        return card(undecodable=f"an Ultralytics {_OTHER_TASKS.get(task or '', task)} export")
-    if lifted and lifted.classes == classes:
-        return card(task="detect", decoding=lifted.replace(axes="xy", units="pixels", clip=True))
+    if task not in _SUFFIXES:
+        return card(undecodable=f"an Ultralytics {task} export")
     if lifted:
+        units = {"units": "pixels"} if in_pixels else {}
+        return (
+            card(task="detect", decoding=lifted.replace(axes="xy", clip=True, **units))
+            if lifted.classes == classes
+            else None
+        )
+    if not (fields := _layout(metadata, shapes, classes)):
+        return card(undecodable=f"an Ultralytics export whose outputs are not boxes of {classes} classes")
+    if "rtdetr" in f"{metadata.get('head')} {metadata.get('description')}".lower().replace("-", ""):
+        decoding = Decoding(**fields, boxes="center", units="fractions", nms="none", clip=False)
+        return card(_DETECTOR.replace(resize="stretch"), task="detect", decoding=decoding)
+    decoding = Decoding(**fields, units="pixels" if in_pixels else None)
+    is_plain = in_pixels and decoding.layout in ("yolov5", "yolov8")
+    return card(task="detect", decoding=decoding.replace(boxes="center") if is_plain else decoding)
+
+
+def _layout(metadata: Mapping[str, str], shapes: Sequence[Sequence[int]], classes: int) -> dict[str, Any] | None:
+    """The fields of a Decoding that say where everything lies."""
+    task, table = metadata.get("task"), next((shape for shape in shapes if len(shape) == 3), None)
+    suffix = _SUFFIXES[task]
+    fields: dict[str, Any] = {"classes": classes}
+    # The numbers of columns that may follow the scores.
+    extras = {int(suffix == "-obb")}
+    if (suffix == "-seg" or task is None) and (maps := [shape for shape in shapes if len(shape) == 4]):
+        suffix, extras = "-seg", {maps[0][1], maps[0][3]}
+    elif suffix == "-pose":
+        match _literal(metadata.get("kpt_shape", "")):
+            case [int(count), 2 | 3 as numbers] if count > 0:
+                extras, fields["keypoints"] = {count * numbers}, (count, numbers)
+            case _:
+                return None
+    if table is None:
         return None
+    _, first, last = table
+    if task is None and last - 5 - classes in extras:
+        return fields | {"layout": f"yolov5{suffix}"}
     arguments = _literal(metadata.get("args", ""))
-    if metadata.get("end2end") == "True" or (isinstance(arguments, dict) and arguments.get("nms")):
-        return card(undecodable="an Ultralytics end-to-end export (export it without nms or end2end)")
-    coding = {"boxes": "center", "units": "pixels"} if in_pixels else {}
-    if len(shape) == 3 and shape[1] == 4 + classes:
-        return card(task="detect", decoding=Decoding(layout="yolov8", classes=classes).replace(**coding))
-    if len(shape) == 3 and shape[2] == 5 + classes and task is None:
-        return card(task="detect", decoding=Decoding(layout="yolov5", classes=classes).replace(**coding))
-    return card(undecodable=f"an Ultralytics export whose output is not plain boxes of {classes} classes")
+    is_said = metadata.get("end2end") == "True" or (isinstance(arguments, dict) and arguments.get("nms"))
+    # With two classes, a transposed head has the columns of end-to-end rows.
+    if task and last - 6 in extras and (is_said or classes != 2 or first == _USUAL_ROWS):
+        return fields | {"layout": f"end-to-end{suffix}"}
+    return fields | {"layout": f"yolov8{suffix}"} if {first - 4 - classes, last - 4 - classes} & extras else None
 
 
 def _labels(text: str) -> tuple[str, ...]:

@@ -18,16 +18,14 @@ from netkiln.ops.evaluate import open_session
 from netkiln.passes.cut import cut_outputs
 from netkiln.passes.editor import values_of, with_nested
 from netkiln.passes.size import Size
-from netkiln.tasks.detect.evidence import first_output_on_blank
-from netkiln.tasks.detect.layout import Fields, Table, table_of
+from netkiln.tasks.detect.evidence import LARGEST_FRACTION, outputs_on_blank
+from netkiln.tasks.detect.grids import Fields, Table, table_of
 from netkiln.tasks.detect.probe import Reading, Tail, TailError, read_tail
 from netkiln.tasks.tail import TailBuilder
 
 _NMS = "NonMaxSuppression"
 # The ways to cut that are tried, the latest first.
 _MOST_CUTS = 6
-# Boxes that are mostly smaller than this are in fractions of the input.
-_LARGEST_FRACTION = 2
 
 
 @dataclass(frozen=True)
@@ -193,10 +191,10 @@ def _extent(graph: ir.Graph, cut: _Cut, size: Size) -> float:
     """Tails keep classes apart by offsets that suit the units of their boxes, so made-up boxes need those units."""
     part = graph.clone()
     cut_outputs(part, [name_of(cut.values[0])])
-    if (values := first_output_on_blank(Model(part))) is None:
+    if (values := outputs_on_blank(Model(part))) is None:
         raise TailError("ONNX Runtime cannot run the layers before it")
-    boxes = Fields(cut.tables[0], range(4)).read(values.ravel())
-    return 1 if np.median(np.abs(boxes)) < _LARGEST_FRACTION else min(size)
+    boxes = Fields(cut.tables[0], range(4)).read(values)
+    return 1 if np.median(np.abs(boxes)) < LARGEST_FRACTION else min(size)
 
 
 def _tail_of(graph: ir.Graph, declared: ir.Graph, cut: _Cut) -> Callable[[Array, Array], Sequence[Array]]:

@@ -68,7 +68,8 @@ def _read(path: Path, options: ReadOptions) -> Model:
     if conversion.fixed_size:
         graph.metadata_props[FIXED_SIZE] = "true"
     _compare_with_source(model, conversion, origin)
-    card = card_from_metadata(tensorflow_metadata(Path(request.path)), model.output_shapes.values(), in_pixels=False)
+    metadata, lifted = tensorflow_metadata(Path(request.path)), model.card.decoding
+    card = card_from_metadata(metadata, model.output_shapes.values(), in_pixels=False, lifted=lifted)
     card = card and card_of_part(card, same_inputs=not options.inputs, same_task=not options.outputs)
     model = with_labels_beside(model.with_card(card or Card.from_json(conversion.card, origin)), Path(request.path))
     return set_size(model, options.size, origin) if options.size else model

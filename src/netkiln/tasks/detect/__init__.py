@@ -1,14 +1,16 @@
-"""Detection: a box, a class and a score for each object."""
+"""Detection: a box, a class and a score for each object, and perhaps its mask, its keypoints or a turn."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import onnx_ir as ir
 
-from netkiln.errors import UnsupportedError, UsageError, warn
+from netkiln.data.objects import Extras
+from netkiln.errors import NetkilnError, UnsupportedError, UsageError, warn
 from netkiln.keywords import Keyword
-from netkiln.model import Card, Decoding, Model
+from netkiln.model import Decoding, Model
 from netkiln.model.graph import Array, integers
 from netkiln.tasks.base import Evidence, Limits, Readout, Task
 from netkiln.tasks.class_scores import class_names
@@ -16,16 +18,19 @@ from netkiln.tasks.conventions import image_size_of
 from netkiln.tasks.detect.agreement import SameBoxes
 from netkiln.tasks.detect.decode import decode_boxes, surviving
 from netkiln.tasks.detect.drawing import draw_boxes, resized_boxes
-from netkiln.tasks.detect.evidence import class_counts, read_axes, read_boxes
-from netkiln.tasks.detect.layout import ULTRALYTICS, BoxLayout, layout_of
+from netkiln.tasks.detect.evidence import class_counts
+from netkiln.tasks.detect.fitting import fitting_layouts
+from netkiln.tasks.detect.grids import BoxLayout
+from netkiln.tasks.detect.layout import layout_of
 from netkiln.tasks.detect.scoring import BoxScorer
+from netkiln.tasks.detect.settling import label_counts_for, settle_decoding, unmistakable_label_counts
 from netkiln.tasks.detect.tail import candidates, detections
 from netkiln.tasks.placement import Placement, unmoved
-from netkiln.tasks.results import Prediction
+from netkiln.tasks.results import Box, Prediction
 from netkiln.tasks.tail import TailBuilder
 
-_BOX_CODING = {"decoding.boxes", "decoding.units"}
-_C_CANDIDATE_BYTES = 1024 * 16
+# What boxes.h and turned.h take. The generated file asserts that these are enough.
+_C_BATCH_BYTES, _C_BYTES_PER_TURNED_BOX = 1024 * 16, 40
 
 
 @dataclass(frozen=True)
@@ -34,35 +39,22 @@ class Detect(Task):
 
     layout: BoxLayout
     limits: Limits
+    # Whether the graph itself ends in NMS.
+    is_decoded: bool = False
 
     @classmethod
     def settle(cls, model: Model, found: Evidence) -> None:
-        claims, layout = found.claims, found.claims.get("decoding.layout")
-        is_open = layout in ULTRALYTICS and not claims.keys() >= _BOX_CODING if layout else "undecodable" not in claims
-        classes = claims.get("decoding.classes", len(claims.get("labels", ())))
-        if is_open and (decoding := read_boxes(model, classes, is_detector="task" in claims)):
-            found.add("graph", Card(decoding=decoding).claims())
-        if layout != "separate":
-            return
-        if "decoding.boxes" in claims and not claims.keys() >= {"decoding.axes", "decoding.units"}:
-            found.add("graph", read_axes(model, is_corners=claims["decoding.boxes"] == "corners"))
-        # A list of names may or may not start with the background.
-        labels, first = claims.get("labels", ()), claims.get("decoding.first_class", 0)
-        if len(labels) == classes + 1 and claims.get("decoding.background") == "first" and not first:
-            claims["labels"] = labels[1:]
-        elif labels and len(labels) == classes - first:
-            claims["labels"] = ("background",) * first + tuple(labels)
+        settle_decoding(model, found)
 
     @classmethod
     def label_counts(cls, model: Model) -> set[int]:
-        return {model.card.decoding.classes} if model.card.decoding else set()
+        return {model.card.decoding.classes} - {0} if model.card.decoding else set()
 
     @classmethod
     def possible_label_counts(cls, model: Model) -> set[int]:
         if (decoding := model.card.decoding) is None:
-            return class_counts(model) - {0}
-        scored = decoding.classes - (decoding.first_class or 0)
-        return {decoding.classes, scored, scored + (decoding.background == "first")}
+            return (class_counts(model) | unmistakable_label_counts(model)) - {0}
+        return label_counts_for(decoding)
 
     @classmethod
     def limits_of(cls, model: Model) -> Limits:
@@ -73,10 +65,15 @@ class Detect(Task):
     @classmethod
     def of(cls, model: Model) -> Self:
         if (decoding := model.card.decoding) is None:
-            raise _not_boxes(model)
-        layout = layout_of(model.name, model.output_shapes, decoding, image_size_of(model), ())
+            raise _no_layout(model)
+        layout = layout_of(model.name, model.output_shapes, decoding, image_size_of(model))
         labels = class_names(model, decoding.classes)
-        return cls(labels, replace(layout, labels=labels), cls.limits_of(model))
+        return cls(labels, replace(layout, labels=labels), cls.limits_of(model), decoding.layout == "decoded")
+
+    @property
+    def extras(self) -> Extras:
+        layout = self.layout
+        return Extras(bool(layout.prototypes), layout.keypoints[0] if layout.keypoints else 0, layout.rotated)
 
     @property
     def counted_classes(self) -> int:
@@ -84,23 +81,37 @@ class Detect(Task):
         return len(self.labels) if self.layout.max_class_candidates else 0
 
     @property
+    def turned_candidates(self) -> int:
+        """How many rotated boxes the C holds for their NMS."""
+        layout = self.layout
+        each = 1 if layout.best_class_only else len(layout.grids[0].classes.picked)
+        most = each * sum(len(grid.box.cells) for grid in layout.grids)
+        return min(most, layout.max_candidates or most) if layout.nms == "probiou" else 0
+
+    @property
     def limits_used(self) -> Collection[str]:
-        return vars(self.limits)
+        return vars(self.limits).keys() - ({"iou"} if self.layout.nms == "none" else set())
 
     def decode(self, outputs: Sequence[Array], placement: Placement | None, limits: Limits) -> Prediction:
         placement = placement or unmoved(self.layout.input_size)
         return Prediction("detect", boxes=decode_boxes(self.layout, outputs, placement, limits))
 
     def decode_in_graph(self, tail: TailBuilder, limits: Limits) -> tuple[list[ir.Value], dict[str, Any]]:
-        if not self.layout.grids:
+        if self.is_decoded:
             raise UsageError(f"{tail.name} already decodes its boxes", "Convert it as it is.")
+        if self.extras:
+            raise UnsupportedError(
+                f"{tail.name} gives {self.extras}, and decoding inside the graph gives plain boxes alone",
+                "Convert it as it is: `predict` and the generated C decode them.",
+            )
         if self.layout.nms_beta:
             warn(f"{tail.name} asks for distance-IoU NMS, which ONNX lacks; plain IoU may drop a few more close boxes")
         decoding = Decoding(layout="decoded", classes=len(self.labels), **vars(limits))
+        decoding = decoding.replace(nms="none") if self.layout.nms == "none" else decoding
         return detections(tail, self.layout, limits), {"decoding": decoding}
 
     def condense(self, tail: TailBuilder) -> tuple[list[ir.Value], ir.Value | None]:
-        if not self.layout.grids or self.layout.trees:
+        if self.extras or self.layout.trees or self.layout.grids[0].label:
             return [], None
         parts = candidates(tail, self.layout, self.limits.score)
         corners, scores = (tail("Transpose", tail("Concat", *part, axis=1)) for part in parts)
@@ -113,22 +124,17 @@ class Detect(Task):
     ) -> Prediction | None:
         *rows, scores, columns = (part[parts[-2] > limits.score] for part in parts)
         classes = rows[1] if self.layout.best_class_only else columns
-        boxes = surviving(self.layout, rows[0], scores, classes, placement, limits)
+        _, boxes = surviving(self.layout, rows[0], scores, classes, placement, limits)
         return None if cut > limits.score and len(boxes) < limits.max_boxes else Prediction("detect", boxes=boxes)
 
     def c_scratch_bytes(self, model: Model) -> int:
-        if not self.layout.grids:
-            raise UnsupportedError(f"{model.name} decodes its boxes inside the graph")
-        return _C_CANDIDATE_BYTES + 4 * self.counted_classes
+        # A mask takes three rows of the prototypes, which is less than resizing the image does.
+        return max(_C_BATCH_BYTES + 4 * self.counted_classes, _C_BYTES_PER_TURNED_BOX * self.turned_candidates)
 
     def summarize(self, answer: Prediction) -> Readout:
-        boxes = answer.boxes
-        lines = (f"{box.label} {box.score:.3f} at {', '.join(str(round(side)) for side in box.xyxy)}" for box in boxes)
-        records = [
-            {"label": box.label, "index": box.index, "score": box.score, "xyxy": [round(side, 2) for side in box.xyxy]}
-            for box in boxes
-        ]
-        return Readout([f"{len(boxes)} box{'' if len(boxes) == 1 else 'es'}", *lines], {"boxes": records})
+        records = list(map(_record, answer.boxes))
+        lines = map(_line, answer.boxes, records)
+        return Readout([f"{len(records)} box{'' if len(records) == 1 else 'es'}", *lines], {"boxes": records})
 
     draw, resized = staticmethod(draw_boxes), staticmethod(resized_boxes)
 
@@ -136,12 +142,39 @@ class Detect(Task):
 TASK = Detect
 
 
-def _not_boxes(model: Model) -> UnsupportedError:
+def _record(box: Box) -> dict[str, Any]:
+    record = {"label": box.label, "index": box.index, "score": box.score, "xyxy": [round(side, 2) for side in box.xyxy]}
+    if box.cutout:
+        record["mask_pixels"] = box.cutout.pixels
+    if box.keypoints is not None:
+        record["keypoints"] = [[round(x, 2), round(y, 2), round(score, 4)] for x, y, score in box.keypoints.tolist()]
+    if box.corners is not None:
+        record |= {"corners": box.corners.astype(float).round(2).tolist(), "angle": box.angle}
+    return record
+
+
+def _line(box: Box, record: dict[str, Any]) -> str:
+    words = [f"{box.label} {box.score:.3f} at {', '.join(str(round(side)) for side in box.xyxy)}"]
+    words += [f"a mask of {record['mask_pixels']:,} pixels"] if box.cutout else []
+    words += [] if box.keypoints is None else [f"{len(box.keypoints)} keypoints"]
+    words += [] if box.angle is None else [f"turned by {math.degrees(box.angle):.0f} degrees"]
+    return "; ".join(words)
+
+
+def _no_layout(model: Model) -> NetkilnError:
     shapes = ", ".join("x".join(map(str, shape)) for shape in model.output_shapes.values())
     labels = f" with {len(model.card.labels)} labels" if model.card.labels else ""
-    return UnsupportedError(
-        f"the outputs of {model.name} ({shapes}){labels} are not recognisable as plain boxes",
-        "netkiln decodes Darknet, YOLOX, YOLOv5 and YOLOv8 heads, without masks, keypoints or angles.",
-        f"If it is one of these, give its `decoding` in a Card ({Keyword('card')}).",
+    otherwise = (
+        f"Describe any other family as the `decoding` of a Card ({Keyword('card')}); docs/detectors.md says how.",
         f"{Keyword('task', 'raw')} gives its outputs as they are.",
+    )
+    if names := fitting_layouts(model, len(model.card.labels))[0]:
+        return UsageError(
+            f"the outputs of {model.name} ({shapes}) do not show which family of detectors it belongs to",
+            "Add the one that it was trained as:",
+            *(f"  {Keyword('layout', name)}" for name in names),
+            *otherwise,
+        )
+    return UnsupportedError(
+        f"the outputs of {model.name} ({shapes}){labels} are not recognisable as any known detector's", *otherwise
     )

@@ -16,13 +16,15 @@ from netkiln.model import Decoding, Model
 from netkiln.model.graph import Array, attribute, dtype_of, name_of, shape_of
 from netkiln.ops.evaluate import open_session
 from netkiln.passes.editor import Editor
-from netkiln.tasks.detect.layout import Fields, cell_count, table_of
+from netkiln.tasks.detect.grids import Fields, cell_count
 from netkiln.tasks.origins import comes_from, origins
 
-_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32))
+STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32))
 _YOLOV5_ANCHORS = 3
 # Quantized scores pass 0 and 1 by a few steps.
-_SCORE_SLACK = 0.02
+SCORE_SLACK = 0.02
+# Boxes that are mostly smaller than this are in fractions of the input.
+LARGEST_FRACTION = 2
 # The share of the centres' variation that one frequency holds where they follow grids.
 _GRID_SHARE = 0.1
 # How far the outermost centres may lie from the input's edges, as a share of its width.
@@ -34,33 +36,26 @@ def class_counts(model: Model) -> set[int]:
     return {fields - extra for _, _, fields, _ in _tables(model) for extra in (4, 5)}
 
 
-def padding_of(layout: str | None) -> dict[str, Any]:
-    """Claims on how a family of detectors fills its letterbox, which no flag says."""
-    anchor = {"yolox": "top-left", "yolov5": "center", "yolov8": "center"}.get(layout or "")
-    return {"preprocessing.pad_value": 114, "preprocessing.pad_anchor": anchor} if anchor else {}
-
-
 def read_boxes(model: Model, classes: int, *, is_detector: bool) -> Decoding | None:
     """The one Decoding that fits the graph, and `classes` unless that is 0."""
     output, tables = model.graph.outputs[0], _tables(model)
     if not tables or not (classes or is_detector or comes_from(output, "Sigmoid")):
         return None
-    if (values := first_output_on_blank(model)) is None:
+    if (outputs := outputs_on_blank(model)) is None:
         return None
     fits = []
     for strides, anchors, _, planar in tables:
-        rows = values[0].T if planar else values[0]
-        if _ends_in_scores(output, len(strides)) and np.abs(rows[:, 4:] - 0.5).max() <= 0.5 + _SCORE_SLACK:
+        rows = outputs[0][0].T if planar else outputs[0][0]
+        if _ends_in_scores(output, len(strides)) and np.abs(rows[:, 4:] - 0.5).max() <= 0.5 + SCORE_SLACK:
             fits += _decodings(model, rows, strides, anchors, planar=planar, counted=bool(classes))
     fits = [decoding for decoding in fits if classes in (0, decoding.classes)]
     return fits[0] if len(fits) == 1 else None
 
 
-def read_axes(model: Model, *, is_corners: bool) -> dict[str, str]:
-    """Claims on the order and units of separate boxes that follow grids, where x repeats many times as y rises."""
-    graph = model.graph.clone()
-    table = table_of(shape_of(graph.outputs[0]), fields=4)
-    if table is None or table.cells < 4 or model.size is None:
+def read_axes(model: Model, boxes: Fields, *, is_corners: bool) -> dict[str, str]:
+    """The order and units of separate boxes that follow grids, where x repeats many times as y rises."""
+    graph, table = model.graph.clone(), boxes.table
+    if table.cells < 4 or model.size is None:
         return {}
     for node in graph:
         if node.op_type == "TopK" and len(node.outputs) == 2:
@@ -68,9 +63,9 @@ def read_axes(model: Model, *, is_corners: bool) -> dict[str, str]:
             shape = shape_of(node.outputs[1])
             first = np.indices(shape)[attribute(node, "axis", -1)]
             node.outputs[1].replace_all_uses_with(Editor(graph).constant("first", first))
-    if (boxes := first_output_on_blank(Model(graph))) is None:
+    if (outputs := outputs_on_blank(Model(graph))) is None:
         return {}
-    rows = Fields(table, range(4)).read(boxes.ravel())
+    rows = boxes.read(outputs)
     centres = (rows[:, :2] + rows[:, 2:]) / 2 if is_corners else rows[:, :2]
     # Faster changes than these come from the several anchors of a cell.
     power = np.abs(np.fft.rfft(centres, axis=0)[1 : 4 * math.isqrt(table.cells)]) ** 2
@@ -80,14 +75,14 @@ def read_axes(model: Model, *, is_corners: bool) -> dict[str, str]:
     low, high = np.percentile(centres[:, cycles.argmax()], (2, 98))
     for units, width in (("fractions", 1), ("pixels", model.size[0])):
         if abs(low / width) < _EDGE_SLACK and abs(high / width - 1) < _EDGE_SLACK:
-            return {"decoding.axes": "yx" if cycles.argmax() else "xy", "decoding.units": units}
+            return {"axes": "yx" if cycles.argmax() else "xy", "units": units}
     return {}
 
 
-def first_output_on_blank(model: Model) -> Array | None:
+def outputs_on_blank(model: Model) -> list[Array] | None:
     blank = {name_of(value): np.zeros(shape_of(value), dtype_of(value)) for value in model.graph.inputs}
     try:
-        return np.array(open_session(model.to_proto()).run([model.graph.outputs[0].name], blank)[0], np.float64)
+        return [np.array(output, np.float64) for output in open_session(model.to_proto()).run(None, blank)]
     except UnsupportedError:
         return None
 
@@ -100,7 +95,7 @@ def _tables(model: Model) -> list[tuple[tuple[int, ...], int, int, bool]]:
         return []
     return [
         (strides, anchors, fields, planar)
-        for strides in _STRIDES
+        for strides in STRIDES
         for anchors in (1, _YOLOV5_ANCHORS)
         for count, fields, planar in ((shape[1], shape[2], False), (shape[2], shape[1], True))
         if count == anchors * cell_count(model.size, strides) and fields > 4

@@ -5,15 +5,16 @@ The graph then gives `boxes` (1 x max_boxes x 4: left, top, right, bottom in inp
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
 
+from netkiln.model.card import Activation
 from netkiln.model.graph import integers, shape_of
 from netkiln.tasks.base import Limits
 from netkiln.tasks.detect.decode import LARGEST_LOG_SIZE, TREE_THRESHOLD
-from netkiln.tasks.detect.layout import SWAPPED_AXES, BoxLayout, Fields, Grid, Table, sibling_groups
+from netkiln.tasks.detect.grids import SWAPPED_AXES, BoxLayout, Fields, Grid, Table, sibling_groups
 from netkiln.tasks.tail import FLOAT, INT64, TailBuilder
 
 
@@ -27,12 +28,13 @@ def candidates(tail: TailBuilder, layout: BoxLayout, score: float) -> tuple[list
         rows = tail("Reshape", stored, integers(table.fields if table.planar else table.cells, -1))
         return rows if table.planar else tail("Transpose", rows)
 
-    def read(grid: Grid, fields: Fields) -> ir.Value:
-        output = grid.output_of("classes") if fields is grid.classes else grid.output
-        return tail.pick(by_field(output, fields.table), fields.picked)
+    def read(fields: Fields) -> ir.Value:
+        picked = tail.pick(by_field(fields.output, fields.table), fields.picked)
+        return picked if len(fields.cells) == fields.table.cells else tail.pick(picked, fields.cells, axis=1)
 
-    corners = [_corners(tail, grid, read(grid, grid.box)) for grid in layout.grids]
-    return corners, [_scores(tail, grid, partial(read, grid), score) for grid in layout.grids]
+    corners = [_corners(tail, grid, read(grid.box)) for grid in layout.grids]
+    classes = len(layout.labels) - layout.first_class
+    return corners, [_scores(tail, grid, read, classes, score) for grid in layout.grids]
 
 
 def detections(tail: TailBuilder, layout: BoxLayout, limits: Limits) -> list[ir.Value]:
@@ -47,7 +49,7 @@ def detections(tail: TailBuilder, layout: BoxLayout, limits: Limits) -> list[ir.
     padding = np.tile(integers(0, 0, shape_of(all_corners)[0] - 1), (limits.max_boxes, 1))
 
     max_boxes = tail.constant("decode/max_boxes", integers(limits.max_boxes))
-    iou = tail.constant("decode/iou", np.array([limits.iou], np.float32))
+    iou = tail.constant("decode/iou", np.array([1 if layout.nms == "none" else limits.iou], np.float32))
     score = tail.constant("decode/score", np.array([limits.score], np.float32))
     each = tail.constant("decode/max_class_boxes", integers(layout.max_class_boxes)) if layout.max_class_boxes else None
     entering = _entering(tail, layout, all_scores)
@@ -84,42 +86,61 @@ def _entering(tail: TailBuilder, layout: BoxLayout, scores: ir.Value) -> ir.Valu
 
 
 def _corners(tail: TailBuilder, grid: Grid, raw: ir.Value) -> ir.Value:
+    if grid.bins > 1:
+        shares = tail("Softmax", tail("Reshape", raw, integers(4, grid.bins, -1)), axis=1)
+        raw = tail("ReduceSum", tail("Mul", shares, np.arange(float(grid.bins))[:, None]), integers(1), keepdims=0)
     raw = tail("Gather", raw, integers(*SWAPPED_AXES)) if grid.y_first else raw
-    stride = np.array(grid.stride, float)[:, None]
-    if grid.size_rule == "corners":
-        return tail("Mul", raw, np.tile(stride, (2, 1)))
-    centres, sizes = tail.pick(raw, range(2)), tail.pick(raw, range(2, 4))
-    if grid.points is not None:
-        scaled = tail("Mul", tail("Sigmoid", centres) if grid.logits else centres, grid.scale_xy * stride)
-        centres = tail("Add", scaled, (grid.points.T + (1 - grid.scale_xy) / 2) * stride)
-    else:
-        centres = tail("Mul", centres, stride)
+    points, extents = grid.frames[:, :2].T, grid.frames[: None if grid.priors else 1, 2:].T
+    gains, first, second = extents * np.array(grid.gain)[:, None], tail.pick(raw, range(2)), tail.pick(raw, range(2, 4))
+
+    def placed(offsets: ir.Value, sign: int = 1) -> ir.Value:
+        moved = tail("Mul", _activated(tail, offsets, grid.offset_activation), sign * gains)
+        return tail("Add", moved, points) if points.any() else moved
+
+    if grid.box_rule != "center":
+        return tail("Concat", placed(first, -1 if grid.box_rule == "distances" else 1), placed(second), axis=0)
+    centres, sizes = placed(first), _activated(tail, second, grid.size_activation)
+    sizes = sizes if grid.size_scale == 1 else tail("Mul", sizes, float(grid.size_scale))
     if grid.size_rule == "exp":
         sizes = tail("Exp", tail("Min", sizes, LARGEST_LOG_SIZE))
     elif grid.size_rule == "square":
         sizes = tail("Mul", sizes, sizes)
-    halves = tail("Mul", sizes, np.array(grid.anchor, float)[:, None] / 2)
+    halves = tail("Mul", sizes, extents * np.array(grid.anchor)[:, None] / 2)
     return tail("Concat", tail("Sub", centres, halves), tail("Add", centres, halves), axis=0)
 
 
-def _scores(tail: TailBuilder, grid: Grid, read: Callable[[Fields], ir.Value], score: float) -> ir.Value:
+def _scores(tail: TailBuilder, grid: Grid, read: Callable[[Fields], ir.Value], classes: int, score: float) -> ir.Value:
     scores = read(grid.classes)
     if grid.class_rule == "sigmoid":
         scores = tail("Sigmoid", scores)
+    elif grid.class_rule == "softmax" and grid.background:
+        scores = tail("Softmax", tail("Concat", scores, read(grid.background), axis=0), axis=0)
+        scores = tail.pick(scores, range(classes))
     elif grid.class_rule == "softmax":
         scores = tail("Softmax", scores, axis=0)
     elif grid.class_rule == "tree":
         scores = _deepest_likely_class(tail, scores, grid.parents)
+    scores = _raised(tail, scores, grid.exponents[1])
+    if grid.label:
+        distances = tail("Abs", tail("Sub", read(grid.label), np.arange(float(classes))[:, None]))
+        scores = tail("Where", tail("Less", distances, 0.5), scores, 0.0)
     if grid.uncertainty:
         doubt = tail("ReduceMean", tail("Sigmoid", read(grid.uncertainty)), integers(0))
         scores = tail("Mul", scores, tail("Sub", 1.0, doubt))
     if grid.objectness is None:
         return scores
-    objectness = read(grid.objectness)
-    objectness = tail("Sigmoid", objectness) if grid.logits else objectness
+    objectness = _activated(tail, read(grid.objectness), "sigmoid" if grid.logits else "none")
     if grid.class_rule == "tree":
         return tail("Where", tail("Greater", objectness, float(score)), scores, 0.0)
-    return tail("Mul", scores, objectness)
+    return tail("Mul", scores, _raised(tail, objectness, grid.exponents[0]))
+
+
+def _activated(tail: TailBuilder, raw: ir.Value, activation: Activation) -> ir.Value:
+    return raw if activation == "none" else tail(activation.capitalize(), raw)
+
+
+def _raised(tail: TailBuilder, probabilities: ir.Value, exponent: float) -> ir.Value:
+    return probabilities if exponent == 1 else tail("Pow", tail("Relu", probabilities), float(exponent))
 
 
 def _deepest_likely_class(tail: TailBuilder, raw: ir.Value, parents: Sequence[int]) -> ir.Value:

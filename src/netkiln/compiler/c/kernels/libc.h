@@ -16,6 +16,7 @@
 #define memcpy __builtin_memcpy
 #define memmove __builtin_memmove
 #define memset __builtin_memset
+#define atan2f __builtin_atan2f
 #define ceilf __builtin_ceilf
 #define cosf __builtin_cosf
 #define erff __builtin_erff

@@ -1,0 +1,101 @@
+/* The keypoints and the mask of a box that has survived NMS, in the source's pixels. */
+#ifndef NK_EXTRAS_H
+#define NK_EXTRAS_H
+
+#include "boxes.h"
+
+/* Writes x, y and a score for each of `count` points that have `numbers` fields each. With only two, the score is 1. */
+static inline void nk_find_keypoints(const nk_grid *grid, const float *outputs, const nk_placement *at, int cell,
+                                     int clip, int count, size_t numbers, float (*points)[3]) {
+    const size_t step = grid->keypoints.step;
+    for (int point = 0; point < count; point++) {
+        const float *raw = nk_fields_at(outputs, grid->keypoints, cell) + (size_t)point * numbers * step;
+        for (size_t side = 0; side < 2; side++) {
+            const nk_axis *axis = side ? &at->y : &at->x;
+            const float gain = nk_cell_extent(grid, cell, side) * grid->keypoint_gain[side];
+            const float offset = gain * raw[(grid->y_first ? side ^ 1 : side) * step];
+            const float place = nk_in_source(nk_cell_point(grid, cell, side) + offset, axis);
+            points[point][side] = clip ? nk_lesser(nk_greater(place, 0.0f), (float)axis->source) : place;
+        }
+        points[point][2] = numbers == 3 ? raw[2 * step] : 1.0f;
+    }
+}
+
+/* The maps that every mask is a weighted sum of. They cover the input. */
+typedef struct {
+    nk_fields maps;
+    int count, width, height;
+} nk_prototypes;
+
+/* Two rows of the weighted sum, and their blend with one value to spare. */
+#define NK_MASK_SCRATCH_BYTES(width) ((3 * (size_t)(width) + 1) * sizeof(float))
+
+/* The source pixels between a box's two edges. Pixel p lies at p * step + origin in the prototypes, up to `last`. */
+typedef struct {
+    int first, stop;
+    float step, origin, last;
+} nk_span;
+
+static inline nk_span nk_span_of(float low, float high, const nk_axis *axis, int cells) {
+    const float source = (float)axis->source, per_input = (float)cells / (float)axis->size;
+    const float step = (float)axis->scaled / (float)axis->length * per_input;
+    return (nk_span){(int)ceilf(nk_lesser(nk_greater(low, 0.0f), source)),
+                     (int)ceilf(nk_lesser(nk_greater(high, 0.0f), source)), step,
+                     axis->box_offset * per_input + (0.5f - (float)axis->start) * step - 0.5f, (float)(cells - 1)};
+}
+
+static inline float nk_place_in(const nk_span *span, int pixel) {
+    return nk_lesser(nk_greater((float)pixel * span->step + span->origin, 0.0f), span->last);
+}
+
+/* The weighted sum in `count` cells from `first`. */
+static inline void nk_weigh_prototypes(const nk_prototypes *prototypes, const float *outputs, const float *weights,
+                                       size_t weight_step, int first, int count, float *restrict sums) {
+    const float *restrict map = nk_fields_at(outputs, prototypes->maps, first);
+    for (int i = 0; i < count; i++) sums[i] = 0.0f;
+    for (int number = 0; number < prototypes->count; number++, map += prototypes->maps.step) {
+        const float weight = weights[(size_t)number * weight_step];
+        for (int i = 0; i < count; i++) sums[i] += weight * map[(size_t)i * prototypes->maps.cell_step];
+    }
+}
+
+/* Counts the pixels in the box where the weighted sum, resized bilinearly, exceeds 0, and stops once it has `enough`.
+ * Unless `mask` is NULL, it sets those to 1 and the box's others to 0. */
+static inline int nk_draw_mask(const nk_prototypes *prototypes, const nk_grid *grid, const float *outputs,
+                               const nk_placement *at, const NK_BOX *box, void *scratch, uint8_t *mask, int enough) {
+    const nk_span x = nk_span_of(box->left, box->right, &at->x, prototypes->width);
+    const nk_span y = nk_span_of(box->top, box->bottom, &at->y, prototypes->height);
+    if (x.first >= x.stop) return 0;
+    const float *weights = nk_fields_at(outputs, grid->mask, box->cell);
+    const int left = (int)nk_place_in(&x, x.first), rows = y.stop - y.first;
+    const int count = nk_clamp((int)nk_place_in(&x, x.stop - 1) + 2, 0, prototypes->width) - left;
+    /* Even rows of the prototypes are kept in the first, and odd ones in the second. */
+    float *const sums[] = {(float *)scratch, (float *)scratch + count}, *const blend = sums[1] + count;
+    int held[] = {-1, -1}, found = 0;
+    /* From the middle, where a search for any pixel at all ends soonest. */
+    for (int done = 0; done < rows && found < enough; done++) {
+        const int row = y.first + (done + rows / 2) % rows;
+        const float place = nk_place_in(&y, row);
+        const int above = (int)place, below = nk_clamp(above + 1, 0, prototypes->height - 1);
+        for (int line = above; line <= below; line++) {
+            if (held[line & 1] == line) continue;
+            held[line & 1] = line;
+            const int first = line * prototypes->width + left;
+            nk_weigh_prototypes(prototypes, outputs, weights, grid->mask.step, first, count, sums[line & 1]);
+        }
+        const float *upper = sums[above & 1], *lower = sums[below & 1], share = place - (float)above;
+        for (int i = 0; i < count; i++) blend[i] = upper[i] + (lower[i] - upper[i]) * share;
+        blend[count] = blend[count - 1];
+        uint8_t *out = mask ? mask + (size_t)row * (size_t)at->x.source : NULL;
+        for (int column = x.first; column < x.stop; column++) {
+            const float across = nk_place_in(&x, column) - (float)left;
+            const int before = nk_clamp((int)across, 0, count - 1);
+            const int is_inside = blend[before] + (blend[before + 1] - blend[before]) * (across - (float)before) > 0.0f;
+            found += is_inside;
+            if (out) out[column] = (uint8_t)is_inside;
+        }
+    }
+    return found;
+}
+
+#endif

@@ -1,0 +1,134 @@
+"""Which presets a graph could be. Shapes narrow them down, and its outputs for a blank image rule out more."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Literal
+
+import numpy as np
+
+from netkiln.errors import ModelError
+from netkiln.model import Decoding, Model
+from netkiln.model.graph import Array, shape_of
+from netkiln.task_names import LayoutName
+from netkiln.tasks.detect.decode import scores_of
+from netkiln.tasks.detect.evidence import LARGEST_FRACTION, SCORE_SLACK, STRIDES, outputs_on_blank
+from netkiln.tasks.detect.grids import BoxLayout, Grid, cell_count, table_of
+from netkiln.tasks.detect.layout import class_count, layout_of
+from netkiln.tasks.detect.presets import PRESETS, completed
+
+# Fewer rows than this are no detector's candidates.
+_FEWEST_CANDIDATES = 10
+# Any coding will do to find where the fields lie.
+_ANY_CODING = {"boxes": "center", "units": "pixels", "axes": "xy"}
+
+
+def places_in(model: Model, decoding: Decoding) -> BoxLayout | None:
+    """Where the fields lie, even if it is still open how boxes are coded. None where the outputs do not fit."""
+    whole = completed(decoding)
+    whole = whole.replace(**{name: value for name, value in _ANY_CODING.items() if getattr(whole, name) is None})
+    with suppress(ModelError):
+        return layout_of(model.name, model.output_shapes, whole, model.size) if model.size else None
+    return None
+
+
+def count_classes(model: Model, decoding: Decoding, labels: int = 0) -> int:
+    """From the outputs' shapes; for rows that name their class, from the scores before them or else the labels."""
+    if model.size is None:
+        return 0
+    if not any("class" in parts for parts in completed(decoding).outputs or ()):
+        return class_count(list(model.output_shapes.values()), decoding, model.size)
+    scores = [shape_of(node.outputs[0]) for node in reversed(model.graph) if node.op_type == "Sigmoid"][:1]
+    tables = (table_of(shape, cells=cell_count(model.size, strides)) for shape in scores for strides in STRIDES)
+    # In a pose network, the last sigmoid may be that of the keypoints.
+    return next((table.fields for table in tables if table and not completed(decoding).keypoints), labels)
+
+
+def shape_fits(model: Model, labels: int = 0) -> Iterator[tuple[Decoding, BoxLayout]]:
+    """The presets that account for every output. `classes` is 0 where nothing tells."""
+    for name, preset in PRESETS.items():
+        if "outputs" not in preset or name == "decoded":
+            continue
+        decoding = Decoding(layout=name, classes=count_classes(model, Decoding(layout=name), labels))
+        if not (layout := places_in(model, decoding.replace(classes=decoding.classes or 1))):
+            continue
+        count = sum(len(grid.box.cells) for grid in layout.grids)
+        dense = {each * cell_count(layout.input_size, strides) for strides in STRIDES for each in (1, 3)}
+        is_whole = len({fields.output for fields in layout.all_fields()}) == len(model.graph.outputs)
+        if is_whole and (
+            count in dense if "strides" in preset and "grid" not in preset else count >= _FEWEST_CANDIDATES
+        ):
+            yield decoding, layout
+
+
+def fitting_layouts(model: Model, labels: int = 0) -> tuple[list[LayoutName], bool]:
+    """The presets that could be meant, and whether the graph's numbers bear them out too."""
+    fits = list(shape_fits(model, labels))
+    outputs = outputs_on_blank(model) if fits else None
+    likely = [fit[0].layout for fit in fits if outputs and _is_likely(completed(fit[0]), fit[1], outputs)]
+    return likely or [decoding.layout for decoding, _ in fits], bool(likely)
+
+
+def box_coding(rows: Array) -> Literal["center", "corners"] | None:
+    """Of boxes that need no anchors. None where sizes would be negative either way."""
+    slack = SCORE_SLACK * np.percentile(np.abs(rows), 90)
+    if (rows[:, 2:] >= rows[:, :2] - slack).all(axis=1).mean() > 0.98:
+        return "corners"
+    return "center" if (rows[:, 2:] >= -slack).all(axis=1).mean() > 0.98 else None
+
+
+def units_of(values: Array) -> str | None:
+    """Of coordinates that need no anchors."""
+    typical = np.percentile(np.abs(values), 90)
+    return None if not typical else "fractions" if typical < LARGEST_FRACTION else "pixels"
+
+
+def background_of(scores: Array) -> dict[str, Any]:
+    """Fields for probabilities that sum to 1, on a blank image: the column that wins there belongs to no class."""
+    if scores.shape[1] < 2 or np.abs(np.median(scores.sum(axis=1)) - 1) > SCORE_SLACK:
+        return {}
+    ends: dict[int, dict[str, Any]] = {0: {"background": "first", "first_class": 1}}
+    return (ends | {scores.shape[1] - 1: {"background": "last"}}).get(int(np.median(scores, axis=0).argmax()), {})
+
+
+def has_fitting_scores(layout: BoxLayout, outputs: Sequence[Array]) -> bool:
+    """Whether the scores that get no activation are probabilities."""
+    plain = [grid.classes for grid in layout.grids if grid.class_rule == "none"]
+    plain += [grid.objectness for grid in layout.grids if grid.objectness and not grid.logits]
+    return all(_are_probabilities(fields.read(outputs)) for fields in plain)
+
+
+def _is_likely(decoding: Decoding, layout: BoxLayout, outputs: Sequence[Array]) -> bool:
+    grid = layout.grids[0]
+    raw, boxes = grid.classes.read(outputs), grid.box.read(outputs)
+    if not has_fitting_scores(layout, outputs):
+        return False
+    # A blank image shows next to nothing.
+    scores = scores_of(grid, outputs, np.arange(len(raw)), 0)
+    if grid.class_rule != "none" and (_are_probabilities(raw) or np.median(scores.max(axis=1)) > 0.5):
+        return False
+    if grid.background and np.median(grid.background.read(outputs)[:, 0] - raw.max(axis=1)) <= 0:
+        return False
+    if grid.columns:
+        # Offsets do not follow their cells. Boxes that the graph has decoded do.
+        return not any(_follows(boxes[:, axis], grid.frames[:, axis]) for axis in (0, 1))
+    coding = box_coding(boxes)
+    # Boxes that fill the image, as DETR's then do, pass for corners too.
+    is_coded = coding and decoding.boxes in (None, "center", coding)
+    is_coded = is_coded and decoding.units in (None, "pixels", units_of(boxes))
+    return bool(is_coded) and _has_likely_extras(grid, outputs)
+
+
+def _has_likely_extras(grid: Grid, outputs: Sequence[Array]) -> bool:
+    if grid.label and np.abs((numbers := grid.label.read(outputs)) - numbers.round()).max() > SCORE_SLACK:
+        return False
+    if grid.angle and np.abs(grid.angle.read(outputs)).max() > 2 * np.pi:
+        return False
+    return not grid.keypoints or _follows(grid.keypoints.read(outputs)[:, 0], grid.box.read(outputs)[:, 0])
+
+
+def _are_probabilities(values: Array) -> bool:
+    return bool(np.abs(values - 0.5).max() <= 0.5 + SCORE_SLACK)
+
+
+def _follows(values: Array, places: Array) -> bool:
+    return bool(np.ptp(values) and np.ptp(places) and np.corrcoef(values, places)[0, 1] > 0.7)
