@@ -25,6 +25,7 @@ MAY_NAME_TASKS = {
     "training/prepare.py": 1,  # the table of objectives
     "compiler/lower/attention.py": 1,  # a mask of keys, which is no answer
     "data/datasets/__init__.py": 3,  # a reader of two kinds of label, and the words and advice for each kind
+    "data/datasets/yolo/formats.py": 3,  # the tasks that Ultralytics' data.yaml may name
     "formats/evidence/ultralytics.py": 2,  # Ultralytics' own names for its tasks
 }
 

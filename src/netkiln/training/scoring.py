@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from netkiln.data.datasets import Dataset, Finding
 from netkiln.data.datasets.splits import spread
+from netkiln.data.objects import Extras
 from netkiln.data.photo import Photo
 from netkiln.engines.base import Engine
 from netkiln.engines.torch import TorchNetwork
@@ -41,6 +43,7 @@ def score(
     """The scores, and the faults that kept images out of them."""
     assert model.card.preprocessing is not None
     limits = limits_for(model, usual=scorer_of(dataset.task).limits)
+    dataset = replace(dataset, extras=Extras())  # Only plain boxes are trained.
     setup = ScoringSetup(_OnDevice(model, device), model, dataset, np.arange(len(dataset.classes)), limits, progress)
     (tally,) = score_samples(setup, dataset.samples, [model.card.preprocessing], "Scoring")
     counts, left_out = tally.scorer.counts, [index for index in unscored if index < len(dataset.classes)]

@@ -18,7 +18,7 @@ class WrittenBox:
     # How a finding names it.
     name: str = "the box"
     # Still to be checked, in the forms that `extras` reads. None where the data set has none, or they are not wanted.
-    mask: Any = None
+    segmentation: Any = None
     keypoints: Any = None
     corners: Any = None
 
@@ -56,7 +56,7 @@ def _with_extras(file: Path, entry: WrittenBox, size: Size, findings: list[Findi
     try:
         return dataclasses.replace(
             entry.box,
-            mask=None if entry.mask is None else checked_mask(entry.mask, size, note),
+            mask=None if entry.segmentation is None else checked_mask(entry.segmentation, size, note),
             keypoints=None if entry.keypoints is None else checked_keypoints(entry.keypoints, size, note),
             corners=None if entry.corners is None else checked_corners(entry.corners, note),
         )

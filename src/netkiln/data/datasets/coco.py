@@ -206,7 +206,7 @@ def _with_extras(
     file: Path, entry: WrittenBox | Finding, annotation: dict[str, Any], extras: Extras, counts: Mapping[str, int]
 ) -> WrittenBox | Finding:
     if isinstance(entry, WrittenBox) and extras.masks:
-        entry = dataclasses.replace(entry, mask=annotation.get("segmentation") or [])
+        entry = dataclasses.replace(entry, segmentation=annotation.get("segmentation") or [])
     if isinstance(entry, WrittenBox) and extras.keypoints:
         points, count = annotation.get("keypoints") or [], counts.get(str(annotation["category_id"]), 0)
         if not isinstance(points, list) or len(points) not in (0, 3 * count):

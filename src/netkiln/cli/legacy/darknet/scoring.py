@@ -13,6 +13,7 @@ from netkiln.cli.legacy.darknet.project import MOST_BOXES, Project
 from netkiln.cli.legacy.flags import Arguments, note
 from netkiln.data.datasets import Finding, Truth, open_dataset
 from netkiln.data.images import find_images, read_photo
+from netkiln.data.objects import Extras
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, UnsupportedError, warn
 from netkiln.files import FileNames, safe_stem
@@ -37,7 +38,7 @@ def _detections(project: Project, score: float, iou: float) -> tuple[Engine, Ite
     """For each validation image: its boxes as rows of score and class, their overlaps with the truth, and that."""
     limits = {"score": score, "iou": iou, "max_boxes": MOST_BOXES}
     split = "val" if "valid" in project.data else "train"
-    dataset = open_dataset(project.data.origin, split, "detect")
+    dataset = open_dataset(project.data.origin, split, "detect", Extras())
     engine = project.engine(project.command("eval", data=dataset.path, split=split, **limits), "detect")
     if len(dataset.classes) != (count := len(task_of(engine.model).labels)):
         raise DataError(f"{dataset.path} has {len(dataset.classes)} classes, and {project.cfg} has {count}")
@@ -177,7 +178,7 @@ def calc_anchors(given: Arguments) -> None:
     job = Job.of(Path(given.positional[0]))
     data, count, size = given.positional[0], given.get("-num_of_clusters", 5), (given["-width"], given["-height"])
     Command("data", data, anchors=count, size=size_text(size)).announce()
-    fit = fit_anchors(boxes_in(open_dataset(data, "train", "detect"), size), count, size)
+    fit = fit_anchors(boxes_in(open_dataset(data, "train", "detect", Extras()), size), count, size)
     text = ", ".join(f"{width:3.0f},{height:3.0f}" for width, height in fit.anchors)
     with replacing(_ANCHORS, job, force="--force" in given) as partial:
         partial.write_text(text)

@@ -88,7 +88,7 @@ def _row(file: Path, number: int, line: str, classes: int, form: RowFormat, size
         return entry
     outline = [value * size[place % 2] for place, value in enumerate(values)] if len(values) > 4 else []
     if form.extras.masks:
-        return replace(entry, name="the object", mask=[outline])
+        return replace(entry, name="the object", segmentation=[outline])
     # Among rotated boxes, a plain one is upright.
     return replace(entry, corners=outline or np.take(entry.box.xyxy, [0, 1, 2, 1, 2, 3, 0, 3]))
 
