@@ -22,7 +22,7 @@ def faster_precisions(plan: Plan, precision: Precision) -> str | None:
     if precision != "fp32":
         return None
     ways = []
-    # On Intel's CPUs the instruction is no faster than two of FP32.
+    # By LLVM's model of Intel's CPUs, the instruction is no faster there than two of FP32.
     if target.bfloats and takes_time(structs.Conv, structs.Attention):
         ways += [f"{Keyword('precision', 'bf16')} on AMD CPUs, which needs no calibration"]
     if target.dot.depth > target.dot.cost and takes_time(structs.Driver):

@@ -32,7 +32,7 @@ def to_bf16(model: Model, keep_float: Sequence[str] = ()) -> Model:
     if not (products := _products_to_round(model, keep_float)):
         raise UnsupportedError(
             f"{model.name} has no layer {'left ' * bool(keep_float)}that BF16 would make faster",
-            f"Those are the convolutions and dense layers with {_FEWEST_CHANNELS} channels or more on both sides.",
+            "Those are attention, dense layers, and convolutions that are not depthwise.",
         )
     editor = Editor(model.graph)
     rounded: dict[ir.Value, ir.Value] = {}
@@ -71,15 +71,16 @@ def _products_to_round(model: Model, keep_float: Sequence[str]) -> list[ir.Node]
 
 
 def _width(node: ir.Node) -> int:
-    """The lesser of its filters and their length; 0 for a product that is never rounded."""
+    """The lesser of its filters and their length, or its channels if those are few. 0 for what has no BF16 kernel."""
     filters, rank = filters_of(node), len(shape_of(node.inputs[1]))
     if filters is None or node.outputs[0].dtype != ir.DataType.FLOAT:
         return 0
-    if node.op_type in CONVOLUTIONS:
-        channels = min(len(filters), shape_of(node.inputs[0])[1]) // attribute(node, "group", 1)
-    else:
-        channels = min(filters.shape) if rank == 2 else 0
-    return min(filters.shape) if channels >= _FEWEST_CHANNELS else 0
+    if node.op_type not in CONVOLUTIONS:
+        return min(filters.shape) if rank == 2 else 0
+    groups = attribute(node, "group", 1)
+    depth = shape_of(node.inputs[0])[1] // groups
+    channels = min(len(filters) // groups, depth)
+    return min(filters.shape) if channels >= _FEWEST_CHANNELS else channels * (depth > 1)
 
 
 def _round(editor: Editor, value: ir.Value, reader: ir.Node) -> ir.Value:
