@@ -17,6 +17,7 @@ from support.onnx_text import onnx_model, weights
 
 SHAPE = (1, 4, 7, 6)
 CONSTANTS = {"w": weights(4, 4, 3, 2), "half": weights(4, 2, 3, 3), "m": weights(6, 5), "sizes": [1, 4, 9, 13]}
+CONSTANTS |= {"row": weights(6)}
 PRODUCTS = [
     "y = Conv<pads=[1,0,2,1], strides=[2,1], dilations=[1,2]>(x, w)",
     "y = ConvTranspose<pads=[1,0,0,1], strides=[2,3], output_padding=[1,1]>(x, w)",
@@ -51,6 +52,7 @@ def test_filters_times_patches_give_the_layers_output(body):
         "y = Softmax<axis=1>(x)",
         "y = Mul(x, x)",
         "y = Tanh(x)",
+        "y = LayerNormalization(x, row)",
     ],
 )
 def test_gradients_predict_the_change_of_the_output(body):
@@ -59,6 +61,14 @@ def test_gradients_predict_the_change_of_the_output(body):
     given, (source, output) = weights(*y.shape, seed=2), (node.inputs[0], node.outputs[0])
     found = pass_back(node, {source: x, output: y}, {output: given}, Evaluator())
     assert np.sum(found[source] * nudge) == pytest.approx(np.sum(given * (moved - y)), rel=0.02)
+
+
+def test_gradients_pass_to_both_factors_of_a_matrix_product():
+    node = netkiln.load(onnx_model(SHAPE, "t = Transpose<perm=[0,1,3,2]>(x); y = MatMul(x, t)")).graph[1]
+    left, right, given = weights(*SHAPE), weights(1, 4, 6, 7, seed=1), weights(1, 4, 7, 7, seed=2)
+    found = pass_back(node, dict(zip(node.inputs, (left, right), strict=True)), {node.outputs[0]: given}, Evaluator())
+    np.testing.assert_allclose(found[node.inputs[0]], np.einsum("bhqk,bhdk->bhqd", given, right), atol=1e-5)
+    np.testing.assert_allclose(found[node.inputs[1]], np.einsum("bhqk,bhqd->bhdk", given, left), atol=1e-5)
 
 
 def correlated(random, length=200, positions=2000):

@@ -13,6 +13,7 @@ from netkiln.compiler.lower.context import Context, compares_bytes, constant_inp
 from netkiln.compiler.structs import IDENTITY, Function, Operation
 from netkiln.compiler.tensor import Order, Tensor, channels_last, row_major, temporary
 from netkiln.model.graph import attribute, constant_of, dtype_of, shape_of, sole_consumer
+from netkiln.passes.integer.grids import grid_of
 
 
 def _plain(kind: str, alpha: float = 0.0, beta: float = 0.0) -> Callable[[ir.Node], Function]:
@@ -55,8 +56,18 @@ FUNCTIONS: dict[str, Callable[[ir.Node], Function]] = {
 }
 
 
+def _quantizing(node: ir.Node) -> Function | None:
+    """The step before then writes bytes."""
+    grid, types = grid_of(node), (dtype_of(node.inputs[0]), dtype_of(node.outputs[0]))
+    if grid is None or not grid.is_scalar or types != (np.float32, np.uint8) or node.outputs[0].is_graph_output():
+        return None
+    return Function("quantize", float(grid.scale), float(grid.zero))
+
+
 def function_of(node: ir.Node | None) -> Function | None:
     """The node as a function of its first input that can follow another kernel's arithmetic, if it is one."""
+    if node is not None and node.op_type == "QuantizeLinear":
+        return _quantizing(node)
     if node is None or node.op_type not in FUNCTIONS or dtype_of(node.outputs[0]).kind != "f":
         return None
     if any(value is not None and constant_of(value) is None for value in node.inputs[1:]):

@@ -13,7 +13,8 @@ from netkiln.passes.integer.true_units import is_gain, meaning_of
 
 __all__ = ["Quantizer", "Summary", "meet_score", "summarise"]
 
-_ON_INTEGERS = of_kind("integer") | {"DequantizeLinear"}
+# These may give floats, but compute on integers, or not at all.
+_UNLISTED = of_kind("integer", "reshape", "transpose") | {"DequantizeLinear"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def summarise(model: Model) -> Summary:
     floats = [
         FloatLayer(name_of(node), node.op_type, not set(settings.kept_float).isdisjoint(layer_names(node)))
         for node in to_integer(model).graph
-        if node.op_type not in _ON_INTEGERS and not is_gain(node) and dtype_of(node.outputs[0]).kind == "f"
+        if node.op_type not in _UNLISTED and not is_gain(node) and dtype_of(node.outputs[0]).kind == "f"
     ]
     methods = dict(Counter(meaning.method for meaning in meanings).most_common())
     equalised = sum(len(meaning.steps) > 1 for meaning in meanings)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compress.int8.units import Unit, has_weights, inner_values, is_real, quantized_values
+from netkiln.compress.int8.units import Unit, has_weights, inner_values, is_norm, is_real, quantized_values
 from netkiln.model import Model
 from netkiln.model.graph import Array, constant_of, shape_of
 from netkiln.ops import ARITHMETIC
@@ -74,8 +74,13 @@ def gate_of(unit: Unit) -> ir.Value | None:
     return min(reversed(unit.inputs), key=lambda value: math.prod(shape_of(value)))
 
 
-def find_channels(model: Model, units: Sequence[Unit], own_tables: Collection[Unit] = ()) -> Channels:
-    """Of the tables that could serve all channels alike, only `own_tables` get a row for each."""
+def find_channels(
+    model: Model, units: Sequence[Unit], own_tables: Collection[Unit] = (), untied: Collection[Unit] = ()
+) -> Channels:
+    """Of the tables that could serve all channels alike, only `own_tables` get a row for each.
+
+    `untied` tables ask nothing of their channels, as if they were computed in float.
+    """
     ties = Coupling()
     sources, numbers = _sources(units, ties), ties.numbers
     count = len(ties.roots())
@@ -89,7 +94,7 @@ def find_channels(model: Model, units: Sequence[Unit], own_tables: Collection[Un
             families.join_all(*(numbers[value] for value in moved_inputs(unit.head)))
             passed = zip(unit.head.outputs, ties.passed_on(unit.head, moved_inputs(unit.head)), strict=False)
             numbers.update((value, array) for value, array in passed if value.name and is_real(value))
-        else:
+        elif unit not in untied:
             _tie(unit, ties, unit in own_tables)
     for value in model.graph.outputs:
         if value in numbers:
@@ -114,13 +119,18 @@ def _sources(units: Sequence[Unit], coupling: Coupling) -> list[ComputedTensor]:
     makers = {value: unit for unit in units for value in unit.outputs}
     sources = []
     for value in quantized_values(units):
-        unit, shape = makers.get(value), shape_of(value)
-        if unit and unit.kind == "mover":
-            continue
-        axis = (channel_axis(unit.head) if unit and has_weights(unit.head) else 1) % max(1, len(shape))
-        channels = axis if len(shape) > 1 and shape[axis] <= _MOST_CHANNELS else None
-        sources.append(ComputedTensor(value, unit, channels, coupling.start(value, channels)))
+        if not (unit := makers.get(value)) or unit.kind != "mover":
+            sources.append(computed_tensor(value, unit, coupling))
     return sources
+
+
+def computed_tensor(value: ir.Value, unit: Unit | None, coupling: Coupling) -> ComputedTensor:
+    """Its channels are those of the layer that gives it, or else of the weights that read it."""
+    shape, maker = shape_of(value), [unit.head] if unit else []
+    layers = (node for node in (*maker, *value.consumers()) if has_weights(node) or (node in maker and is_norm(node)))
+    axis = next((-1 if is_norm(node) else channel_axis(node) for node in layers), 1) % max(1, len(shape))
+    channels = axis if len(shape) > 1 and shape[axis] <= _MOST_CHANNELS else None
+    return ComputedTensor(value, unit, channels, coupling.start(value, channels))
 
 
 def _widest_axis(numbers: Array) -> list[int]:

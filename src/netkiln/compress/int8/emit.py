@@ -14,8 +14,8 @@ import onnx_ir as ir
 from netkiln.compress.int8.channels import gate_of
 from netkiln.compress.int8.fitting import Fitted, channel_steps, shares_units
 from netkiln.compress.int8.ranges import Encoding
-from netkiln.compress.int8.units import Unit, bias_slot
-from netkiln.model.graph import Array, attribute, name_of, shape_of
+from netkiln.compress.int8.units import Unit, bias_slot, is_norm
+from netkiln.model.graph import Array, attribute, constant_of, name_of, shape_of
 from netkiln.ops.weights import from_rows, outputs_first
 from netkiln.passes.editor import Editor, remove_dead, values_of
 from netkiln.passes.integer.products import clip_bounds
@@ -37,7 +37,7 @@ def emit(
             readers.setdefault(value, []).append(unit)
         if unit in fitted:
             writer.write_weights(unit, fitted[unit])
-        if unit.kind in ("product", "arithmetic"):
+        if unit.kind in ("product", "arithmetic") and not unit.gives_floats:
             writer.scale_clips(unit)
     for value in encodings:
         writer.quantize(value, makers.get(value), readers.get(value, []))
@@ -66,7 +66,7 @@ class _Writer(Editor):
         node, (source,), (output,), slot = unit.head, unit.inputs, unit.outputs, bias_slot(unit.head)
         assert slot is not None
         input_scale = np.float32(self._encodings[source].scale)
-        gains = channel_steps(node, output, self._encodings[output].gain)
+        gains = 1 if unit.gives_floats else channel_steps(node, output, self._encodings[output].gain)
         scales = (fitted.units / gains / input_scale).astype(np.float32)
         axis, own = int(not outputs_first(node)), scales
         if shares_units(node):
@@ -102,6 +102,8 @@ class _Writer(Editor):
             source, scale = value, stored_scale
         elif grid.scale.size == 1:
             source, scale = value, grid.scale
+        elif all(reader.kind != "float" for reader in readers) and self._divide_norm(value, encoding.gain):
+            source, scale = value, stored_scale
         else:
             source, scale = (
                 self._add("Mul", [value, (1 / encoding.gain).astype("f4")], f"{name}.equalised"),
@@ -129,6 +131,19 @@ class _Writer(Editor):
             for index in [index for index, output in enumerate(self.graph.outputs) if output is value]:
                 self.graph.outputs[index] = result
             value.name, result.name = self.fresh(f"{name}.float"), name
+
+    def _divide_norm(self, value: ir.Value, gains: Array) -> bool:
+        """If a norm gives the value, folds the gains into its scale and bias."""
+        node = value.producer()
+        if node is None or not is_norm(node) or value is not node.outputs[0] or value.is_graph_output():
+            return False
+        rows = [constant_of(operand) for operand in node.inputs[1:] if operand is not None]
+        if any(row is None or row.shape[-1:] != (gains.size,) for row in rows):
+            return False
+        for index, (role, row) in enumerate(zip(("scale", "bias"), rows, strict=False), start=1):
+            self.set_input(node, index, role, (np.asarray(row) / gains.ravel()).astype(np.float32))
+        value.name = self.fresh(f"{value.name}.equalised")
+        return True
 
     def rename_scaled(self, unit: Unit) -> None:
         """A tensor that keeps its name keeps its meaning."""

@@ -6,6 +6,7 @@ squared error, relative to their size, that independent noise of power 1 in that
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -60,7 +61,8 @@ def measure_importance(
             for value, gradient in _gradients(model, tensors, run, random):
                 if source := by_value.get(value):
                     found[value] += np.nan_to_num(np.square(source.rows(gradient), dtype="f8").sum(axis=1), posinf=0)
-    return {value: _floored(total / count, statistics[value]) for value, total in found.items()}
+    found = {value: total / count for value, total in found.items()}
+    return found | {value: _floored(found[value], statistics[value]) for value in found.keys() & statistics.keys()}
 
 
 def _floored(importance: Array, statistics: Statistics) -> Array:
@@ -135,6 +137,8 @@ def pass_back(node: ir.Node, tensors: Mapping[ir.Value, Array], given: Gradients
         return _elementwise(node, tensors, gradient, run)
     if has_weights(node):
         return {source: _product(node, gradient)}
+    if node.op_type == "MatMul" and all(len(shape_of(value)) > 1 for value in node.inputs):
+        return _matmul(node, tensors, gradient)
     if node.op_type in _RULES and ("arithmetic" not in operator_of(node).int8 or has_integer_form(node)):
         return {source: _RULES[node.op_type](node, tensors, gradient)}
     return None
@@ -152,9 +156,23 @@ def _elementwise(node: ir.Node, tensors: Mapping[ir.Value, Array], gradient: Arr
             step = np.float32(_NUDGE * np.abs(array).mean() or _NUDGE)
             (nudged,) = run(node, _operands(node, {**tensors, value: array + step}))
             through = gradient * (nudged - tensors[node.outputs[0]]) / step
-        aligned = (1,) * (through.ndim - array.ndim) + array.shape
-        spread = tuple(axis for axis, size in enumerate(aligned) if size != through.shape[axis])
-        found[value] = through.sum(spread).reshape(array.shape) if spread else through.reshape(array.shape)
+        found[value] = _summed_to(array.shape, through)
+    return found
+
+
+def _summed_to(shape: tuple[int, ...], gradient: Array) -> Array:
+    """The reverse of broadcasting."""
+    aligned = (1,) * (gradient.ndim - len(shape)) + shape
+    spread = tuple(axis for axis, size in enumerate(aligned) if size != gradient.shape[axis])
+    return np.asarray(gradient.sum(spread) if spread else gradient).reshape(shape)
+
+
+def _matmul(node: ir.Node, tensors: Mapping[ir.Value, Array], gradient: Array) -> Gradients:
+    left, right = (np.asarray(array).swapaxes(-1, -2) for array in _operands(node, tensors))
+    found: Gradients = {}
+    for value, through in zip(node.inputs, (gradient @ right, left @ gradient), strict=True):
+        if value is not None and value in tensors:
+            found[value] = found.get(value, 0) + _summed_to(shape_of(value), through)
     return found
 
 
@@ -222,9 +240,18 @@ def _softmax(node: ir.Node, tensors: Mapping[ir.Value, Array], gradient: Array) 
     return np.asarray(result * (gradient - (gradient * result).sum(attribute(node, "axis", -1), keepdims=True)))
 
 
+def _layer_norm(node: ir.Node, tensors: Mapping[ir.Value, Array], gradient: Array) -> Array:
+    source, scale = map(np.asarray, _operands(node, tensors)[:2])
+    mean = partial(np.mean, axis=tuple(operator_of(node).axes(node)), keepdims=True)
+    centred, scaled = source - mean(source), gradient * scale
+    variance = mean(np.square(centred)) + np.float32(attribute(node, "epsilon", 1e-5))
+    return np.asarray((scaled - mean(scaled) - centred * (mean(scaled * centred) / variance)) / np.sqrt(variance))
+
+
 _RULES: dict[str, Callable[[ir.Node, Mapping[ir.Value, Array], Array], Array]] = {
     "AveragePool": _average_pool,
     "GlobalAveragePool": _reduce,
+    "LayerNormalization": _layer_norm,
     "MaxPool": _max_pool,
     "MaxUnpool": _max_unpool,
     "ReduceMean": _reduce,

@@ -11,7 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.compress.int8.channels import Channels, ComputedTensor, Family, find_channels
-from netkiln.compress.int8.units import Bounds, Unit, find_units, inner_values
+from netkiln.compress.int8.floats import find_units
+from netkiln.compress.int8.units import Bounds, Unit, inner_values
 from netkiln.model import Model
 from netkiln.model.graph import Array, shape_of
 from netkiln.ops import SELECTING

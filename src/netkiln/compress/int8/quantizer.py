@@ -8,22 +8,24 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compress.int8.channels import Channels, find_channels, shareable_tables, tables_worth_rows
+from netkiln.compress.int8.channels import Channels, computed_tensor, find_channels, shareable_tables, tables_worth_rows
 from netkiln.compress.int8.emit import emit
 from netkiln.compress.int8.equalisation import column_sizes
 from netkiln.compress.int8.fitting import Fitted, fit_weights
+from netkiln.compress.int8.floats import find_units
 from netkiln.compress.int8.importance import measure_importance
 from netkiln.compress.int8.known_ranges import find_ends, separate_mixed_outputs
 from netkiln.compress.int8.ranges import Encoding, Ranges
 from netkiln.compress.int8.sizes import encodings_at, require_same_layers
 from netkiln.compress.int8.statistics import Runner, Statistics, in_a_row, measure
-from netkiln.compress.int8.units import Unit, find_units, has_weights, prepare
+from netkiln.compress.int8.units import Unit, has_weights, is_norm, prepare
 from netkiln.compress.kept import require_layers
 from netkiln.errors import UnsupportedError
 from netkiln.model import Model
 from netkiln.model.card import Quantization
 from netkiln.model.graph import Array, ancestors, name_of
 from netkiln.ops import OPERATORS, flops
+from netkiln.ops.channels import Coupling
 from netkiln.passes.editor import is_used
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.samples import Sample
@@ -85,7 +87,12 @@ class Quantizer:
         if all(unit.kind == "float" for unit in units):
             return Quantized(model.copy(), (), tuple(other.copy() for other in self._others))
         runners = [Runner(unit) for unit in units]
-        channels, ranges = self._ranges(units, runners)
+        self._measure(units, runners)
+        if functions := self._functions_worth_floats(units):
+            units = find_units(graph, (*settings.kept_float, *(unit.name for unit in functions)))
+            runners = [Runner(unit) for unit in units]
+            self._measure(units, runners)
+        channels, ranges = self._ranges(units)
         encodings = ranges.encodings(find_ends(units, channels))
         resized = [encodings_at(other, model, units, encodings) for other in self._others]
         fitted = fit_weights(graph.inputs, runners, encodings, samples, settings, self._progress)
@@ -99,26 +106,41 @@ class Quantizer:
         error_sources = tuple(self._error_sources(units, channels, ranges, fitted))
         return Quantized(written(model, encodings), error_sources, tuple(map(written, self._others, resized)))
 
-    def _ranges(self, units: Sequence[Unit], runners: Sequence[Runner]) -> tuple[Channels, Ranges]:
-        model, channels = self._model, find_channels(self._model, units)
-        if unmeasured := [source for source in channels.sources if source.value not in self._statistics]:
-            self._statistics |= measure(model.graph.inputs, runners, unmeasured, self._samples, self._progress)
-            self._importance |= measure_importance(model, unmeasured, self._statistics, self._samples, self._progress)
+    def _measure(self, units: Sequence[Unit], runners: Sequence[Runner]) -> None:
+        model, samples = self._model, self._samples
+        sources = find_channels(model, units).sources
+        if unmeasured := [source for source in sources if source.value not in self._statistics]:
+            self._statistics |= measure(model.graph.inputs, runners, unmeasured, samples, self._progress)
+        # The rounding of a product's weights counts even where its output is not quantized.
+        floats = (unit for unit in units if unit.gives_floats and unit.outputs[0] not in self._importance)
+        if unknown := [*unmeasured, *(computed_tensor(unit.outputs[0], unit, Coupling()) for unit in floats)]:
+            self._importance |= measure_importance(model, unknown, self._statistics, samples, self._progress)
+
+    def _ranges_for(self, units: Sequence[Unit], channels: Channels) -> Ranges:
         self._progress("Choosing ranges", 0, None)
         statistics = in_a_row([self._statistics[source.value] for source in channels.sources])
         importance = np.concatenate([self._importance[source.value] for source in channels.sources])
-
         columns = column_sizes(units, channels) if self._settings.weight_bits <= _NARROW else None
+        return Ranges(self._model, channels, statistics, importance, self._settings, columns)
 
-        def ranges_for(channels: Channels) -> Ranges:
-            return Ranges(model, channels, statistics, importance, self._settings, columns)
+    def _has_norms(self) -> bool:
+        return not self._settings.integer_only and any(map(is_norm, self._model.graph))
 
-        shared = ranges_for(channels)
-        if tables := shareable_tables(units):
-            own = ranges_for(find_channels(model, units, tables))
+    def _functions_worth_floats(self, units: Sequence[Unit]) -> list[Unit]:
+        """Where norms need floats anyway, a function that one table serves badly is computed in its product's step."""
+        if not self._has_norms() or not (tables := shareable_tables(units)):
+            return []
+        shared, free = find_channels(self._model, units), find_channels(self._model, units, untied=tables)
+        return tables_worth_rows(tables, shared, *(self._ranges_for(units, one).errors for one in (shared, free)))
+
+    def _ranges(self, units: Sequence[Unit]) -> tuple[Channels, Ranges]:
+        model, channels = self._model, find_channels(self._model, units)
+        shared = self._ranges_for(units, channels)
+        if not self._has_norms() and (tables := shareable_tables(units)):
+            own = self._ranges_for(units, find_channels(model, units, tables))
             if chosen := tables_worth_rows(tables, channels, shared.errors, own.errors):
                 channels = find_channels(model, units, chosen)
-                return channels, ranges_for(channels)
+                return channels, self._ranges_for(units, channels)
         return channels, shared
 
     def _error_sources(
@@ -126,7 +148,7 @@ class Quantizer:
     ) -> Iterator[ErrorSource]:
         for unit, weights in fitted.items():
             (output,) = unit.outputs
-            passed_on = self._importance[output] * self._statistics[output].activity
+            passed_on = self._importance[output] * (1 if unit.gives_floats else self._statistics[output].activity)
             yield ErrorSource((unit.name,), float(np.mean(weights.noise * passed_on) * len(passed_on)))
         touched = {unit: {*unit.inputs, *unit.outputs} for unit in units if unit.kind not in ("mover", "float")}
         for family in channels.families:

@@ -44,7 +44,7 @@ def encodings_at(
     Each computed channel keeps its step. Where layers flatten or join maps, the steps follow their channels.
     """
     nodes, values = {node.name: node for node in other.graph}, {value.name: value for value in encodings}
-    channels = find_channels(other, [Unit(unit.kind, [nodes[node.name] for node in unit.nodes]) for unit in units])
+    channels = find_channels(other, [replace(unit, nodes=[nodes[node.name] for node in unit.nodes]) for unit in units])
     steps = np.zeros(len(channels.ties))
     for source in channels.sources:
         own = encodings[values[source.value.name]].grid.scale.ravel()

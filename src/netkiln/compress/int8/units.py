@@ -3,7 +3,7 @@
 A unit may also stay in float. Tensors are quantized between units and never inside one.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,20 +28,17 @@ from netkiln.ops import ARITHMETIC, PRODUCTS, TABULATED
 from netkiln.ops.weights import channel_axis
 from netkiln.passes import simplify
 from netkiln.passes.concats import hoist_over_concats
+from netkiln.passes.economy import economize
 from netkiln.passes.editor import Editor, is_used, remove_dead
 from netkiln.passes.integer.arithmetic import has_integer_form
 from netkiln.passes.integer.grids import along
 from netkiln.passes.integer.movers import fill_of, moved_inputs
 from netkiln.passes.integer.products import clip_bounds, slope_of
 from netkiln.passes.integer.tables import fits_table, softmax_fits
-from netkiln.passes.layer_norms import RMS_NORM
-from netkiln.passes.patterns import matches
 from netkiln.tasks.origins import comes_from
 
 Kind = Literal["product", "arithmetic", "table", "softmax", "mover", "float"]
 
-# Spread over more positions than this, probabilities fall below one step of 8 bits and their mass is lost.
-_LONGEST_INNER_SOFTMAX = 64
 Bounds = tuple[float, float]
 Tensors = dict[ir.Value, Array]
 
@@ -51,6 +48,9 @@ def prepare(model: Model) -> Model:
     model = simplify(model)
     if hoist_over_concats(model.graph):
         model = simplify(model)
+    if any(map(is_norm, model.graph)):
+        # Among integers, the sums that these rewrites add would each need a rounding.
+        economize(model.graph)
     editor = Editor(model.graph)
     for node in list(model.graph):
         if has_weights(node):
@@ -123,6 +123,8 @@ def _add_in_pairs(editor: Editor, node: ir.Node) -> None:
 class Unit:
     kind: Kind
     nodes: list[ir.Node]
+    # Of a product that only float layers read: its sums become floats, and are not rounded to 8 bits on the way.
+    gives_floats: bool = False
 
     @property
     def head(self) -> ir.Node:
@@ -156,22 +158,14 @@ def is_real(value: ir.Value) -> bool:
     return dtype_of(value) == np.float32 and 0 not in shape_of(value)
 
 
-def find_units(graph: ir.Graph, keep_float: Collection[str] = ()) -> list[Unit]:
-    """The graph's units, in an order in which they can run. `keep_float` names layers."""
+def group_layers(graph: ir.Graph) -> list[Unit]:
+    """The graph's units, in an order in which they can run. All that have an integer form are of its kind."""
     units: list[Unit] = []
     taken: set[ir.Node] = set()
     for node in graph:
         if node not in taken:
             units.append(_unit_from(node, taken))
             taken.update(units[-1].nodes)
-    # Eight bits cannot hold squares.
-    norms = {part for node in graph for match in matches(RMS_NORM, node) for part in match.nodes}
-    for unit in units:
-        if any(name in keep_float for name in unit.layers) or not norms.isdisjoint(unit.nodes):
-            unit.kind = "float"
-    for unit in _decoding(units):
-        unit.kind = "float"
-    _spread_float(units)
     return units
 
 
@@ -229,62 +223,28 @@ def _function_from(first: ir.Node, taken: set[ir.Node]) -> list[ir.Node]:
     return nodes
 
 
-def _decoding(units: Sequence[Unit]) -> list[Unit]:
-    """What computes, after the last weights, towards a sum with a grid of cells or a mean over bins.
-
-    That is how boxes, angles and keypoints are decoded. Eight bits would move them by pixels, again at each step.
-    """
-    inner, needed, found = inner_values(units), set[ir.Value](), []
-    for unit in reversed(units):
-        is_end = _is_mean_of_bins(unit) or (unit.kind == "float" and unit.head.op_type in ARITHMETIC)
-        is_layer = has_weights(unit.head) and not is_end
-        if (is_end or not needed.isdisjoint(unit.outputs)) and not is_layer and inner.isdisjoint(unit.outputs):
-            needed.update(filter(is_real, unit.inputs))
-            found += [] if unit.kind == "mover" else [unit]
-    return found
-
-
-def _is_mean_of_bins(unit: Unit) -> bool:
+def is_mean_of_bins(unit: Unit) -> bool:
     """A product that turns a Softmax into one number, as YOLOv8's boxes end. Its weights are the bins' places."""
     node = unit.head
     is_single = has_weights(node) and shape_of(node.outputs[0])[channel_axis(node)] == 1
     return is_single and comes_from(node.inputs[0], "Softmax")
 
 
-def _spread_float(units: Sequence[Unit]) -> None:
-    """Leaves in float what nothing is gained by quantizing: the layers that follow float ones, up to the next weights.
-
-    After the last weights, one float input is enough. That is where boxes are decoded, which 8 bits cannot hold.
-    """
-    makers = {value: unit for unit in units for value in unit.outputs}
-    has_products = any(has_weights(unit.head) for unit in units)
-    wanted: set[ir.Value] = set()
-    inner = inner_values(units)
-    for unit in reversed(units):
-        is_inner_softmax = unit.kind == "softmax" and unit.outputs[0] in inner
-        if is_inner_softmax and shape_of(unit.inputs[0])[attribute(unit.head, "axis", -1)] > _LONGEST_INNER_SOFTMAX:
-            unit.kind = "float"
-        feeds_integers = not has_products or not wanted.isdisjoint(unit.outputs)
-        if unit.kind == "product" or (unit.kind != "float" and feeds_integers):
-            wanted.update(filter(is_real, unit.inputs))  # Pooling indices need no quantizing.
-    for unit in units:
-        kinds = [makers[value].kind if value in makers else "input" for value in unit.inputs if is_real(value)]
-        is_wanted = not has_products or not wanted.isdisjoint(unit.outputs)
-        stays = set(kinds) == {"float"} if is_wanted else bool({"float", "input"} & set(kinds))
-        if stays and unit.kind != "product":
-            unit.kind = "float"
+def is_norm(node: ir.Node) -> bool:
+    return node.op_type == "LayerNormalization"
 
 
 def inner_values(units: Sequence[Unit]) -> set[ir.Value]:
     """The tensors that still have a layer with weights ahead of them."""
     inner: set[ir.Value] = set()
     for unit in reversed(units):
-        if (has_weights(unit.head) and not _is_mean_of_bins(unit)) or not inner.isdisjoint(unit.outputs):
+        if (has_weights(unit.head) and not is_mean_of_bins(unit)) or not inner.isdisjoint(unit.outputs):
             inner.update(unit.inputs)
     return inner
 
 
 def quantized_values(units: Sequence[Unit]) -> list[ir.Value]:
     """The tensors that are stored as integers, or at least read as such."""
-    touched = (value for unit in units if unit.kind != "float" for value in (*unit.inputs, *unit.outputs))
+    integer = (unit for unit in units if unit.kind != "float")
+    touched = (value for unit in integer for value in (*unit.inputs, *(() if unit.gives_floats else unit.outputs)))
     return list(dict.fromkeys(value for value in touched if is_real(value) and is_used(value)))

@@ -7,7 +7,7 @@
 typedef enum {
     NK_IDENTITY, NK_RELU, NK_CLIP, NK_LEAKY, NK_PRELU, NK_THRESHOLD, NK_ELU, NK_CELU, NK_SIGMOID, NK_TANH, NK_SILU,
     NK_MISH, NK_HARD_SIGMOID, NK_HARD_SWISH, NK_GELU, NK_GELU_TANH, NK_SOFTSIGN, NK_AFFINE, NK_ABS, NK_SIGN, NK_EXP,
-    NK_RECIPROCAL, NK_SQUARE, NK_IS_NAN, NK_IS_INFINITE,
+    NK_RECIPROCAL, NK_SQUARE, NK_IS_NAN, NK_IS_INFINITE, NK_QUANTIZE,
     /* From here on, one lane at a time through libm. */
     NK_SOFTPLUS, NK_LOG, NK_SQRT, NK_POWER, NK_ERF, NK_FLOOR, NK_CEIL, NK_ROUND, NK_SIN, NK_COS
 } nk_function_kind;
@@ -139,6 +139,10 @@ NK_INLINE nk_vec nk_apply(const nk_function *f, nk_vec x) {
     if (NK_IS(NK_EXP)) return nk_exp(x);
     if (NK_IS(NK_RECIPROCAL)) return nk_div(one, x);
     if (NK_IS(NK_SQUARE)) return nk_mul(x, x);
+    if (NK_IS(NK_QUANTIZE)) { /* to steps of alpha, with beta as zero. Adding 1.5 * 2^23 rounds to an integer. */
+        const nk_vec within = nk_min(nk_max(nk_div(x, alpha), nk_splat(-f->beta)), nk_splat(255.0f - f->beta));
+        return nk_sub(nk_add(within, nk_splat(0x1.8p23f)), nk_splat(0x1.8p23f - f->beta));
+    }
     if (NK_IS(NK_IS_NAN)) return nk_if_less(x, one, zero, nk_if_less(zero, x, zero, one));
     if (NK_IS(NK_IS_INFINITE)) { /* alpha for infinity, and beta for its negative */
         const nk_vec largest = nk_splat(0x1.fffffep127f);
