@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -14,10 +15,12 @@ from PIL import Image
 import netkiln
 from netkiln.compiler import Goal, make_plan
 from netkiln.compiler.emit import emit_artifact
+from netkiln.compiler.structs import Driver
 from netkiln.compiler.targets import TARGETS, find_target
 from netkiln.engines.emulated import EmulatedCode
 from netkiln.engines.native import NativeEngine
 from netkiln.files import write_files
+from netkiln.model.graph import constant_of, set_constant
 from netkiln.tasks.samples import open_samples
 
 from support import assert_close, odd_layers, require, shared, toys
@@ -54,10 +57,44 @@ def test_odd_float_layers_match_on_arm(target):
     assert_within_stack(engine)
 
 
-@pytest.mark.parametrize("target", ["armv7-neon", "neon", "neon-dot", "cortex-m4"])
+@pytest.mark.parametrize("target", ["armv7-neon", "neon", "neon-dot", "neon-i8mm", "cortex-m4"])
 def test_odd_integer_layers_are_bit_exact_on_arm(target):
     model, inputs = quantized_mixture()
     assert_within_stack(assert_bit_exact(model, inputs, emulated(target), prefer="F("))
+
+
+@cache
+def with_weights_of_minus_128():
+    """Each kind of layer twice. Such weights are first three apart, between the largest others, and then two apart."""
+    lines, constants = ["i = Relu(x)"], {}
+    for name, shape in {"p": (9, 24, 1, 1), "c": (5, 24, 3, 3), "d": (24, 1, 3, 3)}.items():
+        filters, depth, height, width = shape
+        places = np.arange(depth * height * width).reshape(1, height, width, depth).transpose(0, 3, 1, 2)
+        # A depthwise layer pairs rows.
+        places = places.swapaxes(2, 3) if name == "d" else places
+        others = np.resize([-126 / 127, 1], filters).reshape(-1, 1, 1, 1)
+        for apart in (3, 2):
+            is_least = (places % 3 < 2) if name == "d" and apart == 2 else places % apart == 0
+            constants[f"w{name}{apart}"] = np.where(is_least, -1, others)
+            lines.append(f"{name}{apart} = Conv<group={24 // depth}, strides=[2,1]>(i, w{name}{apart})")
+    model = netkiln.load(onnx_model((1, 24, 7, 9), "; ".join(lines), outputs="p3, c3, d3, p2, c2, d2", **constants))
+    # A row of the least input, one of the greatest, and then both at random.
+    x = (weights(1, 24, 7, 9) > 0).astype(np.float32)
+    x[:, :, 0], x[:, :, 2] = 0, 1
+    small = netkiln.quantize(model, "int8", [x, 1 - x] * 10, verify=False, calibration="minmax", integer_only=True)
+    for value in small.graph.initializers.values():
+        if (array := constant_of(value)).dtype == np.int8 and array.ndim == 4:
+            set_constant(value, np.where(array == -127, np.int8(-128), array))
+    return small, x
+
+
+@pytest.mark.parametrize("target", ["armv7-neon", "neon", "neon-dot", "neon-i8mm"])
+def test_weights_of_minus_128_are_bit_exact_against_extreme_inputs(target):
+    model, x = with_weights_of_minus_128()
+    plan = assert_bit_exact(model, [x], emulated(target)).plan
+    layers = [call.layer for step in plan.steps for call in step.call.parts() if isinstance(call.layer, Driver)]
+    # Only the layers that could overflow a short give up the products of bytes.
+    assert sum(layer.weight_type == np.int8 for layer in layers) == (3 if TARGETS[target].dot.sums_in_shorts else 6)
 
 
 @pytest.mark.parametrize("name", ["host", "cortex-m7", "neon-dot"])
@@ -155,6 +192,7 @@ def test_without_an_emulator_a_build_says_that_it_was_not_run(cli, tmp_path, mon
         ("avx2", "qemu-x86_64 -cpu Nehalem"),
         ("avx512-vnni", "qemu-x86_64 -cpu max"),
         ("neon-dot", "qemu-aarch64 -cpu cortex-a53"),
+        ("neon-i8mm", "qemu-aarch64 -cpu cortex-a76"),
     ],
 )
 def test_a_cpu_without_the_instructions_is_told_so(target, runner, tmp_path):
@@ -163,7 +201,7 @@ def test_a_cpu_without_the_instructions_is_told_so(target, runner, tmp_path):
         pytest.skip("the x86 cases need an x86 compiler")
     model = netkiln.load(tiny())
     write_program(tmp_path, model, [weights(1, 3, 6, 6), weights(1, 4, 4, 4)], target, threads=2)
-    arm = ["CC=aarch64-linux-gnu-gcc", "LDFLAGS=-static"] * (target == "neon-dot")
+    arm = ["CC=aarch64-linux-gnu-gcc", "LDFLAGS=-static"] * target.startswith("neon")
     require(*["aarch64-linux-gnu-gcc"] * bool(arm))
     run("make", "-s", "selftest", *arm, cwd=tmp_path)
     result = subprocess.run([*runner.split(), "./selftest"], cwd=tmp_path, capture_output=True, text=True, check=False)
@@ -201,7 +239,11 @@ def test_the_inner_loops_of_neon_products_spill_no_register(target, compiler, tm
             (tmp_path / "net.s").read_text(),
             re.M,
         )
-        products = [text for _, text in loops if len(re.findall(r"\t(fmla|smlal2?|sdot)\t.*\]$", text, re.M)) >= 12]
+        products = [
+            text
+            for _, text in loops
+            if len(re.findall(r"\t(?:(?:fmla|smlal2?|sdot)\s.*\]|sadalp\s.*)$", text, re.M)) >= 12
+        ]
         assert len(products) >= 3
         assert not [text for text in products if re.search(r"\[sp\b", text)]
 

@@ -388,6 +388,7 @@ class Conv(Driver):
 @dataclass(frozen=True)
 class Depthwise(Driver):
     span: int
+    vectors: int
 
 
 @dataclass(frozen=True)

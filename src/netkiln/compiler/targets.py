@@ -1,6 +1,8 @@
 """The CPUs that netkiln compiles for."""
 
+import ctypes
 import platform
+import subprocess
 import sys
 from dataclasses import dataclass, replace
 from functools import cache
@@ -29,6 +31,11 @@ class Dot:
     # Registers for one vector's weights, and for one pixel together with any product in passing.
     weight_registers: int = 1
     spare: int = 1
+    # Pixels in one instruction, and vectors of channels in a step of a depthwise convolution.
+    rows: int = 1
+    tap_vectors: int = 1
+    # Two products are added in 16 bits, which two weights of -128 can overflow.
+    sums_in_shorts: bool = False
 
 
 _PORTABLE = Dot("portable/dot", depth=1, adjacent=1, taps=1)
@@ -36,7 +43,9 @@ _DSP = Dot("dsp/dot", depth=4, adjacent=4, taps=1, cost=2, weight_registers=2, s
 _X86_PAIRS = Dot("pairs", depth=2, adjacent=2, taps=2, unit_bytes=2, cost=1.2, spare=2)
 _VNNI = Dot("vnni/dot", depth=4, adjacent=4, taps=4)
 _NEON_PAIRS = Dot("pairs", depth=2, adjacent=1, taps=2, unit_bytes=2, cost=2)
-_SDOT = Dot("sdot/dot", depth=8, adjacent=4, taps=4, offset=128, cost=2, weight_registers=2)
+_SMULL = Dot("smull/dot", depth=4, adjacent=2, taps=2, offset=128, cost=2, tap_vectors=2, sums_in_shorts=True)
+_SDOT = Dot("sdot/dot", depth=4, adjacent=4, taps=4, offset=128, tap_vectors=2)
+_I8MM = Dot("i8mm/dot", depth=8, adjacent=8, taps=4, cost=1.1, weight_registers=2, rows=2, tap_vectors=2)
 
 
 @dataclass(frozen=True)
@@ -93,6 +102,11 @@ class Target:
         return max(8, 4 * self.lanes)
 
     @property
+    def rounds_shifts(self) -> bool:
+        """As NK_ROUNDS_SHIFTS."""
+        return self.vectors == "neon"
+
+    @property
     def is_bare_metal(self) -> bool:
         return "M_PROFILE" in self.features
 
@@ -147,12 +161,24 @@ _NEON = Target(
     registers=32,
     # Multiplying by a short's lane works only from the first 16 registers, so gcc needs some to spare.
     integer_registers=29,
-    dot=_NEON_PAIRS,
+    dot=_SMULL,
     pairs=_NEON_PAIRS,
     features=frozenset({"ASIMD"}),
     holds_rows=True,
     memory_bytes_per_cycle=4,
     foreign=Foreign("aarch64-linux-musl", "cortex_a53", "aarch64-linux-gnu", ("qemu-aarch64", "-cpu", "cortex-a53")),
+)
+_NEON_DOT = replace(
+    _NEON,
+    name="neon-dot",
+    devices="Cortex-A55, A76 and later: Raspberry Pi 5, Jetson Orin, Apple",
+    integer_registers=30,
+    dot=_SDOT,
+    # These cores multiply floats twice as fast, and shorts no faster.
+    pairs=replace(_NEON_PAIRS, cost=4),
+    flags=("-march=armv8.2-a+dotprod",),
+    features=_NEON.features | {"ASIMDDP"},
+    foreign=Foreign("aarch64-linux-musl", "cortex_a76", "aarch64-linux-gnu", ("qemu-aarch64", "-cpu", "cortex-a76")),
 )
 
 
@@ -220,16 +246,16 @@ TARGETS = {
             ),
         ),
         _NEON,
+        _NEON_DOT,
         replace(
-            _NEON,
-            name="neon-dot",
-            devices="Cortex-A55, A76 and later: Raspberry Pi 5, Jetson Orin, Apple",
-            integer_registers=30,
-            dot=_SDOT,
-            flags=("-march=armv8.2-a+dotprod",),
-            features=_NEON.features | {"ASIMDDP"},
+            _NEON_DOT,
+            name="neon-i8mm",
+            devices="Cortex-A510, A710 and later; Graviton 3; Apple from M2",
+            dot=_I8MM,
+            flags=(f"{_NEON_DOT.flags[0]}+i8mm",),
+            features=_NEON_DOT.features | {"I8MM"},
             foreign=Foreign(
-                "aarch64-linux-musl", "cortex_a76", "aarch64-linux-gnu", ("qemu-aarch64", "-cpu", "cortex-a76")
+                "aarch64-linux-musl", "cortex_a76+i8mm", "aarch64-linux-gnu", ("qemu-aarch64", "-cpu", "max,sve=off")
             ),
         ),
         _cortex_m(4, "fpv4-sp-d16", "cortex_m4+vfp4d16sp", "mps2-an386", 0x21000000),
@@ -251,15 +277,35 @@ def find_target(name: str) -> Target:
     return TARGETS[name]
 
 
+def host_machine() -> str:
+    """As a compiler's triple starts. A 32-bit Raspberry Pi OS has a 64-bit kernel, which gives its own name."""
+    machine = platform.machine().lower()
+    if machine.startswith(("arm", "aarch")):
+        return "aarch64" if sys.maxsize > 2**32 else "arm"
+    return machine
+
+
+def _has_i8mm() -> bool:
+    """numpy does not know it."""
+    if sys.platform == "darwin":
+        asked = subprocess.run(
+            ["/usr/sbin/sysctl", "-n", "hw.optional.arm.FEAT_I8MM"], capture_output=True, check=False
+        )
+        return asked.stdout.strip() == b"1"
+    # Bit 13 of AT_HWCAP2.
+    return sys.platform in ("linux", "android") and bool(ctypes.CDLL(None).getauxval(26) >> 13 & 1)
+
+
 @cache
 def _host_features() -> frozenset[str]:
     # numpy asks the CPU and the operating system on every platform that it supports.
     from numpy._core._multiarray_umath import __cpu_features__
 
     features = {name for name, present in __cpu_features__.items() if present}
-    if platform.machine().lower().startswith(("arm", "aarch")) and sys.maxsize < 2**32:
-        # A 32-bit system, whatever the CPU could do.
-        features = features - {"ASIMD", "ASIMDDP"} | {"ARMV7"}
+    if host_machine() == "arm":
+        features = {name for name in features if not name.startswith("ASIMD")} | {"ARMV7"}
+    elif host_machine() == "aarch64" and _has_i8mm():
+        features.add("I8MM")
     # numpy does not know the first, and only its later releases know the second.
     listed = info.read_text(errors="replace").split() if (info := Path("/proc/cpuinfo")).exists() else []
     features |= {name.replace("_", "").upper() for name in ("avx_vnni", "avx512_bf16") if name in listed}

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.util
-import platform
 import shutil
 import sys
 import tempfile
@@ -19,7 +18,7 @@ from elftools.elf.elffile import ELFFile
 from netkiln.cache import read_entry, write_entry
 from netkiln.compiler import cc
 from netkiln.compiler.emit import Artifact
-from netkiln.compiler.targets import Target, find_target
+from netkiln.compiler.targets import Target, find_target, host_machine
 from netkiln.errors import OutputError, ToolchainError
 from netkiln.files import Files, write_files
 
@@ -42,7 +41,7 @@ def _compiler_for(target: Target) -> tuple[str, ...]:
     if (
         foreign is None
         or target.runs_here
-        or (foreign.triple.startswith(platform.machine()) and sys.platform == "linux")
+        or (foreign.triple.startswith(f"{host_machine()}-") and sys.platform == "linux")
     ):
         return cc.find_compiler()
     if (chosen := cc.chosen_compiler()) and _machine(chosen).startswith(foreign.gnu.split("-")[0]):
@@ -138,7 +137,7 @@ def _flags(compiler: tuple[str, ...], artifact: Artifact, source: str) -> tuple[
 
 def _key(compiler: tuple[str, ...], command: tuple[str, ...], files: Files, source: str, prefix: str) -> str:
     # Machines of several kinds may share one home folder, and the same command builds for each its own code.
-    machine = sys.platform, platform.machine(), find_target("host").name
+    machine = sys.platform, host_machine(), find_target("host").name
     digest = hashlib.sha256(repr((command, _version(compiler), machine)).encode())
     for name in (source, *sorted(name for name in files if name.endswith(".h"))):
         # These see nothing of the model's header that varies, so one object serves every model of that name.

@@ -121,7 +121,7 @@ def _describe_size(size: SizedPlan, name: str, batch: int, *, is_first: bool) ->
     entries = [_describe_entry(name, "run", "nk_steps", plan.inputs, plan.outputs, batch)]
     if plan.integer_outputs:
         ports = plan.integer_inputs, plan.integer_outputs
-        entries += [_describe_entry(name, "run_integer", "nk_integer_steps", *ports, batch)]
+        entries += [_describe_entry(name, "run_integer", "nk_integer_entry", *ports, batch)]
     tables, target = StepTables(plan), plan.target
     layers = [f"isa/{target.vectors}/vector"]
     if target.bfloats and TYPES[BFLOAT16] in tables.types:

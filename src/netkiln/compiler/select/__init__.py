@@ -64,6 +64,8 @@ def candidates(convolution: Convolution, target: Target, *, lean: bool = False) 
 
 def every_candidate(convolution: Convolution, target: Target, *, lean: bool) -> list[Candidate]:
     """Best first, by estimate."""
+    if target.dot.sums_in_shorts and _may_overflow_shorts(convolution):
+        convolution = replace(convolution, weights=np.asarray(convolution.weights, np.int16))
     if convolution.is_depthwise:
         return [depthwise.candidate(convolution, target)]
     if convolution.weights.dtype == BFLOAT16 and not target.bfloats:
@@ -72,6 +74,16 @@ def every_candidate(convolution: Convolution, target: Target, *, lean: bool) -> 
     if not lean:
         found += [*_transformed(convolution, target), *_folded(convolution, target)]
     return sorted(found, key=lambda candidate: candidate.cycles)
+
+
+def _may_overflow_shorts(convolution: Convolution) -> bool:
+    """Whether two weights of -128 could meet in c/isa/smull/dot.h, which pairs rows, or channels up to two apart."""
+    weights = convolution.weights
+    if not isinstance(weights, np.ndarray) or weights.dtype != np.int8 or weights.min() > -128:
+        return False
+    least = (weights == -128).transpose((0, 1, 3, 2) if convolution.is_depthwise else (0, 2, 3, 1))
+    least = least.reshape(len(weights), -1)
+    return any((least[:, apart:] & least[:, :-apart]).any() for apart in (1, 2))
 
 
 def _widened(convolution: Convolution) -> Convolution:

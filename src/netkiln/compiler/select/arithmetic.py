@@ -48,7 +48,8 @@ class Arithmetic:
         lanes, out, source = self.lanes, convolution.out, convolution.source
         # A vector may start at any channel, so a row has room for one more.
         straddles = convolution.filters % lanes and convolution.groups > 1 and not convolution.is_depthwise
-        epilogue, table = self.epilogue(self, convolution, round_up(out.shape[0], lanes) + (lanes if straddles else 0))
+        width = lanes * self.dot.tap_vectors if convolution.is_depthwise else lanes
+        epilogue, table = self.epilogue(self, convolution, round_up(out.shape[0], width) + (lanes if straddles else 0))
         fields = *geometry(out, source, convolution.window), weights.dtype, epilogue, lanes
         return fields, (out, source, weights, table, convolution.epilogue.residual)
 
@@ -91,7 +92,7 @@ def _integers(arithmetic: Arithmetic, convolution: Convolution, length: int) -> 
         starts = starts + (arithmetic.offset - epilogue.input_zero) * weights.sum(axis=(1, 2, 3), dtype=np.int64)
     if epilogue.rescaling:
         rescaling, factors, shifts = epilogue.rescaling.route()
-        fields, rest = structs.Epilogue(), np.ones(length, np.uint8)
+        fields, rest = structs.Epilogue(), np.ones(length, "<i4" if arithmetic.target.rounds_shifts else np.uint8)
         rest[:channels] = shifts
     else:
         assert epilogue.units is not None

@@ -26,7 +26,9 @@ def candidate(convolution: Convolution, target: Target) -> Candidate:
     weight_bytes = round_up(convolution.groups, lanes) * convolution.taps * convolution.weights.dtype.itemsize
     if arithmetic.storage == np.int16:
         # Such weights fill a lane each, and multiply the bytes as they are.
-        arithmetic = replace(arithmetic, storage=np.dtype(np.int32), dot=replace(arithmetic.dot, taps=1), offset=0)
+        arithmetic = replace(
+            arithmetic, storage=np.dtype(np.int32), dot=replace(arithmetic.dot, taps=1, tap_vectors=1), offset=0
+        )
     return Candidate("depthwise", cycles, weight_bytes, partial(_build, convolution, arithmetic, count, cycles))
 
 
@@ -40,7 +42,9 @@ def _build(convolution: Convolution, arithmetic: Arithmetic, count: int, cycles:
         weights, before = constant(_packed(np.tile(array[:, 0], (count, 1, 1)), arithmetic)), []
     (fields, operands), width = arithmetic.bind(convolution, weights), convolution.out.shape[2]
     # The shortest span that covers a row in as few spans as the longest does, so that the last is nearly as long.
-    layer = structs.Depthwise(*fields, span=ceil_div(width, ceil_div(width, arithmetic.longest_span)))
+    layer = structs.Depthwise(
+        *fields, ceil_div(width, ceil_div(width, arithmetic.longest_span)), arithmetic.dot.tap_vectors
+    )
     scratch = arithmetic.reads_padding * ((source.shape[2] - 1) * source.strides[2] + source.shape[0])
     call = Call(layer, operands, cycles, scratch, f"{count} pixels as one" * (count > 1), arithmetic.name)
     return [*before, call] if before else [row_by_row(call, convolution.rows)]
@@ -60,8 +64,8 @@ def _packed_at_run_time(filters: Tensor, lanes: int) -> tuple[Tensor, list[Call]
 
 def _packed(filters: Array, arithmetic: Arithmetic) -> Array:
     """From [channel][row][column]. The last vector is moved back to end with the channels, as in access.h."""
-    lanes, taps = arithmetic.lanes, arithmetic.dot.taps
-    adjacent = min(taps, arithmetic.dot.adjacent)
+    lanes, taps = arithmetic.lanes * arithmetic.dot.tap_vectors, arithmetic.dot.taps
+    adjacent = 1 if arithmetic.dot.sums_in_shorts else min(taps, arithmetic.dot.adjacent)
     filters = np.pad(filters, [(0, max(0, lanes - len(filters))), (0, -filters.shape[1] % taps), (0, 0)])
     starts = np.minimum(np.arange(0, len(filters), lanes), len(filters) - lanes)
     vectors = filters[starts[:, None] + np.arange(lanes)]

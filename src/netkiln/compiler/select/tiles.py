@@ -9,7 +9,7 @@ from netkiln.compiler.plan import Call
 from netkiln.compiler.select.arithmetic import Arithmetic
 from netkiln.compiler.structs import Tile
 from netkiln.compiler.targets import Dot
-from netkiln.compiler.tensor import ceil_div
+from netkiln.compiler.tensor import ceil_div, round_up
 from netkiln.model.graph import Array
 
 FIRST_LEVEL_CACHE = 32 * 1024
@@ -36,7 +36,7 @@ def tiles(arithmetic: Arithmetic, channels: int) -> Iterator[Tile]:
     for vectors in range(1, min(_MAX_VECTORS, ceil_div(channels, arithmetic.lanes)) + 1):
         for rows in range(1, _MAX_ROWS + 1):
             pixels = rows + 1 if target.holds_rows else dot.spare
-            if (rows + dot.weight_registers) * vectors + pixels <= arithmetic.registers:
+            if (round_up(rows, dot.rows) + dot.weight_registers) * vectors + pixels <= arithmetic.registers:
                 yield Tile(rows, vectors)
 
 
@@ -45,7 +45,7 @@ def product_cycles(tile: Tile, arithmetic: Arithmetic, rows: int, steps: int, ch
     target, dot = arithmetic.target, arithmetic.dot
 
     def panel(vectors: int) -> float:
-        sums, loads = tile.rows * vectors, tile.rows + vectors
+        sums, loads = round_up(tile.rows, dot.rows) * vectors, tile.rows + vectors
         if target.lanes == 1:
             # Small cores overlap nothing.
             step = (sums * dot.cost + loads * (2 * dot.weight_registers - 0.5) + 1) / 2

@@ -49,7 +49,12 @@ static int nk_cpu_is_supported(void) {
     return known || nk_ask_cpu();
 }
 #elif defined(NK_NEEDED_HWCAP)
-static int nk_cpu_is_supported(void) { return (getauxval(AT_HWCAP) & NK_NEEDED_HWCAP) == NK_NEEDED_HWCAP; }
+static int nk_cpu_is_supported(void) {
+#ifdef __ARM_FEATURE_MATMUL_INT8
+    if (!(getauxval(AT_HWCAP2) & 1ul << 13 /* I8MM */)) return 0;
+#endif
+    return (getauxval(AT_HWCAP) & NK_NEEDED_HWCAP) == NK_NEEDED_HWCAP;
+}
 #else
 static int nk_cpu_is_supported(void) { return 1; }
 #endif

@@ -18,16 +18,19 @@ NK_INLINE nk_weights nk_load_weights(const int8_t *from) { return nk_widen_weigh
 NK_INLINE nk_ints nk_dot(nk_ints sum, nk_pixel pixel, nk_weights weights) { return nk_dot_pair(sum, pixel, weights); }
 
 #define NK_TAPS 2
+#define NK_TAP_VECTORS 1
 
-NK_INLINE nk_ints nk_load_taps(const uint8_t *const rows[], int taps, ptrdiff_t at, int count) {
+typedef nk_ints nk_column;
+
+NK_INLINE nk_column nk_load_taps(const uint8_t *const rows[], int taps, ptrdiff_t at, int count) {
     return (nk_ints)(taps == 1 ? nk_interleave_one(rows[0] + at, count)
                                : nk_interleave_pair(rows[0] + at, rows[1] + at, count));
 }
 
-NK_INLINE nk_ints nk_load_tap_weights(const int8_t *from) { return (nk_ints)nk_widen_weights(from); }
+NK_INLINE nk_column nk_load_tap_weights(const int8_t *from) { return (nk_ints)nk_widen_weights(from); }
 
-NK_INLINE nk_ints nk_dot_taps(nk_ints sum, nk_ints values, nk_ints weights, int taps) {
-    return nk_dot_shorts(sum, (nk_shorts)values, (nk_shorts)weights, taps);
+NK_INLINE void nk_dot_taps(nk_ints sums[], nk_column values, nk_column weights, int taps) {
+    sums[0] = nk_dot_shorts(sums[0], (nk_shorts)values, (nk_shorts)weights, taps);
 }
 
 #endif

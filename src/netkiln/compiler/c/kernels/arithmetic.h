@@ -62,7 +62,8 @@ typedef struct {
 
 typedef struct {
     NK_CONVOLUTION;
-    int span; /* pixels at a time, at most NK_MAX_ROWS */
+    int span;    /* pixels at a time, at most NK_MAX_ROWS */
+    int vectors; /* of channels at a time */
 } nk_depthwise_layer;
 
 /* A task's operands as values, which a store cannot change and the compiler need not load again. */

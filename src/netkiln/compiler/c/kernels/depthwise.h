@@ -8,14 +8,17 @@
 NK_INLINE void NK_OF(span)(const nk_depthwise_layer *l, nk_operands o, int y, int x, int count, int clipped) {
     const int top = y * l->window.stride_h - l->window.pad_top, left = x * l->window.stride_w - l->window.pad_left;
     const nk_point first = {y, x};
-    NK_ROLLED for (ptrdiff_t at = 0; at < l->out.c; at += l->lanes) {
-        const ptrdiff_t c = nk_start_of(l->lanes, at, l->out.c);
-        const nk_destination to = {&first, {0, 1}, count, count, count, c, NK_MIN(l->out.c, l->lanes)};
+    const int width = l->vectors * l->lanes;
+    NK_ROLLED for (ptrdiff_t at = 0; at < l->out.c; at += width) {
+        const ptrdiff_t c = nk_start_of(width, at, l->out.c);
+        const nk_destination to = {&first, {0, 1}, count, count, count, c, NK_MIN(l->out.c, width)};
         NK_OF(sums) sums[NK_MAX_ROWS][NK_MAX_VECTORS];
-        NK_UNROLL for (int p = 0; p < count; p++) sums[p][0] = NK_OF(start)(o, to.c);
+        NK_EACH_SUM(count, l->vectors) sums[r][v] = NK_OF(start)(o, c + v * l->lanes);
         NK_OF(add_windows)(l, o, sums, top, left, at, count, clipped);
-        const NK_OF(factors) factors = NK_OF(load_factors)(&l->epilogue, o, to.c);
-        NK_OF(finish)(&l->epilogue, &l->out, o, to, &factors, sums);
+        NK_OF(factors) factors[NK_MAX_VECTORS];
+        NK_UNROLL for (int v = 0; v < l->vectors; v++)
+            factors[v] = NK_OF(load_factors)(&l->epilogue, o, c + v * l->lanes);
+        NK_OF(finish)(&l->epilogue, &l->out, o, to, factors, sums);
     }
 }
 

@@ -18,9 +18,22 @@ NK_INLINE nk_factors nk_integer_load_factors(const nk_epilogue *e, nk_operands o
     const int32_t *multipliers = (const int32_t *)o.table + r->channels;
     if (r->product == NK_FLOAT_PRODUCT) return (nk_factors){.multiplier = nk_load_ints(multipliers + c)};
     const int32_t *negatives = multipliers + r->leaky * r->channels;
+#ifdef NK_ROUNDS_SHIFTS /* Such targets have a word for each, since widening would cost a tenth of the rescaling. */
+    const nk_ints shift = nk_load_ints(negatives + r->channels + c);
+#else
     const nk_ints shift = nk_widen((const uint8_t *)(negatives + r->channels) + c, NK_LANES);
+#endif
     return nk_make_factors(r, nk_load_ints(multipliers + c), nk_load_ints(negatives + c), shift);
 }
+
+#ifdef NK_PAIRS_ROWS
+/* Goes before a product and after it. An odd row out is paired with a copy of itself. */
+#define nk_integer_exchanges 1
+NK_INLINE void nk_integer_exchange(nk_ints sums[][NK_MAX_VECTORS], int rows, int vectors, int before) {
+    NK_UNROLL for (int v = 0; v < vectors * (rows % 2) * before; v++) sums[rows][v] = sums[rows - 1][v];
+    NK_EACH_SUM(NK_CEIL_DIV(rows, 2), vectors) nk_exchange(&sums[2 * r][v], &sums[2 * r + 1][v]);
+}
+#endif
 
 NK_INLINE const char *nk_integer_accumulate(nk_ints sums[][NK_MAX_VECTORS], int rows, int vectors, const void *from,
                                             const ptrdiff_t apart[], nk_type weight_type, const char *weights) {
@@ -37,14 +50,40 @@ NK_INLINE const char *nk_integer_accumulate(nk_ints sums[][NK_MAX_VECTORS], int 
         nk_weights w[NK_MAX_VECTORS];
         NK_UNROLL for (int v = 0; v < vectors; v++) w[v] = nk_load_weights((const int8_t *)weights + v * bytes);
         NK_UNROLL for (int v = 0; v < vectors; v++) NK_HOLD_VECTOR(w[v]);
+#ifdef NK_PAIRS_ROWS
+        NK_UNROLL for (int r = 0; r < rows; r += 2) {
+            const nk_unit *const units = (const nk_unit *)from;
+            const nk_pixel pixels = nk_load_pixels(units + apart[r], units + apart[NK_MIN(r + 1, rows - 1)]);
+            NK_UNROLL for (int v = 0; v < vectors; v++) nk_dot_rows(&sums[r][v], &sums[r + 1][v], pixels, w[v]);
+        }
+#else
         NK_UNROLL for (int r = 0; r < rows; r++) {
             const nk_pixel pixel = nk_load_pixel((const nk_unit *)from + apart[r]);
             NK_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = nk_dot(sums[r][v], pixel, w[v]);
         }
+#endif
     }
     NK_END_STEP();
     return weights + vectors * bytes;
 }
+
+#ifdef NK_ADD_DOT_LANE
+#define nk_integer_by_lane 1
+NK_INLINE nk_ints nk_integer_zero(void) { return (nk_ints){0}; }
+
+NK_INLINE const char *nk_integer_steps(int count, nk_ints sums[][NK_MAX_VECTORS], int rows, int vectors,
+                                       const void *from, const ptrdiff_t apart[], nk_type type, const char *weights) {
+    if (type == NK_INT16) {
+        NK_UNROLL for (int k = 0; k < count; k++)
+            weights = nk_integer_accumulate(sums, rows, vectors, (const char *)from + 4 * k, apart, type, weights);
+        return weights;
+    }
+    nk_ints x[NK_MAX_ROWS];
+    NK_UNROLL for (int r = 0; r < rows; r++) x[r] = nk_load_ints((const nk_unit *)from + apart[r]);
+    NK_STEPS_BY_LANE(nk_ints, NK_ADD_DOT_LANE, nk_load_ints(weights + i * NK_BYTES))
+    return weights + count * vectors * NK_BYTES;
+}
+#endif
 
 NK_INLINE void nk_finish_as_floats(const nk_epilogue *e, const nk_image *out, nk_operands o, nk_destination to,
                                    const nk_factors factors[], nk_ints sums[][NK_MAX_VECTORS]) {
@@ -202,13 +241,14 @@ NK_INLINE void nk_integer_begin_rows(const nk_depthwise_layer *l, nk_operands o,
     const nk_window *w = &l->window;
     const int bottom = (rows.last - 1) * w->stride_h + (w->kernel_h - 1) * w->dilation_h - w->pad_top;
     const int at_edge = rows.first * w->stride_h < w->pad_top || bottom >= l->in.h;
-    memset(o.scratch, l->epilogue.zero, (size_t)(at_edge ? (l->in.w - 1) * l->in.pixel + l->in.c : nk_width(l->in.c)));
+    const int width = NK_MIN(l->in.c, l->vectors * NK_LANES);
+    memset(o.scratch, l->epilogue.zero, (size_t)(at_edge ? (l->in.w - 1) * l->in.pixel + l->in.c : width));
 }
 
 /* Adds `taps` rows of the windows, from input row `top`. */
 NK_INLINE void nk_add_rows(const nk_depthwise_layer *l, nk_operands o, nk_ints sums[][NK_MAX_VECTORS], int top,
                            int left, ptrdiff_t c, int taps, int count, int clipped) {
-    const int wide = l->weight_type == NK_INT32, lanes = nk_width(l->in.c);
+    const int wide = l->weight_type == NK_INT32, lanes = NK_MIN(l->in.c, l->vectors * NK_LANES);
     const int first = clipped ? NK_MIN(NK_MAX(left, 0), l->in.w - 1) : left;
     const int8_t *const weights = (const int8_t *)o.weights;
     const uint8_t *rows[NK_TAPS], *padding[NK_TAPS];
@@ -219,29 +259,39 @@ NK_INLINE void nk_add_rows(const nk_depthwise_layer *l, nk_operands o, nk_ints s
         rows[tap] += first * l->in.pixel + c;
         NK_HOLD(rows[tap]);
     }
-    const nk_ints outside = wide ? nk_widen(padding[0], lanes) : nk_load_taps(padding, taps, 0, lanes);
-    NK_UNROLL for (int kx = 0; kx < l->window.kernel_w; kx++) {
-        const nk_ints w =
-            wide ? nk_load_ints(weights + kx * NK_BYTES) : nk_load_tap_weights(weights + kx * NK_TAPS * NK_LANES);
-        NK_UNROLL for (int p = 0; p < count; p++) {
+    const nk_ints wide_outside = nk_widen(padding[0], nk_width(lanes));
+    const nk_column outside = nk_load_taps(padding, taps, 0, lanes);
+    /* The compiler shares each column's values among the pixels. Two vectors of all of them would not fit registers,
+     * so those go pixel by pixel. */
+    const int by_pixel = NK_TAP_VECTORS > 1;
+    NK_UNROLL for (int i = 0; i < (by_pixel ? count : l->window.kernel_w); i++) {
+        NK_UNROLL for (int j = 0; j < (by_pixel ? l->window.kernel_w : count); j++) {
+            const int p = by_pixel ? i : j, kx = by_pixel ? j : i;
             const int column = p * l->window.stride_w + kx * l->window.dilation_w;
+            const int is_outside = clipped && (left + column < 0 || left + column >= l->in.w);
             const ptrdiff_t at = (ptrdiff_t)(left - first + column) * l->in.pixel;
-            const nk_ints values = clipped && (left + column < 0 || left + column >= l->in.w) ? outside
-                                 : wide ? nk_widen(rows[0] + at, lanes) : nk_load_taps(rows, taps, at, lanes);
-            sums[p][0] = wide ? sums[p][0] + values * w : nk_dot_taps(sums[p][0], values, w, taps);
+            if (wide) {
+                const nk_ints w = nk_load_ints(weights + kx * NK_BYTES);
+                sums[p][0] += (is_outside ? wide_outside : nk_widen(rows[0] + at, lanes)) * w;
+            } else {
+                const nk_column w = nk_load_tap_weights(weights + kx * NK_TAPS * NK_TAP_VECTORS * NK_LANES);
+                nk_dot_taps(sums[p], is_outside ? outside : nk_load_taps(rows, taps, at, lanes), w, taps);
+            }
         }
+        if (by_pixel) NK_END_STEP();
     }
 }
 
-/* Weights are packed as [vector of channels][group of NK_TAPS kernel rows][kernel column][the bytes of nk_dot_taps],
+/* Weights are packed as [vectors of channels][group of NK_TAPS kernel rows][kernel column][the bytes of nk_dot_taps],
  * or where they do not fit int8, as int32 in groups of one row. */
 NK_INLINE void nk_integer_add_windows(const nk_depthwise_layer *l, nk_operands o, nk_ints sums[][NK_MAX_VECTORS],
                                       int top, int left, ptrdiff_t at, int count, int clipped) {
     const nk_window *w = &l->window;
     const int taps = l->weight_type == NK_INT32 ? 1 : NK_TAPS, rest = w->kernel_h % taps, whole = w->kernel_h - rest;
-    const ptrdiff_t c = nk_start(at, l->in.c), lane_bytes = w->kernel_w * taps * nk_size(l->weight_type);
+    const int width = l->vectors * NK_LANES;
+    const ptrdiff_t c = nk_start_of(width, at, l->in.c), lane_bytes = w->kernel_w * taps * nk_size(l->weight_type);
     o.weights += at * NK_CEIL_DIV(w->kernel_h, taps) * lane_bytes;
-    NK_ROLLED for (int ky = 0; ky < whole; ky += taps, o.weights += NK_LANES * lane_bytes)
+    NK_ROLLED for (int ky = 0; ky < whole; ky += taps, o.weights += width * lane_bytes)
         nk_add_rows(l, o, sums, top + ky * w->dilation_h, left, c, taps, count, clipped);
     if (rest) nk_add_rows(l, o, sums, top + whole * w->dilation_h, left, c, rest, count, clipped);
 }

@@ -4,6 +4,7 @@
  * An arithmetic may define `by_lane` as 1. Its `steps` then takes four adjacent steps at once, and it has a `zero`.
  * It may define `in_parts` as 1, if long sums lose too much. Its `carry` then adds the sums to totals in memory, each
  * time that they have taken the driver's `longest` steps, and `collect` adds those totals back.
+ * It may define `exchanges` as 1, if products of bytes keep sums in another order. Its `exchange` goes there and back.
  */
 #undef NK_PASS_STEPS
 #undef NK_PASS
@@ -14,6 +15,7 @@
 #undef NK_MAKE_ROOM
 #undef NK_END_SUMS
 #undef NK_PIECES
+#undef NK_EXCHANGE
 
 /* NK_PASS takes NK_PASS_STEPS steps, which are `distance` bytes apart. NK_TAKE_QUAD takes NK_QUAD, with a
  * statement for each `lane`, and NK_EACH_QUAD goes before a loop over the quads of a vector. */
@@ -46,8 +48,14 @@
         NK_OF(carry)(sums, rows, vectors, totals, carried), taken = (steps), carried = 1
 #define NK_END_SUMS() if (carried) NK_OF(collect)(sums, rows, vectors, totals)
 #else
-#define NK_BEGIN_SUMS(all, longest) ((void)0)
+#define NK_BEGIN_SUMS(all, longest) NK_EXCHANGE(1)
 #define NK_PIECES(steps) 1
 #define NK_MAKE_ROOM(steps) ((void)0)
-#define NK_END_SUMS() ((void)0)
+#define NK_END_SUMS() NK_EXCHANGE(0)
+#endif
+
+#if NK_OF(exchanges)
+#define NK_EXCHANGE(before) if (l->weight_type == NK_INT8) NK_OF(exchange)(sums, rows, vectors, before)
+#else
+#define NK_EXCHANGE(before) ((void)0)
 #endif

@@ -50,6 +50,12 @@ typedef struct {
 } nk_factors;
 
 NK_INLINE nk_factors nk_make_factors(const nk_rescaling *r, nk_ints multiplier, nk_ints negative, nk_ints shift) {
+#ifdef NK_ROUNDS_SHIFTS
+    if (r->product != NK_LONG_PRODUCT) {
+        const nk_ints by = r->product == NK_HIGH_PRODUCT ? ~shift : -shift;
+        return (nk_factors){multiplier, negative, by, by};
+    }
+#endif
     const nk_ints rounding = r->product == NK_LONG_PRODUCT ? shift : nk_splat_int(2 * r->early_zero + 1) << (shift - 1);
     return (nk_factors){multiplier, negative, shift, rounding};
 }
@@ -74,7 +80,11 @@ NK_INLINE nk_ints nk_rescale(const nk_rescaling *r, nk_factors f, nk_ints sum) {
     }
     const nk_ints product = r->product == NK_LOW_PRODUCT ? sum * multiplier
         : nk_high_product((nk_ints)((nk_words)sum << r->lift), multiplier);
+#ifdef NK_ROUNDS_SHIFTS
+    return nk_rounding_shift(product, f.shift) + (r->early_zero + r->late_zero);
+#else
     return ((product + f.rounding) >> f.shift) + r->late_zero;
+#endif
 }
 
 NK_INLINE nk_bytes nk_clip(const nk_rescaling *r, const nk_ints values[4]) {

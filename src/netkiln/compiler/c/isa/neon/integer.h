@@ -1,4 +1,4 @@
-/* The integer layer for Arm's NEON, 32-bit and 64-bit. portable/integer.h and pairs.h define each function.
+/* The integer layer for Arm's NEON, 32-bit and 64-bit. portable/integer.h defines each function.
  * A vector of pairs holds the four first members, and then the four second ones.
  */
 #ifndef NK_INTEGER_H
@@ -26,18 +26,25 @@ NK_INLINE nk_shorts nk_widen_to_shorts(const uint8_t *from, int count, int zero)
     return (nk_shorts)vsubl_u8(nk_load_piece(from, count), vdup_n_u8((uint8_t)zero));
 }
 
-/* The doubling saturates only for two values of -2^31, and no multiplier is that. */
-NK_INLINE nk_ints nk_high_product(nk_ints a, nk_ints b) {
-    return (nk_ints)vqdmulhq_s32((int32x4_t)a, (int32x4_t)b) >> 1;
-}
+#define NK_ROUNDS_SHIFTS
+NK_INLINE nk_ints nk_rounding_shift(nk_ints a, nk_ints by) { return (nk_ints)vrshlq_s32((int32x4_t)a, (int32x4_t)by); }
+
+/* This saturates only for two values of -2^31, and no multiplier is that. */
+NK_INLINE nk_ints nk_high_product(nk_ints a, nk_ints b) { return (nk_ints)vqdmulhq_s32((int32x4_t)a, (int32x4_t)b); }
 
 NK_INLINE nk_ints nk_if_negative(nk_ints a, nk_ints then, nk_ints otherwise) {
     return (nk_ints)vbslq_s32((uint32x4_t)(a >> 31), (int32x4_t)then, (int32x4_t)otherwise);
 }
 
 NK_INLINE nk_bytes nk_narrow(nk_ints a, nk_ints b, nk_ints c, nk_ints d) {
+#if defined(__aarch64__) && !defined(__clang__) /* gcc copies each lower half before it fills the upper one. */
+    int16x8_t low, high;
+    __asm__("sqxtn %0.4h, %1.4s\n\tsqxtn2 %0.8h, %2.4s" : "=&w"(low) : "w"(a), "w"(b));
+    __asm__("sqxtn %0.4h, %1.4s\n\tsqxtn2 %0.8h, %2.4s" : "=&w"(high) : "w"(c), "w"(d));
+#else
     const int16x8_t low = vcombine_s16(vqmovn_s32((int32x4_t)a), vqmovn_s32((int32x4_t)b));
     const int16x8_t high = vcombine_s16(vqmovn_s32((int32x4_t)c), vqmovn_s32((int32x4_t)d));
+#endif
     return (nk_bytes)vcombine_u8(vqmovun_s16(low), vqmovun_s16(high));
 }
 
@@ -66,23 +73,6 @@ NK_INLINE nk_ints nk_dot_pair(nk_ints sum, nk_pair pair, nk_shorts weights) {
 #else
     return (nk_ints)vmlal_lane_s16(half, vget_high_s16((int16x8_t)weights), pair, 1);
 #endif
-}
-
-NK_INLINE nk_ints nk_dot_shorts(nk_ints sum, nk_shorts values, nk_shorts weights, int count) {
-    const int32x4_t half = vmlal_s16((int32x4_t)sum, vget_low_s16((int16x8_t)values), vget_low_s16((int16x8_t)weights));
-    if (count == 1) return (nk_ints)half;
-    return (nk_ints)vmlal_s16(half, vget_high_s16((int16x8_t)values), vget_high_s16((int16x8_t)weights));
-}
-
-NK_INLINE nk_shorts nk_widen_weights(const int8_t *from) { return (nk_shorts)vmovl_s8(vld1_s8(from)); }
-NK_INLINE nk_shorts nk_interleave_one(const uint8_t *first, int count) {
-    return (nk_shorts)vmovl_u8(nk_load_piece(first, count));
-}
-
-NK_INLINE nk_shorts nk_interleave_pair(const uint8_t *first, const uint8_t *second, int count) {
-    const uint32x2_t one = vreinterpret_u32_u8(nk_load_piece(first, count));
-    const uint32x2_t both = vset_lane_u32((uint32_t)nk_load_few(second, count), one, 1);
-    return (nk_shorts)vmovl_u8(vreinterpret_u8_u32(both));
 }
 
 #endif

@@ -28,7 +28,8 @@ NK_INLINE nk_shorts nk_widen_to_shorts(const uint8_t *from, int count, int zero)
     return (nk_shorts){{(int16_t)(from[0] - zero), (int16_t)(count > 1 ? from[1] - zero : 0)}};
 }
 
-/* The upper half of the 64-bit product. */
+/* The upper half of the 64-bit product. A target that defines NK_ROUNDS_SHIFTS gives one more bit of it, and has
+ * nk_rounding_shift(a, by), which is a * 2^by to the nearest whole number, with halves going up. */
 NK_INLINE nk_ints nk_high_product(nk_ints a, nk_ints b) { return (int32_t)((int64_t)a * b >> 32); }
 
 /* All ones where a < b, and else zero. */

@@ -31,16 +31,19 @@ NK_INLINE nk_ints nk_dot(nk_ints sum, nk_pixel pixel, nk_weights weights) {
 }
 
 #define NK_TAPS 4
+#define NK_TAP_VECTORS 1
 
-NK_INLINE nk_ints nk_load_taps(const uint8_t *const rows[], int taps, ptrdiff_t at, int count) {
+typedef nk_ints nk_column;
+
+NK_INLINE nk_column nk_load_taps(const uint8_t *const rows[], int taps, ptrdiff_t at, int count) {
     nk_ints words = nk_widen(rows[0] + at, count);
     NK_UNROLL for (int tap = 1; tap < taps; tap++) words = nk_insert_bytes(words, rows[tap] + at, count, tap);
     return words;
 }
 
-NK_INLINE nk_ints nk_load_tap_weights(const int8_t *from) { return nk_load_weights(from); }
-NK_INLINE nk_ints nk_dot_taps(nk_ints sum, nk_ints values, nk_ints weights, int taps) {
-    return taps ? nk_dot(sum, values, weights) : sum;
+NK_INLINE nk_column nk_load_tap_weights(const int8_t *from) { return nk_load_weights(from); }
+NK_INLINE void nk_dot_taps(nk_ints sums[], nk_column values, nk_column weights, int taps) {
+    if (taps) sums[0] = nk_dot(sums[0], values, weights);
 }
 
 #endif
