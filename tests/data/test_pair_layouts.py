@@ -13,6 +13,7 @@ from netkiln.evaluation.views import eval_page, print_evaluation
 from netkiln.model import Card, DepthOutput, Preprocessing
 
 from support.heads import fixed_model
+from support.onnx_text import onnx_model
 from support.pictures import network, scene, whole_pass
 from support.toys import save
 
@@ -105,6 +106,13 @@ def test_the_psnr_is_opencvs(tmp_path, name, scale, cut):
         expected.append((cv2.PSNR(made, true), cv2.PSNR(*lumas), cv2.absdiff(made, true).mean()))
     np.testing.assert_allclose(list(result.metrics.values()), np.mean(expected, axis=0), atol=0.01)
     assert result.confusion is None and eval_page(result).verdict.startswith("PSNR")
+
+
+def test_the_search_finds_the_scale_that_an_image_is_read_back_with(tmp_path):
+    pairs(tmp_path, "noisy/{}.png", "clean/{}.png")
+    model = netkiln.load(onnx_model((1, 1, 16, 24), "y = Tanh(x)"), task="image")
+    result = netkiln.evaluate(model, tmp_path, find_preprocessing=True, engine="reference")
+    assert "--mean 127.5 --std 127.5" in result.preprocessing and result.metrics["psnr"] > 30
 
 
 def test_pairs_for_another_scale_are_refused(tmp_path):

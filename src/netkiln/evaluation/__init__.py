@@ -170,10 +170,19 @@ def _search(setup: ScoringSetup, samples: Sequence[Sample]) -> tuple[Preprocessi
         base.replace(channels=channels, mean=mean, std=std, resize=first_resize)
         for channels, mean, std in (_GREY if is_grey else _COLOR)
     ]
-    finalists = play(conventions, few)[:_FINALISTS]
+    finalists = play([choice for choice in conventions if _is_decodable(setup.model, choice)], few)[:_FINALISTS]
     best = play(finalists, many)[0]
     ranking = play([best.replace(resize=second_resize)], many)
     return _as_flags_give(setup.model, ranking[0]), tuple(trials[choice] for choice in ranking)
+
+
+def _is_decodable(model: Model, choice: Preprocessing) -> bool:
+    """An image is read back by the inverse of its preprocessing, which the last layers may rule out."""
+    try:
+        task_of(model.with_card(model.card.replace(preprocessing=choice)))
+    except UsageError:
+        return False
+    return True
 
 
 def _as_flags_give(model: Model, choice: Preprocessing) -> Preprocessing:

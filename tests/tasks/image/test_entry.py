@@ -114,24 +114,32 @@ def test_the_demo_writes_the_image(tmp_path, shape, image, scores):
     assert_within(np.array(Image.open(next(tmp_path.glob("result.p?m")))), expected, 2 if shape[-1] == 3 else 1)
 
 
-def opencv_output(net, grey):
+def wechat_by_opencv(model, grey):
+    net = cv2.dnn.readNet(
+        *(str(shared("models", "caffe", "wechat-sr", f"sr.{end}")) for end in ("prototxt", "caffemodel"))
+    )
     net.setInput(np.float32(grey[None, None] / 255))
-    return (255 * net.forward()[0, 0]).clip(0, 255)
+    return net.forward()
+
+
+def in_one_pass(model, grey):
+    """OpenCV cannot run ESPCN. Loading it has compared its graph with TensorFlow's."""
+    return ReferenceEngine(netkiln.load(model, size=grey.shape[::-1]))(np.float32(grey[None, None] / 255))[0]
 
 
 @pytest.mark.parametrize(
-    "files", [("tensorflow/espcn", "ESPCN_x2.pb"), ("caffe/wechat-sr", "sr.prototxt", "sr.caffemodel")]
+    ("file", "oracle"),
+    [("tensorflow/espcn/ESPCN_x2.pb", in_one_pass), ("caffe/wechat-sr/sr.prototxt", wechat_by_opencv)],
 )
-def test_trained_enlargers_give_opencvs_image_from_python_and_from_the_demo(tmp_path, files):
-    paths = [shared("models", files[0], name) for name in files[1:]]
-    model = netkiln.load(paths[0], size=96, task="image", preprocess="unit")
+def test_trained_enlargers_give_the_image_of_one_pass_from_python_and_from_the_demo(tmp_path, file, oracle):
+    model = netkiln.load(shared("models", file), size=96, task="image", preprocess="unit")
     netkiln.build(model, tmp_path / "net")
     subprocess.run(["make", "-s", "demo"], cwd=tmp_path / "net", check=True)
-    engine, net = ReferenceEngine(model), cv2.dnn.readNet(*map(str, paths))
+    engine = ReferenceEngine(model)
     skier = read_image(shared("data", "coco", "images", "val2017", "000000000785.jpg"))
     grey = cv2.cvtColor(skier, cv2.COLOR_RGB2GRAY)
     for part in (grey[:301, 200:], grey[40:131, 320:430]):
-        expected = opencv_output(net, part)
+        expected = (255 * oracle(model, part)[0, 0]).clip(0, 255)
         assert_within(engine.predict(part).image, expected, 0.6)
         Image.fromarray(part).save(tmp_path / "photo.pgm")
         subprocess.run([tmp_path / "net" / "demo", "photo.pgm"], cwd=tmp_path, check=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 import onnx_ir as ir
 
@@ -46,9 +47,8 @@ class Levels:
 
 
 def as_bytes(planes: Array) -> Array:
-    """Height x width for one plane, and height x width x 3 for three."""
-    rounded = [(plane + 0.5).clip(0, 255).astype(np.uint8) for plane in planes]
-    return np.stack(rounded, axis=2) if len(rounded) > 1 else rounded[0]
+    """From grey levels: height x width for one plane, and height x width x 3 for three."""
+    return cv2.merge([cv2.convertScaleAbs(plane) for plane in planes])
 
 
 def levels_of(model: Model, channels: int) -> Levels | None:
@@ -102,7 +102,7 @@ def _bounds_after(node: ir.Node) -> Range | None:
 
 
 def _unknown_range(model: Model) -> UsageError:
-    choices = "`image: {range: [0, 1]}` with its black and white, or `scores: logits` if it needs a sigmoid"
+    choices = "those two, as in `image: {range: [0, 1]}`, or with `scores: logits` if it needs a sigmoid"
     return _unknown(model, "which of its output's values are black and white", choices)
 
 

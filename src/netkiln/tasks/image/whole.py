@@ -20,7 +20,7 @@ from netkiln.tasks.base import Answer, Runner, require_finite
 from netkiln.tasks.conventions import image_size_of, preprocessing_of
 from netkiln.tasks.image.levels import as_bytes
 from netkiln.tasks.maps import Maps, readings
-from netkiln.tasks.preprocess import interpolate, to_input
+from netkiln.tasks.preprocess import to_input
 from netkiln.tasks.results import Prediction
 from netkiln.tasks.tiles import Tiling, blended_bands, tiled_pixels
 
@@ -108,31 +108,24 @@ def make_image(task: "ImageToImage", tile: bool, engine: Runner, pixels: Array) 
     def planes_of(part: Array) -> Array:
         return task.levels.apply(tiles.maps.read(output_for(to_input(part, unscaled, tiles.size)[0], runner)))
 
-    tint = _tint_of(pixels) if task.keeps_color else None
-    image, top = None, 0
-    for band in blended_bands(pixels, tiles.x, tiles.y, planes_of):
-        rows = as_bytes(band if tint is None else np.floor(band + 0.5) + _enlarged(tint, tiles, top, band.shape[1:]))
-        image = np.empty((tiles.y.made(size[1]), *rows.shape[1:]), np.uint8) if image is None else image
-        image[top : top + len(rows)] = rows
-        top += len(rows)
-    return lambda: (Prediction("image", image=image), None)
+    image = np.concatenate([as_bytes(band) for band in blended_bands(pixels, tiles.x, tiles.y, planes_of)])
+    return lambda: (Prediction("image", image=_colored(image, pixels, tiles) if task.keeps_color else image), None)
 
 
-def _tint_of(rgb: Array) -> Array | None:
-    """What each channel has beyond the brightness. None for a photo with no colour."""
-    if (rgb[..., 0] == rgb[..., 1]).all() and (rgb[..., 0] == rgb[..., 2]).all():
-        return None
-    return np.asarray(np.subtract(rgb, cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)[..., None], dtype=np.float32))
-
-
-def _enlarged(tint: Array, tiles: Tiles, top: int, shape: tuple[int, ...]) -> Array:
-    """Its planes for the result's rows from `top`."""
-    left, above = tiles.cropped
-    rows, columns = (
-        np.clip((np.arange(count) + first + 0.5) / tiles.x.scale - 0.5, 0, side - 1)
-        for first, count, side in zip((above + top, left), shape, tint.shape[:2], strict=True)
-    )
-    return interpolate(tint, columns, rows)
+def _colored(luma: Array, rgb: Array, tiles: Tiles) -> Array:
+    """With what each of the photo's channels has beyond its brightness, enlarged. Grey, if the photo has no colour."""
+    rgb = rgb if rgb.dtype == np.uint8 else cv2.convertScaleAbs(rgb)
+    grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)
+    tints = [cv2.subtract(channel, grey, dtype=cv2.CV_16S) for channel in cv2.split(rgb)]
+    if not any(tint.any() for tint in tints):
+        return luma
+    (left, top), (height, width), channels = tiles.cropped, luma.shape, []
+    for tint in tints:
+        enlarged = cv2.resize(tint, None, fx=tiles.x.scale, fy=tiles.y.scale)
+        if spare := max(-left, -top, 0):
+            enlarged = np.pad(enlarged, spare, "edge")
+        channels.append(cv2.add(luma, enlarged[top + spare :, left + spare :][:height, :width], dtype=cv2.CV_8U))
+    return cv2.merge(channels)
 
 
 def _for_photo(engine: Runner, own: Tiles, size: Size) -> tuple[Runner, Tiles]:
