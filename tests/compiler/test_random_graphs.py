@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::netkiln.NetkilnWarning")
 
 HERE = [name for name, target in TARGETS.items() if target.runs_here]
 SEEDS = range(*map(int, os.environ.get("NETKILN_TEST_GRAPHS", "10:20").split(":")))
-NEAR_FLOAT = {"fp32": 1e-5, "fp16": 0.01, "int8": 0.1}
+NEAR_FLOAT = {"fp32": 1e-5, "fp16": 0.01, "bf16": 0.03, "int8": 0.1}
 INT8_OPTIONS = ({}, {}, {"calibration": "minmax"}, {}, {"rescale": "double-shift"}, {}, {"rescale": "shift"})
 # So many graphs share one run of the C compiler.
 BATCH = 10
@@ -64,6 +64,14 @@ def follows_floats(value):
     )
 
 
+def reduced(model, precision, samples, options):
+    try:
+        return netkiln.quantize(model, precision, samples, verify=False, **options)
+    except netkiln.NetkilnError as error:
+        assert "no layer that BF16 would make faster" in str(error)
+        return model
+
+
 def assert_right(precision, compiled, reference, exact, is_integer):
     if precision == "fp32":
         assert_close(compiled, exact, 1e-4)
@@ -76,14 +84,12 @@ def assert_right(precision, compiled, reference, exact, is_integer):
 
 @pytest.mark.parametrize("precision", NEAR_FLOAT)
 @pytest.mark.parametrize("seeds", BATCHES, ids=lambda seeds: f"{seeds.start}:{seeds.stop}")
-def test_random_graphs_are_right(seeds, precision):
+def test_random_graphs_are_right(seeds, precision, monkeypatch):
+    monkeypatch.setattr("netkiln.compress.bf16._LEAST_WIDTH", 1)  # These layers are narrow.
     graphs, models, samples, answers = zip(*map(drawn, seeds), strict=True)
     if precision != "fp32":
         how = INT8_OPTIONS[seeds[0] // BATCH % len(INT8_OPTIONS)] if precision == "int8" else {}
-        models = [
-            netkiln.quantize(model, precision, own, verify=False, **how)
-            for model, own in zip(models, samples, strict=True)
-        ]
+        models = [reduced(model, precision, own, how) for model, own in zip(models, samples, strict=True)]
     inputs, faults = [own[0] for own in samples], []
     results = run_compiled(models, inputs, seeds)
     for graph, model, given, exact, (first, again) in zip(graphs, models, inputs, answers, results, strict=True):
