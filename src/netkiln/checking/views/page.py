@@ -45,6 +45,7 @@ def check_page(report: CheckReport, model: Model) -> Page:
     }
     if agreement and agreement.comparer:
         figures[agreement.comparer.title] = agreement.comparer.shown(agreement.value)
+        figures |= {more.words[0].upper() + more.words[1:]: f"{more.value:.2%}" for more in agreement.further}
     elif agreement:
         figures["Output SNR"] = f"{agreement.value:.1f} dB"
     if report.bit_exact is not None:
