@@ -93,7 +93,7 @@ def build(
     labelled = labelled_samples(model, dataset, split, test_vectors)
     if samples is None and dataset:
         samples = calibration_samples(model, None, dataset)
-    first = quantize_if_asked(model, precision, samples, quantization or {}, progress, others)
+    first = quantize_if_asked(model, precision, samples, quantization or {}, progress, others, cpu)
     quantized = [first, *first.at_other_sizes] if first else [None] * (1 + len(others))
     subjects = [made.model if made else given for made, given in zip(quantized, (model, *others), strict=True)]
     codes = compile_and_verify(subjects, settings, inputs_to_check(subjects[0], samples, cpu, seed), original, progress)

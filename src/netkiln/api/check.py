@@ -10,9 +10,12 @@ from netkiln.checking.observers import PRECISIONS, comparison_of
 from netkiln.checking.results import CheckReport
 from netkiln.checking.run import check_dump, check_engine, noted
 from netkiln.checking.sides import precision_of, side_of
+from netkiln.checking.verify import sums_in_halves
+from netkiln.compiler.targets import find_target
 from netkiln.data.datasets.splits import spread
 from netkiln.engines.base import Engine
 from netkiln.engines.choose import checked_model, create_engine, model_of, require_compilable
+from netkiln.engines.half_sums import HalfSumsEngine
 from netkiln.engines.integer import IntegerEngine
 from netkiln.engines.reference import Accumulation, ReferenceEngine
 from netkiln.errors import NotRunError, UsageError
@@ -108,14 +111,15 @@ def check(
     side = side_of(subject)
     progress("Compiling", 0, None)
     described = f"{given.name} {'as plain' if side.precision == 'fp16' != own else 'in'} {side.precision.upper()}"
-    described += " with FP16 sums" * (accumulate == "fp16")
     try:
         running = model if isinstance(model, Engine) else _engine(subject, engine, accumulate, target, threads)
     except NotRunError as why:
         reasons = why.message, *why.details
         return CheckReport(None, None, described, original.name, "native", side.precision, 0, False, notes=reasons)
     exact = not isinstance(running, IntegerEngine)
-    comparison = comparison_of(side, original, side.precision, threads, exact=exact, half_sums=accumulate == "fp16")
+    half_sums = accumulate == "fp16" or sums_in_halves(running)
+    described += " with FP16 sums" * half_sums
+    comparison = comparison_of(side, original, side.precision, threads, exact=exact, half_sums=half_sums)
     writer = None if dump is None else DumpWriter(Path(dump), side, given.job, force=force)
     report = check_engine(
         comparison, running, inputs or seeded_samples(given, _SEEDED_SAMPLES, seed), repeat, writer, progress
@@ -140,6 +144,9 @@ def check(
 
 def _engine(subject: Model, name: str | None, accumulate: Accumulation, target: str, threads: int) -> Engine:
     if accumulate == "fp32":
+        if name == "reference" and precision_of(subject) == "fp16" and target != "host":
+            engine = HalfSumsEngine if find_target(target).has_half_arithmetic else ReferenceEngine
+            return engine(subject, threads)
         return create_engine(subject, name or "native", threads=threads, target=target)
     if precision_of(subject) != "fp16":
         raise UsageError(
@@ -147,7 +154,7 @@ def _engine(subject: Model, name: str | None, accumulate: Accumulation, target: 
         )
     if name not in (None, "reference") or target != "host":
         raise UsageError(
-            f"the {name or 'native'} engine keeps its sums in FP32",
+            f"the {name or 'native'} engine keeps its sums in FP32, or as the repair allowed",
             f"Leave out {Keyword('engine')} and {Keyword('target')} to simulate FP16 sums.",
         )
     return ReferenceEngine(subject, threads, accumulate=accumulate)

@@ -26,7 +26,7 @@ from netkiln.tasks.samples import Sample
 Outputs = tuple[Mapping[str, Array], Mapping[str, Array]]
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "bf16", "int8")
 # NCSDK's limit for its FP16 device. Trained layers reach 0.007 with FP16 sums, and 0.003 with FP32 sums.
-_WITH_HALF_SUMS = 2e-2
+WITH_HALF_SUMS = 2e-2
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,7 @@ def comparison_of(
     With `exact`, an INT8 subject must equal the integer reference.
     """
     lowest = max(precision, precision_of(reference), key=PRECISIONS.index)
-    tolerance = _WITH_HALF_SUMS if half_sums and lowest == "fp16" else TOLERANCES.get(lowest)
+    tolerance = WITH_HALF_SUMS if half_sums and lowest == "fp16" else TOLERANCES.get(lowest)
     engine: Engine
     if is_quantized(reference):
         engine = IntegerEngine(reference)

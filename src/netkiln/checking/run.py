@@ -17,6 +17,7 @@ from netkiln.checking.results import CheckReport, Failure, LayerCheck
 from netkiln.checking.sides import side_of
 from netkiln.checking.verdict import Verdict
 from netkiln.engines.base import Engine
+from netkiln.engines.half_sums import HalfSumsEngine
 from netkiln.engines.integer import IntegerEngine
 from netkiln.engines.native import NativeEngine
 from netkiln.errors import DataError
@@ -51,7 +52,8 @@ def check_engine(
 
     report = _compare(observer, stream(), len(samples), progress)
     failure = report.first_failure or repeats.failure(report.layers[-1].name)
-    name = "reference" if isinstance(engine, IntegerEngine) else type(engine).__name__.removesuffix("Engine").lower()
+    is_reference = isinstance(engine, IntegerEngine | HalfSumsEngine)
+    name = "reference" if is_reference else type(engine).__name__.removesuffix("Engine").lower()
     repeatability = repeats.result() if repeat > 1 else None
     report = replace(report, engine=name, repeatability=repeatability)
     if failure:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from netkiln.checking.agreement import TOLERANCES, Precision
+from netkiln.checking.observers import WITH_HALF_SUMS
 from netkiln.checking.rounding import RoundingTally, relative_error
 from netkiln.checking.ties import (
     choosers_of,
@@ -17,7 +18,9 @@ from netkiln.checking.ties import (
     traced,
 )
 from netkiln.engines.base import Engine
+from netkiln.engines.half_sums import HalfSumsEngine
 from netkiln.engines.integer import IntegerEngine
+from netkiln.engines.native import NativeEngine
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model.graph import Array, dtype_of, name_of
 from netkiln.progress import Progress, no_progress
@@ -54,6 +57,12 @@ class Verification:
         return self.error <= self.tolerance
 
 
+def sums_in_halves(engine: Engine) -> bool:
+    if isinstance(engine, NativeEngine):
+        return any(call.arithmetic == "half" for step in engine.plan.steps for call in step.call.parts())
+    return isinstance(engine, HalfSumsEngine) and bool(engine.allowed)
+
+
 def tolerance_for(reference: Engine, precision: Precision) -> float:
     """INT8 is exact, unless some layers were kept in float."""
     if not isinstance(reference, IntegerEngine):
@@ -71,7 +80,8 @@ def verify(
     progress: Progress = no_progress,
 ) -> Verification:
     """`original` runs the file that an FP32 model came from, and then stands in for `reference`."""
-    tolerance, worst = tolerance_for(reference, precision), (0.0, "", "")
+    tolerance = WITH_HALF_SUMS if sums_in_halves(engine) else tolerance_for(reference, precision)
+    worst = 0.0, "", ""
     vector: list[Array] = []
     beyond: list[Sample] = []
     for index, sample in enumerate(samples):

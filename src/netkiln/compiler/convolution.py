@@ -11,6 +11,7 @@ from netkiln.compiler.plan import Rows
 from netkiln.compiler.structs import IDENTITY, Function
 from netkiln.compiler.tensor import Tensor
 from netkiln.model.graph import Array
+from netkiln.model.half_sums import HalfSums
 from netkiln.model.windows import Window
 
 _LIMIT = 2**31
@@ -92,6 +93,7 @@ class Convolution:
     window: Window
     groups: int
     epilogue: Epilogue
+    half_sums: HalfSums = HalfSums.NONE
 
     @property
     def rows(self) -> tuple[Rows | None, ...]:

@@ -9,7 +9,7 @@ from netkiln.compiler.structs import Driver, Layer, Winograd
 from netkiln.compiler.targets import Target
 from netkiln.compiler.tensor import Buffer, Tensor
 
-ArithmeticName = Literal["float", "bfloat", "integer"]
+ArithmeticName = Literal["float", "half", "bfloat", "integer"]
 Operands = tuple[Tensor | None, ...]
 
 

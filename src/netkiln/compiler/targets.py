@@ -107,6 +107,11 @@ class Target:
         return self.vectors == "neon"
 
     @property
+    def has_half_arithmetic(self) -> bool:
+        """Whether c/isa/<vectors>/half.h runs on it."""
+        return "ASIMDHP" in self.features
+
+    @property
     def is_bare_metal(self) -> bool:
         return "M_PROFILE" in self.features
 
@@ -176,8 +181,8 @@ _NEON_DOT = replace(
     dot=_SDOT,
     # These cores multiply floats twice as fast, and shorts no faster.
     pairs=replace(_NEON_PAIRS, cost=4),
-    flags=("-march=armv8.2-a+dotprod",),
-    features=_NEON.features | {"ASIMDDP"},
+    flags=("-march=armv8.2-a+fp16+dotprod",),
+    features=_NEON.features | {"ASIMDHP", "ASIMDDP"},
     foreign=Foreign("aarch64-linux-musl", "cortex_a76", "aarch64-linux-gnu", ("qemu-aarch64", "-cpu", "cortex-a76")),
 )
 

@@ -10,12 +10,14 @@ from pydantic import ValidationError
 
 from netkiln.checking.agreement import FEWEST_ASKED, Precision, measure_agreement
 from netkiln.checking.sides import precision_of
+from netkiln.compiler.targets import Target
 from netkiln.compress.bf16 import to_bf16, without_rounding
 from netkiln.compress.fp16 import is_fp16, plain_fp16, repair_sizes, widen
 from netkiln.compress.int8 import Quantizer, meet_score, summarise
 from netkiln.data.datasets import Dataset
 from netkiln.data.datasets.splits import spread
 from netkiln.engines.choose import checked_model, create_engine, engine_for, require_compilable
+from netkiln.engines.half_sums import HalfSumsEngine
 from netkiln.errors import NetkilnWarning, UsageError
 from netkiln.evaluation import evaluation_by, set_up_scoring
 from netkiln.files import StrPath
@@ -25,9 +27,11 @@ from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.bfloat16 import has_bfloats
 from netkiln.model.card import Quantization, validation_problems
+from netkiln.model.half_sums import half_sums_in
 from netkiln.passes.integer import is_quantized
 from netkiln.progress import Progress, no_progress
 from netkiln.quantizing.calibration import HELD_OUT_EVERY, calibration_samples, dataset_for, hold_out, warn_if_few
+from netkiln.quantizing.half_sums import allow_half_sums
 from netkiln.quantizing.results import SLACK, Accuracy, QuantizeReport
 from netkiln.tasks import scorer_of
 from netkiln.tasks.agreement import ENOUGH, all_hold
@@ -57,9 +61,13 @@ def quantize_and_judge(
     progress: Progress = no_progress,
     keep_float: Sequence[str] = (),
     other_sizes: Sequence[Model] = (),
+    half_sums: bool = True,
     **options: Any,
 ) -> QuantizeReport:
-    """`quantize` with its `options`, which reports a failure instead of raising it."""
+    """`quantize` with its `options`, which reports a failure instead of raising it.
+
+    Without `half_sums`, an FP16 Model is only for CPUs that keep their sums in FP32, and is quicker to make.
+    """
     try:
         settings = Quantization(
             kept_float=(keep_float,) if isinstance(keep_float, str) else tuple(keep_float), **options
@@ -82,7 +90,7 @@ def quantize_and_judge(
         held_out = picked(opened, spread(range(len(opened)), ENOUGH))
     else:
         calibration, held_out = hold_out(opened) if verify else (opened, ())
-    report = _make(model, other_sizes, precision, calibration, settings, goal, progress)
+    report = _make(model, other_sizes, precision, calibration, settings, goal, progress, half_sums)
     if not verify:
         return report
     samples, judge = held_out or calibration, partial(_judged, bool(held_out), goal.threads, progress)
@@ -97,6 +105,9 @@ def _judged(
     if not samples:
         return replace(report, passed=False if report.misses_max_drop else None, images_needed=FEWEST_ASKED)
     ours, theirs = (create_engine(side, "reference", threads=threads) for side in (report.model, _in_fp32(model)))
+    if half_sums_in(report.model.graph):
+        # The answers must hold on every CPU, and so with the sums that round the most.
+        ours = HalfSumsEngine(report.model, threads)
     agreement = measure_agreement(ours, theirs, samples, report.precision, progress=progress)
     passed = all_hold(agreement.passed, True if held_out else None, not report.misses_max_drop)
     needed = (agreement.samples_needed if held_out else None) or FEWEST_ASKED
@@ -169,6 +180,7 @@ def _make(
     settings: Quantization,
     goal: AccuracyGoal,
     progress: Progress,
+    half_sums: bool,
 ) -> QuantizeReport:
     quantizer = None
     if precision == "int8":
@@ -193,6 +205,7 @@ def _make(
         first, *others = (QuantizeReport(one, precision, 0) for one in rounded)
     else:
         repairs = repair_sizes([model, *other_sizes], samples, progress)
+        repairs = allow_half_sums(repairs, samples, progress) if half_sums else repairs
         first, *others = (QuantizeReport(one.model, precision, len(samples), fp16=one) for one in repairs)
     accuracy = accuracy and replace(accuracy, quantized=score(first.model))
     return replace(first, accuracy=accuracy, at_other_sizes=tuple(others))
@@ -215,15 +228,15 @@ def quantize_if_asked(
     samples: SampleSource | None,
     options: Mapping[str, Any],
     progress: Progress,
-    other_sizes: Sequence[Model] = (),
+    other_sizes: Sequence[Model],
+    target: Target,
 ) -> QuantizeReport | None:
     own = precision_of(model)
     if precision == "fp32" != own:
         raise UsageError(f"{model.name} is {own.upper()}, and cannot be made FP32 again", "Build its FP32 original.")
     if precision not in (None, own):
-        return quantize_and_judge(
-            model, str(precision), samples, AccuracyGoal(), progress=progress, other_sizes=other_sizes, **options
-        )
+        how = {"other_sizes": other_sizes, "half_sums": target.has_half_arithmetic, **options}
+        return quantize_and_judge(model, str(precision), samples, AccuracyGoal(), progress=progress, **how)
     if options:
         raise UsageError(
             f"{Keyword('calibration')}, {Keyword('weight_bits')} and other INT8 options apply only while quantizing",

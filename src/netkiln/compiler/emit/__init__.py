@@ -126,6 +126,8 @@ def _describe_size(size: SizedPlan, name: str, batch: int, *, is_first: bool) ->
     layers = [f"isa/{target.vectors}/vector"]
     if target.bfloats and TYPES[BFLOAT16] in tables.types:
         layers += [f"isa/{target.bfloats.name}"]
+    if "half" in tables.drivers:
+        layers += [f"isa/{target.vectors}/half"]
     if tables.has_integers:
         layers += [f"isa/{target.vectors}/integer", f"isa/{target.dot.name}"]
     return {

@@ -1,7 +1,7 @@
 """The state of one lowering: where each value lives, and the work listed so far."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from netkiln.compiler.tensor import TYPES, Buffer, Order, Tensor, channels_last,
 from netkiln.model.bfloat16 import BFLOAT16
 from netkiln.model.card import Preprocessing
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, input_of, layer_names, name_of, shape_of
+from netkiln.model.half_sums import HalfSums, half_sums_of
 from netkiln.model.windows import Window, window_of
 
 # Kernels count elements in 32 bits.
@@ -50,11 +51,13 @@ class Context:
         self._results: dict[ir.Value, Tensor] = {}
         self._copies: dict[tuple[Tensor, Order, Any], Tensor] = {}
         self._layers: list[str] = []
+        self._half_sums = HalfSums.NONE
         self._quantizes = False
 
     def begin(self, node: ir.Node) -> None:
         """The work that follows belongs to this node."""
         self._layers, self._quantizes = layer_names(node), False
+        self._half_sums = half_sums_of(node)
 
     def absorb(self, node: ir.Node) -> None:
         """The current node's work computes this later node too."""
@@ -63,7 +66,9 @@ class Context:
         self._quantizes |= node.op_type == "QuantizeLinear"
 
     def emit(self, *tasks: Task) -> None:
-        self.work += [Work(task, self._layers, quantizes=self._quantizes) for task in tasks if task.out.size]
+        for task in (task for task in tasks if task.out.size):
+            allowed = replace(task, half_sums=self._half_sums) if isinstance(task, Convolution) else task
+            self.work.append(Work(allowed, self._layers, quantizes=self._quantizes))
 
     def is_ready(self, value: ir.Value) -> bool:
         return value in self._tensors or value.const_value is not None

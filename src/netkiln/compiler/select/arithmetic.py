@@ -69,14 +69,31 @@ def arithmetic_for(target: Target, weights: structs.Type) -> Arithmetic:
     return replace(wide, storage=weights, dot=target.dot, offset=target.dot.offset) if weights == np.int8 else wide
 
 
-def _floats(_: Arithmetic, convolution: Convolution, length: int) -> tuple[structs.Epilogue, Tensor]:
+def arithmetic_of(convolution: Convolution, target: Target) -> Arithmetic:
+    arithmetic = arithmetic_for(target, convolution.weights.dtype)
+    if not (target.has_half_arithmetic and convolution.half_sums and _is_all_halves(convolution)):
+        return arithmetic
+    return replace(arithmetic, name="half", dot=replace(arithmetic.dot, unit_bytes=2), sum_bytes=2)
+
+
+def _is_all_halves(convolution: Convolution) -> bool:
+    """The constants of several layers may be merged in one epilogue, and no longer fit."""
+    epilogue = convolution.epilogue
+    parts = convolution.out, convolution.source, convolution.weights, epilogue.residual or convolution.out
+    constants = np.concatenate([epilogue.bias, *(epilogue.affine or ())])
+    with np.errstate(over="ignore"):
+        fit = np.allclose(constants.astype(np.float16), constants, rtol=2**-10, atol=0)
+    return fit and isinstance(convolution.weights, np.ndarray) and all(part.dtype == np.float16 for part in parts)
+
+
+def _floats(arithmetic: Arithmetic, convolution: Convolution, length: int) -> tuple[structs.Epilogue, Tensor]:
     epilogue = convolution.epilogue
     optional = epilogue.first.slopes, *(epilogue.affine or (None, None)), epilogue.last.slopes
     rows, starts = [epilogue.bias], []
     for row in optional:
         starts.append(0 if row is None else len(rows) * length)
         rows += [] if row is None else [row]
-    table = np.zeros((len(rows), length), np.float32)
+    table = np.zeros((len(rows), length), f"f{arithmetic.sum_bytes}")
     table[:, : convolution.out.shape[0]] = rows
     first_slopes, scales, shifts, last_slopes = starts
     residual = image_of(epilogue.residual) if epilogue.residual else None

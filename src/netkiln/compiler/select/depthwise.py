@@ -10,7 +10,7 @@ from netkiln.compiler.calls import copy, fill, row_by_row
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.plan import Call
 from netkiln.compiler.select import folding
-from netkiln.compiler.select.arithmetic import Arithmetic, arithmetic_for
+from netkiln.compiler.select.arithmetic import Arithmetic, arithmetic_of
 from netkiln.compiler.select.tiles import Candidate
 from netkiln.compiler.targets import Target
 from netkiln.compiler.tensor import Tensor, ceil_div, constant, round_up, temporary
@@ -18,7 +18,7 @@ from netkiln.model.graph import Array
 
 
 def candidate(convolution: Convolution, target: Target) -> Candidate:
-    arithmetic = arithmetic_for(target, convolution.weights.dtype)
+    arithmetic = arithmetic_of(convolution, target)
     lanes = arithmetic.lanes
     count = 1 if isinstance(convolution.weights, Tensor) else folding.depthwise_pixels_to_fold(convolution, lanes)
     vectors = convolution.pixels // count * ceil_div(convolution.groups, lanes)

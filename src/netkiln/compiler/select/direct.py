@@ -9,7 +9,7 @@ import numpy as np
 from netkiln.compiler import calls, structs
 from netkiln.compiler.convolution import POINTWISE, Convolution
 from netkiln.compiler.plan import ByRows, Call
-from netkiln.compiler.select.arithmetic import Arithmetic, arithmetic_for
+from netkiln.compiler.select.arithmetic import Arithmetic, arithmetic_of
 from netkiln.compiler.select.tiles import FIRST_LEVEL_CACHE, Candidate, in_steps, panels, product_cycles, tiles
 from netkiln.compiler.structs import Tile
 from netkiln.compiler.targets import Target
@@ -36,7 +36,7 @@ class _Reading:
 
 def candidates(convolution: Convolution, target: Target, *, lean: bool) -> Iterator[Candidate]:
     """With `lean`, blocks are as short as they can be, to save scratch."""
-    arithmetic, source = arithmetic_for(target, convolution.weights.dtype), convolution.source
+    arithmetic, source = arithmetic_of(convolution, target), convolution.source
     for reading in _readings(convolution, arithmetic):
         filters = convolution.groups * round_up(convolution.filters, arithmetic.lanes)
         count = filters * reading.steps * arithmetic.dot.depth

@@ -11,12 +11,13 @@ import numpy as np
 from netkiln.compiler import structs
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.plan import ByRows, Call
-from netkiln.compiler.select.arithmetic import Arithmetic, arithmetic_for
+from netkiln.compiler.select.arithmetic import Arithmetic, arithmetic_for, arithmetic_of
 from netkiln.compiler.select.tiles import FIRST_LEVEL_CACHE, Candidate, in_steps, panels, product_cycles, tiles
 from netkiln.compiler.structs import Tile
 from netkiln.compiler.targets import Target
 from netkiln.compiler.tensor import ALIGNMENT, Tensor, ceil_div, constant, round_up
 from netkiln.model.graph import Array
+from netkiln.model.half_sums import WINOGRAD_PAIRS, HalfSums
 
 # Cycles per vector and point to transform a tile's input or output, loads and stores included.
 _INPUT_CYCLES, _OUTPUT_CYCLES = 3.6, 2.6
@@ -78,6 +79,11 @@ def _in_singles(convolution: Convolution, _: Target, forms: Iterator[_Form]) -> 
     return (form for form in forms if np.float16 not in (convolution.source.dtype, convolution.weights.dtype))
 
 
+def _as_measured(convolution: Convolution, _: Target, forms: Iterator[_Form]) -> Iterator[_Form]:
+    """In halves, only where the Model allows it, and on the windows that the reference models."""
+    return (form for form in forms if convolution.half_sums == HalfSums.WINOGRAD and {*form.window} <= {1, 3})
+
+
 def _exact(convolution: Convolution, target: Target, forms: Iterator[_Form]) -> Iterator[_Form]:
     weights, zero = convolution.weights, convolution.epilogue.input_zero
     if target.lanes == 1 or convolution.depth % 2 or convolution.has_nibbles or isinstance(weights, Tensor):
@@ -94,7 +100,8 @@ def _exact(convolution: Convolution, target: Target, forms: Iterator[_Form]) -> 
 
 _FLOAT = _Transforms(np.dtype(np.float32), {4: (1.0,), 6: (0.625, 1.5), 8: (1.0, 2.0, 0.5)}, {}, _in_singles, 0)
 _INTEGER = _Transforms(np.dtype(np.int16), {4: (1.0,), 6: (1.0, 2.0)}, {4: (2,) * 4, 6: (*[24] * 5, 12)}, _exact, 2)
-_TRANSFORMS = {"float": _FLOAT, "integer": _INTEGER}
+_HALF = _Transforms(np.dtype(np.float16), WINOGRAD_PAIRS, {}, _as_measured, 0)
+_TRANSFORMS = {"float": _FLOAT, "half": _HALF, "integer": _INTEGER}
 
 
 @dataclass(frozen=True)
@@ -118,8 +125,9 @@ def candidates(convolution: Convolution, target: Target) -> Iterator[Candidate]:
     is_plain = undilated and window.strides == (1, 1) and convolution.groups == 1 and convolution.source.is_adjacent(0)
     if not (is_plain and convolution.taps > 1 and isinstance(weights, np.ndarray)):
         return
-    transforms = _TRANSFORMS[arithmetic_for(target, weights.dtype).name]
-    arithmetic = arithmetic_for(target, transforms.storage)
+    direct = arithmetic_of(convolution, target)
+    transforms = _TRANSFORMS[direct.name]
+    arithmetic = direct if direct.storage == transforms.storage else arithmetic_for(target, transforms.storage)
     for form in transforms.allowed(convolution, target, _forms(window.kernel, transforms.pairs)):
         for tile in tiles(arithmetic, convolution.filters):
             plan = _lay_out(convolution, arithmetic, form, tile, convolution.out.shape[1])

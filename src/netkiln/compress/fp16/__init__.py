@@ -13,6 +13,7 @@ from netkiln.compress.fp16.record import CONVERSION, KEPT, kept_in_fp32, read_re
 from netkiln.inspection.health import FP16_LARGEST
 from netkiln.model import Model
 from netkiln.model.graph import name_of, set_attributes
+from netkiln.model.half_sums import HALF_SUMS
 from netkiln.passes import simplify
 from netkiln.passes.editor import Editor, remove_dead
 from netkiln.passes.identities import remove_identities
@@ -59,6 +60,11 @@ class Repair:
     kept_in_fp32: tuple[KeptLayer, ...]
     # How many times larger than on the samples the fullest FP16 tensor may grow. None if there is none but zeros.
     headroom: float | None
+    # The largest magnitude of each input and each layer's tensors on the samples, as they are stored.
+    peaks: Mapping[str, float] = field(repr=False, metadata={"json": False})
+    # The layers with weights that keep their sums in FP32 even where the CPU could keep them in FP16. None if the
+    # Model was made for a CPU that cannot.
+    sums_in_fp32: tuple[str, ...] | None = None
 
 
 def _describe_repair(repaired: Model, original: Model, ranges: Mapping[str, Range], samples: int) -> Repair:
@@ -81,6 +87,8 @@ def _describe_repair(repaired: Model, original: Model, ranges: Mapping[str, Rang
         scaled=tuple(layer for layer in layers if layer.scale != 1),
         kept_in_fp32=tuple(KeptLayer(*item) for item in kept.items()),
         headroom=FP16_LARGEST / fullest if fullest else None,
+        peaks={name: ranges[name].peak for name in original.input_shapes}
+        | {layer.tensor: layer.peak * layer.scale for layer in layers},
     )
 
 
@@ -132,7 +140,7 @@ def _folded(model: Model) -> Model:
     folded = simplify(widen(model))
     editor = Editor(folded.graph)
     for node in folded.graph:
-        for key in (KEPT, CONVERSION):
+        for key in (KEPT, CONVERSION, HALF_SUMS):
             node.metadata_props.pop(key, None)
         if node.op_type == "BatchNormalization" and (affine := affine_of(node, 1)):
             ones = np.ones_like(affine.scale)

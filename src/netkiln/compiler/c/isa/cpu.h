@@ -5,7 +5,8 @@
 
 #if defined(__linux__) && (defined(__ARM_FEATURE_DOTPROD) || (defined(__arm__) && defined(__ARM_NEON)))
 #include <sys/auxv.h>
-#define NK_NEEDED_HWCAP (sizeof(void *) == 8 ? 1ul << 20 /* ASIMDDP */ : 1ul << 12 /* NEON */ | 1ul << 16 /* VFPv4 */)
+/* ASIMDHP and ASIMDDP; or NEON and VFPv4 */
+#define NK_NEEDED_HWCAP (sizeof(void *) == 8 ? 1ul << 10 | 1ul << 20 : 1ul << 12 | 1ul << 16)
 #endif
 
 #if defined(__GNUC__) && defined(__AVX2__) && !defined(_MSC_VER)

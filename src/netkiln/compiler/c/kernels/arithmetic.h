@@ -96,6 +96,11 @@ typedef struct {
 
 NK_INLINE int nk_is_regular(nk_point direction) { return direction.y || direction.x; }
 
+/* Goes after finishing row `r`. gcc for Arm would interleave the activations of a whole tile, and spill. */
+NK_INLINE void nk_end_row(int r, int vectors) {
+    if ((r + 1) % NK_CEIL_DIV(4, vectors) == 0) NK_END_STEP();
+}
+
 #define NK_EACH_SUM(rows, vectors) \
     NK_UNROLL for (int r = 0; r < (rows); r++) NK_UNROLL for (int v = 0; v < (vectors); v++)
 

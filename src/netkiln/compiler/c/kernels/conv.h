@@ -173,7 +173,7 @@ NK_INLINE void NK_OF(panel)(const nk_conv_layer *l, nk_operands o, nk_block bloc
                 const char *from = corner + (nk_read_at(l, ky * window->dilation_h, 0) + plane * l->staged_w) * unit;
                 NK_HOLD(from);
                 NK_MAKE_ROOM(window->kernel_w);
-                NK_STEPS(window->kernel_w, window->dilation_w * unit);
+                NK_STAGED_STEPS(window->kernel_w, window->dilation_w * unit);
             }
             NK_ROLLED for (int kx = 0; kx < nk_runs(l) * !l->planes; kx++) {
                 const char *from = corner + nk_read_at(l, ky * window->dilation_h, kx * window->dilation_w) * unit;

@@ -33,7 +33,7 @@ NK_INLINE nk_vec nk_add_product(nk_vec sum, nk_vec value, nk_vec weights, int us
 #ifdef NK_BY_LANE_H
 #define nk_float_by_lane 1
 
-/* As `accumulate`, for one step or four adjacent ones. */
+/* As `accumulate`, for up to four adjacent steps. Two or three read as far as four do. */
 NK_INLINE const char *nk_float_steps(int count, nk_vec sums[][NK_MAX_VECTORS], int rows, int vectors, const void *from,
                                      const ptrdiff_t apart[], nk_type weight_type, const char *weights) {
     nk_vec x[NK_MAX_ROWS];
@@ -92,6 +92,7 @@ NK_INLINE void nk_float_finish(const nk_epilogue *e, const nk_image *out, nk_ope
             x = nk_activate(&e->last, table + e->last_slopes + c, x);
             nk_store(out->type, here.out, r * nk_offset(out, to.direction) + c, 1, count, x);
         }
+        nk_end_row(r, NK_CEIL_DIV(to.channels, NK_LANES));
     }
 }
 
@@ -103,6 +104,12 @@ NK_INLINE void nk_float_pad(const nk_conv_layer *l, char *to, ptrdiff_t count) {
 
 NK_INLINE void nk_float_stage(const nk_conv_layer *l, char *to, const char *from, ptrdiff_t stride, int length) {
     const int lanes = nk_width(length);
+#ifdef NK_BY_LANE_H /* The C library moves four vectors a pass. */
+    if (stride == 1 && l->in.type == NK_FLOAT32 && !l->epilogue.rounds) {
+        memcpy(to, from, (size_t)length * sizeof(float));
+        return;
+    }
+#endif
     NK_ROLLED for (ptrdiff_t next = 0; next < length; next += NK_LANES) {
         const ptrdiff_t at = nk_start(next, length);
         const nk_vec x = nk_load(l->in.type, from, at * stride, stride, lanes);

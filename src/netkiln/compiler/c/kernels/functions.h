@@ -58,13 +58,13 @@ NK_INLINE nk_vec nk_exp(nk_vec x) {
  * nk_exp_parts: 2^n times a polynomial that is within 1e-7 of 2^r from -0.5 to 0.5. */
 NK_INLINE nk_vec nk_exp_plus(float sign, nk_vec x, float low, float high, float term) {
     const nk_vec magic = nk_splat(0x1.8p23f + 127.0f), log2e = nk_splat(sign * 1.44269504f);
-    const nk_vec within = nk_clamp(x, low, high), biased = nk_fma(within, log2e, magic);
+    const nk_vec within = nk_clamp(x, low, high), biased = nk_fma(within, log2e, NK_ADDEND(0x1.8p23f + 127.0f));
     const nk_vec r = nk_fma(within, log2e, nk_sub(magic, biased));
-    nk_vec series = nk_fma(r, nk_splat(0.0013264727f), nk_splat(0.009671513f));
-    series = nk_fma(series, r, nk_splat(0.055507336f));
-    series = nk_fma(series, r, nk_splat(0.24022242f));
-    series = nk_fma(series, r, nk_splat(0.693147f));
-    return nk_fma(nk_fma(series, r, nk_splat(1.0f)), nk_bits_to_exponent(biased), nk_splat(term));
+    nk_vec series = nk_fma(r, nk_splat(0.0013264727f), NK_ADDEND(0.009671513f));
+    series = nk_fma(series, r, NK_ADDEND(0.055507336f));
+    series = nk_fma(series, r, NK_ADDEND(0.24022242f));
+    series = nk_fma(nk_fma(series, r, NK_ADDEND(0.693147f)), r, NK_ADDEND(1.0f));
+    return nk_fma(series, nk_bits_to_exponent(biased), term == 1.0f ? NK_ADDEND(1.0f) : nk_splat(term));
 }
 
 /* factor * sigmoid(x) */

@@ -8,6 +8,7 @@
  */
 #undef NK_PASS_STEPS
 #undef NK_PASS
+#undef NK_STAGED_STEPS
 #undef NK_EACH_QUAD
 #undef NK_TAKE_QUAD
 #undef NK_ZERO
@@ -18,13 +19,18 @@
 #undef NK_EXCHANGE
 
 /* NK_PASS takes NK_PASS_STEPS steps, which are `distance` bytes apart. NK_TAKE_QUAD takes NK_QUAD, with a
- * statement for each `lane`, and NK_EACH_QUAD goes before a loop over the quads of a vector. */
+ * statement for each `lane`, and NK_EACH_QUAD goes before a loop over the quads of a vector. NK_STAGED_STEPS may
+ * read one value past its steps, which scratch has room for. */
 #define NK_STEPS(count, distance) NK_UNROLL for (int k = 0; k < (count); k++) \
     w = NK_OF(accumulate)(sums, rows, vectors, from + k * (distance), apart, l->weight_type, w)
 #if NK_OF(by_lane)
 #define NK_PASS_STEPS 4
 #define NK_PASS(distance) w = NK_OF(steps)(4, sums, rows, vectors, from, apart, l->weight_type, w)
 #define NK_TAKE_QUAD(distance, statement) NK_PASS(distance); NK_UNROLL for (int lane = 0; lane < 4; lane++) statement
+#define NK_STAGED_STEPS(count, distance) \
+    if ((distance) != l->unit_bytes || (count) % 4 == 2) NK_STEPS(count, distance); \
+    else NK_UNROLL for (int k = 0; k < (count); k += 4) \
+        w = NK_OF(steps)(NK_MIN((count) - k, 4), sums, rows, vectors, from + k * (distance), apart, l->weight_type, w)
 #define NK_EACH_QUAD NK_UNROLL
 #define NK_ZERO NK_OF(zero)()
 #else
@@ -32,6 +38,7 @@
 #define NK_PASS(distance) NK_STEPS(NK_STEPS_A_PASS, distance)
 #define NK_TAKE_QUAD(distance, statement) NK_UNROLL for (int lane = 0; lane < NK_QUAD; lane++) { \
     w = NK_OF(accumulate)(sums, rows, vectors, from + (distance) * lane, apart, l->weight_type, w); statement; }
+#define NK_STAGED_STEPS NK_STEPS
 #define NK_EACH_QUAD NK_ROLLED
 #define NK_ZERO (NK_OF(sums)){0}
 #endif

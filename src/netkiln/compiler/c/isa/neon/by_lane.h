@@ -20,18 +20,16 @@
     __asm__("" : "=" registers(values) : "0"(*(const volatile __typeof__(one) *)&(one)))
 #endif
 
-/* The body of an arithmetic's `steps`, for a `count` of 1 or 4. x[r] has each row's values, and `load` is vector i of
+/* The body of an arithmetic's `steps`, for a `count` up to 4. x[r] has each row's values, and `load` is vector i of
  * the weights. Each is fetched a step before its use, for the cores that run in order. */
 #define NK_STEPS_BY_LANE(type, add_lane, load) \
     type w[NK_MAX_VECTORS]; \
     NK_UNROLL for (int i = 0; i < vectors; i++) w[i] = load; \
-    NK_STEP_BY_LANE(0, add_lane, load) \
-    if (count == 4) { \
-        NK_STEP_BY_LANE(1, add_lane, load) NK_STEP_BY_LANE(2, add_lane, load) NK_STEP_BY_LANE(3, add_lane, load) \
-    }
+    NK_STEP_BY_LANE(0, add_lane, load) NK_STEP_BY_LANE(1, add_lane, load) \
+    NK_STEP_BY_LANE(2, add_lane, load) NK_STEP_BY_LANE(3, add_lane, load)
 
 #define NK_STEP_BY_LANE(lane, add_lane, load) \
-    NK_UNROLL for (int v = 0, i = (lane + 1) * vectors; v < vectors; v++, i++) { \
+    NK_UNROLL for (int v = 0, i = (lane + 1) * vectors; v < vectors * (lane < count); v++, i++) { \
         NK_UNROLL for (int r = 0; r < rows; r++) add_lane(sums[r][v], w[v], x[r], lane); \
         if (lane + 1 < count) w[v] = load; \
     }
