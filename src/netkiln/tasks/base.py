@@ -115,6 +115,9 @@ class Task(ABC):
     # For INT8: what a squared error of clipping counts for, beside one of rounding. Most answers rest on the
     # strongest features, so clipping them costs more than its size says.
     clipping_weight: ClassVar[float] = 4.0
+    # For INT8: whether the outputs are themselves the answer, so that steps of 8 bits, or a range that ends where
+    # calibration did, would show in it.
+    needs_fine_outputs: ClassVar[bool] = False
 
     # Empty where it has no classes.
     labels: tuple[str, ...]

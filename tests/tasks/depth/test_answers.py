@@ -72,6 +72,16 @@ def test_a_sound_int8_model_passes(tmp_path):
     assert int8_verdict(estimator(), PHOTOS, tmp_path).passed
 
 
+def test_int8_depth_has_more_steps_than_a_byte_and_room_beyond_calibration():
+    model = netkiln.load(
+        onnx_model((1, 3, 24, 32), "y = Conv(x, w)", w=weights(1, 3, 1, 1, low=0.5)), task="depth", std=255
+    )
+    near = [np.float32(rgb.transpose(2, 0, 1) / 255 / 3) for rgb in PHOTOS]
+    depth = ReferenceEngine(netkiln.quantize(model, "int8", near, verify=False)).predict(PHOTOS[0]).depth
+    np.testing.assert_allclose(depth, ReferenceEngine(model).predict(PHOTOS[0]).depth, rtol=0.01)
+    assert len(np.unique(depth)) > 500
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("resize", ["letterbox", "crop"])
 def test_the_demo_gives_pythons_depth(tmp_path, resize):

@@ -187,6 +187,15 @@ def test_a_sound_int8_model_passes(tmp_path):
     assert int8_verdict(network("enlarger"), PHOTOS, tmp_path).passed
 
 
+def test_int8_has_room_for_white_that_calibration_did_not_show(tmp_path):
+    model = netkiln.load(
+        onnx_model((1, 3, 24, 32), "y = Conv(x, w)", w=np.eye(3)[..., None, None]), task="image", std=255
+    )
+    dark = [np.float32(rgb.transpose(2, 0, 1) / 255 / 3) for rgb in PHOTOS]
+    quantized = netkiln.quantize(model, "int8", dark, verify=False)
+    assert_within(predict(quantized, PHOTOS[0]), PHOTOS[0], 2)
+
+
 def test_train_refuses_the_task(tmp_path):
     pytest.importorskip("torch")
     with pytest.raises(UnsupportedError, match="cannot train an image-to-image network"):

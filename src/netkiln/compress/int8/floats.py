@@ -16,8 +16,11 @@ _LONGEST_INNER_SOFTMAX = 64
 _VIEWS = of_kind("reshape", "transpose")
 
 
-def find_units(graph: ir.Graph, keep_float: Collection[str] = ()) -> list[Unit]:
-    """The graph's units, in an order in which they can run. `keep_float` names layers."""
+def find_units(graph: ir.Graph, keep_float: Collection[str] = (), *, fine_outputs: bool = False) -> list[Unit]:
+    """The graph's units, in an order in which they can run. `keep_float` names layers.
+
+    With `fine_outputs`, nothing is rounded to 8 bits after the last weights.
+    """
     units = group_layers(graph)
     # Eight bits cannot hold squares.
     norms = {part for node in graph for match in matches(RMS_NORM, node) for part in match.nodes}
@@ -29,6 +32,8 @@ def find_units(graph: ir.Graph, keep_float: Collection[str] = ()) -> list[Unit]:
     movers = {unit for unit in units if unit.kind == "mover"}
     for unit in _decoding(units):
         unit.kind = "float"
+    if fine_outputs:
+        _end_in_floats(units)
     _spread_float(units)
     _move_borders(units, movers)
     return units
@@ -64,6 +69,15 @@ def _decoding(units: Sequence[Unit]) -> list[Unit]:
             needed.update(filter(is_real, unit.inputs))
             found += [] if unit.kind == "mover" else [unit]
     return found
+
+
+def _end_in_floats(units: Sequence[Unit]) -> None:
+    inner = inner_values(units)
+    for unit in (unit for unit in units if inner and inner.isdisjoint(unit.outputs)):
+        if unit.kind == "product":
+            unit.gives_floats = True
+        else:
+            unit.kind = "float"
 
 
 def _spread_float(units: Sequence[Unit]) -> None:

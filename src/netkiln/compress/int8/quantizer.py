@@ -28,6 +28,7 @@ from netkiln.ops import OPERATORS, flops
 from netkiln.ops.channels import Coupling
 from netkiln.passes.editor import is_used
 from netkiln.progress import Progress, no_progress
+from netkiln.tasks import task_type
 from netkiln.tasks.samples import Sample
 
 # With so few bits, the weights' rounding costs more than the activations', and ranges are chosen for its sake.
@@ -83,13 +84,14 @@ class Quantizer:
     def quantize(self, also_float: Sequence[str] = ()) -> Quantized:
         model, graph, samples = self._model, self._model.graph, self._samples
         settings = self._settings.replace(images=len(samples), kept_float=(*self._settings.kept_float, *also_float))
-        units = find_units(graph, settings.kept_float)
+        fine = task_type(model).needs_fine_outputs and not settings.integer_only
+        units = find_units(graph, settings.kept_float, fine_outputs=fine)
         if all(unit.kind == "float" for unit in units):
             return Quantized(model.copy(), (), tuple(other.copy() for other in self._others))
         runners = [Runner(unit) for unit in units]
         self._measure(units, runners)
         if functions := self._functions_worth_floats(units):
-            units = find_units(graph, (*settings.kept_float, *(unit.name for unit in functions)))
+            units = find_units(graph, (*settings.kept_float, *(unit.name for unit in functions)), fine_outputs=fine)
             runners = [Runner(unit) for unit in units]
             self._measure(units, runners)
         channels, ranges = self._ranges(units)

@@ -31,6 +31,7 @@ _SAMPLED_SIDE = 128
 class Depth(Task):
     name, noun, comparer, scorer = "depth", "a depth estimator", SameDepth, DepthScorer
     clipping_weight = 1.0
+    needs_fine_outputs = True
 
     maps: Maps
     input_size: tuple[int, int]

@@ -34,6 +34,7 @@ class ImageToImage(Task):
     picture = "result"
     # An error counts by its square, wherever it is.
     clipping_weight = 1.0
+    needs_fine_outputs = True
 
     model: Model
     maps: Maps
