@@ -169,7 +169,7 @@ PHOTOS = [scene(seed, 32, 24) for seed in range(24)]
 
 
 @pytest.mark.parametrize(
-    "spoil", [lambda y: y + 8 / 255, lambda y: np.roll(y, 1, axis=3), lambda y: np.round(y * 8) / 8]
+    "spoil", [lambda y: y + 5 / 255, lambda y: np.roll(y, 1, axis=3), lambda y: np.round(y * 15) / 15]
 )
 def test_a_slightly_spoilt_image_fails_the_verdict(spoil):
     found = verdict_on(network("denoiser"), PHOTOS, spoil)

@@ -19,6 +19,8 @@ from netkiln.tasks.scoring import Scorer, Scores, mean
 
 # Equal images have no noise, and count as this.
 _MOST_DB = 100.0
+# A matte's edge goes from black to white, so moving it by a pixel costs this much more than noise in a photo does.
+_MATTE_DB = 8.0
 # BT.601's luma from 16 to 235, which papers on super-resolution score.
 _LUMA = np.array([65.481, 128.553, 24.966], np.float32) / 255
 
@@ -67,7 +69,7 @@ class ImageScorer(Scorer):
 
 class SameImages(Comparer):
     measure, words, title = "psnr_db", "PSNR", "PSNR"
-    expected: ClassVar = {"fp32": 70.0, "fp16": 42.0, "int8": 32.0}
+    expected: ClassVar = {"fp32": 70.0, "fp16": 45.0, "int8": 36.0}
 
     def __init__(self, task: Any, precision: str) -> None:
         super().__init__(task, precision)
@@ -85,8 +87,8 @@ class SameImages(Comparer):
         return Compared((ours, theirs), decibels, 1, length(made - wanted), spread, length(made - wanted) / spread)
 
     def judge(self, same: float, total: int) -> tuple[float, bool | None]:
-        threshold, noise = self.expected[self.precision], _noise(same / total)
-        found = Distance(noise, variation_of(self._noises), total)
+        threshold = self.expected[self.precision] - (0 if self.task.tiles else _MATTE_DB)
+        found = Distance(_noise(same / total), variation_of(self._noises), total)
         return threshold, same / total >= threshold or found.is_within(_noise(threshold))
 
     @staticmethod
