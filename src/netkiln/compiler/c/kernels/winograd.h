@@ -45,6 +45,12 @@ NK_INLINE int nk_parts(const nk_winograd_layer *l) {
     return NK_CEIL_DIV(l->window.kernel_w, l->part_w) * NK_CEIL_DIV(l->window.kernel_h, l->part_h);
 }
 
+/* The points along both axes, for whole vectors of float32 that are wide enough to pay for a call; else 0. */
+NK_INLINE int nk_shared_points(const nk_winograd_layer *l) {
+    const int is_plain = l->in.type == NK_FLOAT32 && l->weight_type == NK_FLOAT32 && !l->epilogue.rounds;
+    return NK_LANES >= 8 && is_plain && l->in.c >= NK_LANES && l->points_h == l->points_w ? l->points_h : 0;
+}
+
 /* In vectors: where the products for vector `v` of the block's tile number `index` start. */
 NK_INLINE ptrdiff_t nk_products_at(const nk_winograd_layer *l, int index, int v) {
     return ((ptrdiff_t)index * l->tile.vectors + v) * (nk_points(l) + 1);
@@ -55,32 +61,57 @@ NK_INLINE ptrdiff_t nk_products_at(const nk_winograd_layer *l, int index, int v)
 #include "product.h"
 
 /* With `clipped`, what lies outside the image is zero. */
-NK_INLINE NK_OF(values) NK_OF(patch_pixel)(const nk_winograd_layer *l, const char *in, int y, int x, int clipped) {
-    if (clipped && ((unsigned)x >= (unsigned)l->in.w || (unsigned)y >= (unsigned)l->in.h)) return (NK_OF(values)){0};
-    in += (y * l->in.row + x * l->in.pixel) * nk_size(l->in.type);
-    return NK_OF(load_values)(l, in, NK_MIN(l->in.c, l->lanes * nk_per_lane(l)));
+NK_INLINE NK_OF(values) NK_OF(patch_pixel)(const nk_winograd_layer *form, const nk_image *image, const char *in, int y,
+                                           int x, int clipped) {
+    if (clipped && ((unsigned)x >= (unsigned)image->w || (unsigned)y >= (unsigned)image->h)) return (NK_OF(values)){0};
+    in += (y * image->row + x * image->pixel) * nk_size(form->in.type);
+    return NK_OF(load_values)(form, in, NK_MIN(form->in.c, form->lanes * nk_per_lane(form)));
 }
 
-/* Transforms the input patch whose corner is (top, left): down each column, then along each row. */
-NK_INLINE void NK_OF(patch)(const nk_winograd_layer *l, const char *in, int top, int left, int clipped,
-                            NK_OF(values) *to) {
-    const int columns = l->points_h > 1 ? l->points_w : 0, rows = l->points_w > 1 ? l->points_h : 0;
-    const int step = l->lanes * nk_per_lane(l), last = l->in.c - NK_MIN(l->in.c, step);
-    NK_ROLLED for (int at = 0; at < l->in.c; at += step, to += l->tile.rows) {
-        const char *const from = in + (l->in.c % step ? NK_MIN(at, last) : at) * nk_size(l->in.type);
+/* Transforms the input patch whose corner is (top, left): down each column, then along each row. `form` gives the
+ * points and the types, and must be a constant. `l` gives the sizes, and need not be. */
+NK_INLINE void NK_OF(patch)(const nk_winograd_layer *form, const nk_winograd_layer *l, const char *in, int top,
+                            int left, int clipped, NK_OF(values) *to) {
+    const nk_image image = l->in;
+    const int down = form->points_h, across = form->points_w, tiles = l->tile.rows;
+    const int columns = down > 1 ? across : 0, rows = across > 1 ? down : 0;
+    const int step = form->lanes * nk_per_lane(form), last = image.c - NK_MIN(image.c, step);
+    const ptrdiff_t stride = l->point_stride;
+    NK_ROLLED for (int at = 0; at < image.c; at += step, to += tiles) {
+        const char *const from = in + (image.c % step ? NK_MIN(at, last) : at) * nk_size(form->in.type);
         NK_OF(values) half_done[NK_MAX_POINTS * NK_MAX_POINTS], d[NK_MAX_POINTS];
         NK_ROLLED for (int j = 0; j < columns; j++) {
-            NK_UNROLL for (int i = 0; i < l->points_h; i++)
-                d[i] = NK_OF(patch_pixel)(l, from, top + i, left + j, clipped);
-            NK_OF(to_points)(l->points_h, d, rows ? half_done + j : to, rows ? NK_MAX_POINTS : l->point_stride);
+            NK_UNROLL for (int i = 0; i < down; i++)
+                d[i] = NK_OF(patch_pixel)(form, &image, from, top + i, left + j, clipped);
+            NK_OF(to_points)(down, d, rows ? half_done + j : to, rows ? NK_MAX_POINTS : stride);
         }
         NK_ROLLED for (int i = 0; i < rows; i++) {
-            NK_UNROLL for (int j = 0; j < l->points_w; j++)
-                d[j] = columns ? half_done[i * NK_MAX_POINTS + j] : NK_OF(patch_pixel)(l, from, top, left + j, clipped);
-            NK_OF(to_points)(l->points_w, d, to + (ptrdiff_t)i * l->points_w * l->point_stride, l->point_stride);
+            NK_UNROLL for (int j = 0; j < across; j++)
+                d[j] = columns ? half_done[i * NK_MAX_POINTS + j]
+                               : NK_OF(patch_pixel)(form, &image, from, top, left + j, clipped);
+            NK_OF(to_points)(across, d, to + i * across * stride, stride);
         }
     }
 }
+
+NK_INLINE void NK_OF(any_patch)(const nk_winograd_layer *form, const nk_winograd_layer *l, const char *in, int top,
+                                int left, NK_OF(values) *to) {
+    if (top >= 0 && left >= 0 && top + form->points_h <= l->in.h && left + form->points_w <= l->in.w)
+        NK_OF(patch)(form, l, in, top, left, 0, to);
+    else NK_OF(patch)(form, l, in, top, left, 1, to);
+}
+
+/* That is half of the time that a layer takes to compile, so the layers of the usual forms share it. */
+#define NK_SHARED_PATCH(points)                                                                                       \
+    NK_APART void NK_OF(patch_of_##points)(const nk_winograd_layer *l, const char *in, int top, int left,             \
+                                           NK_OF(values) *to) {                                                       \
+        static const nk_winograd_layer form = {.in.c = NK_LANES, .lanes = NK_LANES, .points_h = points,               \
+                                               .points_w = points};                                                   \
+        NK_OF(any_patch)(&form, l, in, top, left, to);                                                                \
+    }
+NK_SHARED_PATCH(6)
+NK_SHARED_PATCH(8)
+#undef NK_SHARED_PATCH
 
 /* Transforms each part of one tile into the place of the block's tile number `index`. */
 NK_INLINE void NK_OF(transform_tile)(const nk_winograd_layer *l, nk_operands o, int tile, int index) {
@@ -93,9 +124,9 @@ NK_INLINE void NK_OF(transform_tile)(const nk_winograd_layer *l, nk_operands o, 
         const int left = x - w->pad_left + NK_MIN(part % across * l->part_w, w->kernel_w - l->part_w);
         NK_OF(values) *to = (NK_OF(values) *)(void *)o.scratch;
         to += (index / rows * nk_parts(l) + part) * rows * vectors + index % rows;
-        const int inside = top >= 0 && left >= 0 && top + l->points_h <= l->in.h && left + l->points_w <= l->in.w;
-        if (inside) NK_OF(patch)(l, o.in, top, left, 0, to);
-        else NK_OF(patch)(l, o.in, top, left, 1, to);
+        if (nk_shared_points(l) == 6) NK_OF(patch_of_6)(l, o.in, top, left, to);
+        else if (nk_shared_points(l) == 8) NK_OF(patch_of_8)(l, o.in, top, left, to);
+        else NK_OF(any_patch)(l, l, o.in, top, left, to);
     }
 }
 
