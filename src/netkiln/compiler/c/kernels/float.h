@@ -68,31 +68,50 @@ NK_INLINE nk_vec nk_activate(const nk_function *f, const float *slopes, nk_vec v
     return NK_IS(NK_PRELU) ? nk_prelu(v, nk_load_floats(slopes)) : nk_apply(f, v);
 }
 
-/* Applies the epilogue to a tile of sums, and stores it. */
+/* Applies the epilogue to row `r` of a tile, which is that many steps in the tile's direction from `here`. */
+NK_INLINE void nk_finish_row(const nk_epilogue *e, const nk_image *out, nk_operands here, nk_destination to, int r,
+                             const nk_vec factors[], const nk_vec sums[]) {
+    const nk_image *other = &e->residual;
+    const float *const table = here.table;
+    NK_UNROLL for (int v = 0; v < NK_CEIL_DIV(to.channels, NK_LANES); v++) {
+        const int c = v * NK_LANES, count = to.channels % NK_LANES ? NK_MIN(NK_LANES, to.channels - c) : NK_LANES;
+        const ptrdiff_t beside = r * nk_offset(other, to.direction) + c;
+        nk_vec x = nk_activate(&e->first, table + e->first_slopes + c, nk_add(sums[v], factors[v]));
+        if (e->scales) x = nk_fma(x, nk_load_floats(table + e->scales + c), nk_load_floats(table + e->shifts + c));
+        if (other->c) x = nk_add(x, nk_load(other->type, here.residual, beside, 1, count));
+        x = nk_activate(&e->last, table + e->last_slopes + c, x);
+        nk_store(out->type, here.out, r * nk_offset(out, to.direction) + c, 1, count, x);
+    }
+}
+
+NK_INLINE int nk_is_long(const nk_function *f) {
+    return NK_IS(NK_SILU) || NK_IS(NK_GELU) || NK_IS(NK_GELU_TANH) || NK_IS(NK_MISH) || NK_IS(NK_SIGMOID);
+}
+
+/* Applies the epilogue to a tile of sums, and stores it. A copy of a long function for each of many wide vectors would
+ * double the time to compile the layer, and gain no speed. Such a tile goes through the stack, and a loop. */
 NK_INLINE void nk_float_finish(const nk_epilogue *e, const nk_image *out, nk_operands o, nk_destination to,
                                const nk_vec factors[], nk_vec sums[][NK_MAX_VECTORS]) {
     const nk_image *other = &e->residual;
-    const float *table = (const float *)o.table + to.c;
+    const int vectors = NK_CEIL_DIV(to.channels, NK_LANES);
+    const int loops = NK_LANES >= 8 && to.rows * vectors > 8 && (nk_is_long(&e->first) || nk_is_long(&e->last));
+    nk_vec stored[NK_LANES >= 8 ? 32 : 1]; /* No tile has more sums than there are registers. */
+    if (loops) NK_EACH_SUM(to.rows, vectors) stored[r * vectors + v] = sums[r][v];
     nk_operands here = o;
-    NK_HOLD(table);
-    NK_UNROLL for (int r = 0; r < to.rows; r++) {
-        if (r >= to.least && r >= to.present) continue;
-        if (!r || !nk_is_regular(to.direction)) {
-            here.out = o.out + (nk_offset(out, to.at[r]) + to.c) * nk_size(out->type);
-            NK_HOLD(here.out);
-            if (other->c) here.residual = o.residual + (nk_offset(other, to.at[r]) + to.c) * nk_size(other->type);
-            if (other->c) NK_HOLD(here.residual);
-        }
-        NK_UNROLL for (int v = 0; v < NK_CEIL_DIV(to.channels, NK_LANES); v++) {
-            const int c = v * NK_LANES, count = NK_MIN(NK_LANES, to.channels - c);
-            const ptrdiff_t beside = r * nk_offset(other, to.direction) + c;
-            nk_vec x = nk_activate(&e->first, table + e->first_slopes + c, nk_add(sums[r][v], factors[v]));
-            if (e->scales) x = nk_fma(x, nk_load_floats(table + e->scales + c), nk_load_floats(table + e->shifts + c));
-            if (other->c) x = nk_add(x, nk_load(other->type, here.residual, beside, 1, count));
-            x = nk_activate(&e->last, table + e->last_slopes + c, x);
-            nk_store(out->type, here.out, r * nk_offset(out, to.direction) + c, 1, count, x);
-        }
-        nk_end_row(r, NK_CEIL_DIV(to.channels, NK_LANES));
+    here.table = (const float *)o.table + to.c;
+    NK_HOLD(here.table);
+    NK_UNROLL for (int first = 0; first < (loops ? 1 : to.rows); first++) {
+        int r = first;
+        NK_ROLLED do {
+            if (r >= to.least && r >= to.present) continue;
+            if (!r || !nk_is_regular(to.direction)) {
+                here.out = o.out + (nk_offset(out, to.at[r]) + to.c) * nk_size(out->type);
+                NK_HOLD(here.out);
+                if (other->c) here.residual = o.residual + (nk_offset(other, to.at[r]) + to.c) * nk_size(other->type);
+                if (other->c) NK_HOLD(here.residual);
+            }
+            nk_finish_row(e, out, here, to, r, factors, loops ? stored + r * vectors : sums[r]);
+        } while (loops && ++r < to.rows);
     }
 }
 
