@@ -111,6 +111,7 @@ NK_INLINE void nk_float_finish(const nk_epilogue *e, const nk_image *out, nk_ope
                 if (other->c) NK_HOLD(here.residual);
             }
             nk_finish_row(e, out, here, to, r, factors, loops ? stored + r * vectors : sums[r]);
+            nk_end_row(r, vectors);
         } while (loops && ++r < to.rows);
     }
 }
