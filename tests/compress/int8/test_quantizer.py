@@ -67,6 +67,8 @@ BODIES = {
     "tokens": "a = Conv(x, w); t = Transpose<perm=[0,2,3,1]>(a); b = MatMul(t, square); r = Relu(b);"
     "y = MatMul(r, square)",
     "channel mean": "a = Conv(x, w); n = ReduceMean(a, channel); s = Sigmoid(n); p = Mul(s, a); y = Conv(p, v)",
+    "squeeze and excite": "a = Conv(x, w); n = GlobalAveragePool(a); e = Conv(n, m); s = Sigmoid(e); p = Mul(a, s);"
+    "y = Conv(p, v)",
     "maximum": "a = Conv(x, w); b = Conv(a, m); c = Max(a, b); y = Conv(c, v)",
     "downsampler": "a = Conv(x, pair); p = MaxPool<kernel_shape=[1,1]>(x); j = Concat<axis=1>(a, p);"
     "n = BatchNormalization(j, g, beta, mean, variance); q = PRelu(n, slopes); y = Conv(q, v)",
@@ -147,6 +149,13 @@ def test_channels_a_million_times_apart_all_keep_their_signal(between):
     uneven = np.float32([0.01, 0.03, 1, 30, 10, 5]).reshape(6, 1, 1, 1) if "Add" in between else UNEVEN
     constants = {"w": CONSTANTS["w"] * uneven, "k": CONSTANTS["k"] / uneven, "v": CONSTANTS["v"]}
     assert snr(onnx_model(IMAGE, body, **constants)) > 30
+
+
+def test_channels_behind_nearly_closed_gates_keep_their_signal():
+    closed = np.float32([0, -6, 3, -5, -7, 1])
+    body = "a = Conv(x, w); n = GlobalAveragePool(a); e = Conv(n, m, b); s = Sigmoid(e); p = Mul(a, s); y = Conv(p, v)"
+    opened = CONSTANTS["v"] * (1 + np.exp(-closed)).reshape(6, 1, 1)
+    assert snr(onnx_model(IMAGE, body, w=CONSTANTS["w"], m=CONSTANTS["m"] / 4, b=closed, v=opened)) > 30
 
 
 def test_tables_get_rows_only_where_channels_are_uneven():

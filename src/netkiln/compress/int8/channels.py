@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from netkiln.compress.int8.units import Unit, has_weights, inner_values, is_norm, is_real, quantized_values
 from netkiln.model import Model
-from netkiln.model.graph import Array, constant_of, shape_of
+from netkiln.model.graph import Array, constant_of, shape_of, sole_consumer
 from netkiln.ops import ARITHMETIC
 from netkiln.ops.channels import Coupling, DisjointSets, compact
 from netkiln.ops.weights import channel_axis
@@ -68,10 +68,26 @@ class Channels:
 
 
 def gate_of(unit: Unit) -> ir.Value | None:
-    """The factor of a Mul that is read in true units, so that the other's ranges pass on to the product."""
+    """The lesser factor of a Mul. Unless it is free, it is read in true units, and the other's ranges pass on."""
     if unit.kind != "arithmetic" or unit.head.op_type != "Mul":
         return None
     return min(reversed(unit.inputs), key=lambda value: math.prod(shape_of(value)))
+
+
+def free_gates(units: Sequence[Unit]) -> dict[ir.Value, Unit]:
+    """The gates that a table gives one value for each channel, as in squeeze-and-excite, each with its Mul.
+
+    A row for each channel costs such a table nothing, and turns the ranges before the gate into any after it.
+    """
+    tabulated, found = {unit.outputs[0] for unit in units if unit.kind == "table" and len(unit.outputs) == 1}, {}
+    for unit in units:
+        if (gate := gate_of(unit)) is None or gate not in tabulated or sole_consumer(gate) is not unit.head:
+            continue
+        shape, output = shape_of(unit.outputs[0]), unit.outputs[0]
+        is_map = len(shape) > 2 and math.prod(shape[2:]) > 1 and _axis_of(output, unit) == 1 == _axis_of(gate, None)
+        if is_map and shape_of(gate) == (1, shape[1], *[1] * (len(shape) - 2)):
+            found[gate] = unit
+    return found
 
 
 def find_channels(
@@ -89,13 +105,17 @@ def find_channels(
         families.join_all(source.numbers)
         if source.unit is None:  # Pixels reach the integers through one scale.
             ties.join_all(source.numbers)
+    gates = free_gates(units)
     for unit in units:
-        if unit.kind == "mover":
+        if unit in gates.values():
+            for value in unit.inputs:
+                ties.join_across(numbers[value], 1)
+        elif unit.kind == "mover":
             families.join_all(*(numbers[value] for value in moved_inputs(unit.head)))
             passed = zip(unit.head.outputs, ties.passed_on(unit.head, moved_inputs(unit.head)), strict=False)
             numbers.update((value, array) for value, array in passed if value.name and is_real(value))
         elif unit not in untied:
-            _tie(unit, ties, unit in own_tables)
+            _tie(unit, ties, unit in own_tables or unit.outputs[0] in gates)
     for value in model.graph.outputs:
         if value in numbers:
             ties.join_across(numbers[value], *_widest_axis(ties.roots()[numbers[value]]))
@@ -125,12 +145,16 @@ def _sources(units: Sequence[Unit], coupling: Coupling) -> list[ComputedTensor]:
 
 
 def computed_tensor(value: ir.Value, unit: Unit | None, coupling: Coupling) -> ComputedTensor:
-    """Its channels are those of the layer that gives it, or else of the weights that read it."""
+    axis = _axis_of(value, unit)
+    return ComputedTensor(value, unit, axis, coupling.start(value, axis))
+
+
+def _axis_of(value: ir.Value, unit: Unit | None) -> int | None:
+    """A tensor's channels are those of the layer that gives it, or else of the weights that read it."""
     shape, maker = shape_of(value), [unit.head] if unit else []
     layers = (node for node in (*maker, *value.consumers()) if has_weights(node) or (node in maker and is_norm(node)))
     axis = next((-1 if is_norm(node) else channel_axis(node) for node in layers), 1) % max(1, len(shape))
-    channels = axis if len(shape) > 1 and shape[axis] <= _MOST_CHANNELS else None
-    return ComputedTensor(value, unit, channels, coupling.start(value, channels))
+    return axis if len(shape) > 1 and shape[axis] <= _MOST_CHANNELS else None
 
 
 def _widest_axis(numbers: Array) -> list[int]:
@@ -197,7 +221,7 @@ def shareable_tables(units: Sequence[Unit]) -> list[Unit]:
 
     One row serves vector code far better than one for each channel, but makes all channels share one range.
     """
-    inner = inner_values(units)
+    inner = inner_values(units) - free_gates(units).keys()
     return [unit for unit in units if unit.kind == "table" and not has_rows(unit) and inner.issuperset(unit.outputs)]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compress.int8.channels import gate_of
+from netkiln.compress.int8.channels import free_gates, gate_of
 from netkiln.compress.int8.fitting import Fitted, channel_steps, shares_units
 from netkiln.compress.int8.ranges import Encoding
 from netkiln.compress.int8.units import Unit, bias_slot, is_norm
@@ -39,8 +39,9 @@ def emit(
             writer.write_weights(unit, fitted[unit])
         if unit.kind in ("product", "arithmetic") and not unit.gives_floats:
             writer.scale_clips(unit)
+    gates = free_gates(units)
     for value in encodings:
-        writer.quantize(value, makers.get(value), readers.get(value, []))
+        writer.quantize(value, makers.get(value), readers.get(value, []), is_free_gate=value in gates)
     for unit in units:
         if unit.kind in _LINEAR:
             writer.rename_scaled(unit)
@@ -92,7 +93,7 @@ class _Writer(Editor):
             for index, (role, bound) in enumerate({"low": low, "high": high}.items(), start=1):
                 self.set_input(self._nodes[node.name], index, role, np.array(np.clip(bound, -limit, limit), "f4"))
 
-    def quantize(self, original: ir.Value, maker: Unit | None, readers: Sequence[Unit]) -> None:
+    def quantize(self, original: ir.Value, maker: Unit | None, readers: Sequence[Unit], *, is_free_gate: bool) -> None:
         encoding, value, name = self._encodings[original], self._values[original.name], name_of(original)
         is_float = maker is None or maker.kind == "float"
         if maker and maker.kind == "mover" and not value.is_graph_output() and all(r.kind == "mover" for r in readers):
@@ -122,7 +123,7 @@ class _Writer(Editor):
         for reader in readers:
             if is_float and reader.kind == "float":
                 continue
-            view = stored if reader.kind in _LINEAR and gate_of(reader) is not original else true
+            view = stored if reader.kind in _LINEAR and (is_free_gate or gate_of(reader) is not original) else true
             for layer in (self._nodes[layer.name] for layer in reader.nodes):
                 for index in [index for index, operand in enumerate(layer.inputs) if operand is value]:
                     layer.replace_input_with(index, view)

@@ -8,7 +8,14 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compress.int8.channels import Channels, computed_tensor, find_channels, shareable_tables, tables_worth_rows
+from netkiln.compress.int8.channels import (
+    Channels,
+    computed_tensor,
+    find_channels,
+    free_gates,
+    shareable_tables,
+    tables_worth_rows,
+)
 from netkiln.compress.int8.emit import emit
 from netkiln.compress.int8.equalisation import column_sizes
 from netkiln.compress.int8.fitting import Fitted, fit_weights
@@ -95,7 +102,7 @@ class Quantizer:
             runners = [Runner(unit) for unit in units]
             self._measure(units, runners)
         channels, ranges = self._ranges(units)
-        encodings = ranges.encodings(find_ends(units, channels))
+        encodings = ranges.encodings(find_ends(units, channels), free_gates(units))
         resized = [encodings_at(other, model, units, encodings) for other in self._others]
         fitted = fit_weights(graph.inputs, runners, encodings, samples, settings, self._progress)
 

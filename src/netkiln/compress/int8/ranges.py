@@ -1,7 +1,7 @@
 """Chooses the grid of every quantized tensor: a gain for each channel, then where each family is clipped."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from netkiln.compress.int8.channels import Channels, Family, clipping_of
 from netkiln.compress.int8.equalisation import Equaliser, steps_for
 from netkiln.compress.int8.known_ranges import Ends
 from netkiln.compress.int8.statistics import METHODS, STEPS, Statistics, squared_errors
-from netkiln.compress.int8.units import Bounds
+from netkiln.compress.int8.units import Bounds, Unit
 from netkiln.model import Model
 from netkiln.model.card import Calibration, Quantization
 from netkiln.model.graph import Array, shape_of
@@ -145,9 +145,13 @@ class Ranges:
         if _holds_pixels_exactly(model) and model.graph.inputs[0] in channels.numbers:
             self.errors[channels.numbers[model.graph.inputs[0]]] = 0
 
-    def encodings(self, ends: Ends) -> dict[ir.Value, Encoding]:
+    def encodings(self, ends: Ends, gates: Mapping[ir.Value, Unit]) -> dict[ir.Value, Encoding]:
+        """`gates` are the free ones. Their gains follow from those before and after them."""
         found: dict[ir.Value, Encoding] = {}
-        for family in self._searches:
+        for family in sorted(self._searches, key=lambda family: family.values[0] in gates):
+            if unit := gates.get(gate := family.values[0]):
+                (gated,) = set(unit.inputs) - {gate}
+                self._gains[:, family.numbers] = np.ravel(found[unit.outputs[0]].gain / found[gated].gain)
             dtype = np.dtype(np.uint16 if family in ends.wide else np.uint8)
             found |= self._on_grid(family, *self._bounds(family, ends), dtype)
         return found

@@ -22,6 +22,7 @@ from netkiln.progress import Progress
 from netkiln.tasks.samples import Sample
 
 BINS = 128
+_EDGES = np.linspace(0, 1, BINS + 1)
 # A large map is thinned for its histogram, but never for its extremes: to the first in all, or the second a sample.
 _COUNTED, _COUNTED_EACH = 2**22, 2**15
 # A channel that was never active in calibration may be on other photos.
@@ -44,12 +45,11 @@ class Statistics:
 
     @property
     def edges(self) -> Array:
-        return np.linspace(self.low.min(axis=0), self.high.max(axis=0), BINS + 1, axis=1)
+        return _between(self.low.min(axis=0), self.high.max(axis=0), _EDGES)
 
     @property
     def centres(self) -> Array:
-        edges = self.edges
-        return np.asarray((edges[:, 1:] + edges[:, :-1]) / 2)
+        return _between(self.low.min(axis=0), self.high.max(axis=0), _EDGES[1:] - 0.5 / BINS)
 
     @property
     def activity(self) -> Array:
@@ -76,8 +76,8 @@ class Statistics:
         moved = np.flatnonzero(((new_low != old_low) | (new_high != old_high)) & (old_high > old_low))
         if not moved.size:
             return
-        edges = np.linspace(new_low[moved], new_high[moved], BINS + 1, axis=1)
-        places = ((edges - old_low[moved, None]) * (BINS / (old_high - old_low)[moved, None])).clip(0, BINS)
+        ends = ((bound - old_low)[moved] * BINS / (old_high - old_low)[moved] for bound in (new_low, new_high))
+        places = _between(next(ends), next(ends), _EDGES).clip(0, BINS)
         places[:, 0], places[:, -1] = 0, BINS
         bins = np.minimum(places.astype(np.intp), BINS - 1)
         shares, rest = self.shares[:, moved], bins + 1 - places
@@ -87,6 +87,10 @@ class Statistics:
 
     def __getitem__(self, channels: Array) -> "Statistics":
         return Statistics(self.low[:, channels], self.high[:, channels], self.shares[:, channels])
+
+
+def _between(low: Array, high: Array, fractions: Array) -> Array:
+    return np.asarray(low[:, None] + (high - low)[:, None] * fractions)
 
 
 def _empty(channels: int) -> Statistics:
