@@ -98,6 +98,22 @@ NK_INLINE void nk_pool_floats(const nk_pool_layer *l, const nk_task *task, nk_ta
     }
 }
 
+#ifdef NK_HALF_VECTOR_H
+NK_INLINE void nk_largest_halves(const nk_pool_layer *l, const nk_task *task, nk_taps t, ptrdiff_t to) {
+    const char *const in = task->operand[1];
+    const int lanes = NK_MIN(l->in.c, NK_HALF_LANES);
+    NK_ROLLED for (ptrdiff_t at = 0; at < l->in.c; at += NK_HALF_LANES) {
+        const ptrdiff_t c = nk_start_of(NK_HALF_LANES, at, l->in.c);
+        nk_halves result = nk_half_splat(-INFINITY);
+        NK_UNROLL for (int tap = 0; tap < nk_clamped_taps(l); tap++)
+            result = nk_half_max(result, nk_half_load(in, nk_clamped_tap(l, t, tap) + c, lanes));
+        if (!nk_clamped_taps(l))
+            NK_EACH_TAP(t) result = nk_half_max(result, nk_half_load(in, nk_tap(l, t, ky, kx, 0) + c, lanes));
+        nk_half_store(task->operand[0], to + c, lanes, result);
+    }
+}
+#endif
+
 #ifdef NK_INTEGER_H
 #include "rescale.h"
 
@@ -144,6 +160,12 @@ NK_INLINE void nk_pool(const nk_pool_layer *l, const nk_task *shared) {
     for (int y = rows.first; y < rows.last; y++) {
         NK_ROLLED for (int x = 0; x < l->out.w; x++) {
             const ptrdiff_t to = y * l->out.row + x * l->out.pixel;
+#ifdef NK_HALF_VECTOR_H
+            if (l->in.type == NK_FLOAT16 && l->out.type == NK_FLOAT16 && !l->average && !l->indices.c) {
+                nk_largest_halves(l, &task, nk_taps_of(l, y, x, 0), to);
+                continue;
+            }
+#endif
             if (l->in.type != NK_UINT8) nk_pool_floats(l, &task, nk_taps_of(l, y, x, 0), to);
 #ifdef NK_INTEGER_H
             else if (l->average || l->indices.c) nk_pool_bytes(l, &task, nk_taps_of(l, y, x, 0), to);
