@@ -214,3 +214,27 @@ def test_an_ultralytics_export_with_nms_gives_its_makers_answer():
     for box, best in zip(boxes, expected["best"], strict=False):
         assert (box.index, box.score) == (best["index"], pytest.approx(best["score"], abs=0.001))
         assert box.xyxy == pytest.approx(best["xyxy"], abs=0.1)
+
+
+@pytest.mark.parametrize("boxes", ["b", "centred"])
+@pytest.mark.parametrize("apart", [True, False])
+def test_an_ultralytics_export_keeps_the_keypoints_that_its_nms_carries(boxes, apart):
+    tail = f"""
+    centred = MatMul(b, to_centres); points = MatMul(b, to_points); joined = Concat<axis=2>({boxes}, s, points)
+    head = Transpose<perm=[0,2,1]>(joined); table = Transpose<perm=[0,2,1]>(head)
+    box, scores, extra = Split<axis=2>(table, columns)
+    corners = {"Identity(box)" if boxes == "b" else "MatMul(box, to_corners)"}
+    m = ReduceMax<keepdims=1>(scores, n2); sure = Greater(m, score); likely = Where(sure, m, zero)
+    id = ArgMax<axis=2>(scores); idf = Cast<to=1>(id); shift = Mul(idf, apart); moved = Add(corners, shift)
+    mt = Transpose<perm=[0,2,1]>(likely); k = NonMaxSuppression({"moved" if apart else "corners"}, mt, n999, iou, zero)
+    all = Concat<axis=2>(corners, m, idf, extra); at = Gather<axis=1>(k, image_and_box); y = GatherND(all, at)
+    """
+    proto = detector(tail, columns=[4, 3, 4], to_points=np.eye(4)[[0, 3, 2, 1]])
+    metadata = {"task": "pose", "names": "['a', 'b', 'c']", "kpt_shape": "[2, 2]", "args": "{'nms': True}"}
+    onnx.helper.set_model_props(proto, metadata)
+    model, expected = netkiln.load(proto), own_rows(proto)
+    require_compilable(model)
+    found = ReferenceEngine(model).predict(PHOTO).boxes
+    rows = [(*box.xyxy, box.score, box.index, *box.keypoints[:, :2].ravel()) for box in found]
+    assert len(expected) > 5
+    np.testing.assert_allclose(rows, expected.clip(0, (*SIZE * 2, 1, 2, *SIZE * 2)), atol=1e-3)

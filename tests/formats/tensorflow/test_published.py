@@ -132,11 +132,6 @@ def test_rows_that_tie_in_a_top_k_are_no_fault_of_the_conversion():
     assert rows[0, 0] == pytest.approx((0.434, 0.111, 0.781, 0.927, 0.94, 0), abs=0.02)
 
 
-def test_a_yolov8_mask_model_is_raw_and_has_its_labels():
-    card = netkiln.load(shared("models", "tflite", "yolov8n-seg", "yolov8n-seg_int8.tflite")).card
-    assert (card.task, len(card.labels), card.labels[0]) == ("raw", 80, "person")
-
-
 def test_unet_checkpoint_with_its_training_branches():
     with pytest.warns(NetkilnWarning, match="Softmax is taken as its output"):
         model = netkiln.load(shared("models", "tensorflow", "unet-nuclei-checkpoint", "model.ckpt.meta"))

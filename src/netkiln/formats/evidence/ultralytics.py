@@ -78,9 +78,20 @@ def card_from_metadata(
     if "rtdetr" in f"{metadata.get('head')} {metadata.get('description')}".lower().replace("-", ""):
         decoding = Decoding(**fields, boxes="center", units="fractions", nms="none", clip=False)
         return card(_DETECTOR.replace(resize="stretch"), task="detect", decoding=decoding)
+    # How a head that was cut from its NMS codes boxes depends on the version too.
+    in_pixels &= not (export_arguments(metadata).get("nms") and fields["layout"].startswith("yolo"))
     decoding = Decoding(**fields, units="pixels" if in_pixels else None)
     is_plain = in_pixels and decoding.layout in ("yolov5", "yolov8")
     return card(task="detect", decoding=decoding.replace(boxes="center") if is_plain else decoding)
+
+
+def export_arguments(metadata: Mapping[str, str]) -> dict[str, Any]:
+    return arguments if isinstance(arguments := _literal(metadata.get("args", "")), dict) else {}
+
+
+def has_extras(metadata: Mapping[str, str]) -> bool:
+    """Whether the export gives masks, keypoints or angles."""
+    return bool(_SUFFIXES.get(metadata.get("task")))
 
 
 def _layout(metadata: Mapping[str, str], shapes: Sequence[Sequence[int]], classes: int) -> dict[str, Any] | None:
@@ -103,8 +114,7 @@ def _layout(metadata: Mapping[str, str], shapes: Sequence[Sequence[int]], classe
     _, first, last = table
     if task is None and last - 5 - classes in extras:
         return fields | {"layout": f"yolov5{suffix}"}
-    arguments = _literal(metadata.get("args", ""))
-    is_said = metadata.get("end2end") == "True" or (isinstance(arguments, dict) and arguments.get("nms"))
+    is_said = metadata.get("end2end") == "True" or export_arguments(metadata).get("nms")
     # With two classes, a transposed head has the columns of end-to-end rows.
     if task and last - 6 in extras and (is_said or classes != 2 or first == _USUAL_ROWS):
         return fields | {"layout": f"end-to-end{suffix}"}

@@ -18,6 +18,7 @@ from netkiln.formats.onnx.nms import fix_paddle_inputs, has_nms, lift_nms
 from netkiln.formats.onnx.parse import FILE_OPSET, external_tensors, tidy_graph
 from netkiln.formats.onnx.qoperators import qoperators_to_qdq
 from netkiln.formats.onnx.resolve import resolve
+from netkiln.formats.onnx.ultralytics_nms import cut_ultralytics_nms
 from netkiln.keywords import Keyword
 from netkiln.model import Card, Model, Source
 from netkiln.model.graph import OPSET, constant_of, dtype_of, input_of, name_of, shape_of
@@ -49,6 +50,7 @@ def from_proto(proto: onnx.ModelProto, options: ReadOptions, origin: str, name: 
         return cut(set_size(model, options.size, origin) if options.size else model, options.inputs, options.outputs)
 
     graph.name = name
+    limits = {} if card or options.outputs else cut_ultralytics_nms(graph, metadata)
     ends = [value.name for value in graph.outputs]
     # Cutting first leaves unsupported layers out. Names that only loading makes can be cut at only after it.
     early = set(options.outputs) <= {name_of(node) for node in graph} | set(map(name_of, values_of(graph)))
@@ -71,6 +73,8 @@ def from_proto(proto: onnx.ModelProto, options: ReadOptions, origin: str, name: 
     if card and lifted:
         card = card.replace(decoding=lifted, undecodable=None).credited("graph")
     card = card or card_from_metadata(metadata, model.output_shapes.values(), lifted=lifted) or sized.card
+    if limits and card.decoding:
+        card = card.replace(decoding=card.decoding.replace(**limits))
     model = model.with_card(card_of_part(card, same_inputs=not options.inputs, same_task=whole))
     return model if early else cut(model, outputs=options.outputs)
 

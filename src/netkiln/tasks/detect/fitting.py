@@ -51,12 +51,8 @@ def shape_fits(model: Model, labels: int = 0) -> Iterator[tuple[Decoding, BoxLay
         decoding = Decoding(layout=name, classes=count_classes(model, Decoding(layout=name), labels))
         if not (layout := places_in(model, decoding.replace(classes=decoding.classes or 1))):
             continue
-        count = sum(len(grid.box.cells) for grid in layout.grids)
-        dense = {each * cell_count(layout.input_size, strides) for strides in STRIDES for each in (1, 3)}
         is_whole = len({fields.output for fields in layout.all_fields()}) == len(model.graph.outputs)
-        if is_whole and (
-            count in dense if "strides" in preset and "grid" not in preset else count >= _FEWEST_CANDIDATES
-        ):
+        if is_whole and _has_fitting_count(completed(decoding), layout):
             yield decoding, layout
 
 
@@ -71,7 +67,8 @@ def fitting_layouts(model: Model, labels: int = 0) -> tuple[list[LayoutName], bo
 def box_coding(rows: Array) -> Literal["center", "corners"] | None:
     """Of boxes that need no anchors. None where sizes would be negative either way."""
     slack = SCORE_SLACK * np.percentile(np.abs(rows), 90)
-    if (rows[:, 2:] >= rows[:, :2] - slack).all(axis=1).mean() > 0.98:
+    is_ordered = (rows[:, 2:] >= rows[:, :2] - slack).all(axis=1).mean() > 0.98
+    if is_ordered or all(_follows(rows[:, 2 + axis], rows[:, axis]) for axis in (0, 1)):
         return "corners"
     return "center" if (rows[:, 2:] >= -slack).all(axis=1).mean() > 0.98 else None
 
@@ -97,6 +94,15 @@ def has_fitting_scores(layout: BoxLayout, outputs: Sequence[Array]) -> bool:
     return all(_are_probabilities(fields.read(outputs)) for fields in plain)
 
 
+def _has_fitting_count(decoding: Decoding, layout: BoxLayout) -> bool:
+    count = sum(len(grid.box.cells) for grid in layout.grids)
+    if decoding.grid or not decoding.strides:
+        return count >= _FEWEST_CANDIDATES
+    # Decoded heads still have a row for each cell, or for each of YOLOv5's three anchors.
+    each = (1,) if not layout.grids[0].objectness else (3,) if layout.prototypes else (1, 3)
+    return any(count == number * cell_count(layout.input_size, strides) for strides in STRIDES for number in each)
+
+
 def _is_likely(decoding: Decoding, layout: BoxLayout, outputs: Sequence[Array]) -> bool:
     grid = layout.grids[0]
     raw, boxes = grid.classes.read(outputs), grid.box.read(outputs)
@@ -119,15 +125,19 @@ def _is_likely(decoding: Decoding, layout: BoxLayout, outputs: Sequence[Array]) 
 
 
 def _has_likely_extras(grid: Grid, outputs: Sequence[Array]) -> bool:
-    if grid.label and np.abs((numbers := grid.label.read(outputs)) - numbers.round()).max() > SCORE_SLACK:
+    if grid.label and not _are_whole(grid.label.read(outputs)):
         return False
-    if grid.angle and np.abs(grid.angle.read(outputs)).max() > 2 * np.pi:
+    if grid.angle and (np.abs(angles := grid.angle.read(outputs)).max() > 2 * np.pi or _are_whole(angles)):
         return False
     return not grid.keypoints or _follows(grid.keypoints.read(outputs)[:, 0], grid.box.read(outputs)[:, 0])
 
 
 def _are_probabilities(values: Array) -> bool:
     return bool(np.abs(values - 0.5).max() <= 0.5 + SCORE_SLACK)
+
+
+def _are_whole(values: Array) -> bool:
+    return bool(np.abs(values - values.round()).max() <= SCORE_SLACK)
 
 
 def _follows(values: Array, places: Array) -> bool:

@@ -132,6 +132,9 @@ def _coding(model: Model, decoding: Decoding, layout: BoxLayout, blank: _Blank) 
     if decoding.units or not (outputs := blank()):
         return {}
     fields = {"units": units_of(grid.box.read(outputs))}
+    if decoding.strides and not grid.angle and fields["units"]:
+        # A head that was exported for NMS gives corners.
+        fields["boxes"] = box_coding(grid.box.read(outputs))
     if grid.keypoints and decoding.keypoints:
         # Some of Ultralytics' TFLite exports give boxes in fractions, and keypoints in pixels.
         fields["keypoint_units"] = units_of(grid.keypoints.read(outputs)[:, :: decoding.keypoints[1]])
