@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 
 class Engine(ABC):
+    # How many it keeps busy, where it says.
+    threads = 1
+
     def __init__(self, model: Model) -> None:
         self.model = model
         # Makes an engine like this one for another Model, such as the same network at a photo's size.

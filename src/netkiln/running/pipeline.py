@@ -8,6 +8,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import cv2
+
 from netkiln.data.levels import is_rgb_bytes, pixels_for
 from netkiln.data.photo import Photo
 from netkiln.data.pipeline import ahead, newest
@@ -116,9 +118,24 @@ def run_sources(
         frames = (frame for one in group for frame in _frames(one, predictor.model, max_frames, drop_stale=is_live))
         decoded = (_decode(frame, predictor) for frame in frames)
         # A live frame is taken only when the network is free: one that waited in a queue would be stale.
-        with closing(ahead(_infer(decoded if is_live else ahead(decoded), predictor.model), depth=1)) as inferred:
+        inferred = ahead(_infer(decoded if is_live else ahead(decoded), predictor.model), depth=1)
+        with _opencv_beside(predictor.engine), closing(inferred):
             for frame, finish in inferred:
                 yield frame, finish()
+
+
+@contextmanager
+def _opencv_beside(engine: Engine) -> Iterator[None]:
+    """Where the network has every core, OpenCV's own threads would only spin in its way."""
+    before = cv2.getNumThreads()
+    if engine.threads < before:
+        yield
+        return
+    cv2.setNumThreads(0)
+    try:
+        yield
+    finally:
+        cv2.setNumThreads(before)
 
 
 def _frames(source: MediaSource, model: Model, limit: int | None, *, drop_stale: bool) -> Iterator[Frame]:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, get_args
@@ -55,7 +55,8 @@ class Limits:
 class Readout:
     """An answer as `run` gives it: lines of text, the first beside the image's name; JSON fields; files, by kind."""
 
-    lines: list[str]
+    # They are read once at most, so those that take long can be made on demand.
+    lines: Iterable[str]
     record: dict[str, Any]
     files: dict[str, Any] = field(default_factory=dict)
 

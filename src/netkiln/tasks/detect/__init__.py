@@ -1,10 +1,12 @@
 """Detection: a box, a class and a score for each object, and perhaps its mask, its keypoints or a turn."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import onnx_ir as ir
 
 from netkiln.data.objects import Extras
@@ -132,9 +134,9 @@ class Detect(Task):
         return max(_C_BATCH_BYTES + 4 * self.counted_classes, _C_BYTES_PER_TURNED_BOX * self.turned_candidates)
 
     def summarize(self, answer: Prediction) -> Readout:
-        records = list(map(_record, answer.boxes))
-        lines = map(_line, answer.boxes, records)
-        return Readout([f"{len(records)} box{'' if len(records) == 1 else 'es'}", *lines], {"boxes": records})
+        records = list(map(_record, answer.boxes, np.round([box.xyxy for box in answer.boxes], 2).tolist()))
+        count = f"{len(records)} box{'' if len(records) == 1 else 'es'}"
+        return Readout(itertools.chain([count], map(_line, answer.boxes, records)), {"boxes": records})
 
     draw, resized = staticmethod(draw_boxes), staticmethod(resized_boxes)
 
@@ -142,8 +144,8 @@ class Detect(Task):
 TASK = Detect
 
 
-def _record(box: Box) -> dict[str, Any]:
-    record = {"label": box.label, "index": box.index, "score": box.score, "xyxy": [round(side, 2) for side in box.xyxy]}
+def _record(box: Box, xyxy: list[float]) -> dict[str, Any]:
+    record = {"label": box.label, "index": box.index, "score": box.score, "xyxy": xyxy}
     if box.cutout:
         record["mask_pixels"] = box.cutout.pixels
     if box.keypoints is not None:

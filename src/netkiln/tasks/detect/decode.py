@@ -24,6 +24,8 @@ _GATE_MARGIN = 1e-3
 LARGEST_LOG_SIZE = 30.0
 # Candidates for each box wanted that NMS is given at first. An untrained network has 100,000 in all.
 _FIRST_TRY = 4
+# A prime, so that a sample meets every class.
+_SAMPLE_STEP = 13
 
 
 def decode_boxes(layout: BoxLayout, outputs: Sequence[Array], placement: Placement, limits: Limits) -> tuple[Box, ...]:
@@ -99,8 +101,12 @@ def scores_of(grid: Grid, outputs: Sequence[Array], cells: Array, lowest: float)
 def _best_then_all(scores: Array, lowest: float, count: int) -> Iterator[Array]:
     """The places of the best scores, then of all above `lowest`. NMS may fill its list from the first."""
     passed = scores > lowest
-    if np.count_nonzero(passed) > 2 * count:
-        yield np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+    if (total := np.count_nonzero(passed)) > 2 * count:
+        # Any cut will do, so among many a sample finds one that about `count` reach.
+        step = _SAMPLE_STEP if total > _SAMPLE_STEP * count else 1
+        rank = -count // step
+        if (cut := np.partition(scores[::step], rank)[rank]) > lowest:
+            yield np.flatnonzero(scores >= cut)
     yield np.flatnonzero(passed)
 
 

@@ -1,5 +1,7 @@
 """Non-maximum suppression. boxes.h and turned.h do the same."""
 
+import itertools
+
 import numpy as np
 
 from netkiln.model.graph import Array
@@ -57,9 +59,9 @@ def gaussians(corners: Array, angles: Array) -> Array:
 def _unbeaten(count: int, better: Array, worse: Array) -> Array:
     alive = np.ones(count, bool)
     rivals, starts = np.unique(better, return_index=True)
-    for place, beaten in zip(rivals.tolist(), np.split(worse, starts[1:]), strict=False):
+    for place, (start, stop) in zip(rivals.tolist(), itertools.pairwise([*starts.tolist(), len(worse)]), strict=True):
         if alive[place]:
-            alive[beaten] = False
+            alive[worse[start:stop]] = False
     return alive
 
 
