@@ -97,6 +97,20 @@ def test_weights_of_minus_128_are_bit_exact_against_extreme_inputs(target):
     assert sum(layer.weight_type == np.int8 for layer in layers) == (3 if TARGETS[target].dot.sums_in_shorts else 6)
 
 
+def test_inner_products_give_the_direct_sums_and_are_refused_where_a_short_could_overflow():
+    # The greatest input at the point (1, 1) of F(4x4), where equal weights have their greatest transform too.
+    signs = np.resize([0, -1, -1, 1, 1, 0], 12)
+    x = np.broadcast_to(np.outer(signs, signs) > 0, (1, 16, 12, 12)).astype(np.float32)
+    x[:, 8:] = weights(1, 8, 12, 12) > 0
+    constants = {"w": weights(22, 16, 3, 3), "k": np.ones((16, 16, 3, 3)), "v": weights(16, 16, 1, 7)}
+    body = "i = Relu(x); a = Conv(i, w); b = Conv(i, k); y = Conv<pads=[0,3,0,3]>(i, v)"
+    model = netkiln.load(onnx_model(x.shape, body, outputs="a, b, y", **constants))
+    small = netkiln.quantize(model, "int8", [x, 1 - x] * 10, verify=False, calibration="minmax", integer_only=True)
+    plan = assert_bit_exact(small, [x], emulated("neon"), prefer="F(4x4").plan
+    layers = [call.layer for step in plan.steps for call in step.call.parts() if call.kernel == "integer_winograd"]
+    assert {(layer.out.c, layer.terms_at > 0) for layer in layers if layer.points_h == 6} == {(22, True), (16, False)}
+
+
 @pytest.mark.parametrize("name", ["host", "cortex-m7", "neon-dot"])
 def test_the_integer_entry_goes_from_pixels_to_the_same_answers(name):
     model, ((pixels,), (x,)) = mobile_model("int8"), photos(1)

@@ -403,6 +403,7 @@ class Winograd(Driver):
     prefetch: int
     inverse: int
     shift: int
+    terms_at: int = 0
 
     @property
     def saving(self) -> float:

@@ -36,6 +36,10 @@ class Dot:
     tap_vectors: int = 1
     # Two products are added in 16 bits, which two weights of -128 can overflow.
     sums_in_shorts: bool = False
+    # The depths of pixels that are staged from planes at the speed of vectors.
+    interleaves: tuple[int, ...] = (4,)
+    # Further cycles for each pixel and panel of a tile that crosses rows, where finding its pixels overlaps little.
+    crossing: float = 0
 
 
 _PORTABLE = Dot("portable/dot", depth=1, adjacent=1, taps=1)
@@ -43,9 +47,9 @@ _DSP = Dot("dsp/dot", depth=4, adjacent=4, taps=1, cost=2, weight_registers=2, s
 _X86_PAIRS = Dot("pairs", depth=2, adjacent=2, taps=2, unit_bytes=2, cost=1.2, spare=2)
 _VNNI = Dot("vnni/dot", depth=4, adjacent=4, taps=4)
 _NEON_PAIRS = Dot("pairs", depth=2, adjacent=1, taps=2, unit_bytes=2, cost=2)
-_SMULL = Dot("smull/dot", depth=4, adjacent=2, taps=2, offset=128, cost=2, tap_vectors=2, sums_in_shorts=True)
-_SDOT = Dot("sdot/dot", depth=4, adjacent=4, taps=4, offset=128, tap_vectors=2)
-_I8MM = Dot("i8mm/dot", depth=8, adjacent=8, taps=4, cost=1.1, weight_registers=2, rows=2, tap_vectors=2)
+_SDOT = Dot("sdot/dot", depth=4, adjacent=4, taps=4, offset=128, tap_vectors=2, interleaves=(3, 4), crossing=4)
+_SMULL = replace(_SDOT, name="smull/dot", adjacent=2, taps=2, cost=2, weight_registers=2, sums_in_shorts=True)
+_I8MM = replace(_SDOT, name="i8mm/dot", depth=8, adjacent=8, offset=0, cost=1.1, weight_registers=2, rows=2)
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,8 @@ class Target:
     cache_bytes: int = 512 * 1024
     memory_bytes_per_cycle: float = 6.0
     foreign: Foreign | None = None
+    # The products of c/kernels/inner_products.h, where they pay.
+    inner: Dot | None = None
 
     @property
     def weight_alignment(self) -> int:
@@ -164,10 +170,11 @@ _NEON = Target(
     "neon",
     lanes=4,
     registers=32,
-    # Multiplying by a short's lane works only from the first 16 registers, so gcc needs some to spare.
+    # Products wait in the others until they are widened.
     integer_registers=29,
     dot=_SMULL,
     pairs=_NEON_PAIRS,
+    inner=replace(_NEON_PAIRS, name="inner", cost=1.1, weight_registers=2),
     features=frozenset({"ASIMD"}),
     holds_rows=True,
     memory_bytes_per_cycle=4,
@@ -177,10 +184,11 @@ _NEON_DOT = replace(
     _NEON,
     name="neon-dot",
     devices="Cortex-A55, A76 and later: Raspberry Pi 5, Jetson Orin, Apple",
-    integer_registers=30,
+    integer_registers=32,
     dot=_SDOT,
     # These cores multiply floats twice as fast, and shorts no faster.
     pairs=replace(_NEON_PAIRS, cost=4),
+    inner=None,
     flags=("-march=armv8.2-a+fp16+dotprod",),
     features=_NEON.features | {"ASIMDHP", "ASIMDDP"},
     foreign=Foreign("aarch64-linux-musl", "cortex_a76", "aarch64-linux-gnu", ("qemu-aarch64", "-cpu", "cortex-a76")),
@@ -243,6 +251,9 @@ TARGETS = {
             devices="32-bit Linux on Cortex-A7 and later: Raspberry Pi 2 to 4",
             registers=16,
             integer_registers=16,
+            # Its registers have halves that instructions can name.
+            dot=replace(_SMULL, weight_registers=1),
+            inner=None,
             flags=("-mfpu=neon-vfpv4",),
             features=frozenset({"ARMV7", "NEON_VFPV4"}),
             cache_bytes=256 * 1024,

@@ -42,7 +42,8 @@ def candidates(convolution: Convolution, target: Target, *, lean: bool) -> Itera
         count = filters * reading.steps * arithmetic.dot.depth
         weight_bytes = count * convolution.weights.dtype.itemsize // (1 + convolution.has_nibbles)
         streaming = weight_bytes / target.memory_bytes_per_cycle
-        in_vectors = source.is_adjacent(0) or reading.planes or (reading.depth == 4 and source.strides[2] == 1)
+        interleaved = reading.depth in arithmetic.dot.interleaves and source.strides[2] == 1
+        in_vectors = source.is_adjacent(0) or reading.planes or interleaved
         staging = reading.staged * source.size * (arithmetic.dot.unit_bytes / 4 / target.lanes if in_vectors else 1.2)
         for tile in tiles(arithmetic, convolution.filters):
             if tile.rows > _MAX_ROWS and convolution.out.shape[2] % tile.rows:
@@ -50,7 +51,8 @@ def candidates(convolution: Convolution, target: Target, *, lean: bool) -> Itera
             product = product_cycles(tile, arithmetic, convolution.pixels, reading.steps, convolution.filters)
             # A tile that crosses rows works out where each of its pixels is.
             crosses = convolution.window != POINTWISE and convolution.out.shape[2] % tile.rows
-            cycles = convolution.groups * (product + (3 * convolution.pixels if crosses else 0))
+            crossing = 3 + arithmetic.dot.crossing * ceil_div(convolution.filters, tile.vectors * arithmetic.lanes)
+            cycles = convolution.groups * (product + (crossing * convolution.pixels if crosses else 0))
             cycles = max(cycles, streaming) + 0.05 * min(cycles, streaming) + staging
             name = f"{tile}{' of padded pixels' * (reading.depth > convolution.depth)}"
             build = partial(_build, convolution, reading, tile, cycles, lean)

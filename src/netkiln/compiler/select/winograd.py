@@ -11,6 +11,7 @@ import numpy as np
 from netkiln.compiler import structs
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.plan import ByRows, Call
+from netkiln.compiler.select import inner_products
 from netkiln.compiler.select.arithmetic import Arithmetic, arithmetic_for, arithmetic_of
 from netkiln.compiler.select.tiles import FIRST_LEVEL_CACHE, Candidate, in_steps, panels, product_cycles, tiles
 from netkiln.compiler.structs import Tile
@@ -129,10 +130,22 @@ def candidates(convolution: Convolution, target: Target) -> Iterator[Candidate]:
     transforms = _TRANSFORMS[direct.name]
     arithmetic = direct if direct.storage == transforms.storage else arithmetic_for(target, transforms.storage)
     for form in transforms.allowed(convolution, target, _forms(window.kernel, transforms.pairs)):
-        for tile in tiles(arithmetic, convolution.filters):
-            plan = _lay_out(convolution, arithmetic, form, tile, convolution.out.shape[1])
-            build = partial(_build, convolution, arithmetic, plan)
+        chosen = _with_inner_products(convolution, weights, arithmetic, form)
+        for tile in tiles(chosen, convolution.filters):
+            plan = _lay_out(convolution, chosen, form, tile, convolution.out.shape[1])
+            build = partial(_build, convolution, chosen, plan)
             yield Candidate(str(plan), plan.cycles, plan.weight_bytes, build, (tile.vectors, form))
+
+
+def _with_inner_products(convolution: Convolution, weights: Array, arithmetic: Arithmetic, form: _Form) -> Arithmetic:
+    """Where they are exact, and pay."""
+    inner, zero = arithmetic.target.inner, convolution.epilogue.input_zero
+    suits = convolution.depth % inner_products.CHANNELS == 0 and convolution.filters >= inner_products.FEWEST_FILTERS
+    if not (inner and suits and arithmetic.name == "integer"):
+        return arithmetic
+    transform = np.kron(*map(_INTEGER.of_weights, form.points, form.part)).astype(np.float32)
+    fits = inner_products.fit_shorts(_in_parts(weights, form), transform, form.points, zero)
+    return replace(arithmetic, dot=inner) if fits else arithmetic
 
 
 def _forms(window: tuple[int, ...], counts: Collection[int]) -> Iterator[_Form]:
@@ -156,6 +169,8 @@ def _lay_out(convolution: Convolution, arithmetic: Arithmetic, form: _Form, tile
     area, filters, words = math.prod(points), convolution.filters, convolution.depth // arithmetic.dot.depth
     depth, inputs = form.parts * words, form.parts * ceil_div(words, arithmetic.lanes)
     weight_bytes = area * depth * round_up(filters, arithmetic.lanes) * arithmetic.sum_bytes
+    is_inner = arithmetic.dot == target.inner
+    weight_bytes += is_inner * weight_bytes // depth
 
     # Small weights stay in cache beside a short block. Large ones are streamed once per block, so blocks are long
     # enough for the arithmetic to cover that.
@@ -175,6 +190,8 @@ def _lay_out(convolution: Convolution, arithmetic: Arithmetic, form: _Form, tile
     products -= area * (arithmetic.finishing[0] - 1) * groups * tile.rows * vectors
     per_tile = area * (_INPUT_CYCLES * inputs + _OUTPUT_CYCLES * vectors)
     per_tile *= 0.6 if 1 in points else 1
+    # Inner products sum a term for each tile, and turn its channels for each panel.
+    per_tile += is_inner * area * inputs * (2.5 + 0.8 * ceil_div(vectors, tile.vectors))
     per_tile += 40 + _TRANSFORMS[arithmetic.name].output_cycles * math.prod(outputs) * vectors
     passes = 1 + (blocks * tasks - 1) * (weight_bytes > 4 * target.cache_bytes)
     products, streaming = tasks * products, weight_bytes / target.memory_bytes_per_cycle * passes
@@ -195,11 +212,17 @@ def _in_parts(filters: Array, form: _Form) -> Array:
 
 def _packed(array: Array, arithmetic: Arithmetic, layout: _Layout) -> Array:
     transform = np.kron(*map(_TRANSFORMS[arithmetic.name].of_weights, layout.form.points, layout.form.part))
-    array, lanes, packed = _in_parts(array, layout.form), arithmetic.lanes, []
+    array, lanes, packed, terms = _in_parts(array, layout.form), arithmetic.lanes, [], []
     for panel in panels(array.reshape(*array.shape[:2], -1).transpose(0, 2, 1), layout.tile, lanes):
         transformed = (transform @ panel.reshape(len(panel), -1)).astype(arithmetic.storage)
-        packed.append(in_steps(transformed.reshape(-1, *panel.shape[1:]), arithmetic.dot, lanes))
-    return np.concatenate(packed)
+        transformed = transformed.reshape(-1, *panel.shape[1:])
+        if arithmetic.dot == arithmetic.target.inner:
+            weights, own = inner_products.packed(transformed)
+            terms.append(own)
+        else:
+            weights = in_steps(transformed, arithmetic.dot, lanes)
+        packed.append(weights)
+    return np.concatenate(packed + terms)
 
 
 def _build(convolution: Convolution, arithmetic: Arithmetic, whole: _Layout) -> list[Call]:
@@ -219,6 +242,8 @@ def _build(convolution: Convolution, arithmetic: Arithmetic, whole: _Layout) -> 
         cut = groups, stride, is_far * ceil_div(tile.vectors * vector * _UNROLLED_STEPS, groups)
         layer = structs.Winograd(*fields, tile, points_h, points_w, part_h, part_w, *cut, inverse, shift)
         scratch = vector * (area * stride + groups * tile.rows * tile.vectors * (area + 1))
+        if arithmetic.dot == arithmetic.target.inner:
+            layer, scratch = replace(layer, terms_at=scratch), scratch + vector * area * groups * tile.rows
         return Call(replace(layer, per_row=per_row), operands, layout.cycles, scratch, str(layout), arithmetic.name)
 
     def in_rows(chunk: int) -> Call:

@@ -58,6 +58,7 @@ typedef struct {
     int point_stride;       /* vectors between points in scratch; off a power of two, or they share cache sets */
     int prefetch;           /* bytes of the next point's weights to fetch per NK_QUAD steps */
     int32_t inverse, shift; /* undo the scaling of integer weights */
+    int terms_at;           /* for inner_products.h: where in scratch the tiles' terms are; else 0 */
 } nk_winograd_layer;
 
 typedef struct {

@@ -26,15 +26,17 @@ NK_INLINE nk_factors nk_integer_load_factors(const nk_epilogue *e, nk_operands o
     return nk_make_factors(r, nk_load_ints(multipliers + c), nk_load_ints(negatives + c), shift);
 }
 
-#ifdef NK_PAIRS_ROWS
-/* Goes before a product and after it. An odd row out is paired with a copy of itself. */
-#define nk_integer_exchanges 1
-NK_INLINE void nk_integer_exchange(nk_ints sums[][NK_MAX_VECTORS], int rows, int vectors, int before) {
-    NK_UNROLL for (int v = 0; v < vectors * (rows % 2) * before; v++) sums[rows][v] = sums[rows - 1][v];
-    NK_EACH_SUM(NK_CEIL_DIV(rows, 2), vectors) nk_exchange(&sums[2 * r][v], &sums[2 * r + 1][v]);
-}
-#endif
+#ifdef NK_WHOLE_STEPS
+#define nk_integer_by_lane 1
+#define nk_integer_accumulate(...) nk_integer_steps(1, __VA_ARGS__)
+NK_INLINE nk_ints nk_integer_zero(void) { return (nk_ints){0}; }
 
+NK_INLINE const char *nk_integer_steps(int count, nk_ints sums[][NK_MAX_VECTORS], int rows, int vectors,
+                                       const char *from, const ptrdiff_t apart[], nk_type type, const char *weights) {
+    return type == NK_INT16 ? nk_short_steps(count, sums, rows, vectors, from, apart, weights)
+                            : nk_byte_steps(count, sums, rows, vectors, from, apart, weights);
+}
+#else
 NK_INLINE const char *nk_integer_accumulate(nk_ints sums[][NK_MAX_VECTORS], int rows, int vectors, const void *from,
                                             const ptrdiff_t apart[], nk_type weight_type, const char *weights) {
     const int bytes = weight_type == NK_INT16 ? NK_BYTES : NK_LANES * NK_DEPTH;
@@ -50,38 +52,13 @@ NK_INLINE const char *nk_integer_accumulate(nk_ints sums[][NK_MAX_VECTORS], int 
         nk_weights w[NK_MAX_VECTORS];
         NK_UNROLL for (int v = 0; v < vectors; v++) w[v] = nk_load_weights((const int8_t *)weights + v * bytes);
         NK_UNROLL for (int v = 0; v < vectors; v++) NK_HOLD_VECTOR(w[v]);
-#ifdef NK_PAIRS_ROWS
-        NK_UNROLL for (int r = 0; r < rows; r += 2) {
-            const nk_unit *const units = (const nk_unit *)from;
-            const nk_pixel pixels = nk_load_pixels(units + apart[r], units + apart[NK_MIN(r + 1, rows - 1)]);
-            NK_UNROLL for (int v = 0; v < vectors; v++) nk_dot_rows(&sums[r][v], &sums[r + 1][v], pixels, w[v]);
-        }
-#else
         NK_UNROLL for (int r = 0; r < rows; r++) {
             const nk_pixel pixel = nk_load_pixel((const nk_unit *)from + apart[r]);
             NK_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = nk_dot(sums[r][v], pixel, w[v]);
         }
-#endif
     }
     NK_END_STEP();
     return weights + vectors * bytes;
-}
-
-#ifdef NK_ADD_DOT_LANE
-#define nk_integer_by_lane 1
-NK_INLINE nk_ints nk_integer_zero(void) { return (nk_ints){0}; }
-
-NK_INLINE const char *nk_integer_steps(int count, nk_ints sums[][NK_MAX_VECTORS], int rows, int vectors,
-                                       const void *from, const ptrdiff_t apart[], nk_type type, const char *weights) {
-    if (type == NK_INT16) {
-        NK_UNROLL for (int k = 0; k < count; k++)
-            weights = nk_integer_accumulate(sums, rows, vectors, (const char *)from + 4 * k, apart, type, weights);
-        return weights;
-    }
-    nk_ints x[NK_MAX_ROWS];
-    NK_UNROLL for (int r = 0; r < rows; r++) x[r] = nk_load_ints((const nk_unit *)from + apart[r]);
-    NK_STEPS_BY_LANE(nk_ints, NK_ADD_DOT_LANE, nk_load_ints(weights + i * NK_BYTES))
-    return weights + count * vectors * NK_BYTES;
 }
 #endif
 
@@ -157,9 +134,18 @@ NK_INLINE void nk_integer_stage(const nk_conv_layer *l, char *to, const char *fr
     }
 }
 
-/* Planes of up to four channels, such as a photo's, become pixels of four units. */
+/* Planes of up to four channels, such as a photo's, become pixels of four units, or of three where that is as fast. */
 NK_INLINE void nk_integer_stage_pixels(const nk_conv_layer *l, char *to, const char *from, int count) {
     const int lanes = nk_width(count), depth = l->in.c / l->groups, pixel = l->depth * l->unit_bytes;
+#ifdef NK_INTERLEAVES_THREE
+    if (l->in.pixel == 1 && pixel == 3 && count >= NK_BYTES) {
+        NK_ROLLED for (ptrdiff_t next = 0; next < count; next += NK_BYTES) {
+            const ptrdiff_t x = nk_start_of(NK_BYTES, next, count);
+            nk_interleave_three((uint8_t *)to + 3 * x, (const uint8_t *)from + x, l->in.channel, NK_UNIT_OFFSET);
+        }
+        return;
+    }
+#endif
     if (l->in.pixel != 1 || l->depth != 4) {
         for (ptrdiff_t x = 0; x < count; x++)
             nk_integer_stage(l, to + x * pixel, from + x * l->in.pixel, l->in.channel, depth);

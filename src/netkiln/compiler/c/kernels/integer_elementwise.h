@@ -16,11 +16,25 @@ typedef struct {
     float scale;
 } nk_integer_elementwise_layer;
 
+/* x / scale, kept within 256 either way. */
+NK_INLINE nk_vec nk_quotient(nk_vec x, float scale) {
+#ifdef NK_DIVIDES_SLOWLY
+    /* Division takes a Cortex-A72 34 cycles. Correcting a product once leaves it within a unit in the last place, and
+     * by Markstein's theorem a second time rounds it as division does, while no remainder underflows. */
+    if (scale > 0x1p-60f && scale < 0x1p60f) {
+        const nk_vec inverse = nk_splat(1.0f / scale);
+        x = nk_min(nk_max(x, nk_splat(-256.0f * scale)), nk_splat(256.0f * scale));
+        const nk_vec first = nk_mul(x, inverse), second = nk_fma(nk_fma(first, nk_splat(-scale), x), inverse, first);
+        return nk_fma(nk_fma(second, nk_splat(-scale), x), inverse, second);
+    }
+#endif
+    return nk_min(nk_max(nk_div(x, nk_splat(scale)), nk_splat(-256.0f)), nk_splat(256.0f));
+}
+
 NK_INLINE nk_ints nk_quantize(const nk_integer_elementwise_layer *l, nk_vec x) {
     /* Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits. */
     const float magic = 0x1.8p23f;
-    const nk_vec within = nk_min(nk_max(nk_div(x, nk_splat(l->scale)), nk_splat(-256.0f)), nk_splat(256.0f));
-    const nk_vec biased = nk_add(within, nk_splat(magic));
+    const nk_vec biased = nk_add(nk_quotient(x, l->scale), nk_splat(magic));
     return (nk_ints)((nk_words)nk_load_ints(&biased) - (nk_bits(magic) - (uint32_t)l->zeros[0]));
 }
 

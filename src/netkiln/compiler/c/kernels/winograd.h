@@ -216,11 +216,23 @@ NK_INLINE void NK_OF(winograd)(const nk_winograd_layer *l, const nk_task *task) 
         const int before = (int)(block * total / blocks), groups = (int)((block + 1) * total / blocks) - before;
         const int first = begin + before * rows, count = NK_MIN(groups * rows, end - first);
         NK_ROLLED for (int i = 0; i < groups * rows; i++) NK_OF(transform_tile)(l, o, first + NK_MIN(i, count - 1), i);
+#if NK_OF(halves_products)
+        if (l->terms_at) NK_OF(tile_terms)(l, o.scratch, groups);
+#endif
 
         for (int panel = unit % panels; panel < panels && unit < units.last; panel++, unit++) {
             const int narrow = last_vectors != vectors && panel == panels - 1, filled = narrow ? last_vectors : vectors;
-            if (narrow) NK_OF(multiply)(l, o.scratch, groups, o.weights + panel * panel_bytes, last_vectors, products);
-            else NK_OF(multiply)(l, o.scratch, groups, o.weights + panel * panel_bytes, vectors, products);
+            const char *const weights = o.weights + panel * panel_bytes;
+#if NK_OF(halves_products)
+            const ptrdiff_t all = panel_bytes / vectors * NK_CEIL_DIV(l->out.c, l->lanes);
+            const char *const terms = o.weights + all + panel * vectors * nk_points(l) * NK_BYTES;
+            if (l->terms_at && narrow)
+                NK_OF(multiply_halved)(l, o.scratch, groups, weights, terms, last_vectors, products);
+            else if (l->terms_at) NK_OF(multiply_halved)(l, o.scratch, groups, weights, terms, vectors, products);
+            else
+#endif
+            if (narrow) NK_OF(multiply)(l, o.scratch, groups, weights, last_vectors, products);
+            else NK_OF(multiply)(l, o.scratch, groups, weights, vectors, products);
             NK_ROLLED for (int i = 0; i < count; i++) {
                 NK_ROLLED for (int v = 0; v < filled; v++) {
                     const NK_OF(sums) *from = products + nk_products_at(l, i, v);

@@ -6,6 +6,9 @@
 
 #include "../types.h"
 
+/* For integer_elementwise.h. */
+#define NK_DIVIDES_SLOWLY
+
 NK_INLINE uint8x8_t nk_load_piece(const void *from, int count) {
     if (count == 8) return vld1_u8((const uint8_t *)from);
     if (count > 4) return vcreate_u8(nk_load_few(from, count));
@@ -19,7 +22,20 @@ NK_INLINE nk_bytes nk_load_bytes(const uint8_t *from, int count) {
 }
 
 NK_INLINE nk_ints nk_widen(const uint8_t *from, int count) {
+#ifdef __aarch64__
+    /* No intrinsic takes the bytes as a load leaves them, in the first lane alone. */
+    nk_ints wide;
+    float bytes = 0;
+    memcpy(&bytes, from, (size_t)count);
+#ifdef __ARM_FEATURE_DOTPROD /* These cores look bytes up faster than they shift them. */
+    __asm__("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(wide) : "w"(bytes), "w"((nk_ints){0, 1, 2, 3} - 256));
+#else
+    __asm__("uxtl %0.8h, %1.8b\n\tuxtl %0.4s, %0.4h" : "=w"(wide) : "w"(bytes));
+#endif
+    return wide;
+#else
     return (nk_ints)vmovl_u16(vget_low_u16(vmovl_u8(nk_load_piece(from, count))));
+#endif
 }
 
 NK_INLINE nk_shorts nk_widen_to_shorts(const uint8_t *from, int count, int zero) {
@@ -62,17 +78,23 @@ NK_INLINE nk_bytes nk_look_up(const uint8_t *table, nk_bytes v) {
     return found;
 }
 
+/* Sixteen pixels from three planes that lie `apart`, each value less `offset`, which is 0 or 128. */
+#define NK_INTERLEAVES_THREE
+NK_INLINE void nk_interleave_three(uint8_t *to, const uint8_t *from, ptrdiff_t apart, uint8_t offset) {
+    uint8x16x3_t planes;
+    NK_UNROLL for (int c = 0; c < 3; c++) planes.val[c] = vld1q_u8(from + c * apart) ^ offset;
+    vst3q_u8(to, planes);
+}
+
+#ifndef __aarch64__
 /* Loading the next pair too saves an instruction. Pairs are read only from scratch, which has room for that. */
 typedef int16x4_t nk_pair;
 NK_INLINE nk_pair nk_load_pair(const int16_t *from) { return vld1_s16(from); }
 
 NK_INLINE nk_ints nk_dot_pair(nk_ints sum, nk_pair pair, nk_shorts weights) {
     const int32x4_t half = vmlal_lane_s16((int32x4_t)sum, vget_low_s16((int16x8_t)weights), pair, 0);
-#ifdef __aarch64__
-    return (nk_ints)vmlal_high_lane_s16(half, (int16x8_t)weights, pair, 1);
-#else
     return (nk_ints)vmlal_lane_s16(half, vget_high_s16((int16x8_t)weights), pair, 1);
-#endif
 }
+#endif
 
 #endif

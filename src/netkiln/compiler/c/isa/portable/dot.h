@@ -5,8 +5,7 @@
 /* A convolution reads its input as nk_units, each a pixel's value less NK_UNIT_OFFSET. One nk_dot adds NK_DEPTH input
  * channels, whose weights are NK_DEPTH * NK_LANES bytes in the order that targets.py gives.
  *
- * A target that defines NK_PAIRS_ROWS takes two pixels at a time, with nk_load_pixels and nk_dot_rows. Its nk_exchange
- * turns their two vectors of sums into the order of those products, and back. */
+ * A target that defines NK_WHOLE_STEPS has neon/steps.h's functions in place of nk_dot and nk_dot_pair. */
 typedef uint8_t nk_unit;
 #define NK_UNIT_OFFSET 0
 #define NK_DEPTH 1
