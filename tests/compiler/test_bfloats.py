@@ -3,6 +3,7 @@
 What is rounded is computed exactly on both sides, so no rounding can flip, and the limit is FP32's.
 """
 
+import platform
 from functools import cache
 
 import numpy as np
@@ -15,8 +16,8 @@ from netkiln.engines.native import NativeEngine
 from netkiln.errors import UnsupportedError
 from netkiln.model.bfloat16 import BFLOAT16
 
-from support import assert_close
-from support.compiling import kernels_of, make_test_on_simde, preferring, with_answers, write_program
+from support import assert_close, require
+from support.compiling import kernels_of, make_test_on_simde, preferring, run, with_answers, write_program
 from support.onnx_text import onnx_model, weights
 
 ROUND = "n = Cast<to=16>(i); r = Cast<to=1>(n); w = Cast<to=1>(k)"
@@ -109,6 +110,16 @@ def test_the_instructions_give_the_same_on_any_cpu(tmp_path):
     write_program(tmp_path, model, [*inputs, *(array for _, array in expected)], "avx512-bf16", 2e-5)
     assert "nk_bfloat_conv" in (tmp_path / "net.c").read_text()
     make_test_on_simde(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs an x86 compiler")
+def test_clang_takes_the_instructions_without_a_warning(tmp_path):
+    require("clang")
+    model, inputs, expected = attentions()
+    write_program(tmp_path, model, [*inputs, *(array for _, array in expected)], "avx512-bf16", 2**-7)
+    settings = "CC=clang", "CFLAGS=-O2 -Wall -Wextra -pedantic -Werror"
+    run("make", "-s", "test" if TARGETS["avx512-bf16"].runs_here else "selftest", *settings, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("engine", ["reference", "torch"])
