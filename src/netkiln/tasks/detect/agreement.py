@@ -50,14 +50,16 @@ class SameBoxes(Comparer):
         cut = max([usual.score] + [boxes[-1].score + margin for boxes in lists if len(boxes) == usual.max_boxes])
         found, wanted = ([box for box in boxes if box.score >= cut] for boxes in lists)
         same = int(np.count_nonzero(_scores_at(found, theirs)) + np.count_nonzero(_scores_at(wanted, ours)))
-        pairs = [dict(_likenesses(*pair, margin)) for pair in _partners(wanted, ours)]
+        unsuppressed = boxes_at(_UNSUPPRESSED)
+        # Before NMS too, where a near tie cannot put a neighbouring cell's mask or keypoints in an object's place.
+        pairs = [dict(_likenesses(*pair, margin)) for pair in _partners(wanted, unsuppressed[0])]
         for name in pairs[0] if pairs else ():
             self._likenesses[name].append([pair[name] for pair in pairs])
         unlike = sum(1 - likeness for pair in pairs for likeness in pair.values()) / max(len(pairs), 1)
         # What a full list lacks may score as much as its last box.
         scores, true = (
             _scores_at(found + wanted, boxes).clip(boxes[-1].score if len(boxes) == _UNSUPPRESSED.max_boxes else 0)
-            for boxes in boxes_at(_UNSUPPRESSED)
+            for boxes in unsuppressed
         )
         ours, theirs = (tuple(box for box in boxes if box.score >= usual.score) for boxes in lists)
         moved = sum(abs(box.score - other.score) for box, other in zip(ours, theirs, strict=False))

@@ -22,7 +22,7 @@ def draw_boxes(
 ) -> None:
     boxes, (height, width), line = answer.boxes, canvas.shape[:2], line_width(text_size)
     frames = [np.clip(box.xyxy, 0, (width - 1, height - 1) * 2).round().astype(int).tolist() for box in boxes]
-    _draw_masks(canvas, [(box.cutout, colors[box.index]) for box in boxes if box.cutout], line)
+    _draw_masks(canvas, [(box.cutout, colors[box.index]) for box in boxes if box.cutout], (line + 1) // 2)
     for box, (left, top, right, bottom) in reversed(list(zip(boxes, frames, strict=True))):
         if box.corners is not None:
             cv2.polylines(canvas, [subpixels(box.corners)], True, colors[box.index], line, cv2.LINE_AA, SUBPIXEL_BITS)
