@@ -6,10 +6,13 @@ import pytest
 
 import netkiln
 from netkiln.checking.agreement import AgreementTally
+from netkiln.data.datasets import open_dataset
 from netkiln.errors import DataError, NetkilnWarning, UnsupportedError
 from netkiln.quantizing import AccuracyGoal, quantize_and_judge
 from netkiln.tasks.samples import Sample
 
+from support.compiling import make_test
+from support.detectors import block_photos, small_detector
 from support.instances import SIDE, instance_detector
 from support.toys import save
 
@@ -34,9 +37,9 @@ def model(task, tmp_path):
 
 
 def spoiled(task, outputs):
-    """The same boxes and scores, with masks moved by a cell, keypoints by 1.5 pixels, or angles by 14 degrees."""
+    """The same boxes and scores, with masks moved by a cell, keypoints by 2.5 pixels, or angles by 14 degrees."""
     first, *others = (output.copy() for output in outputs)
-    first[:, 6::3] += {"segment": 0, "pose": 1.5, "obb": 0.25}[task]
+    first[:, 6::3] += {"segment": 0, "pose": 2.5, "obb": 0.25}[task]
     return [first, *(np.roll(other, 1, axis=3) for other in others)]
 
 
@@ -127,3 +130,25 @@ def test_training_is_refused(task, model, tmp_path):
         UnsupportedError, match=r"net gives (masks|17 keypoints|rotated boxes), which netkiln cannot train"
     ):
         netkiln.train(model, labelled_by(model, task, tmp_path), out=tmp_path / "run")
+
+
+def test_plain_boxes_are_trained_on_outlines(tmp_path):
+    data = block_photos(tmp_path / "blocks", count=2)
+    boxes = [sample.read()[1].boxes for sample in open_dataset(data).samples]
+    for file in data.glob("labels/*/*.txt"):
+        rows = [(row[0], row[1:3] + row[3:] * [[-0.5, -0.5], [0.5, 0], [0, 0.5]]) for row in np.loadtxt(file)]
+        save(file, "\n".join(" ".join(map(str, [index, *points.ravel()])) for index, points in rows))
+    outlined = open_dataset(data)
+    found = [box.xyxy for sample in outlined.samples for box in sample.read()[1].boxes]
+    assert outlined.extras.masks and np.allclose(found, [box.xyxy for image in boxes for box in image])
+    netkiln.train(small_detector(tmp_path), outlined, out=tmp_path / "run", steps=1, batch=2)
+    assert netkiln.load(tmp_path / "run" / "best.onnx").card.labels == outlined.classes.names
+
+
+@pytest.mark.slow
+# The box around a random mask is not the model's own, so those labels are plain.
+@pytest.mark.parametrize(("task", "labels"), [("segment", "detect"), ("obb", "obb")])
+def test_the_generated_c_finds_the_models_own_answers(labels, model, tmp_path):
+    data = labelled_by(model, labels, tmp_path / "data")
+    built = netkiln.build(model, tmp_path / "c", data=data, test_vectors=3, target="portable")
+    assert "recall 1.0000, precision 1.0000" in make_test(built.folder, "CFLAGS=-O0").stdout

@@ -29,6 +29,8 @@ _LIKENESSES = {
 }
 # The tolerance of keypoints other than COCO's, whose own lie from 0.025 to 0.107.
 _SIGMA = 0.05
+# COCO labels no keypoints on a smaller object, where rounding by a fraction of a pixel would count as an error.
+_LEAST_AREA = 32**2
 
 
 class SameBoxes(Comparer):
@@ -110,7 +112,7 @@ def _likenesses(true: Box, found: Box, margin: float) -> Iterator[tuple[str, flo
         places = np.where(differs[:, None], np.inf, found.keypoints[:, :2])
         wanted = np.column_stack([true.keypoints[:, :2], seen | differs])
         sigmas = () if count == len(COCO_POINTS) else (_SIGMA,) * count
-        yield "oks", float(np.nan_to_num(oks(places, wanted, max(object_area(true.xyxy), 1), sigmas), nan=1))
+        yield "oks", float(np.nan_to_num(oks(places, wanted, max(object_area(true.xyxy), _LEAST_AREA), sigmas), nan=1))
     if true.corners is not None and found.corners is not None:
         is_same = np.array_equal(true.corners, found.corners)
         yield (
