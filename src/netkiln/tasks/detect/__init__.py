@@ -130,7 +130,7 @@ class Detect(Task):
         return None if cut > limits.score and len(boxes) < limits.max_boxes else Prediction("detect", boxes=boxes)
 
     def c_scratch_bytes(self, model: Model) -> int:
-        # A mask takes three rows of the prototypes, which is less than resizing the image does.
+        # A mask takes four rows of the prototypes, which is less than resizing the image does.
         return max(_C_BATCH_BYTES + 4 * self.counted_classes, _C_BYTES_PER_TURNED_BOX * self.turned_candidates)
 
     def summarize(self, answer: Prediction) -> Readout:

@@ -27,8 +27,8 @@ typedef struct {
     int count, width, height;
 } nk_prototypes;
 
-/* Two rows of the weighted sum, and their blend with one value to spare. */
-#define NK_MASK_SCRATCH_BYTES(width) ((3 * (size_t)(width) + 1) * sizeof(float))
+/* Two rows of the weighted sum, their blend, and each cell's first pixel; the last two with one to spare. */
+#define NK_MASK_SCRATCH_BYTES(width) ((4 * (size_t)(width) + 2) * sizeof(float))
 
 /* The source pixels between a box's two edges. Pixel p lies at p * step + origin in the prototypes, up to `last`. */
 typedef struct {
@@ -55,12 +55,37 @@ static inline void nk_weigh_prototypes(const nk_prototypes *prototypes, const fl
     for (int i = 0; i < count; i++) sums[i] = 0.0f;
     for (int number = 0; number < prototypes->count; number++, map += prototypes->maps.step) {
         const float weight = weights[(size_t)number * weight_step];
-        for (int i = 0; i < count; i++) sums[i] += weight * map[(size_t)i * prototypes->maps.cell_step];
+        const int most = prototypes->maps.cell_step == 1 ? nk_whole_vectors(count) : 0;
+        for (int i = 0; i < most; i++) sums[i] += weight * map[i];
+        for (int i = most; i < count; i++) sums[i] += weight * map[(size_t)i * prototypes->maps.cell_step];
     }
 }
 
+/* One row of a mask, from `count` values that start at cell `left`. The pixels from starts[i] lie between values i and
+ * i + 1, and only where those differ in sign is each pixel looked at. */
+static inline int nk_draw_row(const nk_span *x, const float *values, const int32_t *starts, int left, int count,
+                              uint8_t *out) {
+    int found = 0;
+    for (int i = 0; i < count; i++) {
+        const int32_t first = starts[i];
+        if (values[i] > 0.0f && values[i + 1] > 0.0f) {
+            while (i + 1 < count && values[i + 2] > 0.0f) i++;
+            found += starts[i + 1] - first;
+            if (out) memset(out + first, 1, (size_t)(starts[i + 1] - first));
+        } else if (values[i] > 0.0f || values[i + 1] > 0.0f) {
+            for (int32_t pixel = first; pixel < starts[i + 1]; pixel++) {
+                const float share = nk_place_in(x, pixel) - (float)(left + i);
+                const int is_inside = values[i] + (values[i + 1] - values[i]) * share > 0.0f;
+                found += is_inside;
+                if (out) out[pixel] = (uint8_t)is_inside;
+            }
+        }
+    }
+    return found;
+}
+
 /* Counts the pixels in the box where the weighted sum, resized bilinearly, exceeds 0, and stops once it has `enough`.
- * Unless `mask` is NULL, it sets those to 1 and the box's others to 0. */
+ * Unless `mask` is NULL, it must hold zeros, and gets a 1 for each. */
 static inline int nk_draw_mask(const nk_prototypes *prototypes, const nk_grid *grid, const float *outputs,
                                const nk_placement *at, const NK_BOX *box, void *scratch, uint8_t *mask, int enough) {
     const nk_span x = nk_span_of(box->left, box->right, &at->x, prototypes->width);
@@ -71,6 +96,11 @@ static inline int nk_draw_mask(const nk_prototypes *prototypes, const nk_grid *g
     const int count = nk_clamp((int)nk_place_in(&x, x.stop - 1) + 2, 0, prototypes->width) - left;
     /* Even rows of the prototypes are kept in the first, and odd ones in the second. */
     float *const sums[] = {(float *)scratch, (float *)scratch + count}, *const blend = sums[1] + count;
+    int32_t *const starts = (int32_t *)(blend + count + 1);
+    for (int i = 0, pixel = x.first; i <= count; i++) {
+        while (pixel < x.stop && nk_place_in(&x, pixel) < (float)(left + i)) pixel++;
+        starts[i] = pixel;
+    }
     int held[] = {-1, -1}, found = 0;
     /* From the middle, where a search for any pixel at all ends soonest. */
     for (int done = 0; done < rows && found < enough; done++) {
@@ -86,14 +116,7 @@ static inline int nk_draw_mask(const nk_prototypes *prototypes, const nk_grid *g
         const float *upper = sums[above & 1], *lower = sums[below & 1], share = place - (float)above;
         for (int i = 0; i < count; i++) blend[i] = upper[i] + (lower[i] - upper[i]) * share;
         blend[count] = blend[count - 1];
-        uint8_t *out = mask ? mask + (size_t)row * (size_t)at->x.source : NULL;
-        for (int column = x.first; column < x.stop; column++) {
-            const float across = nk_place_in(&x, column) - (float)left;
-            const int before = nk_clamp((int)across, 0, count - 1);
-            const int is_inside = blend[before] + (blend[before + 1] - blend[before]) * (across - (float)before) > 0.0f;
-            found += is_inside;
-            if (out) out[column] = (uint8_t)is_inside;
-        }
+        found += nk_draw_row(&x, blend, starts, left, count, mask ? mask + (size_t)row * (size_t)at->x.source : NULL);
     }
     return found;
 }

@@ -122,6 +122,8 @@ static inline nk_tap nk_make_tap(const nk_axis *axis, int filter, double step, i
         tap.high_weight = (float)(position - before);
         if (filter == NK_FILTER_LINEAR) tap.high_weight = rintf(tap.high_weight * NK_LINEAR_ONE);
         tap.low_weight = (filter == NK_FILTER_LINEAR ? NK_LINEAR_ONE : 1) - tap.high_weight;
+        /* A pixel that counts for nothing is not read. */
+        if (tap.high_weight == 0.0f) tap.high = tap.low;
     }
     tap.low += axis->start;
     tap.high += axis->start;
@@ -159,12 +161,18 @@ NK_PER_FORMAT void nk_read_pixel(const uint8_t *row, int x, int format, int chan
 }
 
 NK_PER_FORMAT void nk_resize_row_as(const nk_preprocessing *how, int format, const uint8_t *restrict row,
-                                    const nk_tap *restrict taps, int count, float *restrict planes) {
+                                    const nk_tap *restrict taps, int count, void *restrict planes) {
     const int channels = how->channels == 1 ? 1 : 3;
     for (int i = 0; i < count; i++) {
         const nk_tap tap = taps[i];
         int low[3], high[3], between[3] = {0, 0, 0};
         nk_read_pixel(row, tap.low, format, channels, low);
+        if (how->filter == NK_FILTER_LINEAR && tap.high == tap.low) {
+            NK_UNROLLED for (int c = 0; c < channels; c++) {
+                ((int16_t *)planes)[c * count + i] = (int16_t)(low[c] * (NK_LINEAR_ONE >> 4));
+            }
+            continue;
+        }
         nk_read_pixel(row, tap.high, format, channels, high);
         for (int x = tap.low + 1; how->filter == NK_FILTER_AREA && x < tap.high; x++) {
             int rgb[3];
@@ -172,15 +180,21 @@ NK_PER_FORMAT void nk_resize_row_as(const nk_preprocessing *how, int format, con
             NK_UNROLLED for (int c = 0; c < 3; c++) between[c] += rgb[c];
         }
         NK_UNROLLED for (int c = 0; c < channels; c++) {
+            if (how->filter == NK_FILTER_LINEAR) {
+                const int32_t sum = low[c] * NK_LINEAR_ONE + (high[c] - low[c]) * (int32_t)tap.high_weight;
+                ((int16_t *)planes)[c * count + i] = (int16_t)(sum >> 4);
+                continue;
+            }
             const float ends = (float)low[c] * tap.low_weight + (float)high[c] * tap.high_weight;
-            planes[c * count + i] = how->filter == NK_FILTER_AREA ? ends + (float)between[c] : ends;
+            ((float *)planes)[c * count + i] = how->filter == NK_FILTER_AREA ? ends + (float)between[c] : ends;
         }
     }
 }
 
-/* Resizes source row `y` along its length, into one run of `count` values for each channel. */
+/* Resizes source row `y` along its length, into one run of `count` values for each channel: int16_t for the
+ * linear filter, and otherwise float. */
 static inline void nk_resize_row(const nk_preprocessing *how, const nk_image *image, int y, const nk_tap *taps,
-                                 int count, float *planes) {
+                                 int count, void *planes) {
     const uint8_t *row = image->pixels + y * image->stride;
     switch (image->format) {
     case NK_PIXEL_RGB: nk_resize_row_as(how, NK_PIXEL_RGB, row, taps, count, planes); break;
@@ -191,25 +205,36 @@ static inline void nk_resize_row(const nk_preprocessing *how, const nk_image *im
     }
 }
 
-/* Blends two resized rows into one normalised row of a channel. `per_area` is 1 / the source pixels in an area. */
+/* Blends `count` values from `first` in two resized rows into a normalised row of a channel. `per_area` is 1 / the
+ * source pixels in an area. */
 NK_PER_FORMAT void nk_blend_rows(const nk_preprocessing *how, int channel, nk_tap tap, float per_area,
-                                 const float *restrict low, const float *restrict high, int count,
+                                 const void *restrict low, const void *restrict high, int first, int count,
                                  float *restrict out) {
     const float mean = how->mean[channel], scale = how->scale[channel];
     if (how->filter == NK_FILTER_LINEAR) {
         /* OpenCV's 8-bit resize drops bits at these very places, and networks were trained on what it gives. */
-        const int32_t low_weight = (int32_t)tap.low_weight, high_weight = (int32_t)tap.high_weight;
+        const int16_t low_weight = (int16_t)tap.low_weight, high_weight = (int16_t)tap.high_weight;
         for (int i = 0; i < count; i++) {
-            const int32_t upper = low_weight * ((int32_t)low[i] >> 4) >> 16;
-            const int32_t lower = high_weight * ((int32_t)high[i] >> 4) >> 16;
-            out[i] = ((float)((upper + lower + 2) >> 2) - mean) * scale;
+            const int16_t upper = (int16_t)((int32_t)low_weight * ((const int16_t *)low)[first + i] >> 16);
+            const int16_t lower = (int16_t)((int32_t)high_weight * ((const int16_t *)high)[first + i] >> 16);
+            out[i] = ((float)((int16_t)(upper + lower + 2) >> 2) - mean) * scale;
         }
         return;
     }
+    const float *upper = (const float *)low + first, *lower = (const float *)high + first;
     for (int i = 0; i < count; i++) {
-        const float value = low[i] * tap.low_weight + high[i] * tap.high_weight;
+        const float value = upper[i] * tap.low_weight + lower[i] * tap.high_weight;
         out[i] = ((how->filter == NK_FILTER_AREA ? (float)(int32_t)(value * per_area + 0.5f) : value) - mean) * scale;
     }
+}
+
+/* At -O2, gcc uses vectors only for a count that it knows to be a multiple of theirs. */
+static inline int nk_whole_vectors(int count) { return count & ~7; }
+
+static inline void nk_fill_floats(float *values, int count, float value) {
+    const int most = nk_whole_vectors(count);
+    for (int i = 0; i < most; i++) values[i] = value;
+    for (int i = most; i < count; i++) values[i] = value;
 }
 
 static inline void nk_fill_margins(const nk_preprocessing *how, const nk_placement *at, float *tensor) {
@@ -217,8 +242,8 @@ static inline void nk_fill_margins(const nk_preprocessing *how, const nk_placeme
         const float value = (how->pad_value - how->mean[channel]) * how->scale[channel];
         for (int y = 0; y < how->height; y++, tensor += how->width) {
             const int shown = y >= at->y.first && y < at->y.stop;
-            for (int x = 0; x < (shown ? at->x.first : at->x.stop); x++) tensor[x] = value;
-            for (int x = at->x.stop; x < how->width; x++) tensor[x] = value;
+            nk_fill_floats(tensor, shown ? at->x.first : at->x.stop, value);
+            nk_fill_floats(tensor + at->x.stop, how->width - at->x.stop, value);
         }
     }
 }
@@ -255,15 +280,14 @@ static inline nk_placement nk_preprocess(const nk_preprocessing *how, const nk_i
             tap.low_weight = 1.0f;
             low_row = high_row = -1;
         }
-        if (tap.high != high_row) nk_resize_row(how, image, tap.high, taps, count, high);
-        high_row = tap.high;
+        const float *second = tap.high == low_row ? low : high;
+        if (second == high && tap.high != high_row) nk_resize_row(how, image, high_row = tap.high, taps, count, high);
         for (int channel = 0; channel < how->channels; channel++) {
             const int from = (how->bgr ? 2 - channel : channel) * count;
             float *out = tensor + ((size_t)channel * (size_t)how->height + (size_t)y) * (size_t)how->width + at.x.first;
-            /* At -O2, gcc uses vectors only for a count that it knows to be a multiple of theirs. */
-            const int most = count & ~3;
-            nk_blend_rows(how, channel, tap, per_area, low + from, high + from, most, out);
-            nk_blend_rows(how, channel, tap, per_area, low + from + most, high + from + most, count & 3, out + most);
+            const int most = nk_whole_vectors(count);
+            nk_blend_rows(how, channel, tap, per_area, low, second, from, most, out);
+            nk_blend_rows(how, channel, tap, per_area, low, second, from + most, count - most, out + most);
         }
     }
     return at;

@@ -12,14 +12,24 @@ static inline float nk_logit_of(float probability) {
 }
 
 /* Tests the bits, because -ffast-math removes isnan. */
+static inline int32_t nk_nan_bits(const float *value) {
+    int32_t bits;
+    memcpy(&bits, value, sizeof bits);
+    return -((bits & 0x7fffffff) > 0x7f800000);
+}
+
 static inline int nk_holds_nan(const float *values, size_t count) {
-    int found = 0;
-    for (size_t i = 0; i < count; i++) {
-        int32_t bits;
-        memcpy(&bits, values + i, sizeof bits);
-        found |= (bits & 0x7fffffff) > 0x7f800000;
+    /* At -O2, gcc uses vectors only for a count that it knows to be a multiple of theirs. */
+    const size_t quarter = count / 4 & ~(size_t)7;
+    int32_t found = 0;
+    /* Four runs at once keep more of memory on its way. */
+    for (size_t i = 0; i < quarter; i++) {
+        const float *value = values + i;
+        found |= nk_nan_bits(value) | nk_nan_bits(value + quarter) | nk_nan_bits(value + 2 * quarter) |
+                 nk_nan_bits(value + 3 * quarter);
     }
-    return found;
+    for (size_t i = 4 * quarter; i < count; i++) found |= nk_nan_bits(values + i);
+    return found != 0;
 }
 
 /* The first of the largest among `count` values that lie `step` apart. */
