@@ -91,7 +91,7 @@ def as_ultralytics_scores(
     if (decoding := model.card.decoding) is None:
         raise UsageError(f"{Keyword('ultralytics')} is for detectors, and {model.name} is not one")
     # An end-to-end network needs no NMS, and gets none there either.
-    usual_iou = 0.7 if limits_for(model).iou < 1 else None
+    usual_iou = 0.7 if "iou" in task_of(model).limits_used else None
     limits = (
         0.001 if score is None else score,
         usual_iou if iou is None else iou,

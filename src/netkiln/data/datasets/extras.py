@@ -75,7 +75,7 @@ def checked_corners(written: Any, note: Note) -> Array:
     corners = _points(written, 2, "corners")
     if len(corners) != 4:
         raise ExtraError("shape", f"has {len(corners)} corners, and a rotated box has 4")
-    order = cv2.convexHull(corners.astype(np.float32), returnPoints=False).ravel()
+    order = cv2.convexHull(corners.astype(np.float32), returnPoints=False).ravel().astype(int)
     if len(order) != 4 or not _area(corners):
         raise ExtraError("shape", "has corners that make no box: they lie on a line, or one is inside the others")
     if (order[0] - order[2]) % 2:

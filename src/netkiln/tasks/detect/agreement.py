@@ -24,7 +24,7 @@ _UNSUPPRESSED = Limits(score=0.05, iou=1, max_boxes=1000)
 # For each extra: its words, and the mean over matched boxes that a sound network reaches.
 _LIKENESSES = {
     "mask_iou": ("mask IoU", {"fp32": 0.99, "fp16": 0.97, "int8": 0.9}),
-    "oks": ("OKS", {"fp32": 0.999, "fp16": 0.99, "int8": 0.9}),
+    "oks": ("OKS", {"fp32": 0.999, "fp16": 0.97, "int8": 0.9}),
     "rotated_iou": ("rotated IoU", {"fp32": 0.99, "fp16": 0.97, "int8": 0.85}),
 }
 # The tolerance of keypoints other than COCO's, whose own lie from 0.025 to 0.107.

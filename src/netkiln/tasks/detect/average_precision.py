@@ -137,7 +137,7 @@ def coco_precision(images: Sequence[ScoredImage], index: int, extra: str | None 
         for row in rows:
             add(found, image.corners[row], score=float(image.scores[row]), iscrowd=0)
         if columns or len(rows):
-            tables.append(image.likenesses[extra].table[np.ix_(rows, columns)] if extra else rows)
+            tables.append(image.likenesses[extra].table[rows][:, columns] if extra else rows)
     if not truths:
         return np.full((10, 101, 4), np.nan)
 

@@ -107,7 +107,7 @@ class BoxScorer(Scorer):
 
     def _aps(self, index: int, extras: list[str]) -> dict[str, float]:
         """One class at a time, because COCO's scorer holds a dictionary for each box."""
-        aps = {}
+        aps: dict[str, float] = {}
         for name in extras:
             precision = coco_precision(self._images, index, name)
             aps |= {f"{name}_{metric}": mean(precision[rows, :, 0]) for metric, rows in _THRESHOLDS.items()}
