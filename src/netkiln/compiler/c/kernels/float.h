@@ -100,7 +100,8 @@ NK_INLINE void nk_float_finish(const nk_epilogue *e, const nk_image *out, nk_ope
     nk_operands here = o;
     here.table = (const float *)o.table + to.c;
     NK_HOLD(here.table);
-    NK_UNROLL for (int first = 0; first < (loops ? 1 : to.rows); first++) {
+    const int copies = loops ? 1 : to.rows; /* gcc does not unroll a loop whose condition holds a choice. */
+    NK_UNROLL for (int first = 0; first < copies; first++) {
         int r = first;
         NK_ROLLED do {
             if (r >= to.least && r >= to.present) continue;
