@@ -73,6 +73,15 @@ def test_classes_named_like_sides_stay_classes_for_a_classifier(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    "names", [["rain/a", "hazy/b", "clear/c"], [*(f"cat/{number}" for number in range(6)), "dog/1", "dog/clean_1"]]
+)
+def test_classes_whose_files_do_not_pair_stay_classes(tmp_path, names):
+    for name in names:
+        save(tmp_path / f"{name}.png", scene(0, 8, 8))
+    assert open_dataset(tmp_path).task == "classify"
+
+
 def test_folders_of_other_names_get_advice(tmp_path):
     with pytest.raises(DataError, match="LR/ and HR/"):
         open_dataset(pairs(tmp_path, "before/{}.png", "after/{}.png"), task="image")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -67,17 +66,12 @@ def load(
         dialect=dialect,
         has_preprocessing=bool(channels and resize and (preprocess or (mean is not None and std is not None))),
     )
-    photos: dict[str, Any] = {"mean": mean, "std": std, "channels": channels, "resize": resize}
-    described = partial(
-        describe,
-        card=card,
-        task=task,
-        layout=layout,
-        labels=labels,
-        preprocess=preprocess,
-        white_level=white_level,
-        **photos,
-    )
+    told: dict[str, Any] = {"task": task, "layout": layout, "labels": labels, "preprocess": preprocess}
+    told |= {"mean": mean, "std": std, "channels": channels, "resize": resize, "white_level": white_level}
+
+    def described(read: Model) -> Model:
+        return describe(read, card, **told)
+
     try:
         loaded = read_model(model, options)
     except zoo.OfflineError:

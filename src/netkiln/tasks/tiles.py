@@ -68,7 +68,7 @@ class Tiling:
         ends = (start * self.scale + self.span - self.rim - self.fade for start in starts[:-1])
         seams = [made // 2] if starts[-1] < 0 else [min(end, made) for end in ends]
         rising = (np.arange(self.fade, dtype=np.float32) + 0.5) / max(self.fade, 1)
-        tiles = []
+        tiles: list[Tile] = []
         for start, first, stop in zip(starts, [0, *seams], [*seams, made], strict=True):
             weights = np.concatenate([np.ones(stop - first, np.float32), 1 - rising])[: made - first]
             if tiles:
@@ -115,4 +115,4 @@ def mirrored(photo: Array, start: int, count: int, axis: int) -> Array:
     if 0 <= start <= length - count:
         return photo[:, start : start + count] if axis else photo[start : start + count]
     places = np.arange(start, start + count) % (2 * length)
-    return photo.take(np.minimum(places, 2 * length - 1 - places), axis)
+    return np.asarray(photo.take(np.minimum(places, 2 * length - 1 - places), axis))

@@ -32,10 +32,11 @@ from netkiln.task_names import TaskName
 __all__ = ["HELD_OUT", "Classes", "Dataset", "Finding", "Sample", "TrueBox", "Truth", "open_dataset", "require_labels"]
 
 _Reader = Callable[[Path], Dataset | None]
+_Readers = tuple[tuple[_Reader, tuple[TaskName, ...]], ...]
 
 # Each reader, with the tasks that it can give, returns None for a path that is not in its layout.
 # Layouts that a file spells out come before those that are told from folders alone.
-_READERS: tuple[tuple[_Reader, tuple[TaskName, ...]], ...] = (
+_READERS: _Readers = (
     (yolo.read_darknet, ("detect", "classify")),
     (yolo.read_ultralytics, ("detect",)),
     (bonnet.read, ("segment",)),
@@ -50,9 +51,9 @@ _READERS: tuple[tuple[_Reader, tuple[TaskName, ...]], ...] = (
     (yolo.read_plain, ("detect",)),
     (mask_folders.read, ("segment",)),
     (text_lists.read, ("text",)),
-    (image_pairs.read_depths, ("depth",)),
-    (image_pairs.read_images, ("image",)),
 )
+# Classes may be named as the sides of pairs are, such as blurry and sharp, so these are not tried for another task.
+_PAIR_READERS: _Readers = ((image_pairs.read_depths, ("depth",)), (image_pairs.read_images, ("image",)))
 _PART_NAMES = ("images", "img", "jpegimages", "leftimg8bit", "annotations", "labels")
 _LABELS = {
     "classify": "a class per image",
@@ -82,11 +83,8 @@ def open_dataset(
     if not path.exists():
         raise DataError(f"{path} does not exist")
     # Nearly any tree of images reads as class folders, so even another task's layout comes before them.
-    dataset = _recognise(path, task, split, wanted) or (_recognise(path, None, split, wanted) if task else None)
-    # But classes may be named as the sides of pairs are, such as blurry and sharp, and number their files alike.
-    if dataset is None or (task and not dataset.classes and dataset.task != task):
-        classes = class_folders.read(path)
-        dataset = classes if classes and (dataset is None or classes.task == task) else dataset
+    dataset = _recognise(path, _READERS + _PAIR_READERS, task, split, wanted)
+    dataset = dataset or (_recognise(path, _READERS, None, split, wanted) if task else None) or class_folders.read(path)
     if dataset is None:
         if path.is_file() and not path.stat().st_size:
             raise DataError(f"{path} is empty")
@@ -113,11 +111,13 @@ def require_labels(dataset: Dataset, task: TaskName) -> None:
         )
 
 
-def _recognise(path: Path, task: TaskName | None, split: str | None, wanted: Extras | None) -> Dataset | None:
+def _recognise(
+    path: Path, readers: _Readers, task: TaskName | None, split: str | None, wanted: Extras | None
+) -> Dataset | None:
     for root in _roots(path):
         # Where the path is one split's folder inside the data set, that split is all that is needed.
         needed = path.name if is_split(path.name) and root != path and path not in root.parents else split
-        for read, tasks in _READERS:
+        for read, tasks in readers:
             if path.name.lower() == "labels" and root != path and read in (coco.read, voc.read_boxes):
                 continue  # The folder that was asked for holds the labels, whatever lies beside it.
             if task not in (None, *tasks):

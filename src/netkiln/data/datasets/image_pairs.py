@@ -46,17 +46,22 @@ def _read(
     is_target: Callable[[Path], bool] = bool,
 ) -> Dataset | None:
     for root, inputs, targets in _sides(path, words):
-        if not (inputs and targets and is_target(targets[0])):
-            continue
-        _require_one_kind(root, inputs)
-        for stem in (_unscaled, partial(_bare, words)):
+        stem = _matching_stem(inputs, targets, words)
+        if stem and is_target(targets[0]):
+            _require_one_kind(root, inputs)
             pairing = pair(root, inputs, targets, stem)
-            if pairing.pairs and 2 * len(pairing.pairs) >= min(len(inputs), len(targets)):
-                samples = tuple(
-                    Sample(given, split_of(given, root), partial(read_truth, true)) for given, true in pairing.pairs
-                )
-                dataset = Dataset(path, layout, task, NO_CLASSES, samples, pairing.findings("partner"))
-                return apply_lists(dataset, path) if root == path else dataset
+            samples = (Sample(given, split_of(given, root), partial(read_truth, true)) for given, true in pairing.pairs)
+            dataset = Dataset(path, layout, task, NO_CLASSES, tuple(samples), pairing.findings("partner"))
+            return apply_lists(dataset, path) if root == path else dataset
+    return None
+
+
+def _matching_stem(inputs: list[Path], targets: list[Path], words: re.Pattern[str]) -> Callable[[Path], str] | None:
+    """The plainest part of their names that many on both sides share. With few, these are a classifier's files."""
+    for stem in (_unscaled, partial(_bare, words)) if inputs and targets else ():
+        given, true = ({stem(file).casefold() for file in side} for side in (inputs, targets))
+        if len(given & true) >= max(min(len(given), len(true)) / 2, len(given) / 4):
+            return stem
     return None
 
 

@@ -34,8 +34,8 @@ class Levels:
 
     def apply(self, maps: Array) -> Array:
         values = maps.astype(np.float32, copy=False)
-        levels = (sigmoid(values) if self.logits else values) * np.float32(self.gains).reshape(-1, 1, 1)
-        levels += np.float32(self.offsets).reshape(-1, 1, 1)
+        levels = (sigmoid(values) if self.logits else values) * np.array(self.gains, np.float32).reshape(-1, 1, 1)
+        levels += np.array(self.offsets, np.float32).reshape(-1, 1, 1)
         return np.asarray(levels.clip(0, 255, out=levels)[:: -1 if self.bgr else 1])
 
     @property
@@ -48,7 +48,7 @@ class Levels:
 
 def as_bytes(planes: Array) -> Array:
     """From grey levels: height x width for one plane, and height x width x 3 for three."""
-    return cv2.merge([cv2.convertScaleAbs(plane) for plane in planes])
+    return np.asarray(cv2.merge([cv2.convertScaleAbs(plane) for plane in planes]))
 
 
 def levels_of(model: Model, channels: int) -> Levels | None:
