@@ -147,7 +147,7 @@ def test_bad_arguments_and_nan_give_errors(build, tmp_path):
 
 def test_a_guess_is_never_baked_in():
     assert pixel_entry(fixed_model([LOGITS]), "net") is None
-    assert pixel_entry(fixed_model([MAPS], Card(preprocessing=Preprocessing())), "net") is None
+    assert [*pixel_entry(fixed_model([MAPS], Card(preprocessing=Preprocessing())), "net").signatures] == ["prepare"]
     with pytest.warns(NetkilnWarning, match="no pixel entry: .* not recognisable"):
         assert pixel_entry(fixed_model([MAPS], Card(task="detect", preprocessing=Preprocessing())), "net") is None
 

@@ -108,6 +108,8 @@ class Task(ABC):
     draws: ClassVar[bool] = True
     # The kind of file that shows it: the photo with `draw` on it, or else one of the Readout's.
     picture: ClassVar[str] = "overlay"
+    # The lines of text that its picture gets below the photo.
+    margin_lines: ClassVar[int] = 0
     limits = Limits()
     # Whether answers and labels are given for each pixel.
     per_pixel: ClassVar[bool] = False

@@ -49,11 +49,12 @@ def _distinct_colors() -> list[Color]:
 def draw(
     rgb: Array, prediction: Prediction, labels: Sequence[str], colors: Sequence[Color], text_size: int | None = None
 ) -> Array:
-    """A copy of the photo, of the same size, with the prediction on it. A score of NaN is left out."""
+    """A copy of the photo, with the prediction on it. A score of NaN is left out."""
     height, width = rgb.shape[:2]
     text_size = text_size or max(_SMALLEST_TEXT, round((width * height) ** 0.5 / 38))
-    canvas = rgb.copy()
-    task_named(prediction.task).draw(canvas, prediction, labels, colors, text_size)
+    task = task_named(prediction.task)
+    canvas = cv2.copyMakeBorder(rgb, 0, 2 * text_size * task.margin_lines, 0, 0, cv2.BORDER_CONSTANT)
+    task.draw(canvas, prediction, labels, colors, text_size)
     return canvas
 
 

@@ -19,15 +19,13 @@ from netkiln.tasks.results import Prediction
 from netkiln.tasks.text.alphabet import alphabet_in, blank_of, is_alphabet, symbols_of, tables_of
 from netkiln.tasks.text.scoring import SameText, TextScorer
 
-_DARK = (32, 32, 32)
-
 
 @dataclass(frozen=True)
 class Text(Task):
     """The first output scores each class at each step along the line. Its labels are what each class writes."""
 
     name, noun, comparer, scorer = "text", "a text reader", SameText, TextScorer
-    gives_class_scores = True
+    gives_class_scores, margin_lines = True, 1
 
     steps: int
     blank: int
@@ -90,7 +88,8 @@ class Text(Task):
     @staticmethod
     def draw(canvas: Array, answer: Prediction, labels: Sequence[str], colors: Sequence[Color], text_size: int) -> None:
         if answer.text:
-            paste(canvas, text_tag(" ".join(answer.text.splitlines()), _DARK, text_size), 0, 0)
+            tag = text_tag(" ".join(answer.text.splitlines()), (0, 0, 0), text_size)
+            paste(canvas, tag, 0, len(canvas) - len(tag))
 
     @staticmethod
     def caption(answer: Prediction) -> str:
