@@ -24,7 +24,7 @@ from netkiln.model import Model
 from netkiln.model.graph import Array, dtype_of
 from netkiln.passes import simplify
 from netkiln.passes.editor import is_used, values_of
-from netkiln.tasks import limits_for
+from netkiln.tasks import limits_for, task_of
 from netkiln.tasks.base import Limits
 from netkiln.tasks.conventions import image_size_of, preprocessing_of
 from netkiln.tasks.placement import Placement, place
@@ -72,14 +72,16 @@ class CudaEngine(Engine):
         score: float | None = None,
         iou: float | None = None,
         max_boxes: int | None = None,
+        tile: bool = False,
     ) -> Prediction:
         from netkiln.data.images import read_photo
 
         photo = read_photo(image) if isinstance(image, str | os.PathLike) else image
         rgb = pixels_for(photo, preprocessing_of(self.model))
-        if not is_rgb_bytes(rgb):
-            return super().predict(photo, score=score, iou=iou, max_boxes=max_boxes)
-        return self.submit(rgb, limits_for(self.model, score, iou, max_boxes))()
+        limits = limits_for(self.model, score, iou, max_boxes)
+        if not is_rgb_bytes(rgb) or task_of(self.model).many_passes(self.model, limits, tile=tile):
+            return super().predict(photo, score=score, iou=iou, max_boxes=max_boxes, tile=tile)
+        return self.submit(rgb, limits)()
 
     def submit(self, rgb: Array, limits: Limits) -> Pending:
         placement = place((rgb.shape[1], rgb.shape[0]), preprocessing_of(self.model), image_size_of(self.model))
