@@ -41,7 +41,9 @@ _INDEXING = """
     l = GRU<hidden_size=4>(r, w_1_12_25, w_1_12_4); v, i = TopK(l, two); j = Mod(i, two);
     e = GatherElements<axis=3>(l, j); y = ScatterElements<axis=3>(l, i, e)
 """
-_DECODER = 'c = Conv(x, w_64_3_1_1); r = Resize<mode="linear">(c, , twice); y = Conv(r, w_64_64_1_1)'
+_DECODER = """
+    c = Conv(x, w_96_3_1_1); g = Gelu(c); r = Resize<mode="linear">(g, , twice); y = Conv(r, w_144_96_1_1)
+"""
 _DETECTOR = "c = Conv<strides=[8,8]>(x, w_6_3_8_8); y = Reshape(c, cells)"
 _CONSTANTS = {"twice": np.float32([1, 1, 2, 2]), "heads": np.int64([1, 3, 8, -1]), "cells": np.int64([1, 6, -1])}
 _CONSTANTS |= {"steps": np.int64([3, 1, -1]), "two": np.int64([2])}
@@ -82,7 +84,7 @@ def cases() -> Iterator[tuple[str, netkiln.Model, list[str], Goal]]:
         yield f"{name}-bf16", _quantized(original, "bf16"), ["avx512-bf16", "neon"], Goal()
     yield "convolutions-int4", _quantized(small["convolutions"], "int8", weight_bits=4), few, Goal()
     yield "indexing", _model(_INDEXING, 5), few, Goal()
-    yield "decoder", _model(_DECODER, 5), few, Goal()
+    yield "decoder", _model(_DECODER, 14), few, Goal()
     boxes = Decoding(layout="yolov8", classes=2, strides=(8,))
     card = Card(task="detect", labels=("a", "b"), preprocessing=Preprocessing(std=(255,)), decoding=boxes)
     yield "detector", _model(_DETECTOR, 32).with_card(card), ["portable"], Goal()

@@ -15,7 +15,7 @@ from support import assert_close, odd_layers, qdq, require
 from support.compiling import assert_bit_exact, kernels_of, quantized_mixture, side_by_side, with_answers
 from support.onnx_text import batch_norm, onnx_model, weights
 
-HERE = [name for name, target in TARGETS.items() if target.runs_here]
+HERE = [name for name, target in TARGETS.items() if target.runs_here and not target.extends]
 
 
 @pytest.mark.slow

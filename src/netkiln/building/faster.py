@@ -23,8 +23,8 @@ def faster_precisions(plan: Plan, precision: Precision) -> str | None:
         return None
     ways = []
     # By LLVM's model of Intel's CPUs, the instruction is no faster there than two of FP32.
-    if target.bfloats and takes_time(structs.Conv, structs.Attention):
+    if target.bfloats and takes_time(structs.Conv, structs.Dense, structs.Attention):
         ways += [f"{Keyword('precision', 'bf16')} on AMD CPUs, which needs no calibration"]
-    if target.dot.depth > target.dot.cost and takes_time(structs.Driver):
+    if target.dot.depth > target.dot.cost and takes_time(structs.Driver, structs.Dense):
         ways += [f"{Keyword('precision', 'int8')} with {Keyword('samples')}"]
     return f"probably {'; or '.join(ways)}" if ways else None

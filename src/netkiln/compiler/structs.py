@@ -343,6 +343,29 @@ class Attention(Layer):
 
 
 @dataclass(frozen=True)
+class DenseTiles(Layer):
+    out_type: Type
+    epilogue: Epilogue
+    tile: Tile
+    last: int
+    prefetch: int
+
+
+@dataclass(frozen=True)
+class Dense(Layer):
+    # Emitting puts its function's name here.
+    tiles: DenseTiles | str
+    pixels: int
+    per_row: int
+    depth: int
+    panels: int
+    block: int
+    in_pixel: int
+    out_pixel: int
+    residual_pixel: int
+
+
+@dataclass(frozen=True)
 class Sliding(Layer):
     in_: Image
     out: Image

@@ -1,6 +1,6 @@
 """A Plan's steps as what model.c.jinja lists: kernel functions, chains, and a table of steps for each entry."""
 
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,8 @@ class StepTables:
 
     def _function(self, call: Call, layers: tuple[str, ...]) -> str:
         def define(kernel: str, layer: structs.Layer) -> str:
+            if isinstance(layer, structs.Dense) and isinstance(layer.tiles, structs.Layer):
+                layer = replace(layer, tiles=define(layer.tiles.name, layer.tiles))
             lines = ["   "]
             for item in self._fields(layer):
                 lines += ["   "] * (len(lines[-1]) + len(item) > _LINE_WIDTH and lines[-1] != "   ")

@@ -18,6 +18,7 @@ from netkiln.compiler.tensor import Tensor, channels_last, constant, row_major, 
 from netkiln.model.graph import Array, attribute, constant_of, input_of, shape_of, sole_consumer
 from netkiln.model.windows import Window
 from netkiln.ops import ADDITIONS
+from netkiln.passes.economy.views import VIEWS
 from netkiln.passes.integer.grids import along
 
 Weights = Array | Tensor
@@ -129,15 +130,27 @@ def _phase_of(whole: Convolution, down: _Phase, across: _Phase, weights: Weights
     return Convolution(out, source, weights, window, whole.groups, replace(whole.epilogue, residual=residual))
 
 
-def _as_image(matrix: Tensor) -> Tensor:
-    return matrix.transpose([1, 0]).insert_axis(2)
+def multiply(
+    context: Context, out: Tensor, left: Tensor, right: Array | Tensor, epilogue: Epilogue, width: int = 1
+) -> None:
+    """out = left @ right, for matrices or batches of them. Their rows are the pixels of an image of this width."""
 
+    def as_image(matrix: Tensor) -> Tensor:
+        return matrix.reshape(matrix.shape[0] // width, width, matrix.shape[1]).transpose([2, 0, 1])
 
-def multiply(context: Context, out: Tensor, left: Tensor, right: Array | Tensor, epilogue: Epilogue) -> None:
-    """out = left @ right, for matrices or batches of them."""
     weights = right.transpose([1, 0]) if isinstance(right, Tensor) else right.T[:, :, None, None]
-    epilogue = replace(epilogue, residual=epilogue.residual and _as_image(epilogue.residual))
-    context.emit(Convolution(_as_image(out), _as_image(left), weights, POINTWISE, 1, epilogue))
+    epilogue = replace(epilogue, residual=epilogue.residual and as_image(epilogue.residual))
+    context.emit(Convolution(as_image(out), as_image(left), weights, POINTWISE, 1, epilogue))
+
+
+def _image_width(source: ir.Value | None, result: ir.Value, rows: int) -> int:
+    """That of an image whose pixels are a product's rows, so that a chain can take it with convolutions. Else 1."""
+    while source and (maker := source.producer()) and maker.op_type in VIEWS:
+        source = maker.inputs[0]
+    while (reader := sole_consumer(result)) and reader.op_type in VIEWS:
+        result = reader.outputs[0]
+    shapes = (shape_of(image) for image in (source, result))
+    return next((shape[3] for shape in shapes if len(shape) == 4 and math.prod(shape[2:]) == rows), 1)
 
 
 def gemm(context: Context, node: ir.Node) -> None:
@@ -185,7 +198,8 @@ def lower_matmul(context: Context, node: ir.Node, array: Array | None, epilogue:
             out = temporary(out.shape, out.dtype)
         flat = context.reshape(left, rows, left.shape[-1])
         epilogue = replace(epilogue, residual=residual and residual.reshape(rows, columns))
-        multiply(context, out.reshape(rows, columns), flat, array.reshape(-1, columns), epilogue)
+        width = _image_width(node.inputs[0], value, rows) if flat.is_adjacent(1) else 1
+        multiply(context, out.reshape(rows, columns), flat, array.reshape(-1, columns), epilogue, width)
     else:
         right = context.tensor(node.inputs[1])
         left = left.insert_axis(0) if left.rank == 1 else left

@@ -8,7 +8,7 @@ import numpy as np
 
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.plan import Call
-from netkiln.compiler.select import depthwise, direct, folding, winograd
+from netkiln.compiler.select import dense, depthwise, direct, folding, winograd
 from netkiln.compiler.select.tiles import Candidate
 from netkiln.compiler.targets import Target
 from netkiln.model.bfloat16 import BFLOAT16
@@ -70,7 +70,10 @@ def every_candidate(convolution: Convolution, target: Target, *, lean: bool) -> 
         return [depthwise.candidate(convolution, target)]
     if convolution.weights.dtype == BFLOAT16 and not target.bfloats:
         convolution = _widened(convolution)
-    found = list(direct.candidates(convolution, target, lean=lean))
+    if not lean and dense.fits(convolution, target):
+        found = list(dense.candidates(convolution, target))
+    else:
+        found = list(direct.candidates(convolution, target, lean=lean))
     if not lean:
         found += [*_transformed(convolution, target), *_folded(convolution, target)]
     return sorted(found, key=lambda candidate: candidate.cycles)

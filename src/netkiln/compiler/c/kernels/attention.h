@@ -104,7 +104,8 @@ NK_INLINE void nk_store_results(const nk_attention_layer *l, char *to, const flo
         /* The largest score adds 1 to the total, so that is 0, NaN, or at least 1. */
         const nk_vec total = l->scores.guard == NK_EMPTY_GUARD ? nk_max(one, totals[v]) : totals[v];
         const nk_vec factor = nk_div(one, total);
-        NK_ROLLED for (ptrdiff_t next = 0; next < l->value_depth && own < height; next += NK_LANES) {
+        if (own >= height) continue;
+        NK_ROLLED for (ptrdiff_t next = 0; next < l->value_depth; next += NK_LANES) {
             const ptrdiff_t d = nk_start(next, l->value_depth), corner = first * l->out.row + d * l->out.column;
             nk_vec square[NK_LANES];
             NK_UNROLL for (int i = 0; i < NK_LANES; i++) {

@@ -39,11 +39,12 @@ NK_INLINE nk_vec nk_reduce_runs(const nk_reduce_layer *l, const char *in, ptrdif
 
 NK_INLINE nk_vec nk_reduce_along(const nk_reduce_layer *l, const char *in, ptrdiff_t start) {
     const ptrdiff_t stride = l->reduced.run.stride[0], size = l->reduced.run.size, whole = size - size % NK_LANES;
-    float lanes[NK_LANES];
-    nk_store_floats(lanes, nk_reduce_runs(l, in, start, whole, NK_LANES, stride, NK_LANES));
-    nk_vec total = nk_reduce_runs(l, in, start + whole * stride, size - whole, 1, 0, 1);
-    for (int lane = 0; lane < NK_LANES; lane++) total = nk_combine(l, total, nk_splat(lanes[lane]));
-    return total;
+    nk_vec total = nk_reduce_runs(l, in, start, whole, NK_LANES, stride, NK_LANES), halves[2];
+    NK_UNROLL for (int round = 0; round < (NK_LANES > 1) + (NK_LANES > 2) + (NK_LANES > 4) + (NK_LANES > 8); round++) {
+        nk_zip(total, total, halves);
+        total = nk_combine(l, halves[0], halves[1]);
+    }
+    return nk_combine(l, total, nk_reduce_runs(l, in, start + whole * stride, size - whole, 1, 0, 1));
 }
 
 NK_INLINE void nk_reduce(const nk_reduce_layer *l, const nk_task *task) {
