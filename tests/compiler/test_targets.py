@@ -224,12 +224,12 @@ def test_a_cpu_without_the_instructions_is_told_so(target, runner, tmp_path):
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
-@pytest.mark.parametrize("target", ["neon", "neon-dot"])
+@pytest.mark.parametrize("target", ["neon", "neon-dot", "neon-i8mm"])
 def test_the_inner_loops_of_neon_products_spill_no_register(target, compiler, tmp_path):
     require("aarch64-linux-gnu-gcc", compiler)
     command = ["aarch64-linux-gnu-gcc"] if compiler == "gcc" else ["clang", "--target=aarch64-linux-gnu"]
     body = "i = Relu(x); a = Conv<pads=[1,1,1,1]>(i, w); b = Conv(a, k); y = Conv<strides=[2,2]>(b, v)"
-    shapes = {"w": (64, 64, 3, 3), "k": (96, 64, 1, 1), "v": (24, 96, 3, 3)}
+    shapes = {"w": (128, 64, 3, 3), "k": (96, 128, 1, 1), "v": (24, 96, 3, 3)}
     constants = {name: weights(*shape) / 9 for name, shape in shapes.items()}
     model = netkiln.load(onnx_model((1, 64, 28, 28), body, **constants))
     for subject in (model, netkiln.quantize(model, "int8", [weights(1, 64, 28, 28)], verify=False)):
@@ -247,16 +247,16 @@ def test_the_inner_loops_of_neon_products_spill_no_register(target, compiler, tm
             "net.c",
             cwd=tmp_path,
         )
-        # An inner loop is a block that ends by branching to its own label.
+        # An inner loop is a block that ends by branching to its own label. It may have a second one.
         loops = re.findall(
-            r"^(\.L\w+):((?:(?!^\.L\w+:)[\s\S])*?)\t(?:b\.?[a-z]{2}|cbnz\t\w+,)\s\1$",
+            r"^(\.L\w+):(?:\n\.L\w+:)?((?:(?!^\.L\w+:)[\s\S])*?)\t(?:b\.?[a-z]{2}|cbnz\t\w+,)\s\1$",
             (tmp_path / "net.s").read_text(),
             re.M,
         )
         products = [
             text
             for _, text in loops
-            if len(re.findall(r"\t(?:(?:fmla|smlal2?|sdot)\s.*\]|sadalp\s.*)$", text, re.M)) >= 12
+            if len(re.findall(r"\t(?:(?:fmla|smlal2?|sdot)\s.*\]|(?:sadalp|usmmla|smlal2)\s.*)$", text, re.M)) >= 12
         ]
         assert len(products) >= 3
         assert not [text for text in products if re.search(r"\[sp\b", text)]
