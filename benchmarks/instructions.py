@@ -1,4 +1,4 @@
-"""Counts the instructions that one INT8 run executes on Arm targets, under QEMU. It says nothing about time."""
+"""Counts the instructions that one INT8 run executes on a Cortex-M7, under QEMU. It says nothing about time."""
 
 import argparse
 import os
@@ -25,11 +25,7 @@ MOBILENET = networks.Network(
     {"mean": (127.5,), "std": (127.5,)},
 )
 _M7 = TARGETS["cortex-m7"]
-# Each target, and the one that it is held against.
-PAIRS = (
-    (_M7, replace(TARGETS["portable"], flags=_M7.flags, features=_M7.features, foreign=_M7.foreign)),
-    (TARGETS["neon-dot"], TARGETS["neon"]),
-)
+_PLAIN_M7 = replace(TARGETS["portable"], flags=_M7.flags, features=_M7.features, foreign=_M7.foreign)
 _HARNESS = re.compile(rb"watch_stack|transfer|main|board_|_start|_IO_|read|write")
 
 
@@ -66,10 +62,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.instructions", description=__doc__)
     parser.add_argument("--optimize", choices=("speed", "size"), default="speed")
     goal, model = Goal(parser.parse_args().optimize), Workload(networks.load(MOBILENET)).quantized
-    print("| Target | Instructions | Against | Instructions | Ratio |\n| --- | ---: | --- | ---: | ---: |")
-    for target, other in PAIRS:
-        ours, theirs = count(model, target, goal), count(model, other, goal)
-        print(f"| {target.name} | {ours:,} | {other.name} | {theirs:,} | {ours / theirs:.2f} |", flush=True)
+    print("| Target | Instructions |\n| --- | ---: |")
+    for target in (_M7, _PLAIN_M7):
+        print(f"| {target.name} | {count(model, target, goal):,} |", flush=True)
 
 
 if __name__ == "__main__":
