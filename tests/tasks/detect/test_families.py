@@ -17,7 +17,9 @@ from netkiln.errors import ModelError, UnsupportedError, UsageError
 from netkiln.model import Card, Decoding, Preprocessing
 from netkiln.task_names import LayoutName
 from netkiln.tasks import task_of
+from netkiln.tasks.base import Limits
 from netkiln.tasks.detect.presets import PRESETS
+from netkiln.tasks.placement import unmoved
 from netkiln.tasks.tail import append_decoding
 
 from support import ROOT
@@ -133,6 +135,29 @@ def test_boxes_that_the_graph_has_decoded_are_not_decoded_again():
     model = netkiln.load(decoded.model(known=False), task="detect", labels=["face"])
     assert (model.card.decoding.layout, model.card.labels) == ("separate", ("background", "face"))
     assert_same_boxes(as_rows(boxes_of(model)), as_rows(boxes_of(family.model())))
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_four_scores_are_told_from_a_box_in_either_order(step):
+    logits, boxes = FAMILIES["detr"].outputs
+    family = replace(FAMILIES["detr"], outputs=[logits[..., 2:], boxes][::step])
+    best = boxes_of(netkiln.load(family.model(known=False), task="detect"))[0]
+    assert best.score == pytest.approx(softmax(logits[..., 2:])[..., :3].max())
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_gpu_sends_back_enough_for_the_same_answer(name):
+    import torch
+
+    from netkiln.engines.cuda.answers import Decoder
+
+    model, limits = FAMILIES[name].model(), Limits(0.3, 0.4)
+    decoder, outputs = Decoder(model), [torch.tensor(np.float32(output)) for output in FAMILIES[name].outputs]
+    arrays = [tensor.numpy() for tensor in decoder.on(torch.device("cpu"))(*outputs)]
+    found, expected = decoder.finish(arrays, unmoved(SIZE), limits).boxes, boxes_of(model, SIZE, score=0.3, iou=0.4)
+    assert_same_boxes(as_rows(found), as_rows(expected))
+    for extra in ("mask", "keypoints", "corners"):
+        np.testing.assert_array_equal(getattr(found[0], extra), getattr(expected[0], extra))
 
 
 def test_heads_that_end_in_their_sigmoid_get_no_second_one():

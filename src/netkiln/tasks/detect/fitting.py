@@ -60,8 +60,16 @@ def fitting_layouts(model: Model, labels: int = 0) -> tuple[list[LayoutName], bo
     """The presets that could be meant, and whether the graph's numbers bear them out too."""
     fits = list(shape_fits(model, labels))
     outputs = outputs_on_blank(model) if fits else None
-    likely = [fit[0].layout for fit in fits if outputs and _is_likely(completed(fit[0]), fit[1], outputs)]
+    likely = [decoding.layout for decoding, _ in fits if outputs and likely_orders(model, decoding, outputs)]
     return likely or [decoding.layout for decoding, _ in fits], bool(likely)
+
+
+def likely_orders(model: Model, decoding: Decoding, outputs: Sequence[Array]) -> list[Decoding]:
+    """Four scores have the shape of a box, so two such outputs are tried both ways round."""
+    orders = [whole := completed(decoding.replace(classes=decoding.classes or 1))]
+    if whole.outputs and len(outputs) == 2 and outputs[0].shape == outputs[1].shape:
+        orders.append(whole.replace(outputs=whole.outputs[::-1]))
+    return [order for order in orders if (layout := places_in(model, order)) and _is_likely(order, layout, outputs)]
 
 
 def box_coding(rows: Array) -> Literal["center", "corners"] | None:

@@ -16,6 +16,7 @@ from netkiln.tasks.detect.fitting import (
     count_classes,
     fitting_layouts,
     has_fitting_scores,
+    likely_orders,
     places_in,
     shape_fits,
     units_of,
@@ -45,6 +46,7 @@ def settle_decoding(model: Model, found: Evidence) -> None:
         return
     blank, is_new = cache(lambda: outputs_on_blank(model)), "decoding.classes" not in claims
     if is_new:
+        _add(found, _order(model, _stated(found), blank))
         _add(found, _classes(model, _stated(found), len(claims.get("labels", ())), blank))
     if claims["decoding.layout"] != "darknet" and (layout := places_in(model, _stated(found))):
         _add(found, _applied_already(model, completed(_stated(found)), layout))
@@ -94,6 +96,14 @@ def unmistakable_label_counts(model: Model) -> set[int]:
     """For the presets that need several outputs, or a grid. Any table of numbers fits the others."""
     fits = (fit for fit, layout in shape_fits(model) if len(model.graph.outputs) > 1 or layout.grids[0].columns)
     return {count for decoding in fits for count in label_counts_for(decoding)}
+
+
+def _order(model: Model, decoding: Decoding, blank: _Blank) -> dict[str, Any]:
+    shapes = list(model.output_shapes.values())
+    if len(shapes) != 2 or shapes[0] != shapes[1] or not (outputs := blank()):
+        return {}
+    orders = likely_orders(model, decoding.replace(classes=count_classes(model, decoding)), outputs)
+    return {"outputs": orders[0].outputs} if len(orders) == 1 else {}
 
 
 def _classes(model: Model, decoding: Decoding, labels: int, blank: _Blank) -> dict[str, Any]:
