@@ -77,7 +77,7 @@ def _width(node: ir.Node) -> int:
         return 0
     if node.op_type not in CONVOLUTIONS:
         return min(filters.shape) if rank == 2 else 0
-    groups = attribute(node, "group", 1)
+    groups: int = attribute(node, "group", 1)
     depth = shape_of(node.inputs[0])[1] // groups
     channels = min(len(filters) // groups, depth)
     return min(filters.shape) if channels >= _FEWEST_CHANNELS else channels * (depth > 1)
