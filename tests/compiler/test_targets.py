@@ -97,6 +97,16 @@ def test_weights_of_minus_128_are_bit_exact_against_extreme_inputs(target):
     assert sum(layer.weight_type == np.int8 for layer in layers) == (3 if TARGETS[target].dot.sums_in_shorts else 6)
 
 
+@pytest.mark.parametrize("target", ["armv7-neon", "neon"])
+def test_inputs_beside_a_tie_are_quantized_as_division_rounds_them(target):
+    model, x = with_weights_of_minus_128()
+    scale = constant_of(next(node for node in model.graph if node.op_type == "QuantizeLinear").inputs[1])
+    ties = (np.arange(256, dtype=np.float32) + np.float32(0.5)) * scale
+    beside = (ties.view(np.int32) + np.arange(-2, 3, dtype=np.int32)[:, None]).view(np.float32)
+    values = np.append(beside, np.float32([np.inf, -np.inf, 3e38, 1e-40]))
+    assert_bit_exact(model, [np.resize(values, x.shape)], emulated(target))
+
+
 def test_inner_products_give_the_direct_sums_and_are_refused_where_a_short_could_overflow():
     # The greatest input at the point (1, 1) of F(4x4), where equal weights have their greatest transform too.
     signs = np.resize([0, -1, -1, 1, 1, 0], 12)
@@ -247,9 +257,9 @@ def test_the_inner_loops_of_neon_products_spill_no_register(target, compiler, tm
             "net.c",
             cwd=tmp_path,
         )
-        # An inner loop is a block that ends by branching to its own label. It may have a second one.
+        # An inner loop is a block that ends by branching to its own label.
         loops = re.findall(
-            r"^(\.L\w+):(?:\n\.L\w+:)?((?:(?!^\.L\w+:)[\s\S])*?)\t(?:b\.?[a-z]{2}|cbnz\t\w+,)\s\1$",
+            r"^(\.L\w+):((?:(?!^\.L\w+:)[\s\S])*?)\t(?:b\.?[a-z]{2}|cbnz\t\w+,)\s\1$",
             (tmp_path / "net.s").read_text(),
             re.M,
         )

@@ -27,17 +27,19 @@ NK_INLINE nk_weights nk_load_weights(const int8_t *from) { return (nk_weights){v
 NK_INLINE const char *nk_byte_steps(int count, nk_ints sums[][NK_MAX_VECTORS], int rows, int vectors, const char *from,
                                     const ptrdiff_t apart[], const char *weights) {
     nk_pixel x = nk_load_pixel(from + apart[0]);
-    NK_UNROLL for (int k = 0; k < count; k++) {
+    NK_UNROLL for (int k = 0; k < count; k++, from += 4, weights += vectors * NK_BYTES) {
+        /* These loads take no offset. gcc would keep an address for each step and row, on the stack. */
+        __asm__("" : "+r"(from));
         nk_weights w[NK_MAX_VECTORS];
-        NK_UNROLL for (int v = 0; v < vectors; v++, weights += NK_BYTES) w[v] = nk_load_weights((const int8_t *)weights);
+        NK_UNROLL for (int v = 0; v < vectors; v++) w[v] = nk_load_weights((const int8_t *)weights + v * NK_BYTES);
         NK_UNROLL for (int r = 0; r < rows; r++) {
             int16x8_t pairs[NK_MAX_VECTORS];
             NK_UNROLL for (int v = 0; v < vectors; v++)
                 __asm__ volatile("smull %0.8h, %1.8b, %2.8b" : "=w"(pairs[v]) : "w"(x.first), "w"(w[v].first));
             NK_UNROLL for (int v = 0; v < vectors; v++)
                 __asm__ volatile("smlal %0.8h, %1.8b, %2.8b" : "+w"(pairs[v]) : "w"(x.second), "w"(w[v].second));
-            if (r + 1 < rows) x = nk_load_pixel(from + 4 * k + apart[r + 1]);
-            else if (k + 1 < count) x = nk_load_pixel(from + 4 * (k + 1) + apart[0]);
+            if (r + 1 < rows) x = nk_load_pixel(from + apart[r + 1]);
+            else if (k + 1 < count) x = nk_load_pixel(from + 4 + apart[0]);
             NK_UNROLL for (int v = 0; v < vectors; v++)
                 __asm__ volatile("sadalp %0.4s, %1.8h" : "+w"(sums[r][v]) : "w"(pairs[v]));
         }
