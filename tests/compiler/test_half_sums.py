@@ -14,7 +14,7 @@ from netkiln.compress.fp16 import plain_fp16
 from netkiln.engines.half_sums import HalfSumsEngine, most_allowed
 from netkiln.engines.native import NativeEngine
 from netkiln.engines.reference import ReferenceEngine
-from netkiln.model.half_sums import HALF_SUMS, half_sums_in, set_half_sums
+from netkiln.model.half_sums import HALF_SUMS, HalfSums, half_sums_in, set_half_sums
 from netkiln.tasks.samples import Sample
 
 from support import odd_layers, require
@@ -28,6 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*looks untrained")
 LONG_SUMS = {
     "pointwise": ((1, 515, 3, 5), (20, 515, 1, 1), ""),
     "strided": ((1, 30, 11, 11), (12, 30, 3, 3), "<strides=[2,2], pads=[1,1,1,1]>"),
+    "short": ((1, 300, 3, 5), (20, 300, 1, 1), ""),
     "planes": ((1, 3, 25, 25), (8, 3, 11, 11), "<strides=[2,2]>"),
     "winograd": ((1, 140, 8, 8), (9, 140, 3, 3), "<pads=[1,1,1,1]>"),
     "depthwise": ((1, 12, 9, 9), (12, 1, 5, 5), "<group=12>"),
@@ -57,6 +58,7 @@ def emulated():
         layers += [onnx_model(shape, f"y = Conv{attributes}(x, w)", w=weights(*kernel) / np.sqrt(np.prod(kernel[1:])))]
     model, inputs, expected = with_answers(layers)
     model = with_most_allowed(model)
+    set_half_sums(next(n for n in model.graph if n.op_type == "Conv" and n.inputs[1].shape[1] == 300), HalfSums.SHORT)
     engine = NativeEngine(model, target="neon-dot", goal=preferring(model, "neon-dot", "F(4x4)"))
     return engine, inputs, [wanted for _, wanted in expected]
 
@@ -84,7 +86,7 @@ def test_a_build_in_halves_is_verified_by_a_limit_that_can_fail(monkeypatch):
     engine, inputs, _ = emulated()
     samples, trace = [Sample("seeded", inputs)], engine._trace
     assert verify(engine, ReferenceEngine(engine.model), samples, "fp16").passed
-    monkeypatch.setattr(engine, "_trace", lambda *given: ((name, 1.03 * array) for name, array in trace(*given)))
+    monkeypatch.setattr(engine, "_trace", lambda *given: ((name, 1.06 * array) for name, array in trace(*given)))
     assert not verify(engine, ReferenceEngine(engine.model), samples, "fp16").passed
 
 
@@ -113,7 +115,7 @@ def cancelling(size, order):
     signs = np.repeat([1.0, -1.0], 32) if order == "in halves" else np.tile([1.0, -1.0], 32)
     w = size * (signs + 0.01 * weights(4, 64))[:, :, None, None]
     body = "[spread] a = Conv(x, same); [cancel] c = Conv(a, w); [last] y = Conv(c, k)"
-    return network(body, same=np.ones((64, 3, 1, 1)), w=w, k=weights(4, 4, 1, 1))
+    return network(body, same=np.ones((64, 3, 1, 1)), w=w, k=np.eye(4)[:, :, None, None])
 
 
 @pytest.mark.parametrize(("size", "order"), [(1000, "in halves"), (20_000, "in turn"), (1, "in halves")])
@@ -136,7 +138,7 @@ def test_a_layer_whose_small_error_harms_the_answers_sums_in_fp32():
     w = weights(4, 128, 1, 1)
     body = "[long] a = Conv(x, w); [difference] d = Conv(a, k); [side] s = Conv(x, v); y = Concat<axis=1>(d, s)"
     k = np.hstack([np.eye(4), -np.eye(4)])[:, :, None, None]
-    constants = {"w": np.vstack([w, 1.05 * w]), "v": weights(4, 128, 1, 1, seed=1) / 20, "k": k}
+    constants = {"w": np.vstack([w, 1.02 * w]), "v": weights(4, 128, 1, 1, seed=1) / 50, "k": k}
     model, samples = network(body, (1, 128, 6, 6), **constants), arrays(2, 0, (1, 128, 6, 6))
     allowed = allowed_in(netkiln.quantize(model, "fp16", samples, verify=False))
     assert "long" not in allowed and "side" in allowed
@@ -150,6 +152,16 @@ def test_check_models_the_sums_of_a_target_without_running_it():
     ]
     assert [(report.passed, report.engine, report.tolerance) for report in reports] == [
         (True, "reference", 1e-2),
-        (True, "reference", 2e-2),
+        (True, "reference", 4e-2),
     ]
     assert reports[0].agreement.scores_db > reports[1].agreement.scores_db + 3
+
+
+def test_where_the_verdict_fails_the_sums_go_back_to_fp32(monkeypatch):
+    monkeypatch.setattr("netkiln.quantizing.half_sums._QUIET_DB", 0)
+    w = weights(4, 128, 1, 1)
+    constants = {"w": np.vstack([w, 1.04 * w]), "k": np.hstack([np.eye(4), -np.eye(4)])[:, :, None, None]}
+    model = network("[long] a = Conv(x, w); y = Conv(a, k)", (1, 128, 6, 6), **constants)
+    samples = arrays(40, 0, (1, 128, 6, 6))
+    assert "long" in allowed_in(netkiln.quantize(model, "fp16", samples[:2], verify=False))
+    assert allowed_in(netkiln.quantize(model, "fp16", samples)) == {}

@@ -10,7 +10,7 @@ from netkiln.checking.observers import PRECISIONS, comparison_of
 from netkiln.checking.results import CheckReport
 from netkiln.checking.run import check_dump, check_engine, noted
 from netkiln.checking.sides import precision_of, side_of
-from netkiln.checking.verify import sums_in_halves
+from netkiln.checking.verify import half_sums_used
 from netkiln.compiler.targets import find_target
 from netkiln.data.datasets.splits import spread
 from netkiln.engines.base import Engine
@@ -23,6 +23,7 @@ from netkiln.files import StrPath
 from netkiln.formats.onnx.nms import without_nms
 from netkiln.keywords import Keyword
 from netkiln.model import Model
+from netkiln.model.half_sums import HalfSums
 from netkiln.progress import Progress, no_progress
 from netkiln.quantizing import at_precision
 from netkiln.tasks.samples import Sample, SampleSource, open_samples, picked, seeded_samples
@@ -117,8 +118,8 @@ def check(
         reasons = why.message, *why.details
         return CheckReport(None, None, described, original.name, "native", side.precision, 0, False, notes=reasons)
     exact = not isinstance(running, IntegerEngine)
-    half_sums = accumulate == "fp16" or sums_in_halves(running)
-    described += " with FP16 sums" * half_sums
+    half_sums = HalfSums.DIRECT if accumulate == "fp16" else half_sums_used(running)
+    described += " with FP16 sums" * bool(half_sums)
     comparison = comparison_of(side, original, side.precision, threads, exact=exact, half_sums=half_sums)
     writer = None if dump is None else DumpWriter(Path(dump), side, given.job, force=force)
     report = check_engine(

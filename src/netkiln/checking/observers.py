@@ -18,6 +18,7 @@ from netkiln.engines.integer import IntegerEngine
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model import Model
 from netkiln.model.graph import Array
+from netkiln.model.half_sums import HalfSums
 from netkiln.passes.integer import is_quantized
 from netkiln.tasks.samples import Sample
 
@@ -25,8 +26,14 @@ from netkiln.tasks.samples import Sample
 # come its indices from each TopK.
 Outputs = tuple[Mapping[str, Array], Mapping[str, Array]]
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "bf16", "int8")
-# NCSDK's limit for its FP16 device. Trained layers reach 0.007 with FP16 sums, and 0.003 with FP32 sums.
-WITH_HALF_SUMS = 2e-2
+# The second is NCSDK's limit for its FP16 device. Trained layers reach 0.003 with FP32 sums, 0.007 with FP16 sums, and
+# 0.016 with Winograd in halves.
+FP16_TOLERANCES = {
+    HalfSums.NONE: TOLERANCES["fp16"],
+    HalfSums.SHORT: 2e-2,
+    HalfSums.DIRECT: 2e-2,
+    HalfSums.WINOGRAD: 4e-2,
+}
 
 
 @dataclass(frozen=True)
@@ -189,14 +196,14 @@ def _given_out(tensors: Iterable[tuple[LayerTally, Array]]) -> dict[str, Array]:
 
 
 def comparison_of(
-    subject: Side, reference: Model, precision: Precision, threads: int, *, exact: bool, half_sums: bool
+    subject: Side, reference: Model, precision: Precision, threads: int, *, exact: bool, half_sums: HalfSums
 ) -> LayerComparison:
-    """`precision` is what the subject runs in, and `half_sums` says that it may keep FP16 sums in FP16.
+    """`precision` is what the subject runs in, and `half_sums` says how far it may keep FP16 sums in FP16.
 
     With `exact`, an INT8 subject must equal the integer reference.
     """
     lowest = max(precision, precision_of(reference), key=PRECISIONS.index)
-    tolerance = WITH_HALF_SUMS if half_sums and lowest == "fp16" else TOLERANCES.get(lowest)
+    tolerance = FP16_TOLERANCES[half_sums] if lowest == "fp16" else TOLERANCES.get(lowest)
     engine: Engine
     if is_quantized(reference):
         engine = IntegerEngine(reference)

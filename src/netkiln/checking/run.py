@@ -23,6 +23,7 @@ from netkiln.engines.native import NativeEngine
 from netkiln.errors import DataError
 from netkiln.model import Model
 from netkiln.model.graph import name_of
+from netkiln.model.half_sums import HalfSums, half_sums_in
 from netkiln.progress import Progress
 from netkiln.tasks.samples import Sample
 from netkiln.text import some
@@ -75,7 +76,8 @@ def check_dump(
     side = side_of(model)
     reader = DumpReader(folder, side)
     precision = precision or ("fp16" if side.precision == "fp32" and reader.has_halves() else side.precision)
-    observer = DumpObserver(comparison_of(side, reference, precision, threads, exact=True, half_sums=True), reader)
+    half_sums = max([HalfSums.DIRECT, *half_sums_in(model.graph).values()])
+    observer = DumpObserver(comparison_of(side, reference, precision, threads, exact=True, half_sums=half_sums), reader)
     report = _compare(observer, reader.samples(photos), len(reader), progress)
     notes = []
     if absent := len(observer.comparison.tallies) - len(report.layers):

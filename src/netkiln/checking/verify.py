@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from netkiln.checking.agreement import TOLERANCES, Precision
-from netkiln.checking.observers import WITH_HALF_SUMS
+from netkiln.checking.observers import FP16_TOLERANCES
 from netkiln.checking.rounding import RoundingTally, relative_error
 from netkiln.checking.ties import (
     choosers_of,
@@ -23,6 +23,7 @@ from netkiln.engines.integer import IntegerEngine
 from netkiln.engines.native import NativeEngine
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model.graph import Array, dtype_of, name_of
+from netkiln.model.half_sums import HalfSums, half_sums_in
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.samples import Sample
 
@@ -57,10 +58,11 @@ class Verification:
         return self.error <= self.tolerance
 
 
-def sums_in_halves(engine: Engine) -> bool:
-    if isinstance(engine, NativeEngine):
-        return any(call.arithmetic == "half" for step in engine.plan.steps for call in step.call.parts())
-    return isinstance(engine, HalfSumsEngine) and bool(engine.allowed)
+def half_sums_used(engine: Engine) -> HalfSums:
+    """The most that any of its layers may do."""
+    can = engine.plan.target.has_half_arithmetic if isinstance(engine, NativeEngine) else False
+    allowed = half_sums_in(engine.model.graph) if can or isinstance(engine, HalfSumsEngine) else {}
+    return max(allowed.values(), default=HalfSums.NONE)
 
 
 def tolerance_for(reference: Engine, precision: Precision) -> float:
@@ -80,7 +82,7 @@ def verify(
     progress: Progress = no_progress,
 ) -> Verification:
     """`original` runs the file that an FP32 model came from, and then stands in for `reference`."""
-    tolerance = WITH_HALF_SUMS if sums_in_halves(engine) else tolerance_for(reference, precision)
+    tolerance = FP16_TOLERANCES[half_sums_used(engine)] if precision == "fp16" else tolerance_for(reference, precision)
     worst = 0.0, "", ""
     vector: list[Array] = []
     beyond: list[Sample] = []

@@ -406,6 +406,7 @@ class Conv(Driver):
     block: int = 0
     prefetch: int = 0
     unpacked_at: int = 0
+    longest_sum: int = 0
 
 
 @dataclass(frozen=True)

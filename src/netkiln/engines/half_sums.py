@@ -16,13 +16,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, constant_of, shape_of
-from netkiln.model.half_sums import WINOGRAD_PAIRS, HalfSums, half_sums_in
+from netkiln.model.half_sums import WINOGRAD_PAIRS, HalfSums, half_sums_in, longest_sum
 from netkiln.model.windows import Window, convolve_transposed, padded, taps, window_of
 from netkiln.ops import CONVOLUTIONS, PRODUCTS
 from netkiln.ops.weights import to_rows
 
-# The steps in a partial sum: about NK_LONGEST_SUM, which cuts runs into equal pieces, and NK_LONGEST_POINT_SUM.
-_PART, _POINT_PART = 128, 64
+# As NK_LONGEST_POINT_SUM.
+_POINT_PART = 64
 # True partial sums are taken this many steps apart. In between, they are taken to wander at random.
 _STRIDE = 16
 # Below the first, rounding no longer shrinks with the value. Float32 has this many times the steps of FP16.
@@ -68,7 +68,7 @@ class HalfSumsEngine(ReferenceEngine):
                     self._transformed[node] = _transform_weights(weights)
                 squares, inner = _winograd_squares(node, x, self._transformed[node])
             else:
-                squares, inner = _direct_squares(node, x, weights).reshape(exact[0].shape), 0.0
+                squares, inner = _direct_squares(node, x, weights, allowed).reshape(exact[0].shape), 0.0
             size = np.sqrt(squares)
             reach = float(np.maximum(size.max(), inner))
             self.reach[node] = max(self.reach.get(node, 0.0), reach if math.isfinite(reach) else math.inf)
@@ -98,18 +98,23 @@ def _sum_up(runs: Iterable[tuple[Array, Array]], part: int) -> _Sums:
     return total, squares + np.square(total) * (steps > part) + np.float32(steps * _SMALLEST_NORMAL**2)
 
 
-def _direct_squares(node: ir.Node, x: Array, weights: Array) -> Array:
+def _direct_squares(node: ir.Node, x: Array, weights: Array, allowed: HalfSums) -> Array:
+    rows = to_rows(node, weights)
+    steps = rows.shape[1]
+    # The kernels make their parts about equal.
+    part = _STRIDE * math.ceil(steps / math.ceil(steps / longest_sum(allowed, steps)) / _STRIDE)
     if node.op_type not in CONVOLUTIONS:
         columns = x if attribute(node, "transA") else x.reshape(-1, x.shape[-1]).T
-        return _sum_up([(to_rows(node, weights)[None], columns[None, None])], _PART)[1][0, 0].T
+        return _sum_up([(rows[None], columns[None, None])], part)[1][0, 0].T
     window, groups, (batch, filters, *size) = window_of(node), attribute(node, "group", 1), shape_of(node.outputs[0])
     depth, places = x.shape[1] // groups, math.prod(window.kernel)
-    by_tap = np.moveaxis(to_rows(node, weights).reshape(groups, -1, depth, places), 3, 0)
+    by_tap = np.moveaxis(rows.reshape(groups, -1, depth, places), 3, 0)
     if node.op_type == "Conv":
-        return _sum_up(_runs(by_tap, padded(x, window, (*size,)), window, (*size,)), _PART)[1]
+        runs = _runs(by_tap, padded(x, window, (*size,)), window, (*size,))
+        return _sum_up(runs, steps if depth == 1 < groups else part)[1]
     # Each tap is a sum of its own here, and lands on its own outputs.
     by_filter = np.moveaxis(by_tap, 0, 2).reshape(groups, -1, depth)
-    squares = _sum_up([(by_filter, x.reshape(batch, groups, depth, -1))], _PART)[1].reshape(batch, -1, *x.shape[2:])
+    squares = _sum_up([(by_filter, x.reshape(batch, groups, depth, -1))], part)[1].reshape(batch, -1, *x.shape[2:])
     overlap = math.prod(-(-k // s) for k, s in zip(window.kernel, window.strides, strict=True))
     own_place = np.tile(np.eye(places, dtype=np.float32).ravel() * overlap, (filters, 1))
     return convolve_transposed(squares, own_place, filters, window, (*size,))

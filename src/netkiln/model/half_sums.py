@@ -1,5 +1,6 @@
 """Which layers of an FP16 Model may keep their sums in FP16, on a CPU that has such arithmetic."""
 
+import math
 from enum import IntEnum
 
 import onnx_ir as ir
@@ -14,8 +15,14 @@ class HalfSums(IntEnum):
     """Each allows those before it too."""
 
     NONE = 0
-    DIRECT = 1
-    WINOGRAD = 2
+    SHORT = 1
+    DIRECT = 2
+    WINOGRAD = 3
+
+
+def longest_sum(allowed: HalfSums, steps: int) -> int:
+    """The most steps in one partial sum of a direct product. The error is least at about the root of all its steps."""
+    return 160 if allowed > HalfSums.SHORT else 16 * max(1, round(math.sqrt(steps) / 16))
 
 
 def half_sums_of(node: ir.Node) -> HalfSums:

@@ -37,6 +37,9 @@ from netkiln.tasks import scorer_of
 from netkiln.tasks.agreement import ENOUGH, all_hold
 from netkiln.tasks.samples import Sample, SampleSource, at_size_of, picked
 
+# What FP16 sums may add, tried in turn while the answers fail: they are never the cause of a failure.
+_SHARES_OF_NOISE = 1, 0.25, 0
+
 
 @dataclass(frozen=True)
 class AccuracyGoal:
@@ -90,13 +93,19 @@ def quantize_and_judge(
         held_out = picked(opened, spread(range(len(opened)), ENOUGH))
     else:
         calibration, held_out = hold_out(opened) if verify else (opened, ())
-    report = _make(model, other_sizes, precision, calibration, settings, goal, progress, half_sums)
-    if not verify:
-        return report
+    report = _make(model, other_sizes, precision, calibration, settings, goal, progress)
     samples, judge = held_out or calibration, partial(_judged, bool(held_out), goal.threads, progress)
-    pairs = zip(report.at_other_sizes, other_sizes, strict=True)
-    others = tuple(judge(made, other, at_size_of(other, samples)) for made, other in pairs)
-    return replace(judge(report, model, samples), at_other_sizes=others)
+    repairs = [made.fp16 for made in (report, *report.at_other_sizes) if made.fp16 and half_sums]
+    for share in _SHARES_OF_NOISE:
+        allow_half_sums(repairs, calibration, share, progress)
+        if not verify:
+            return report
+        pairs = zip(report.at_other_sizes, other_sizes, strict=True)
+        others = tuple(judge(made, other, at_size_of(other, samples)) for made, other in pairs)
+        judged = replace(judge(report, model, samples), at_other_sizes=others)
+        if all(made.passed is not False for made in (judged, *others)) or not half_sums_in(report.model.graph):
+            break
+    return judged
 
 
 def _judged(
@@ -180,7 +189,6 @@ def _make(
     settings: Quantization,
     goal: AccuracyGoal,
     progress: Progress,
-    half_sums: bool,
 ) -> QuantizeReport:
     quantizer = None
     if precision == "int8":
@@ -205,7 +213,6 @@ def _make(
         first, *others = (QuantizeReport(one, precision, 0) for one in rounded)
     else:
         repairs = repair_sizes([model, *other_sizes], samples, progress)
-        repairs = allow_half_sums(repairs, samples, progress) if half_sums else repairs
         first, *others = (QuantizeReport(one.model, precision, len(samples), fp16=one) for one in repairs)
     accuracy = accuracy and replace(accuracy, quantized=score(first.model))
     return replace(first, accuracy=accuracy, at_other_sizes=tuple(others))

@@ -1,17 +1,17 @@
 """Decides which layers of a repaired FP16 Model may keep their sums in FP16, and records that in it.
 
-Each layer starts with the most that the kernels offer, and steps down, to direct sums and then to sums in FP32, while
-its partial sums lack headroom or its own error is large. If the errors together still move the answers, the most
-harmful layers step down further.
+Each layer starts with the most that the kernels offer, and steps down, through direct sums and short ones to sums in
+FP32, while its partial sums lack headroom or its own error is large. If the errors together still move the answers,
+the most harmful layers step down further.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import onnx_ir as ir
 
-from netkiln.checking.agreement import TOLERANCES, AgreementTally
+from netkiln.checking.agreement import AgreementTally, decibels
+from netkiln.checking.observers import FP16_TOLERANCES
 from netkiln.checking.rounding import relative_error
 from netkiln.compress.fp16 import Repair
 from netkiln.compress.fp16.exponents import HEADROOM
@@ -22,41 +22,49 @@ from netkiln.engines.reference import ReferenceEngine
 from netkiln.inspection.health import FP16_LARGEST
 from netkiln.model import Model
 from netkiln.model.graph import name_of
-from netkiln.model.half_sums import HalfSums, set_half_sums
+from netkiln.model.half_sums import HalfSums, half_sums_of, set_half_sums
 from netkiln.ops import ELEMENTWISE, flops
 from netkiln.progress import Progress
+from netkiln.tasks.raw.agreement import RawOutputs
 from netkiln.tasks.samples import Sample, at_size_of, picked
 
 Allowed = dict[ir.Node, HalfSums]
 
 # The ranges come from all the samples. These few give each layer's error, and its partial sums against those ranges.
 _SAMPLES = 2
-# Of its largest result. That leaves half of the limit in `build` and `check` for other images.
-_LARGEST_ERROR = TOLERANCES["fp16"]
-# The sums may add noise this far below the scores, or twice the size of that which rounding the tensors adds anyway.
-_QUIET_DB, _TIMES_THE_STORAGE = 44, 2
+# A layer's own error may take this much of its limit in `build` and `check`. The rest is for other images.
+_SHARE_OF_TOLERANCE = 0.5
+# The sums' noise must lie this far below the scores, which is half the error that a verdict allows. Where 99% of the
+# answers must stay the same, it is a quarter.
+_QUIET_DB, _QUIETER_DB, _STRICT_SHARE = 36, 42, 0.99
 # Layers are judged in groups. After this many have been split, a harmful group steps down as a whole.
-_MOST_SPLITS = 16
+_MOST_SPLITS = 12
 _TINY = 1e-30
 
 
-def allow_half_sums(repairs: Sequence[Repair], samples: Sequence[Sample], progress: Progress) -> list[Repair]:
-    """Edits their Models. For one network at several sizes, which share packed weights; `samples` are for the first."""
-    few, least = picked(samples, spread(range(len(samples)), _SAMPLES)), {}
+def allow_half_sums(repairs: Sequence[Repair], samples: Sequence[Sample], share: float, progress: Progress) -> None:
+    """Edits the Models of one network at several sizes, which share packed weights. `samples` are for the first.
+
+    The sums may add this `share` of the usual noise.
+    """
+    few, least = picked(samples, spread(range(len(samples)), _SAMPLES)), dict[str | None, HalfSums]()
     for index, repair in enumerate(repairs):
         progress("Trying sums in FP16", index, len(repairs))
         own = at_size_of(repair.model, few) if index else few
-        allowed = _harmless(repair.model, _within_limits(repair, own), own)
+        allowed = _harmless(repair.model, _within_limits(repair, own), own, share) if share else {}
         for node in repair.model.graph:
             least[node.name] = min(least.get(node.name, HalfSums.WINOGRAD), allowed.get(node, HalfSums.NONE))
     for node in (node for repair in repairs for node in repair.model.graph):
         set_half_sums(node, least[node.name])
-    wide = tuple(name_of(node) for node in repairs[0].model.graph if most_allowed(node) and not least[node.name])
-    return [replace(repair, sums_in_fp32=wide) for repair in repairs]
+
+
+def summing_in_fp32(model: Model) -> list[str]:
+    """The layers that the kernels could sum in FP16, and may not."""
+    return [name_of(node) for node in model.graph if most_allowed(node) and not half_sums_of(node)]
 
 
 def _stepped_down(layers: Mapping[ir.Node, HalfSums]) -> Allowed:
-    return {node: HalfSums(allowed - 1) for node, allowed in layers.items() if allowed > HalfSums.DIRECT}
+    return {node: HalfSums(allowed - 1) for node, allowed in layers.items() if allowed > HalfSums.SHORT}
 
 
 def _within_limits(repair: Repair, samples: Sequence[Sample]) -> Allowed:
@@ -86,7 +94,7 @@ def _beyond_limits(repair: Repair, allowed: Allowed, sample: Sample) -> list[ir.
         names = {name_of(source), name_of(node.outputs[0])} & repair.peaks.keys()
         growth = max((repair.peaks[name] / (peak_of(expected[name]) or _TINY) for name in names), default=1)
         fits = engine.reach.get(node, math.inf) * growth * HEADROOM <= FP16_LARGEST
-        return fits and errors.get(steps[node][-1], math.inf) <= _LARGEST_ERROR
+        return fits and errors.get(steps[node][-1], math.inf) <= _SHARE_OF_TOLERANCE * FP16_TOLERANCES[allowed[node]]
 
     return [node for node in allowed if not is_within(node)]
 
@@ -100,32 +108,38 @@ def _results_in_step(node: ir.Node) -> list[str]:
     return [name_of(value) for value in results]
 
 
-def _harmless(model: Model, allowed: Allowed, samples: Sequence[Sample]) -> Allowed:
+def _harmless(model: Model, allowed: Allowed, samples: Sequence[Sample], share: float) -> Allowed:
     """Tensors stay in FP32 here, so the noise is that of the sums alone, and each layer's adds to the others'."""
     engine = HalfSumsEngine(model, rounded=set())
     engine.allowed = {}
     exact = [engine(*sample.inputs) for sample in samples]
 
-    def noise(subject: ReferenceEngine) -> float:
-        tally = AgreementTally(model, model, "fp16")
-        for sample, expected in zip(samples, exact, strict=True):
-            tally.add(sample, subject(*sample.inputs), expected)
-        return math.pow(10, -tally.result().scores_db / 10)
-
     def judged(layers: Allowed) -> tuple[float, Allowed]:
-        engine.allowed = layers
-        return noise(engine) if layers else 0, layers
+        """With the power of their noise, as a share of what is allowed."""
+        engine.allowed, tally = layers, AgreementTally(model, model, "fp16")
+        if not layers:
+            return 0, layers
+        raw = RawOutputs(model.graph.outputs)
+        for sample, expected in zip(samples, exact, strict=True):
+            tally.add(sample, actual := engine(*sample.inputs), expected)
+            raw.add(actual, expected)
+        found = tally.result()
+        if found.comparer and _STRICT_SHARE <= found.comparer.expected["fp16"] <= 1:
+            return math.pow(10, (_QUIETER_DB - found.scores_db) / 10), layers
+        # The scores of matched boxes jump when one finds no match, and ranked rows when two change places.
+        quiet = max(found.scores_db, decibels(1, raw.worst()[0].value ** 2))
+        return math.pow(10, (_QUIET_DB - quiet) / 10), layers
 
-    budget = max(math.pow(10, -_QUIET_DB / 10), _TIMES_THE_STORAGE**2 * noise(ReferenceEngine(model)))
     groups, splits = [judged({node: allowed[node] for node in model.graph if node in allowed})], 0
-    while not sum(harm for harm, _ in groups) <= budget and any(layers for _, layers in groups):
+    while sum(harm for harm, _ in groups) > share:
         # Of two that are as harmful, the one with less work gives up less speed.
-        groups.sort(key=lambda group: group[0] ** 2 / (1 + sum(map(flops, group[1]))))
+        groups.sort(key=lambda group: group[0] / math.pow(1 + sum(map(flops, group[1])), 0.75))
         worst = groups.pop()[1]
         layers, middle = list(worst.items()), len(worst) // 2
         if middle and (splits := splits + 1) <= _MOST_SPLITS:
             groups += judged(dict(layers[:middle])), judged(dict(layers[middle:]))
         else:
-            transformed = _stepped_down(worst)
-            groups.append(judged(worst | transformed if transformed else {}))
+            most = max(worst.values())
+            lower = _stepped_down({node: most for node in worst if worst[node] == most})
+            groups.append(judged(worst | lower if lower else {}))
     return {node: allowed for _, layers in groups for node, allowed in layers.items()}

@@ -7,6 +7,7 @@ from typing import Any
 from netkiln.compress.fp16 import Repair
 from netkiln.compress.int8 import Summary
 from netkiln.keywords import Keyword
+from netkiln.quantizing.half_sums import summing_in_fp32
 from netkiln.quantizing.results import Accuracy, QuantizeReport
 from netkiln.report.terminal import VERDICT_STYLES, plain, print_table, say
 from netkiln.report.text import shell_line
@@ -68,8 +69,8 @@ def _print_repair(repair: Repair) -> None:
     say(f"  in FP32   {len(repair.kept_in_fp32)} layer(s)")
     for kept in repair.kept_in_fp32:
         say(f"    {kept.name}: {kept.reason}")
-    if (wide := repair.sums_in_fp32) is not None:
-        say(f"  sums      in FP16 where the CPU has such arithmetic{f', but in FP32 for {some(wide)}' * bool(wide)}")
+    wide = summing_in_fp32(repair.model)
+    say(f"  sums      in FP16 where the CPU has such arithmetic{f', but in FP32 for {some(wide)}' * bool(wide)}")
     if repair.scaled:
         say()
         rows = (

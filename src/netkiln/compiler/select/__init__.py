@@ -8,10 +8,16 @@ import numpy as np
 
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.plan import Call
-from netkiln.compiler.select import dense, depthwise, direct, folding, winograd
+from netkiln.compiler.select import dense, depthwise, direct, folding, phases, winograd
+from netkiln.compiler.select.arithmetic import arithmetic_of
 from netkiln.compiler.select.tiles import Candidate
 from netkiln.compiler.targets import Target
 from netkiln.model.bfloat16 import BFLOAT16
+
+# In bytes, and the pixels that must share them. Such layers hold few of a network's weights.
+_MOST_WIDENED, _BUSY_PIXELS = 640 * 1024, 400
+# What is left of an Arm product's time when its loop widens no weights.
+_WITHOUT_WIDENING = 0.75
 
 
 def select_kernels(
@@ -76,6 +82,7 @@ def every_candidate(convolution: Convolution, target: Target, *, lean: bool) -> 
         found = list(direct.candidates(convolution, target, lean=lean))
     if not lean:
         found += [*_transformed(convolution, target), *_folded(convolution, target)]
+        found += [*phases.candidates(convolution, target), *_stored_wide(convolution, target)]
     return sorted(found, key=lambda candidate: candidate.cycles)
 
 
@@ -87,6 +94,18 @@ def _may_overflow_shorts(convolution: Convolution) -> bool:
     least = (weights == -128).transpose((0, 1, 3, 2) if convolution.is_depthwise else (0, 2, 3, 1))
     least = least.reshape(len(weights), -1)
     return any((least[:, apart:] & least[:, :-apart]).any() for apart in (1, 2))
+
+
+def _stored_wide(convolution: Convolution, target: Target) -> Iterator[Candidate]:
+    """For a small and busy layer that must sum in FP32 beside others that sum in FP16. No bit of its result changes."""
+    weights = convolution.weights
+    if not (target.has_half_arithmetic and isinstance(weights, np.ndarray) and weights.dtype == np.float16):
+        return
+    is_worth_it = 4 * weights.size <= _MOST_WIDENED and convolution.pixels >= _BUSY_PIXELS
+    if is_worth_it and arithmetic_of(convolution, target).name == "float":
+        for plain in direct.candidates(replace(convolution, weights=weights.astype(np.float32)), target, lean=False):
+            name, packing = f"{plain.name}, widened", (plain.packing, "widened")
+            yield replace(plain, name=name, cycles=plain.cycles * _WITHOUT_WIDENING, packing=packing)
 
 
 def _widened(convolution: Convolution) -> Convolution:

@@ -35,6 +35,8 @@ class Arithmetic:
     # For a depthwise convolution: the most pixels at a time, and whether padding is read from a row in scratch.
     longest_span: int = 8
     reads_padding: bool = False
+    # The time of Winograd's transforms against that of its products, where x86 has 1.
+    transforming: float = 1.0
     # The bytes of one sum.
     sum_bytes: int = 4
 
@@ -60,7 +62,9 @@ def arithmetic_for(target: Target, weights: structs.Type) -> Arithmetic:
         return Arithmetic("bfloat", target, weights, target.bfloats, target.registers, (1, 2, 3, 4), _floats)
     if weights.kind == "f":
         dot = Dot("float", depth=1, adjacent=1, taps=1, unit_bytes=4)
-        return Arithmetic("float", target, weights, dot, target.registers, (1, 2, 3, 4), _floats, reads_planes=True)
+        floats = Arithmetic("float", target, weights, dot, target.registers, (1, 2, 3, 4), _floats, reads_planes=True)
+        # On Arm, each store and each copy of an addend takes the place of a multiply-add.
+        return replace(floats, transforming=1.7) if target.holds_rows else floats
     # Integers are narrowed four vectors at a time, and three take as long.
     product = np.dtype(np.int16), target.pairs, target.integer_registers, (2.5, 5, 9.5, 10)
     # Scalar sums share their registers with the pointers.

@@ -15,6 +15,7 @@ from netkiln.compiler.structs import Tile
 from netkiln.compiler.targets import Target
 from netkiln.compiler.tensor import Tensor, aligned, ceil_div, constant, round_up, temporary
 from netkiln.model.graph import Array
+from netkiln.model.half_sums import longest_sum
 
 # Each row of a tile that leaves its row of pixels needs a general register for its pointer.
 _MAX_ROWS = 8
@@ -171,6 +172,8 @@ def _build(whole: Convolution, reading: _Reading, tile: Tile, cycles: float, lea
     fields, operands = arithmetic.bind(convolution, weights)
     staging = reading.staged * convolution.reach(1, width), reading.planes, whole.has_nibbles
     layer = structs.Conv(*fields, tile, whole.groups, reading.depth, dot.depth, dot.unit_bytes, *staging)
+    if arithmetic.name == "half":
+        layer = replace(layer, longest_sum=longest_sum(whole.half_sums, reading.steps))
     if not reading.staged:
         # Only staging needs it, and without it more layers share one function.
         layer = replace(layer, epilogue=replace(layer.epilogue, zero=0))

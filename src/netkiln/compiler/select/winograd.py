@@ -189,7 +189,7 @@ def _lay_out(convolution: Convolution, arithmetic: Arithmetic, form: _Form, tile
     products = area * product_cycles(tile, arithmetic, count, depth, filters)
     products -= area * (arithmetic.finishing[0] - 1) * groups * tile.rows * vectors
     per_tile = area * (_INPUT_CYCLES * inputs + _OUTPUT_CYCLES * vectors)
-    per_tile *= 0.6 if 1 in points else 1
+    per_tile *= arithmetic.transforming * (0.6 if 1 in points else 1)
     # Inner products sum a term for each tile, and turn its channels for each panel.
     per_tile += is_inner * area * inputs * (2.5 + 0.8 * ceil_div(vectors, tile.vectors))
     per_tile += 40 + _TRANSFORMS[arithmetic.name].output_cycles * math.prod(outputs) * vectors

@@ -62,9 +62,6 @@ class Repair:
     headroom: float | None
     # The largest magnitude of each input and each layer's tensors on the samples, as they are stored.
     peaks: Mapping[str, float] = field(repr=False, metadata={"json": False})
-    # The layers with weights that keep their sums in FP32 even where the CPU could keep them in FP16. None if the
-    # Model was made for a CPU that cannot.
-    sums_in_fp32: tuple[str, ...] | None = None
 
 
 def _describe_repair(repaired: Model, original: Model, ranges: Mapping[str, Range], samples: int) -> Repair:

@@ -45,6 +45,7 @@ typedef struct {
     int prefetch;    /* bytes of the next panel to fetch per step, where weights come from far memory */
     int nibbles;     /* weights have four bits: a panel's byte i holds weight i low, and weight i + half high */
     int unpacked_at; /* where in scratch such a panel is unpacked */
+    int longest_sum; /* the most steps in a partial sum, where the arithmetic has them */
 } nk_conv_layer;
 
 #define NK_MAX_POINTS 8

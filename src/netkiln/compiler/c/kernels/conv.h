@@ -19,9 +19,6 @@
 #endif
 #endif
 
-/* The most steps in a partial sum, where an arithmetic has them. model/half_sums.py has the same. */
-#define NK_LONGEST_SUM 160
-
 /* The pixels from `begin` to `end`, times some panels of one group. Staging starts at output row `top`. */
 typedef struct {
     unsigned top, begin, end;
@@ -167,7 +164,7 @@ NK_INLINE void NK_OF(panel)(const nk_conv_layer *l, nk_operands o, nk_block bloc
         NK_EACH_SUM(rows, vectors) sums[r][v] = NK_OF(start)(o, c + v * l->lanes);
         nk_fetch_residual(l, o, to);
 
-        NK_BEGIN_SUMS(window->kernel_h * nk_runs(l) * steps, NK_LONGEST_SUM);
+        NK_BEGIN_SUMS(window->kernel_h * nk_runs(l) * steps, l->longest_sum);
         NK_ROLLED for (int ky = 0; ky < window->kernel_h; ky++) {
             NK_ROLLED for (int plane = 0; plane < l->planes * l->depth; plane++) {
                 const char *from = corner + (nk_read_at(l, ky * window->dilation_h, 0) + plane * l->staged_w) * unit;
