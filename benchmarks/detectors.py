@@ -41,7 +41,7 @@ class Tolerance:
     area: float = 0.02
 
 
-# LiteRT's own two sets of kernels differ by more than this on these files.
+# With XNNPACK and without, LiteRT's own answers for these files differ by 3 pixels, 0.045 of score and 4.1% of area.
 _QUANTIZED = Tolerance(pixels=2, score=0.025, area=0.04)
 
 

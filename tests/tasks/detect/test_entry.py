@@ -6,12 +6,15 @@ import cv2
 import numpy as np
 import pytest
 
+import netkiln
 from benchmarks.detectors import read_demo
 from netkiln.engines.reference import ReferenceEngine
+from netkiln.model import Card, Decoding
 from netkiln.tasks import task_of
 
 from support.families import FAMILIES
 from support.heads import photo
+from support.onnx_text import onnx_model, weights
 from support.pixel_entry import SANITIZED, compile_c, write_entry
 
 pytestmark = pytest.mark.slow
@@ -81,3 +84,19 @@ def test_a_mask_is_drawn_into_the_callers_bytes(tmp_path):
     masks = np.frombuffer(subprocess.check_output(["./program"], cwd=tmp_path), np.uint8).reshape(-1, 70, 150)
     expected = np.array([box.mask for box in engine.predict(photo(150, 70), max_boxes=5).boxes])
     assert masks.shape == expected.shape and np.count_nonzero(masks != expected) <= 2
+
+
+def test_each_size_of_a_build_has_its_own_mask_function(tmp_path):
+    body = "head = Conv<strides=[8,8]>(x, w); maps = Conv<strides=[4,4]>(x, v)"
+    proto = onnx_model("float[1,3,H,W] x", body, outputs="head, maps", w=weights(7, 3, 1, 1), v=weights(2, 3, 1, 1))
+    fields = {"outputs": [["box", "classes", "mask"], ["prototypes"]], "grid": "strides", "strides": [8]}
+    decoding = Decoding(layout="custom", boxes="center", units="strides", sizes="exp", activation="sigmoid", **fields)
+    model = netkiln.load(proto, size=32, preprocess="unit", card=Card(decoding=decoding))
+    netkiln.build(model, tmp_path / "out", sizes=[(32, 32), (64, 48)], name="net")
+    calls = " + ".join(f"net_{size}_box_mask(0, 0, 0, 0)" for size in ("32x32", "64x48"))
+    (tmp_path / "out" / "a.c").write_text(
+        f'#include "net.h"\nint main(void) {{ return {calls} != 2 * NET_BAD_ARENA; }}\n'
+    )
+    subprocess.run(["make", "-s", "libnet.a", "CFLAGS=-O0"], cwd=tmp_path / "out", check=True)
+    compile_c(tmp_path / "out", "a.c", "libnet.a", "-o", "a", "-lm")
+    subprocess.run([tmp_path / "out" / "a"], check=True)

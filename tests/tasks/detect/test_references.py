@@ -7,6 +7,7 @@ from benchmarks import detectors
 from netkiln.engines.reference import ReferenceEngine
 
 from support import shared
+from support.tensorflow import tf  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::netkiln.errors.NetkilnWarning")]
 
@@ -15,9 +16,11 @@ ELSEWHERE = {"yolo11n-nms", "yolov8n", "ssd-mobilenet-v1", "yolox-nano", "wechat
 
 
 @pytest.mark.parametrize("name", [name for name in detectors.NAMES if name not in ELSEWHERE])
-def test_a_detector_gives_its_makers_answer(name, tmp_path):
+def test_a_detector_gives_its_makers_answer(name, tmp_path, request):
     shared("models")
     reference = detectors.reference_of(name)
+    if reference.source.startswith(("tflite", "tensorflow")):
+        request.getfixturevalue("tf")
     engine = ReferenceEngine(reference.load())
     assert reference.misses(detectors.from_python(engine, reference.photo(tmp_path))) == []
 

@@ -73,13 +73,19 @@ def find_fields(
 
 
 def _take_prototypes(free: dict[int, Shape], decoding: Decoding, size: tuple[int, int]) -> Prototypes:
+    """The finest maps. Raw heads are maps too."""
+    found = []
     for output, shape in free.items():
         for planar in (not decoding.channels_last, bool(decoding.channels_last)) if len(shape) == 4 else ():
             count, height, width = shape[1:] if planar else (shape[3], *shape[1:3])
             if shape[0] == 1 and width * size[1] == height * size[0]:
-                del free[output]
-                return Prototypes(Fields(Table(0, width * height, count, planar), range(count), output), width, height)
-    raise MisfitError("prototypes, which are maps in the input's proportions")
+                maps = Fields(Table(0, width * height, count, planar), range(count), output)
+                found.append(Prototypes(maps, width, height))
+    if not found:
+        raise MisfitError("prototypes, which are maps in the input's proportions")
+    finest = max(found, key=lambda prototypes: prototypes.width)
+    del free[finest.maps.output]
+    return finest
 
 
 def _take_joined(free: dict[int, Shape], decoding: Decoding, levels: list[Level], width: int) -> list[Fields]:
