@@ -1,5 +1,6 @@
 """The command line: one thin file per verb. Heavy imports stay inside the verbs, so that `--help` is quick."""
 
+import gc
 import sys
 import warnings
 from importlib import import_module
@@ -55,6 +56,8 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         # No Windows shell expands *.jpg. Typer does, but only where it reads sys.argv itself.
         sys.argv[1:] = words
+        # At the default of 700, the collector spends up to a second on modules and graphs that all stay alive.
+        gc.set_threshold(20_000)
     with warnings.catch_warnings(), spelled_for(words[0] if words else ""):
         warnings.simplefilter("default", NetkilnWarning)
         warnings.showwarning = _show_warning

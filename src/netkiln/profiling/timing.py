@@ -50,7 +50,7 @@ def turns(seconds: float, most: float = math.inf) -> Iterator[int]:
 def median_ms(call: Callable[[], object]) -> float:
     """Of warm runs."""
     call()
-    return statistics.median(timeit.timeit(call, number=1) for _ in turns(0.3, 300)) * 1e3
+    return statistics.median(timeit.timeit(call, number=1) for _ in turns(0.2, 300)) * 1e3
 
 
 def time_stages(engine: Engine, paths: Sequence[Path], progress: Progress) -> dict[str, float]:
