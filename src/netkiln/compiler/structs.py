@@ -366,6 +366,16 @@ class Dense(Layer):
 
 
 @dataclass(frozen=True)
+class IntegerAttention(Layer):
+    shapes: Attention
+    query_zero: int
+    key_zero: int
+    value_zero: int
+    shift: int
+    adjacent: bool
+
+
+@dataclass(frozen=True)
 class Sliding(Layer):
     in_: Image
     out: Image

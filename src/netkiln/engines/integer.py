@@ -12,6 +12,7 @@ import onnx_ir as ir
 from netkiln.engines.base import Engine
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, name_of, shape_of
+from netkiln.model.integer import ATTENTION_CHUNK
 from netkiln.model.windows import convolve, convolve_transposed, fixed_weights, padded, resize_taps, taps, window_of
 from netkiln.ops import QUANTIZATION
 from netkiln.ops.evaluate import evaluate
@@ -177,6 +178,19 @@ def softmax(node: ir.Node, x: Array, table: Array) -> Array:
     return _finish(node, (powers * attribute(node, "multiplier") + (total << 7)) // (total << 8))
 
 
+def attention(node: ir.Node, *operands: Array) -> Array:
+    queries, keys, values = (x.astype(np.float64) - n for x, n in zip(operands, attribute(node, "zeros"), strict=True))
+    scores = (np.rint(queries.astype(np.float32) * attribute(node, "factors")) @ keys).astype(np.int32)
+    shift = attribute(node, "shift")
+    gaps = np.minimum(scores.max(axis=-1, keepdims=True) - scores, 16 << shift)
+    fractions = (gaps >> max(shift - 10, 0) << max(10 - shift, 0)) & 1023
+    weights = ((173 * fractions - 698700) * fractions + 1071884000) >> 15 >> (gaps >> shift)
+    chunks = (slice(first, first + ATTENTION_CHUNK) for first in range(0, weights.shape[-1], ATTENTION_CHUNK))
+    parts = ((weights[..., part] @ values[..., part, :]).astype(np.float32) for part in chunks)
+    total = sum(part * attribute(node, "scales") for part in parts)
+    return np.asarray(total * (1 / weights.sum(axis=-1, keepdims=True).astype(np.float32)))
+
+
 def max_unpool(node: ir.Node, x: Array, indices: Array, *_: Array) -> Array:
     y = np.full(shape_of(node.outputs[0]), attribute(node, "zero", 0), x.dtype)
     y.put(indices, x)
@@ -196,6 +210,7 @@ def dequantize(node: ir.Node, x: Array, *_: Array) -> Array:
 OPERATORS: dict[str, Callable[..., Array]] = {
     "DequantizeLinear": dequantize,
     "IntegerAdd": add,
+    "IntegerAttention": attention,
     "IntegerAveragePool": average_pool,
     "IntegerConv": conv,
     "IntegerConvTranspose": conv,

@@ -30,6 +30,11 @@ IntegerResize (x, region, scales, sizes), with Resize's attributes; linear, alon
     y = finish(rescale(sum of (x - x_zero) * the product of each axis's `fixed_weights`, multiplier, shift))
 IntegerSoftmax (x, table), along `axis`; the table is 256 int32 values from 2**16 downwards
     e = table[the largest x - x]; y = finish((e * multiplier + (sum of e << 7)) // (sum of e << 8))
+IntegerAttention (queries, transposed keys, values), each less its one of `zeros`, to float32
+    score = rint(queries * factors) @ keys, with float32 `factors` of at most 128 along the queries' last axis
+    gap = min(the row's largest score - score, 16 << shift), and f is the first 10 of the `shift` bits of its fraction
+    weight = ((173 * f - 698700) * f + 1071884000) >> 15 >> (gap >> shift), which is 2**(15 - gap / 2**shift) to 0.2%
+    y = (the sum, over each ATTENTION_CHUNK keys in turn, of float32(weight @ values) * scales) * (1 / sum of weights)
 
 Standard operators that only move or compare elements work on uint8 as they are: Concat, MaxPool, nearest Resize,
 ArgMax, Pad and the rest. MaxUnpool fills with its attribute `zero`. QuantizeLinear (one scale, to uint8) and
@@ -38,3 +43,5 @@ DequantizeLinear (one scale, or one per position along an axis) stand at the bor
 
 # Graph metadata of the integer form: 4 to 8. At 4, the compiler stores two weights in a byte.
 WEIGHT_BITS = "netkiln.weight_bits"
+# So many weights of 15 bits, times bytes, fit a sum of 32.
+ATTENTION_CHUNK = 256

@@ -83,6 +83,10 @@ def _per_product(node: ir.Node) -> int:
     return 2 * size_of(node.outputs[0]) * shape_of(node.inputs[0])[0 if attribute(node, "transA") else -1]
 
 
+def _per_score(node: ir.Node) -> int:
+    return 2 * shape_of(node.inputs[1])[-1] * (size_of(node.inputs[0]) + size_of(node.outputs[0]))
+
+
 def _per_step(node: ir.Node) -> int:
     return 2 * math.prod(shape_of(node.inputs[0])[:2]) * (size_of(node.inputs[1]) + size_of(node.inputs[2]))
 
@@ -229,6 +233,7 @@ _ROWS = {
                                                    fp16="widened", limits="No blocks"),
     "IntegerConv IntegerConvTranspose": _integer(flops=_per_filter, weights=(None, "kernel", "bias")),
     "IntegerMatMul": _integer(flops=_per_product, weights=(None, "kernel", "bias")),
+    "IntegerAttention": _integer(flops=_per_score),
     "IntegerAdd": _integer(flops=_per_term),
     "IntegerAveragePool": _integer(flops=_per_tap(2)),
     "IntegerReduceSum": _integer(flops=_per_input(2)),

@@ -116,7 +116,7 @@ def test_the_file_is_standard_and_keeps_the_answers(name, tmp_path):
     assert [output.name for output in saved.graph.output] == [output.name for output in proto.graph.output]
     expected, actual = outputs_of(proto, model)
     assert decibels(expected, actual) > (20 if name == "unpooling" else 27)
-    assert float_layers(model) == (["MatMul", "Softmax", "MatMul"] if name == "attention" else [])
+    assert float_layers(model) == []
 
     x = inputs(1, seed=7)[0]
     plain = run_onnx(saved, x)[0]

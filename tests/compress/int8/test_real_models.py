@@ -47,8 +47,7 @@ def test_files_from_nncf_give_onnxruntimes_answers(name, monkeypatch):
     samples = nncf.Dataset([{"x": array} for array in inputs(8)])
     proto = nncf.quantize(netkiln.load(network(name)).to_proto(), samples, subset_size=8)
     model, (x,) = netkiln.load(proto), inputs(1, seed=3)
-    # NNCF quantizes nothing between a convolution and its SiLU, so those stay in float.
-    assert ("IntegerConv" in operators(to_integer(model))) == (name != "gated")
+    assert "IntegerConv" in operators(to_integer(model))
     expected = run_onnx(proto, x)[0]
     for engine in ("reference", "native"):
         np.testing.assert_allclose(netkiln.compile(model, engine)(x)[0], expected, atol=np.ptp(expected) / 50)

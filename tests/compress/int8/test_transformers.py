@@ -77,7 +77,7 @@ def test_outlying_channels_cost_no_accuracy_in_a_standard_file(body, outliers):
 def test_sums_and_conversions_join_the_steps_of_products_and_norms():
     plan = make_plan(quantized(TOKENS, 300, 300), find_target("portable"))
     kernels = [call.kernel for step in plan.steps for call in step.call.parts() if call.out.size > 4 * 99]
-    attention = ["norm", *["integer_conv"] * 3, "attention", "elementwise", "integer_conv"]
+    attention = ["norm", *["integer_conv"] * 3, "integer_attention", "elementwise", "integer_conv"]
     assert kernels == ["integer_conv", "elementwise", *attention, "norm", "integer_conv", "integer_conv", "norm"]
     assert [port.tensor.dtype for port in (*plan.integer_inputs, *plan.integer_outputs)] == [np.uint8, np.float32]
 

@@ -17,7 +17,7 @@ from netkiln.compiler.lower import (
     reductions,
     sampling,
 )
-from netkiln.compiler.lower.attention import attention
+from netkiln.compiler.lower.attention import attention, integer_attention
 from netkiln.compiler.lower.attention_pattern import ATTENTION
 from netkiln.compiler.lower.context import Context, require_storable
 from netkiln.compiler.lower.elementwise import FUNCTIONS
@@ -73,6 +73,7 @@ OPERATORS: dict[str, Lowering] = {
     **dict.fromkeys(("IntegerAdd", "IntegerMul"), integers.arithmetic),
     **dict.fromkeys(("IntegerConv", "IntegerConvTranspose"), integers.conv),
     "DequantizeLinear": borders.dequantize,
+    "IntegerAttention": integer_attention,
     "IntegerAveragePool": integers.average_pool,
     "IntegerLookup": integers.lookup,
     "IntegerMatMul": integers.matmul,

@@ -9,10 +9,10 @@ from netkiln.compiler import calls, structs
 from netkiln.compiler.lower.attention_pattern import ATTENTION, Form, Term
 from netkiln.compiler.lower.context import Context
 from netkiln.compiler.lower.roundings import ROUNDS
-from netkiln.compiler.select.attention import Attention
+from netkiln.compiler.select.attention import Attention, IntegerAttention
 from netkiln.compiler.tensor import Tensor, constant, row_major, temporary
 from netkiln.model.bfloat16 import BFLOAT16
-from netkiln.model.graph import Array, constant_of, shape_of
+from netkiln.model.graph import Array, attribute, constant_of, shape_of
 
 
 def attention(context: Context, node: ir.Node) -> None:
@@ -47,6 +47,17 @@ def attention(context: Context, node: ir.Node) -> None:
     scores = structs.Scores(form.scale, form.cap or 0.0, form.fill, form.masks_if, form.mask_first, form.guard)
     context.emit(Attention(tuple(tensor and tensor.batched(len(heads)) for tensor in operands), scores))
     context.bind(value, out)
+
+
+def integer_attention(context: Context, node: ir.Node) -> None:
+    query, key, values = map(context.tensor, node.inputs)
+    heads = query.rank - 2
+    out = context.result(node.outputs[0], (*(axis for axis in query.order if axis != heads + 1), heads + 1))
+    table = constant(np.concatenate([attribute(node, "factors"), attribute(node, "scales")]))
+    operands = (tensor.batched(heads) for tensor in (out, query, _swap(key, True), values))
+    plain = structs.Scores(1.0, 0.0, 0.0, masks_if=False, mask_first=False, guard="no_guard")
+    context.emit(IntegerAttention((*operands, table), plain, attribute(node, "zeros"), attribute(node, "shift")))
+    context.bind(node.outputs[0], out)
 
 
 def _swapped_axes(rank: int) -> list[int]:

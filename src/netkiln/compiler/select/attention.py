@@ -1,6 +1,6 @@
-"""The register tile and the blocks of kernels/attention.h."""
+"""The register tile and the blocks of kernels/attention.h and integer_attention.h."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from netkiln.compiler.structs import IDENTITY, Function, Tile
 from netkiln.compiler.targets import Target
 from netkiln.compiler.tensor import Tensor, ceil_div, round_up
 from netkiln.model.bfloat16 import BFLOAT16
+from netkiln.model.integer import ATTENTION_CHUNK
 
 # For one vector of scores: its maximum, its exponential and their sum.
 _SOFTMAX_CYCLES = 8
@@ -63,3 +64,32 @@ class Attention:
         terms = bias, mask, bool(bias), bool(mask)
         layer = structs.Attention(out, query, key, values, *terms, *sizes, tile, self.scores, cap)
         return Call(layer, self.operands, cycles(tile), scratch, str(tile))
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerAttention(Attention):
+    # Of the queries, keys and values.
+    zeros: tuple[int, int, int]
+    shift: int
+
+    def call(self, target: Target) -> Call:
+        out, query, key, values = (structs.Matrix(t.dtype, *t.strides) for t in self.operands[:4] if t)
+        assert self.operands[2]
+        (queries, value_depth), (keys, depth) = self.out.shape, self.operands[2].shape
+        arithmetic = replace(arithmetic_for(target, np.dtype(np.int16)), finishing=(1, 2, 3, 4))
+
+        def cycles(tile: Tile) -> float:
+            width = tile.vectors * target.lanes
+            products = ((keys, depth), (value_depth, keys))
+            block = sum(product_cycles(tile, arithmetic, rows, ceil_div(n, 2), width) for rows, n in products)
+            return ceil_div(queries, width) * (block + _SOFTMAX_CYCLES * keys * tile.vectors)
+
+        tile = min((tile for tile in tiles(arithmetic, queries) if tile.rows <= keys), key=cycles)
+        columns, width = round_up(value_depth, tile.rows), tile.vectors * target.lanes
+        words = width * (depth + columns + keys) + keys * ceil_div(depth, 2) + ceil_div(keys, 2) * columns
+        sizes = queries, keys, depth, value_depth, ATTENTION_CHUNK
+        shapes = structs.Attention(
+            out, query, key, values, None, None, False, False, *sizes, tile, self.scores, IDENTITY
+        )
+        layer = structs.IntegerAttention(shapes, *self.zeros, self.shift, arithmetic.dot.adjacent == 2)
+        return Call(layer, self.operands, cycles(tile), 4 * (words + target.lanes), str(tile), "integer")

@@ -19,6 +19,7 @@ from netkiln.model.graph import Array, constant_of, shape_of, sole_consumer
 from netkiln.ops import ARITHMETIC
 from netkiln.ops.channels import Coupling, DisjointSets, compact
 from netkiln.ops.weights import channel_axis
+from netkiln.passes.integer.attention import COLUMN_AXES, find_attention
 from netkiln.passes.integer.movers import moved_inputs
 from netkiln.passes.integer.products import strip_clips
 from netkiln.tasks import task_type
@@ -179,6 +180,11 @@ def _tie(unit: Unit, ties: Coupling, own_table: bool) -> None:
         ties.join_all(numbers[gate])
     if unit.kind == "product":
         ties.join_across(inputs[0], channel_axis(node))
+    elif unit.kind == "attention":
+        layers = find_attention(unit.nodes[-1], unit.nodes[-1].inputs[0])
+        assert layers is not None
+        for value, axis in zip(layers.operands, COLUMN_AXES, strict=True):
+            ties.join_across(numbers[value], axis)
     elif unit.kind == "float":
         for array in inputs:
             ties.join_across(array, *_widest_axis(array))

@@ -18,6 +18,7 @@ from netkiln.compress.int8.units import Unit, bias_slot, is_norm
 from netkiln.model.graph import Array, attribute, constant_of, name_of, shape_of
 from netkiln.ops.weights import from_rows, outputs_first
 from netkiln.passes.editor import Editor, remove_dead, values_of
+from netkiln.passes.integer.attention import PROBABILITIES
 from netkiln.passes.integer.products import clip_bounds
 from netkiln.passes.integer.true_units import GAIN, Meaning, record_meaning
 
@@ -39,6 +40,8 @@ def emit(
             writer.write_weights(unit, fitted[unit])
         if unit.kind in ("product", "arithmetic") and not unit.gives_floats:
             writer.scale_clips(unit)
+        if unit.kind == "attention":
+            writer.quantize_probabilities(unit)
     gates = free_gates(units)
     for value in encodings:
         writer.quantize(value, makers.get(value), readers.get(value, []), is_free_gate=value in gates)
@@ -95,11 +98,11 @@ class _Writer(Editor):
 
     def quantize(self, original: ir.Value, maker: Unit | None, readers: Sequence[Unit], *, is_free_gate: bool) -> None:
         encoding, value, name = self._encodings[original], self._values[original.name], name_of(original)
-        is_float = maker is None or maker.kind == "float"
+        is_float = maker is None or maker.kind == "float" or maker.gives_floats
         if maker and maker.kind == "mover" and not value.is_graph_output() and all(r.kind == "mover" for r in readers):
             return
         grid, stored_scale = encoding.grid, np.array(encoding.scale)
-        if maker and maker.kind in _LINEAR:
+        if maker and maker.kind in _LINEAR and not is_float:
             source, scale = value, stored_scale
         elif grid.scale.size == 1:
             source, scale = value, grid.scale
@@ -132,6 +135,14 @@ class _Writer(Editor):
             for index in [index for index, output in enumerate(self.graph.outputs) if output is value]:
                 self.graph.outputs[index] = result
             value.name, result.name = self.fresh(f"{name}.float"), name
+
+    def quantize_probabilities(self, unit: Unit) -> None:
+        product = self._nodes[unit.nodes[-1].name]
+        assert product.inputs[0] is not None
+        value, name, encoding = product.inputs[0], name_of(product.inputs[0]), Encoding(PROBABILITIES, 0, "function")
+        integers = self._border("QuantizeLinear", value, PROBABILITIES.scale, encoding, f"{name}.quantized")
+        real = self._border("DequantizeLinear", integers, PROBABILITIES.scale, encoding, f"{name}.dequantized")
+        product.replace_input_with(0, real)
 
     def _divide_norm(self, value: ir.Value, gains: Array) -> bool:
         """If a norm gives the value, folds the gains into its scale and bias."""

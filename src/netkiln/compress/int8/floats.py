@@ -52,7 +52,7 @@ def _keep_residual_streams(units: Sequence[Unit]) -> None:
         is_term = unit.head.op_type == "Resize" and all(reader.op_type in ADDITIONS for reader in readers)
         if unit.kind == "arithmetic" and (is_sum or is_term):
             unit.kind = "float"
-        if unit.kind == "float" or (has_floats and unit.head.op_type in _VIEWS):
+        if unit.kind in ("float", "attention") or (has_floats and unit.head.op_type in _VIEWS):
             floats.update(unit.outputs)
 
 
@@ -94,10 +94,11 @@ def _spread_float(units: Sequence[Unit]) -> None:
         if is_inner_softmax and shape_of(unit.inputs[0])[attribute(unit.head, "axis", -1)] > _LONGEST_INNER_SOFTMAX:
             unit.kind = "float"
         feeds_integers = not has_products or not wanted.isdisjoint(unit.outputs)
-        if unit.kind == "product" or (unit.kind != "float" and feeds_integers):
+        if unit.kind in ("product", "attention") or (unit.kind != "float" and feeds_integers):
             wanted.update(filter(is_real, unit.inputs))  # Pooling indices need no quantizing.
     for unit in units:
-        kinds = [makers[value].kind if value in makers else "input" for value in unit.inputs if is_real(value)]
+        given = (makers.get(value) for value in unit.inputs if is_real(value))
+        kinds = ["input" if maker is None else "float" if maker.gives_floats else maker.kind for maker in given]
         is_wanted = not has_products or not wanted.isdisjoint(unit.outputs)
         stays = set(kinds) == {"float"} if is_wanted else bool({"float", "input"} & set(kinds))
         if stays and unit.kind != "product":

@@ -122,7 +122,8 @@ class Quantizer:
             self._statistics |= measure(model.graph.inputs, runners, unmeasured, samples, self._progress)
         # The rounding of a product's weights counts even where its output is not quantized.
         floats = (unit for unit in units if unit.gives_floats and unit.outputs[0] not in self._importance)
-        if unknown := [*unmeasured, *(computed_tensor(unit.outputs[0], unit, Coupling()) for unit in floats)]:
+        products = (computed_tensor(unit.outputs[0], unit, Coupling()) for unit in floats if unit.kind == "product")
+        if unknown := [*unmeasured, *products]:
             self._importance |= measure_importance(model, unknown, self._statistics, samples, self._progress)
 
     def _ranges_for(self, units: Sequence[Unit], channels: Channels) -> Ranges:

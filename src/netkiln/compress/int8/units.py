@@ -31,13 +31,14 @@ from netkiln.passes.concats import hoist_over_concats
 from netkiln.passes.economy import economize
 from netkiln.passes.editor import Editor, is_used, remove_dead
 from netkiln.passes.integer.arithmetic import has_integer_form
+from netkiln.passes.integer.attention import find_attention, is_private
 from netkiln.passes.integer.grids import along
 from netkiln.passes.integer.movers import fill_of, moved_inputs
 from netkiln.passes.integer.products import clip_bounds, slope_of
 from netkiln.passes.integer.tables import fits_table, softmax_fits
 from netkiln.tasks.origins import comes_from
 
-Kind = Literal["product", "arithmetic", "table", "softmax", "mover", "float"]
+Kind = Literal["product", "attention", "arithmetic", "table", "softmax", "mover", "float"]
 
 Bounds = tuple[float, float]
 Tensors = dict[ir.Value, Array]
@@ -123,7 +124,7 @@ def _add_in_pairs(editor: Editor, node: ir.Node) -> None:
 class Unit:
     kind: Kind
     nodes: list[ir.Node]
-    # Of a product that only float layers read: its sums become floats, and are not rounded to 8 bits on the way.
+    # Of attention, and of a product that only float layers read: its sums become floats, and never bytes.
     gives_floats: bool = False
 
     @property
@@ -161,9 +162,13 @@ def is_real(value: ir.Value) -> bool:
 def group_layers(graph: ir.Graph) -> list[Unit]:
     """The graph's units, in an order in which they can run. All that have an integer form are of its kind."""
     units: list[Unit] = []
-    taken: set[ir.Node] = set()
+    found = (find_attention(node, node.inputs[0]) for node in graph if node.op_type == "MatMul")
+    attentions = {layers.nodes[-1]: layers.nodes for layers in found if layers and is_private(layers)}
+    taken = {node for nodes in attentions.values() for node in nodes}
     for node in graph:
-        if node not in taken:
+        if node in attentions:
+            units.append(Unit("attention", attentions[node], gives_floats=True))
+        elif node not in taken:
             units.append(_unit_from(node, taken))
             taken.update(units[-1].nodes)
     return units

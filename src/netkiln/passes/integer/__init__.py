@@ -14,6 +14,7 @@ from netkiln.passes.constants import fold_constants
 from netkiln.passes.editor import remove_dead
 from netkiln.passes.identities import remove_identities
 from netkiln.passes.integer.arithmetic import match_arithmetic
+from netkiln.passes.integer.attention import match_attention
 from netkiln.passes.integer.grids import grid_of
 from netkiln.passes.integer.movers import hoist_quantize, sink_dequantize
 from netkiln.passes.integer.products import match_float_product, match_product
@@ -45,6 +46,8 @@ def to_integer(model: Model) -> Model:
     remove_dead(graph)
     for node in list(graph):
         match_float_product(rewriter, node)
+    for node in list(graph):
+        match_attention(rewriter, node)
     remove_dead(graph)
     settle_borders(rewriter)
     remove_dead(graph)
