@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compress.int8.units import Unit, has_weights, inner_values, is_norm, is_real, quantized_values
+from netkiln.compress.int8.units import Unit, gate_of, has_weights, inner_values, is_norm, is_real, quantized_values
 from netkiln.model import Model
 from netkiln.model.graph import Array, constant_of, shape_of, sole_consumer
 from netkiln.ops import ARITHMETIC
@@ -66,13 +66,6 @@ class Channels:
     ties: Array
     # The same for all whose ranges bear on each other's, through ties or families.
     clusters: Array
-
-
-def gate_of(unit: Unit) -> ir.Value | None:
-    """The lesser factor of a Mul. Unless it is free, it is read in true units, and the other's ranges pass on."""
-    if unit.kind != "arithmetic" or unit.head.op_type != "Mul":
-        return None
-    return min(reversed(unit.inputs), key=lambda value: math.prod(shape_of(value)))
 
 
 def free_gates(units: Sequence[Unit]) -> dict[ir.Value, Unit]:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.compress.int8.channels import free_gates, gate_of
+from netkiln.compress.int8.channels import free_gates
 from netkiln.compress.int8.fitting import Fitted, channel_steps, shares_units
 from netkiln.compress.int8.ranges import Encoding
-from netkiln.compress.int8.units import Unit, bias_slot, is_norm
+from netkiln.compress.int8.units import Unit, bias_slot, gate_of, is_norm
 from netkiln.model.graph import Array, attribute, constant_of, name_of, shape_of
 from netkiln.ops.weights import from_rows, outputs_first
 from netkiln.passes.editor import Editor, remove_dead, values_of

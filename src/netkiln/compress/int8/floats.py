@@ -5,7 +5,16 @@ from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from netkiln.compress.int8.units import Unit, group_layers, has_weights, inner_values, is_mean_of_bins, is_norm, is_real
+from netkiln.compress.int8.units import (
+    Unit,
+    gate_of,
+    group_layers,
+    has_weights,
+    inner_values,
+    is_mean_of_bins,
+    is_norm,
+    is_real,
+)
 from netkiln.model.graph import attribute, shape_of
 from netkiln.ops import ADDITIONS, ARITHMETIC, of_kind
 from netkiln.passes.layer_norms import RMS_NORM
@@ -101,6 +110,8 @@ def _spread_float(units: Sequence[Unit]) -> None:
         kinds = ["input" if maker is None else "float" if maker.gives_floats else maker.kind for maker in given]
         is_wanted = not has_products or not wanted.isdisjoint(unit.outputs)
         stays = set(kinds) == {"float"} if is_wanted else bool({"float", "input"} & set(kinds))
+        if gate := gate_of(unit):
+            stays |= all(makers.get(value, unit).kind == "float" for value in unit.inputs if value is not gate)
         if stays and unit.kind != "product":
             unit.kind = "float"
 

@@ -42,6 +42,8 @@ from netkiln.tasks.samples import Sample
 _NARROW = 6
 # Beyond this share of the network's operations in float, INT8 would gain too little speed.
 _MOST_IN_FLOAT = 0.25
+# The outputs' relative squared error, by estimate, beyond which a network is not worth keeping free of floats.
+_MOST_ERROR = 0.005
 # Each try quantizes and scores the whole network again.
 _MOST_PRUNED = 4
 
@@ -95,13 +97,16 @@ class Quantizer:
         units = find_units(graph, settings.kept_float, fine_outputs=fine)
         if all(unit.kind == "float" for unit in units):
             return Quantized(model.copy(), (), tuple(other.copy() for other in self._others))
-        runners = [Runner(unit) for unit in units]
-        self._measure(units, runners)
-        if functions := self._functions_worth_floats(units):
-            units = find_units(graph, (*settings.kept_float, *(unit.name for unit in functions)), fine_outputs=fine)
-            runners = [Runner(unit) for unit in units]
-            self._measure(units, runners)
-        channels, ranges = self._ranges(units)
+        runners = self._measured(units)
+        channels = find_channels(model, units)
+        ranges = self._ranges(units, channels)
+        tables, in_float = self._uneven_tables(units, channels, ranges)
+        if tables and in_float:
+            units = find_units(graph, (*settings.kept_float, *(unit.name for unit in tables)), fine_outputs=fine)
+            runners = self._measured(units)
+        if tables:
+            channels = find_channels(model, units, () if in_float else tables)
+            ranges = self._ranges(units, channels)
         encodings = ranges.encodings(find_ends(units, channels), free_gates(units))
         resized = [encodings_at(other, model, units, encodings) for other in self._others]
         fitted = fit_weights(graph.inputs, runners, encodings, samples, settings, self._progress)
@@ -115,8 +120,9 @@ class Quantizer:
         error_sources = tuple(self._error_sources(units, channels, ranges, fitted))
         return Quantized(written(model, encodings), error_sources, tuple(map(written, self._others, resized)))
 
-    def _measure(self, units: Sequence[Unit], runners: Sequence[Runner]) -> None:
-        model, samples = self._model, self._samples
+    def _measured(self, units: Sequence[Unit]) -> list[Runner]:
+        """Measures the tensors that are new, and gives what runs each unit."""
+        model, samples, runners = self._model, self._samples, [Runner(unit) for unit in units]
         sources = find_channels(model, units).sources
         if unmeasured := [source for source in sources if source.value not in self._statistics]:
             self._statistics |= measure(model.graph.inputs, runners, unmeasured, samples, self._progress)
@@ -125,33 +131,25 @@ class Quantizer:
         products = (computed_tensor(unit.outputs[0], unit, Coupling()) for unit in floats if unit.kind == "product")
         if unknown := [*unmeasured, *products]:
             self._importance |= measure_importance(model, unknown, self._statistics, samples, self._progress)
+        return runners
 
-    def _ranges_for(self, units: Sequence[Unit], channels: Channels) -> Ranges:
+    def _ranges(self, units: Sequence[Unit], channels: Channels) -> Ranges:
         self._progress("Choosing ranges", 0, None)
         statistics = in_a_row([self._statistics[source.value] for source in channels.sources])
         importance = np.concatenate([self._importance[source.value] for source in channels.sources])
         columns = column_sizes(units, channels) if self._settings.weight_bits <= _NARROW else None
         return Ranges(self._model, channels, statistics, importance, self._settings, columns)
 
-    def _has_norms(self) -> bool:
-        return not self._settings.integer_only and any(map(is_norm, self._model.graph))
+    def _uneven_tables(self, units: Sequence[Unit], channels: Channels, shared: Ranges) -> tuple[list[Unit], bool]:
+        """The functions that one table serves badly, and whether to compute them in float, or else by a row a channel.
 
-    def _functions_worth_floats(self, units: Sequence[Unit]) -> list[Unit]:
-        """Where norms need floats anyway, a function that one table serves badly is computed in its product's step."""
-        if not self._has_norms() or not (tables := shareable_tables(units)):
-            return []
-        shared, free = find_channels(self._model, units), find_channels(self._model, units, untied=tables)
-        return tables_worth_rows(tables, shared, *(self._ranges_for(units, one).errors for one in (shared, free)))
-
-    def _ranges(self, units: Sequence[Unit]) -> tuple[Channels, Ranges]:
-        model, channels = self._model, find_channels(self._model, units)
-        shared = self._ranges_for(units, channels)
-        if not self._has_norms() and (tables := shareable_tables(units)):
-            own = self._ranges_for(units, find_channels(model, units, tables))
-            if chosen := tables_worth_rows(tables, channels, shared.errors, own.errors):
-                channels = find_channels(model, units, chosen)
-                return channels, self._ranges_for(units, channels)
-        return channels, shared
+        Float saves a rounding. It is taken where norms need floats anyway, and where rows would leave much error.
+        """
+        if not (tables := shareable_tables(units)):
+            return [], False
+        errors = self._ranges(units, find_channels(self._model, units, untied=tables)).errors
+        is_better = any(map(is_norm, self._model.graph)) or errors.sum() > _MOST_ERROR
+        return tables_worth_rows(tables, channels, shared.errors, errors), is_better and not self._settings.integer_only
 
     def _error_sources(
         self, units: Sequence[Unit], channels: Channels, ranges: Ranges, fitted: Mapping[Unit, Fitted]

@@ -3,6 +3,7 @@
 A unit may also stay in float. Tensors are quantized between units and never inside one.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -153,6 +154,13 @@ class Unit:
             for value in node.outputs
             if value.is_graph_output() or any(reader not in self.nodes for reader in value.consumers())
         ]
+
+
+def gate_of(unit: Unit) -> ir.Value | None:
+    """The lesser factor of a Mul. Unless it is free, it is read in true units, and the other's ranges pass on."""
+    if unit.kind != "arithmetic" or unit.head.op_type != "Mul":
+        return None
+    return min(reversed(unit.inputs), key=lambda value: math.prod(shape_of(value)))
 
 
 def is_real(value: ir.Value) -> bool:
