@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, shape_of, sole_consumer
+from netkiln.ops import ARITHMETIC, where
 from netkiln.passes.integer.grids import Grid, activation, along, stored
 from netkiln.passes.integer.products import linear_step
 from netkiln.passes.integer.rewriter import Rewriter
@@ -21,6 +22,7 @@ COLUMN_AXES = -1, -2, -1
 # The difference of two scores fits 31 bits, and so does the sum of a row's weights.
 _MOST_COLUMNS, _MOST_KEYS = 128, 2**16
 _LONGEST_SHIFT = 26
+_FACTORS = ARITHMETIC & where(lambda record: record.scale in ("product", "first"))
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def _unscaled(value: ir.Value | None, axis: int | None) -> tuple[ir.Value, Array
     """What a value is a multiple of, the factor along an axis or else overall, and the layers that apply it."""
     assert value is not None
     factors, layers = np.ones(1 if axis is None else shape_of(value)[axis]), list[ir.Node]()
-    while (node := value.producer()) and node.op_type in ("Mul", "Div") and (step := linear_step(node)):
+    while (node := value.producer()) and node.op_type in _FACTORS and (step := linear_step(node)):
         found = (
             step[1].ravel() if step[1].size == 1 else None if axis is None else along(step[1], shape_of(value), axis)
         )
