@@ -44,6 +44,9 @@ _NARROW = 6
 _MOST_IN_FLOAT = 0.25
 # The outputs' relative squared error, by estimate, beyond which a network is not worth keeping free of floats.
 _MOST_ERROR = 0.005
+# Such a network's tensor is not quantized if it causes this share of the error, and this many times its readers' share
+# of the operations, until this share of them is in float.
+_LEAST_SHARE, _FLOAT_COST, _MOST_SPENT = 0.02, 3, 0.1
 # Each try quantizes and scores the whole network again.
 _MOST_PRUNED = 4
 
@@ -93,19 +96,18 @@ class Quantizer:
     def quantize(self, also_float: Sequence[str] = ()) -> Quantized:
         model, graph, samples = self._model, self._model.graph, self._samples
         settings = self._settings.replace(images=len(samples), kept_float=(*self._settings.kept_float, *also_float))
-        fine = task_type(model).needs_fine_outputs and not settings.integer_only
-        units = find_units(graph, settings.kept_float, fine_outputs=fine)
+        units = self._units(settings.kept_float)
         if all(unit.kind == "float" for unit in units):
             return Quantized(model.copy(), (), tuple(other.copy() for other in self._others))
-        runners = self._measured(units)
-        channels = find_channels(model, units)
-        ranges = self._ranges(units, channels)
+        runners, channels, ranges = self._calibrated(units)
         tables, in_float = self._uneven_tables(units, channels, ranges)
         if tables and in_float:
-            units = find_units(graph, (*settings.kept_float, *(unit.name for unit in tables)), fine_outputs=fine)
-            runners = self._measured(units)
-        if tables:
-            channels = find_channels(model, units, () if in_float else tables)
+            kept = (*settings.kept_float, *(unit.name for unit in tables))
+            runners, channels, ranges = self._calibrated(units := self._units(kept))
+            if ranges.errors.sum() > _MOST_ERROR and (readers := _readers_worth_floats(units, channels, ranges)):
+                runners, channels, ranges = self._calibrated(units := self._units((*kept, *readers)))
+        elif tables:
+            channels = find_channels(model, units, tables)
             ranges = self._ranges(units, channels)
         encodings = ranges.encodings(find_ends(units, channels), free_gates(units))
         resized = [encodings_at(other, model, units, encodings) for other in self._others]
@@ -120,18 +122,22 @@ class Quantizer:
         error_sources = tuple(self._error_sources(units, channels, ranges, fitted))
         return Quantized(written(model, encodings), error_sources, tuple(map(written, self._others, resized)))
 
-    def _measured(self, units: Sequence[Unit]) -> list[Runner]:
-        """Measures the tensors that are new, and gives what runs each unit."""
+    def _units(self, kept_float: Sequence[str]) -> list[Unit]:
+        fine = task_type(self._model).needs_fine_outputs and not self._settings.integer_only
+        return find_units(self._model.graph, kept_float, fine_outputs=fine)
+
+    def _calibrated(self, units: Sequence[Unit]) -> tuple[list[Runner], Channels, Ranges]:
+        """Only the tensors that are new are measured."""
         model, samples, runners = self._model, self._samples, [Runner(unit) for unit in units]
-        sources = find_channels(model, units).sources
-        if unmeasured := [source for source in sources if source.value not in self._statistics]:
+        channels = find_channels(model, units)
+        if unmeasured := [source for source in channels.sources if source.value not in self._statistics]:
             self._statistics |= measure(model.graph.inputs, runners, unmeasured, samples, self._progress)
         # The rounding of a product's weights counts even where its output is not quantized.
         floats = (unit for unit in units if unit.gives_floats and unit.outputs[0] not in self._importance)
         products = (computed_tensor(unit.outputs[0], unit, Coupling()) for unit in floats if unit.kind == "product")
         if unknown := [*unmeasured, *products]:
             self._importance |= measure_importance(model, unknown, self._statistics, samples, self._progress)
-        return runners
+        return runners, channels, self._ranges(units, channels)
 
     def _ranges(self, units: Sequence[Unit], channels: Channels) -> Ranges:
         self._progress("Choosing ranges", 0, None)
@@ -162,6 +168,22 @@ class Quantizer:
         for family in channels.families:
             if layers := tuple(unit.name for unit, values in touched.items() if not values.isdisjoint(family.values)):
                 yield ErrorSource(layers, float(ranges.errors[family.numbers].sum()))
+
+
+def _readers_worth_floats(units: Sequence[Unit], channels: Channels, ranges: Ranges) -> list[str]:
+    """The layers that read tensors whose share of the error is far above those layers' share of the operations."""
+    costs = {unit: flops(unit.head) for unit in units if unit.kind not in ("mover", "float")}
+    kept: dict[str, float] = {}
+    for family in sorted(channels.families, key=lambda family: -ranges.errors[family.numbers].sum()):
+        readers = (unit for unit in costs if not set(unit.inputs).isdisjoint(family.values))
+        shares = {unit.name: costs[unit] / (1 + sum(costs.values())) for unit in readers}
+        share = ranges.errors[family.numbers].sum() / ranges.errors.sum()
+        if (
+            share > max(_LEAST_SHARE, _FLOAT_COST * sum(shares.values()))
+            and sum((kept | shares).values()) < _MOST_SPENT
+        ):
+            kept |= shares
+    return list(kept)
 
 
 @dataclass(frozen=True)
