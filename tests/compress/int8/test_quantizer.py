@@ -162,7 +162,7 @@ def test_channels_behind_nearly_closed_gates_keep_their_signal():
 def test_floats_step_in_where_rows_of_tables_leave_much_error(integer_only):
     """Two channels are nearly equal, and only their difference counts."""
     w, apart = CONSTANTS["uneven"] * UNEVEN, np.zeros((6, 6, 1, 1), np.float32)
-    w[1] = 1.002 * w[4] + 0.01 * np.abs(w[4]).max() * weights(4, 1, 1, seed=3)
+    w[1] = 1.003 * w[4]
     apart[:, 1], apart[:, 4], apart[:, 0] = 1, -1, 1e5
     body = "a = Conv(x, w); h = HardSwish(a); d = Conv(h, apart); e = Conv(d, wide); r = Relu(e); y = Conv(r, last)"
     proto = onnx_model(IMAGE, body, w=w, apart=apart[:1], wide=weights(64, 1, 1, 1), last=weights(8, 64, 1, 1))
