@@ -7,6 +7,9 @@ import numpy as np
 
 from netkiln.model.graph import Array
 
+# Bands of rows this small stay in the cache.
+_BAND_VALUES = 1 << 15
+
 
 @dataclass(frozen=True, eq=False)
 class Cutout:
@@ -59,14 +62,19 @@ class Cutout:
         if not (len(rows) and len(self.columns)):
             return np.zeros((len(rows), len(self.columns)), bool)
         first = int(rows[0])
-        wide = _between(self.values[first : int(rows[-1]) + 2].T.astype(np.float32), self.columns)
-        return _between(np.ascontiguousarray(wide.T), rows - first) > 0
+        values, before = self.values[first : int(rows[-1]) + 2].astype(np.float32), self.columns.astype(np.intp)
+        wide = values[:, before] + _slopes(values, axis=1)[:, before] * (self.columns - np.floor(self.columns))
+        slopes, cuts = np.ascontiguousarray(_slopes(wide, axis=0)), np.ascontiguousarray(-wide)
+        above, shares = rows.astype(np.intp) - first, (rows - np.floor(rows))[:, None]
+        inside, step = np.empty((len(rows), len(before)), bool), max(1, _BAND_VALUES // len(before))
+        for start in range(0, len(rows), step):
+            band = slice(start, start + step)
+            rises = slopes[above[band]]
+            rises *= shares[band]
+            np.greater(rises, cuts[above[band]], out=inside[band])
+        return inside
 
 
-def _between(rows: Array, places: Array) -> Array:
-    """The rows at fractional places."""
-    before = places.astype(np.intp)
-    found: Array = np.diff(rows, axis=0, append=rows[-1:])[before]
-    found *= (places - np.floor(places))[:, None]
-    found += rows[before]
-    return found
+def _slopes(values: Array, axis: int) -> Array:
+    """From each value to the next; the last has none."""
+    return np.diff(values, axis=axis, append=values.take([-1], axis))
