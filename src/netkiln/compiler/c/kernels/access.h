@@ -12,7 +12,7 @@
 /* Loads `count` lanes, `stride` apart, starting at element `index`. */
 NK_INLINE nk_vec nk_load(nk_type type, const void *base, ptrdiff_t index, ptrdiff_t stride, int count) {
     if (stride == 0 || count == 1) return nk_splat(nk_read(type, base, index));
-    if (type == NK_FLOAT32 && stride == 1) {
+    if (NK_IS_FLOAT32(type) && stride == 1) {
         const float *from = (const float *)base + index;
         return count == NK_LANES ? nk_load_floats(from) : nk_load_part(from, count);
     }
@@ -40,7 +40,7 @@ NK_INLINE nk_vec nk_load(nk_type type, const void *base, ptrdiff_t index, ptrdif
 
 NK_INLINE void nk_store(nk_type type, void *base, ptrdiff_t index, ptrdiff_t stride, int count, nk_vec v) {
     const int whole = stride == 1 && count == NK_LANES;
-    if (type == NK_FLOAT32 && whole) {
+    if (NK_IS_FLOAT32(type) && whole) {
         nk_store_floats((float *)base + index, v);
 #ifdef NK_BFLOAT16_H
     } else if (type == NK_BFLOAT16 && stride == 1) {
@@ -64,7 +64,7 @@ NK_INLINE void nk_store(nk_type type, void *base, ptrdiff_t index, ptrdiff_t str
     } else {
         float lanes[NK_LANES];
         nk_store_floats(lanes, v);
-        if (type == NK_FLOAT32 && stride == 1) memcpy((float *)base + index, lanes, (size_t)count * sizeof(float));
+        if (NK_IS_FLOAT32(type) && stride == 1) memcpy((float *)base + index, lanes, (size_t)count * sizeof(float));
         else for (int lane = 0; lane < count; lane++) nk_write(type, base, index + lane * stride, lanes[lane]);
     }
 }

@@ -93,9 +93,10 @@ typedef enum {
 #define NK_TYPES (~0u)
 #endif
 #define NK_HAS(type) (NK_TYPES >> (type) & 1)
+#define NK_IS_FLOAT32(type) (NK_TYPES == 1u << NK_FLOAT32 || (type) == NK_FLOAT32)
 
 NK_INLINE ptrdiff_t nk_size(nk_type type) {
-    return type == NK_INT64 ? 8 : type == NK_FLOAT32 || type == NK_INT32 ? 4
+    return NK_IS_FLOAT32(type) || type == NK_INT32 ? 4 : type == NK_INT64 ? 8
          : type == NK_FLOAT16 || type == NK_BFLOAT16 || type == NK_UINT16 || type == NK_INT16 ? 2 : 1;
 }
 
