@@ -110,6 +110,7 @@ def test_it_is_scored_by_edits(tmp_path):
         ("rec_gt_test.txt", '000.png\t"007", #1\r\n\r\n001.png\t12\r\n'),
         ("gt.txt", '\ufeff000.png, "\\"007\\", #1"\n001.png, "12"\n'),
         ("labels.csv", 'filename,words\n000.png,"""007"", #1"\n001.png,12\n'),
+        ("labels.csv", 'Plates\n\nText;File;Seen\n"""007"", #1";000.png;yes\n;;\n12;001.png;no\n'),
         ("val.txt", '000.png "007", #1\n001.png 12'),
     ],
 )

@@ -1,7 +1,11 @@
 """Lists with an image and its text on each line: PaddleOCR's, ICDAR's gt.txt and EasyOCR's labels.csv."""
 
+import csv
+import io
 import re
+from collections.abc import Iterator
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 
 from netkiln import limits
@@ -12,10 +16,13 @@ from netkiln.data.split_names import split_in
 from netkiln.errors import DataError
 from netkiln.text import read_text, require_unicode, trimmed, unquoted
 
-_SEPARATOR = re.compile(r"[,;]?\s*")
+_Row = tuple[int, str, str]  # line number, image, text
+
 _SUFFIXES = (".txt", ".csv", ".tsv")
-# What a folder's list is called, unless it is named for its split.
+# What a folder's list is called, unless it is named for its split; and what a table's column of text is.
 _USUAL_NAMES = ("gt", "labels", "label")
+_TEXT_HEADINGS = ("words", "word", "text", "transcription", "label", "gt")
+_SEPARATOR = re.compile(r"[,;]?\s*")
 
 
 def read(path: Path) -> Dataset | None:
@@ -24,14 +31,17 @@ def read(path: Path) -> Dataset | None:
     findings: list[Finding] = []
     for file in (file for file in files if file.suffix.lower() in _SUFFIXES):
         text, split = read_text(file, DataError, within=limits.LABEL_FILE), split_in(file.stem) or UNSPLIT
-        rows = [(number, *_row(line, file)) for number, line in enumerate(text.split("\n"), 1) if trimmed(line)]
-        if 2 * sum(is_image(image) and bool(words) for _, image, words in rows) <= len(rows) - 1:
+        found = _table(text, file) if file.suffix.lower() == ".csv" else _lines(text)
+        # Titles and headings come before the first image.
+        rows = list(dropwhile(lambda row: not is_image(Path(row[1])), found))
+        whole = {number for number, image, words in rows if words and is_image(Path(image))}
+        if not whole or 2 * len(whole) < len(rows):
             continue
         require_unicode(text, file, DataError)
         for number, image, words in rows:
-            if is_image(image) and words:
-                samples.append(Sample(image, split, partial(_given_text, words)))
-            elif is_image(image) or number != rows[0][0]:  # The first line may be a heading.
+            if number in whole:
+                samples.append(Sample(locate_or_keep(image, file), split, partial(_given_text, words)))
+            else:
                 findings.append(Finding(file, "missing", "does not name an image and its text", number))
     return Dataset(path, "text list", "text", NO_CLASSES, tuple(samples), tuple(findings)) if samples else None
 
@@ -40,16 +50,39 @@ def _is_list_name(file: Path) -> bool:
     return file.is_file() and (file.stem.lower() in _USUAL_NAMES or split_in(file.stem) is not None)
 
 
-def _row(line: str, file: Path) -> tuple[Path, str]:
-    """After a tab, the text is as it stands. After a comma or a space, it may be in quotes."""
-    line = trimmed(line)
-    name, tab, words = line.partition("\t")
-    if not tab:
-        name = match[0] if (match := IMAGE_NAME.match(line)) else line
-        words = _SEPARATOR.sub("", line[len(name) :], count=1)
-        # ICDAR puts a backslash before a quote, where a spreadsheet doubles it.
-        words = unquoted(words.replace('\\"', '""')) if words[:1] == '"' == words[-1:] else words
-    return locate_or_keep(name, file), words
+def _lines(text: str) -> Iterator[_Row]:
+    """After a comma or a space, the text may be in quotes. After a tab, only where the image is too."""
+    for number, line in enumerate(map(trimmed, text.split("\n")), start=1):
+        image, tab, words = line.partition("\t")
+        if tab:
+            words = words.partition("\t")[0]
+            words = unquoted(words) if image.startswith('"') else words
+        elif match := IMAGE_NAME.match(line):
+            image, words = match[0], _SEPARATOR.sub("", line[match.end() :], count=1)
+            # ICDAR puts a backslash before a quote, where a spreadsheet doubles it.
+            words = unquoted(words.replace('\\"', '""')) if words[:1] == '"' == words[-1:] else words
+        if line:
+            yield number, image.strip("\"' "), words
+
+
+def _table(text: str, file: Path) -> Iterator[_Row]:
+    """The text is in the column that is headed so, or else follows the image. EasyOCR leaves its commas unquoted."""
+    delimiter = max(",;\t", key=lambda mark: sum(mark in line for line in text.split("\n")))
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    column: slice | None = None
+    try:
+        for cells in (row for row in reader if any(row)):
+            place = next((index for index, cell in enumerate(cells) if is_image(Path(trimmed(cell)))), None)
+            if place is not None:
+                words = delimiter.join(cells[column or slice(place + 1, None)])
+                yield reader.line_num, trimmed(cells[place]), trimmed(words)
+                continue
+            yield reader.line_num, "", ""
+            at = next((index for index, cell in enumerate(cells) if trimmed(cell).lower() in _TEXT_HEADINGS), None)
+            if column is None and at is not None:
+                column = slice(at, None if at == len(cells) - 1 else at + 1)
+    except csv.Error as cause:
+        raise DataError(f"{file} line {reader.line_num} is not CSV: {cause}") from cause
 
 
 def _given_text(text: str, size: Size) -> Truth:

@@ -1,5 +1,6 @@
 """Judges a text reader by the characters that must change to give the truth, or another engine's line."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -22,11 +23,13 @@ class TextScorer(Scorer):
 
     def add(self, prediction: Prediction, truth: Truth) -> float | None:
         assert prediction.text is not None and truth.text is not None
-        edits = Levenshtein.distance(prediction.text, truth.text)
-        self.edits, self.characters, self.lines = self.edits + edits, self.characters + len(truth.text), self.lines + 1
+        # An accent may be stored with its letter or after it.
+        found, true = (unicodedata.normalize("NFC", text) for text in (prediction.text, truth.text))
+        edits = Levenshtein.distance(found, true)
+        self.edits, self.characters, self.lines = self.edits + edits, self.characters + len(true), self.lines + 1
         self.right += not edits
-        self.caseless += prediction.text.casefold() == truth.text.casefold()
-        return edits / max(len(truth.text), 1)
+        self.caseless += found.casefold() == true.casefold()
+        return edits / max(len(true), 1)
 
     def scores(self) -> Scores:
         right, caseless = ratio(self.right, self.lines), ratio(self.caseless, self.lines)
