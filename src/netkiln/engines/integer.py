@@ -81,7 +81,7 @@ def _finish(node: ir.Node, values: Array) -> Array:
 
 
 def _rescale(node: ir.Node, sums: Array, multiplier: Array | int, shift: Array | int) -> Array:
-    shift, values = np.asarray(shift, np.int64), np.asarray(sums * multiplier)
+    shift, values = np.asarray(shift, np.int64), np.asarray(sums * multiplier, np.int64)
     values += 1 << (shift - 1)
     values >>= shift
     return _finish(node, values)

@@ -58,8 +58,8 @@ FUNCTIONS: dict[str, Callable[[ir.Node], Function]] = {
 
 def _quantizing(node: ir.Node) -> Function | None:
     """The step before then writes bytes."""
-    grid, types = grid_of(node), (dtype_of(node.inputs[0]), dtype_of(node.outputs[0]))
-    if grid is None or not grid.is_scalar or types != (np.float32, np.uint8) or node.outputs[0].is_graph_output():
+    grid, types = grid_of(node), (dtype_of(node.inputs[0]).name, dtype_of(node.outputs[0]).name)
+    if grid is None or not grid.is_scalar or types != ("float32", "uint8") or node.outputs[0].is_graph_output():
         return None
     return Function("quantize", float(grid.scale), float(grid.zero))
 
