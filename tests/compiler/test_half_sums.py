@@ -68,7 +68,7 @@ def test_odd_layers_in_halves_match_onnx_runtime():
     engine, inputs, expected = emulated()
     assert {"half_conv", "half_winograd", "half_depthwise"} <= kernels_of(engine.plan)
     assert not {"conv", "winograd", "depthwise"} & kernels_of(engine.plan)
-    assert max(map(relative_error, engine(*inputs), expected)) < 0.012
+    assert max(map(relative_error, engine(*inputs), expected)) < 0.02
     assert engine.plan.target.runs_here or 0 < engine.code.stack_bytes <= engine.plan.stack_bytes
 
 

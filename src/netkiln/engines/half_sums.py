@@ -21,8 +21,6 @@ from netkiln.model.windows import Window, convolve_transposed, padded, taps, win
 from netkiln.ops import CONVOLUTIONS, PRODUCTS
 from netkiln.ops.weights import to_rows
 
-# As NK_LONGEST_POINT_SUM.
-_POINT_PART = 64
 # True partial sums are taken this many steps apart. In between, they are taken to wander at random.
 _STRIDE = 16
 # Below the first, rounding no longer shrinks with the value. Float32 has this many times the steps of FP16.
@@ -165,7 +163,8 @@ def _winograd_squares(node: ir.Node, x: Array, weights: Array) -> tuple[Array, f
     pixels = tiles.transpose(0, 4, 5, 1, 2, 3).reshape(batch, len(of_inputs), -1)
     shape = batch, len(of_inputs), x.shape[1], -1
     values, spread = (of_inputs @ pixels).reshape(shape), (np.square(of_inputs) @ np.square(pixels)).reshape(shape)
-    products, squares = _sum_up([(weights, values)], _POINT_PART)
+    # In parts of NK_LONGEST_POINT_SUM.
+    products, squares = _sum_up([(weights, values)], 128 if x.shape[1] > 128 else 64)
     largest = max(np.sqrt(squares.max()), (np.abs(of_inputs) @ np.abs(pixels)).max(), np.abs(weights).max())
     # The input's transform rounds on its way, and so does that back. The weights are rounded once.
     squares += (np.square(weights) + np.float32(_SMALLEST_NORMAL**2)) @ (2 * spread + np.square(values))

@@ -81,6 +81,7 @@ NK_INLINE void nk_finish_row(const nk_epilogue *e, const nk_image *out, nk_opera
         if (other->c) x = nk_add(x, nk_load(other->type, here.residual, beside, 1, count));
         x = nk_activate(&e->last, table + e->last_slopes + c, x);
         nk_store(out->type, here.out, r * nk_offset(out, to.direction) + c, 1, count, x);
+        if (!r && v % 2) NK_END_STEP(); /* Few registers are free until the first row is done. */
     }
 }
 

@@ -28,6 +28,7 @@ NK_INLINE nk_halves nk_half_load_factors(const nk_epilogue *e, nk_operands o, pt
 NK_INLINE const char *nk_half_steps(int count, nk_halves sums[][NK_MAX_VECTORS], int rows, int vectors,
                                     const void *from, const ptrdiff_t apart[], nk_type type, const char *weights) {
     nk_four_halves x[NK_MAX_ROWS];
+    nk_free_low_registers(rows * vectors);
     NK_UNROLL for (int r = 0; r < rows; r++) x[r] = nk_load_half_steps((const uint16_t *)from + apart[r], count);
     NK_STEPS_BY_LANE(nk_halves, NK_ADD_HALF_LANE, nk_half_vector(weights, i * NK_HALF_LANES))
     return (void)type, weights + count * vectors * NK_BYTES;
@@ -97,6 +98,7 @@ NK_INLINE void nk_half_finish(const nk_epilogue *e, const nk_image *out, nk_oper
                 x = nk_half_add(x, nk_half_load(o.residual + 2 * (nk_offset(other, at) + to.c), beside, count));
             x = nk_half_activate(&e->last, table + e->last_slopes + c, x);
             nk_half_store(o.out + 2 * (nk_offset(out, at) + to.c), r * nk_offset(out, to.direction) + c, count, x);
+            if (!r && v % 2) NK_END_STEP();
         }
         nk_end_row(r, NK_CEIL_DIV(to.channels, NK_HALF_LANES));
     }

@@ -22,7 +22,7 @@
 #define NK_QUAD NK_MIN(NK_LANES, 4)
 
 /* The most steps in a partial sum, where an arithmetic has them. The transform back amplifies their error. */
-#define NK_LONGEST_POINT_SUM 64
+#define NK_LONGEST_POINT_SUM(steps) ((steps) > 128 ? 128 : 64)
 
 /* gcc keeps the transforms' constants and spare addresses in vector registers, and would spill sums to leave them. */
 #if defined(NK_IN_PLACE) && NK_LANES == 16
@@ -79,13 +79,15 @@ NK_INLINE void NK_OF(patch)(const nk_winograd_layer *form, const nk_winograd_lay
     const ptrdiff_t stride = l->point_stride;
     NK_ROLLED for (int at = 0; at < image.c; at += step, to += tiles) {
         const char *const from = in + (image.c % step ? NK_MIN(at, last) : at) * nk_size(form->in.type);
-        NK_OF(values) half_done[NK_MAX_POINTS * NK_MAX_POINTS], d[NK_MAX_POINTS];
+        NK_OF(values) half_done[NK_MAX_POINTS * NK_MAX_POINTS];
         NK_ROLLED for (int j = 0; j < columns; j++) {
+            NK_OF(values) d[NK_MAX_POINTS]; /* Where it outlives a pass, gcc stores it in each. */
             NK_UNROLL for (int i = 0; i < down; i++)
                 d[i] = NK_OF(patch_pixel)(form, &image, from, top + i, left + j, clipped);
             NK_OF(to_points)(down, d, rows ? half_done + j : to, rows ? NK_MAX_POINTS : stride);
         }
         NK_ROLLED for (int i = 0; i < rows; i++) {
+            NK_OF(values) d[NK_MAX_POINTS];
             NK_UNROLL for (int j = 0; j < across; j++)
                 d[j] = columns ? half_done[i * NK_MAX_POINTS + j]
                                : NK_OF(patch_pixel)(form, &image, from, top, left + j, clipped);
@@ -145,7 +147,7 @@ NK_INLINE void NK_OF(multiply)(const nk_winograd_layer *l, const char *transform
             const char *w = weights;
             NK_OF(sums) sums[NK_MAX_ROWS][NK_MAX_VECTORS];
             NK_EACH_SUM(rows, vectors) sums[r][v] = NK_ZERO;
-            NK_BEGIN_SUMS(nk_parts(l) * depth, NK_LONGEST_POINT_SUM);
+            NK_BEGIN_SUMS(nk_parts(l) * depth, NK_LONGEST_POINT_SUM(depth));
             NK_ROLLED for (int part = 0; part < nk_parts(l); part++) {
                 const int all = depth / l->lanes, pieces = NK_PIECES(depth), most = NK_CEIL_DIV(all, pieces);
                 NK_ROLLED for (int piece = 0; piece < pieces; piece++) {
@@ -183,12 +185,14 @@ NK_INLINE void NK_OF(finish_tile)(const nk_winograd_layer *l, nk_operands o, con
     const int side = down ? l->out.h : l->out.w;
     const NK_OF(factors) factors = NK_OF(load_factors)(&l->epilogue, o, c);
     const NK_OF(sums) start = NK_OF(start)(o, c);
-    NK_OF(sums) half_done[NK_MAX_POINTS][NK_MAX_POINTS], y[NK_MAX_POINTS], sums[NK_MAX_POINTS][NK_MAX_VECTORS];
+    NK_OF(sums) half_done[NK_MAX_POINTS][NK_MAX_POINTS];
     NK_ROLLED for (int j = 0; j < columns; j++) {
+        NK_OF(sums) y[NK_MAX_POINTS];
         NK_OF(from_points)(l->points_h, tall, products + j, l->points_w, y);
         NK_UNROLL for (int i = 0; i < tall; i++) half_done[i][j] = y[i];
     }
     NK_ROLLED for (int i = 0; i < lines; i++) {
+        NK_OF(sums) y[NK_MAX_POINTS], sums[NK_MAX_POINTS][NK_MAX_VECTORS];
         const nk_point at = {top + i, left};
         const int least = (side - 1) % length + 1, present = side - (down ? top : left);
         const nk_destination to = {&at, {down, !down}, length, least, present, c, count};

@@ -60,6 +60,15 @@ NK_INLINE nk_four_halves nk_load_half_steps(const uint16_t *from, int count) {
     return values;
 }
 
+/* Keeps a tile's sums out of those registers. gcc would else copy an input there before each multiply-add. */
+NK_INLINE void nk_free_low_registers(int sums) {
+#ifndef __clang__
+    __asm__ volatile("" ::: "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8", "v9", "v10");
+    if (sums <= 18) __asm__ volatile("" ::: "v11", "v12", "v13");
+#endif
+    (void)sums;
+}
+
 #define NK_ADD_HALF_LANE(...) NK_ADD_LANE(vfmaq_lane_f16, "%0.8h, %1.8h, %2.h", "x", __VA_ARGS__)
 
 #endif
