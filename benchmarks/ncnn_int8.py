@@ -73,6 +73,9 @@ def quantize(source: Path, folder: Path, samples: Sequence[Sequence[np.ndarray]]
         writes_bytes = bool(after) and all(each.kind in _CONVOLUTIONS for each in (layer, *after))
         layer.keys["8"] = str(1 + 100 * writes_bytes)
         ends = np.float32([scales[each.inputs[0]] for each in (layer, *after[:writes_bytes])])
+        # ncnn is much faster with ReLU than with ReLU6, and they are the same where the bytes end at 6 or before.
+        if writes_bytes and layer.keys.get("-23310") == "2,0.0,6.0" and ends[1] >= np.float32(127 / 6):
+            layer.keys["9"] = "1"
         written += [np.uint32(_INT8_TAG), stored, biases, factors, ends]
     (folder / "net.param").write_text("\n".join([*lines[:2], *map(str, layers), ""]))
     (folder / "net.bin").write_bytes(b"".join(array.tobytes() for array in written))

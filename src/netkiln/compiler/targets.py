@@ -266,6 +266,7 @@ TARGETS = {
         replace(
             _NEON_DOT,
             name="neon-i8mm",
+            extends="neon-dot",
             devices="Cortex-A510, A710 and later; Graviton 3; Apple from M2",
             dot=_I8MM,
             flags=(f"{_NEON_DOT.flags[0]}+i8mm",),
