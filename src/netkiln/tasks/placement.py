@@ -1,8 +1,11 @@
-"""Where a photo lands in a network's input. compiler/runtime/pixels.h does the same arithmetic."""
+"""Where a photo lands in a network's input. compiler/c/runtime/pixels.h does the same arithmetic."""
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from netkiln.model import Preprocessing
+from netkiln.model.graph import Array
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,14 @@ def place(source_size: tuple[int, int], preprocessing: Preprocessing, size: tupl
 def unmoved(size: tuple[int, int]) -> Placement:
     """For an answer in the input's own pixels."""
     return place(size, Preprocessing(), size)
+
+
+def in_photo(points: Array, placement: Placement) -> Array:
+    """From the input's pixels to the photo's. x and y alternate along the last axis."""
+    moved = np.empty_like(points)
+    for index, axis in enumerate((placement.x, placement.y)):
+        moved[..., index::2] = axis.start + (points[..., index::2] - axis.box_offset) * (axis.length / axis.scaled)
+    return moved
 
 
 def _place_axis(source: int, size: int, other_source: int, other_size: int, preprocessing: Preprocessing) -> Axis:

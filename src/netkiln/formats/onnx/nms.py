@@ -18,9 +18,10 @@ from netkiln.ops.evaluate import open_session
 from netkiln.passes.cut import cut_outputs
 from netkiln.passes.editor import values_of, with_nested
 from netkiln.passes.size import Size
-from netkiln.tasks.detect.evidence import LARGEST_FRACTION, outputs_on_blank
+from netkiln.tasks.detect.evidence import LARGEST_FRACTION
 from netkiln.tasks.detect.grids import Fields, Table, table_of
 from netkiln.tasks.detect.probe import Reading, Tail, TailError, read_tail
+from netkiln.tasks.probing import outputs_on_blank
 from netkiln.tasks.tail import TailBuilder
 
 _NMS = "NonMaxSuppression"

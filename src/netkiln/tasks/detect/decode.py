@@ -10,10 +10,10 @@ from netkiln.model.card import Activation
 from netkiln.model.graph import Array
 from netkiln.tasks.base import Limits
 from netkiln.tasks.class_scores import logit, sigmoid, softmax
-from netkiln.tasks.detect.extras import in_photo, with_extras
+from netkiln.tasks.detect.extras import with_extras
 from netkiln.tasks.detect.grids import SWAPPED_AXES, BoxLayout, Grid, sibling_groups
 from netkiln.tasks.detect.nms import gaussians, suppress
-from netkiln.tasks.placement import Placement
+from netkiln.tasks.placement import Placement, in_photo
 from netkiln.tasks.results import Box
 
 # In a class tree, Darknet answers with the deepest class whose path is likelier than this.

@@ -11,13 +11,12 @@ from typing import Any, Literal
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.errors import UnsupportedError
 from netkiln.model import Decoding, Model
-from netkiln.model.graph import Array, attribute, dtype_of, name_of, shape_of
-from netkiln.ops.evaluate import open_session
+from netkiln.model.graph import Array, attribute, shape_of
 from netkiln.passes.editor import Editor
 from netkiln.tasks.detect.grids import Fields, cell_count
 from netkiln.tasks.origins import comes_from, origins
+from netkiln.tasks.probing import outputs_on_blank
 
 STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32))
 _YOLOV5_ANCHORS = 3
@@ -77,14 +76,6 @@ def read_axes(model: Model, boxes: Fields, *, is_corners: bool) -> dict[str, str
         if abs(low / width) < _EDGE_SLACK and abs(high / width - 1) < _EDGE_SLACK:
             return {"axes": "yx" if cycles.argmax() else "xy", "units": units}
     return {}
-
-
-def outputs_on_blank(model: Model) -> list[Array] | None:
-    blank = {name_of(value): np.zeros(shape_of(value), dtype_of(value)) for value in model.graph.inputs}
-    try:
-        return [np.array(output, np.float64) for output in open_session(model.to_proto()).run(None, blank)]
-    except UnsupportedError:
-        return None
 
 
 def _tables(model: Model) -> list[tuple[tuple[int, ...], int, int, bool]]:

@@ -9,19 +9,11 @@ import numpy as np
 from netkiln.model.graph import Array
 from netkiln.tasks.cutout import Cutout
 from netkiln.tasks.detect.grids import BoxLayout, Grid, Prototypes
-from netkiln.tasks.placement import Axis, Placement
+from netkiln.tasks.placement import Axis, Placement, in_photo
 from netkiln.tasks.results import Box
 
 # From a box's centre to its corners, clockwise from the top left, in halves of its size.
 _CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])
-
-
-def in_photo(points: Array, placement: Placement) -> Array:
-    """From the input's pixels to the photo's. x and y alternate along the last axis."""
-    moved = np.empty_like(points)
-    for index, axis in enumerate((placement.x, placement.y)):
-        moved[..., index::2] = axis.start + (points[..., index::2] - axis.box_offset) * (axis.length / axis.scaled)
-    return moved
 
 
 def with_extras(

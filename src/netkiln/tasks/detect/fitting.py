@@ -11,10 +11,11 @@ from netkiln.model import Decoding, Model
 from netkiln.model.graph import Array, shape_of
 from netkiln.task_names import LayoutName
 from netkiln.tasks.detect.decode import scores_of
-from netkiln.tasks.detect.evidence import LARGEST_FRACTION, SCORE_SLACK, STRIDES, outputs_on_blank
+from netkiln.tasks.detect.evidence import LARGEST_FRACTION, SCORE_SLACK, STRIDES
 from netkiln.tasks.detect.grids import BoxLayout, Grid, cell_count, table_of
 from netkiln.tasks.detect.layout import class_count, layout_of
 from netkiln.tasks.detect.presets import PRESETS, completed
+from netkiln.tasks.probing import outputs_on_blank
 
 # Fewer rows than this are no detector's candidates.
 _FEWEST_CANDIDATES = 10

@@ -107,8 +107,4 @@ static inline void nk_edges(const nk_grid *grid, const float *outputs, int cell,
     edges[1] = point + first + half;
 }
 
-static inline float nk_in_source(float input_pixel, const nk_axis *axis) {
-    return (float)axis->start + (input_pixel - axis->box_offset) * ((float)axis->length / (float)axis->scaled);
-}
-
 #endif

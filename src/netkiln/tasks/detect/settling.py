@@ -9,7 +9,7 @@ from netkiln.keywords import Keyword
 from netkiln.model import Card, Decoding, Model
 from netkiln.model.graph import Array, shape_of
 from netkiln.tasks.base import Evidence
-from netkiln.tasks.detect.evidence import outputs_on_blank, read_axes, read_boxes
+from netkiln.tasks.detect.evidence import read_axes, read_boxes
 from netkiln.tasks.detect.fitting import (
     background_of,
     box_coding,
@@ -24,6 +24,7 @@ from netkiln.tasks.detect.fitting import (
 from netkiln.tasks.detect.grids import BoxLayout
 from netkiln.tasks.detect.presets import completed, preset_of
 from netkiln.tasks.origins import holds_probabilities
+from netkiln.tasks.probing import outputs_on_blank
 
 # `read_boxes` judges these by their arithmetic. Where it declines, little but their shapes speaks for them.
 _MEASURED = ("yolov5", "yolov8")

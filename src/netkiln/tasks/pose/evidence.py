@@ -9,12 +9,11 @@ from typing import Any
 import cv2
 import numpy as np
 
-from netkiln.errors import UnsupportedError
 from netkiln.model import Model
 from netkiln.model.graph import Array
-from netkiln.ops.evaluate import open_session
 from netkiln.tasks.base import Evidence
 from netkiln.tasks.pose.layout import is_table
+from netkiln.tasks.probing import outputs_on
 
 # From the centre, in sixteenths of the input's shorter side.
 _HEAD = (0, -4)
@@ -37,18 +36,12 @@ def read_coordinates(model: Model, found: Evidence) -> dict[str, Any]:
     is_pairs = is_pose and math.prod(shapes[0]) == shapes[0][-1] and shapes[0][-1] % 2 == 0
     if not is_table(shapes[0]) and not is_pairs:
         return {}
-    try:
-        session = open_session(model.to_proto())
-    except UnsupportedError:
+    (mean, std), fields = found.scale(), shapes[0][-1] if is_table(shapes[0]) else 2
+    figures = ((_figure(model.size, move, *greys) - mean) / std for greys in _GREYS for move in _MOVES)
+    if not (outputs := outputs_on(model, figures)):
         return {}
-    ((name, shape),), (mean, std) = inputs.items(), found.scale()
-    for greys in _GREYS:
-        figures = ((_figure(model.size, move, *greys) - mean) / std for move in _MOVES)
-        tables = [session.run(None, {name: np.broadcast_to(figure, shape).astype(np.float32)})[0] for figure in figures]
-        fields = shapes[0][-1] if is_table(shapes[0]) else 2
-        if claims := _coding(np.array(tables, float).reshape(len(_MOVES), -1, fields), model.size):
-            return claims
-    return {}
+    tables = np.reshape(outputs, (len(_GREYS), len(_MOVES), -1, fields))
+    return next(filter(None, (_coding(moved, model.size) for moved in tables)), {})
 
 
 def _coding(tables: Array, size: tuple[int, int]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from netkiln.model.card import PoseCoding
 from netkiln.model.graph import Array
 from netkiln.tasks.class_scores import misfit, sigmoid
 from netkiln.tasks.conventions import image_size_of
-from netkiln.tasks.placement import Placement
+from netkiln.tasks.placement import Placement, in_photo
 
 # How far the strides along x and y may differ, since sides such as 257 do not divide evenly.
 _STRIDE_SLACK = 0.1
@@ -41,9 +41,7 @@ class PointLayout:
     def decode(self, outputs: Sequence[Array], placement: Placement) -> Array:
         """A row of x, y and score for each keypoint, in the photo's pixels."""
         found = np.array(self._places([output.astype(np.float32) for output in outputs]), np.float32)
-        for side, axis in enumerate((placement.x, placement.y)):
-            inside = (found[:, side] + self.offset) * self.unit[side]
-            found[:, side] = axis.start + (inside - axis.box_offset) * (axis.length / axis.scaled)
+        found[:, :2] = in_photo((found[:, :2] + self.offset) * self.unit, placement)
         if self.logits:
             found[:, 2] = sigmoid(found[:, 2])
         return found

@@ -29,8 +29,4 @@ static inline NK_KEYPOINT nk_bins_peak(const float *across, int width, const flo
     return (NK_KEYPOINT){nk_peak(across, width, 1), nk_peak(down, height, 1), score};
 }
 
-static inline float nk_in_source(float input_pixels, const nk_axis *axis) {
-    return (float)axis->start + (input_pixels - axis->box_offset) * (float)axis->length / (float)axis->scaled;
-}
-
 #endif

@@ -16,7 +16,7 @@ from netkiln.tasks.class_scores import holds_indices, holds_logits, misfit, requ
 from netkiln.tasks.draw import paste, text_tag
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Prediction
-from netkiln.tasks.text.alphabet import alphabet_in, blank_of, is_alphabet, symbols_of, tables_of
+from netkiln.tasks.text.alphabet import Table, alphabet_in, blank_of, is_alphabet, symbols_of, tables_of
 from netkiln.tasks.text.scoring import SameText, TextScorer
 
 
@@ -70,8 +70,7 @@ class Text(Task):
 
     def table(self, outputs: Sequence[Array]) -> Array:
         """Steps x classes."""
-        scores = outputs[0].astype(np.float32)
-        return scores.reshape(-1, self.steps).T if self.classes_first else scores.reshape(self.steps, -1)
+        return Table(self.steps, len(self.labels), self.classes_first).read(outputs[0].astype(np.float32))
 
     def decode(self, outputs: Sequence[Array], placement: Placement | None, limits: Limits) -> Prediction:
         table = self.table(outputs)

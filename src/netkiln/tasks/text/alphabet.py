@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from netkiln.errors import UnsupportedError, UsageError
+from netkiln.errors import UsageError
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.card import Origin
-from netkiln.model.graph import name_of
-from netkiln.ops.evaluate import open_session
+from netkiln.model.graph import Array
 from netkiln.tasks.base import Evidence
+from netkiln.tasks.probing import outputs_on_blank
 
 # An alphabet may also hold a few names, such as <unk>.
 _SINGLE_SHARE = 0.8
@@ -22,6 +22,10 @@ class Table(NamedTuple):
     steps: int
     classes: int
     classes_first: bool
+
+    def read(self, output: Array) -> Array:
+        """Steps x classes."""
+        return output.reshape(-1, self.steps).T if self.classes_first else output.reshape(self.steps, -1)
 
 
 def tables_of(model: Model, characters: int | None = None) -> list[Table]:
@@ -53,12 +57,9 @@ def blank_of(
     if len(labels) == table.classes and (len(labels[0]) > 1) != (len(labels[-1]) > 1):
         return "labels", "first" if len(labels[0]) > 1 else "last"
     mean, std = found.scale()
-    plain = {name: np.full(shape, (255 - mean) / std, np.float32) for name, shape in model.input_shapes.items()}
-    try:
-        scores = np.asarray(open_session(model.to_proto()).run([name_of(model.graph.outputs[0])], plain)[0])
-    except UnsupportedError:
+    if not (outputs := outputs_on_blank(model, (255 - mean) / std)):
         return "default", "first"
-    best = (scores.reshape(-1, table.steps).T if table.classes_first else scores.reshape(table.steps, -1)).argmax(1)
+    best = table.read(outputs[0]).argmax(axis=1)
     if np.mean(best == table.classes - 1) > 0.5:
         return "graph", "last"
     return "graph" if np.mean(best == 0) > 0.5 else "default", "first"

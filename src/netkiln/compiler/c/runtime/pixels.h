@@ -72,6 +72,10 @@ static inline int nk_check_image(nk_image *image) {
     return image->stride >= packed || image->stride <= -packed;
 }
 
+static inline float nk_in_source(float input_pixel, const nk_axis *axis) {
+    return (float)axis->start + (input_pixel - axis->box_offset) * ((float)axis->length / (float)axis->scaled);
+}
+
 static inline nk_axis nk_place_axis(const nk_preprocessing *how, int source, int size, int other_source,
                                     int other_size) {
     const int darknet = how->filter == NK_FILTER_DARKNET;
