@@ -21,13 +21,13 @@ from netkiln.tasks import (
     extras_wanted,
     labels_wanted,
     limits_for,
+    no_task,
     require_fitting,
     scorer_of,
     task_of,
     task_type,
     warn_of_unused_limits,
 )
-from netkiln.tasks.base import no_task
 from netkiln.tasks.conventions import PRESETS, as_flags, preprocessing_of
 from netkiln.tasks.matching import match_classes
 from netkiln.text import some

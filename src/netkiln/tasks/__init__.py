@@ -11,7 +11,9 @@ from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.task_names import TaskName
-from netkiln.tasks.base import Limits, Task, no_task, require_finite
+from netkiln.tasks.advice import choices_for, without_task
+from netkiln.tasks.base import Limits, Task, require_finite
+from netkiln.tasks.class_scores import MisfitError
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Prediction
 
@@ -40,8 +42,17 @@ def task_of(model: Model) -> Task:
     if model not in _known:
         if model.card.undecodable and not model.card.decoding and task_type(model).decodes:
             raise no_task(model)
-        _known[model] = task_type(model).of(model)
+        try:
+            _known[model] = task_type(model).of(model)
+        except MisfitError as error:
+            as_they_are = f"{Keyword('task', 'raw')} gives its outputs undecoded."
+            raise UsageError(error.message, *choices_for(model, all_tasks()), as_they_are) from None
     return _known[model]
+
+
+def no_task(model: Model) -> NetkilnError:
+    """The error for asking a Model whose outputs are raw for classes, a mask or boxes."""
+    return without_task(model, all_tasks())
 
 
 def decoded_task_of(model: Model) -> Task:

@@ -68,6 +68,7 @@ class Comparer(ABC):
 
     @abstractmethod
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared: ...
+
     def judge(self, same: float, total: int) -> tuple[float, bool | None]:
         """The share that passes, and whether `same` of `total` does."""
         return judge_count(round(same), total, self.expected[self.precision])
@@ -85,6 +86,23 @@ class Comparer(ABC):
     def caption(cls, share: float) -> str:
         """For one image."""
         return f"{cls.title if cls.title.isupper() else cls.title.lower()} {cls.shown(share)}"
+
+
+class MeanComparer(Comparer):
+    """For a measure of each image, up to 1, whose mean is judged. Falling short is a failure only on enough images."""
+
+    def __init__(self, task: Any, precision: str) -> None:
+        super().__init__(task, precision)
+        # `compare` adds to them. There are none where no image gave finite outputs.
+        self.shares: list[float] = []
+
+    def least_mean(self, total: int) -> float:
+        return self.expected[self.precision]
+
+    def judge(self, same: float, total: int) -> tuple[float, bool | None]:
+        least = self.least_mean(total)
+        lost = Distance.of([max(1 - share, 0) for share in self.shares], [1.0] * len(self.shares))
+        return least, same / total >= least or (bool(self.shares) and lost.is_within(1 - least))
 
 
 @dataclass(frozen=True)
@@ -132,12 +150,6 @@ def judge_count(same: int, count: int, share: float) -> tuple[float, bool | None
         explained += 1
     least = count - min(explained, count // 2)
     return least / count, True if same >= least else None if same >= count - explained else False
-
-
-def judge_mean(shares: Sequence[float], least: float) -> tuple[float, bool | None]:
-    """`least`, and whether the images' mean share reaches it. Falling short is a failure only on enough images."""
-    lost = Distance.of([max(1 - share, 0) for share in shares], [1.0] * len(shares))
-    return least, fmean(shares) >= least or lost.is_within(1 - least)
 
 
 def all_hold(*verdicts: bool | None) -> bool | None:

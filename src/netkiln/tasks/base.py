@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 from netkiln.data.objects import Extras
-from netkiln.errors import ModelError, NetkilnError, UnsupportedError, UsageError
+from netkiln.errors import ModelError, UnsupportedError, UsageError
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.card import Origin
@@ -151,6 +151,11 @@ class Task(ABC):
         """Raises a NetkilnError where the outputs do not fit."""
 
     @classmethod
+    def other_choices(cls, model: Model) -> list[str]:
+        """For advice: the options that would make the Model this task's, where its name alone does not."""
+        return []
+
+    @classmethod
     def keeps_resolution(cls, model: Model) -> bool:
         """Whether photos are cut to the input and not resized, so that the answer does not depend on its size."""
         return False
@@ -233,23 +238,6 @@ class Task(ABC):
     @staticmethod
     def differing_pixels(answer: Prediction, other: Prediction) -> Array | None:
         return None
-
-
-def no_task(model: Model) -> NetkilnError:
-    """The error for asking a Model whose outputs are raw for classes, a mask or boxes."""
-    if model.card.undecodable:
-        return UnsupportedError(
-            f"{model.name} is {model.card.undecodable}, which netkiln does not decode",
-            "It can still be built, checked and timed, and its raw outputs used.",
-        )
-    first, *others, last = (
-        name for name in dict.fromkeys(get_args(LabelledTask) + get_args(TaskName)) if name != "raw"
-    )
-    tasks = f"{Keyword('task', first)}, {', '.join(others)} or {last}"
-    return UsageError(
-        f"{model.name} does not say what its task is, so its outputs are raw",
-        f"Add {tasks}, or {Keyword('labels')} with a name for each class.",
-    )
 
 
 def require_finite(model: Model, name: str, output: Array) -> None:

@@ -58,12 +58,13 @@ def class_names(model: Model, count: int, negative: str | None = None) -> tuple[
     return labels or tuple(map(str, range(count)))
 
 
-def misfit(model: Model, output: ir.Value, wanted: str) -> UsageError:
+class MisfitError(UsageError):
+    """The outputs are not the task's. `task_of` adds the tasks that they do fit."""
+
+
+def misfit(model: Model, output: ir.Value, wanted: str) -> MisfitError:
     shape = "x".join(map(str, shape_of(output)))
-    return UsageError(
-        f"output {output.name} of {model.name} is {dtype_of(output)} {shape}, which is not {wanted}",
-        f"Check {Keyword('task')}, or choose another output with {Keyword('outputs')}.",
-    )
+    return MisfitError(f"output {output.name} of {model.name} is {dtype_of(output)} {shape}, which is not {wanted}")
 
 
 def main_output(model: Model) -> ir.Value | None:

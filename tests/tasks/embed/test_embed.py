@@ -66,6 +66,13 @@ def test_vectors_that_keep_only_what_all_share_fail_on_their_neighbours():
     assert result.value > 0.999 and result.passed is False
 
 
+def test_frames_of_one_scene_may_change_places():
+    random = np.random.default_rng(0)
+    frames = [rgb ^ random.integers(0, 2, rgb.shape, np.uint8) for rgb in PHOTOS[:4] for _ in range(12)]
+    result = verdict_on(embedder(task="embed"), frames, lambda vector: vector * random.normal(1, 0.03, vector.shape))
+    assert result.passed is True
+
+
 def test_it_is_scored_by_the_class_of_the_nearest_image(tmp_path):
     first, second = ([rgb ^ np.uint8(level) for level in range(3)] for rgb in PHOTOS[:2])
     # One of the second kind is filed with the first, so it alone is missed.

@@ -96,6 +96,14 @@ def test_maps_of_another_shape_than_the_input_are_refused():
         ReferenceEngine(model).predict(photo(9, 9))
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0)])
+def test_nearly_as_many_points_as_cells_are_read_the_right_way_round(order):
+    maps = np.zeros((17, 16, 16), np.float32)
+    maps[:, 3, 9] = 1
+    model = netkiln.load(fixed_model([maps.transpose(order)[None]], size=(64, 64)), preprocess="raw", task="pose")
+    np.testing.assert_allclose(ReferenceEngine(model).predict(photo(64, 64)).keypoints, [(38, 14, 1)] * 17)
+
+
 def spot_finder():
     """A heat map for each of red, green and blue."""
     weights = np.eye(3)[..., None, None] * np.ones((4, 4)) / 16

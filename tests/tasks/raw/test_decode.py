@@ -11,6 +11,6 @@ def test_raw_outputs_do_not_pass_for_an_empty_answer(field):
     output = np.float32([[1, 3, -2]])
     answer = predict(output, task=None)
     np.testing.assert_array_equal(answer.outputs[0], output)
-    with pytest.raises(UsageError, match=r"what its task is, .*\n.*segment, detect, .* or pose") as raised:
+    with pytest.raises(UsageError, match=r"what its task is, (?s:.*)classify") as raised:
         getattr(answer, field)
     assert raised.value.details

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from netkiln.errors import UsageError
 from netkiln.keywords import Keyword
 from netkiln.model.card import DepthOutput
 from netkiln.model.graph import Array
-from netkiln.tasks.agreement import Compared, Comparer, judge_mean
+from netkiln.tasks.agreement import Compared, MeanComparer
 from netkiln.tasks.class_scores import length
 from netkiln.tasks.maps import shown_part
 from netkiln.tasks.placement import Placement
@@ -96,15 +96,11 @@ def _aligned(given: Array, counts: Array, true: Array, kind: str) -> Array:
     return np.asarray(1 / np.maximum(fitted, wanted.min()) if kind == "inverse" else fitted, np.float32)
 
 
-class SameDepth(Comparer):
+class SameDepth(MeanComparer):
     """An image's relative error is its mean absolute error over its mean depth, since inverse depth may be 0."""
 
     measure, words, title = "relative_accuracy", "1 - relative error", "1 - relative error"
     expected: ClassVar = {"fp32": 0.999, "fp16": 0.98, "int8": 0.95}
-
-    def __init__(self, task: Any, precision: str) -> None:
-        super().__init__(task, precision)
-        self._shares: list[float] = []
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
         ours, theirs = (self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
@@ -113,9 +109,6 @@ class SameDepth(Comparer):
         )
         off, size = float(np.abs(given - wanted).sum()), float(np.abs(wanted).sum())
         error = off / max(size, off) if off else 0.0
-        self._shares.append(1 - error)
+        self.shares.append(1 - error)
         spread = max(length(wanted - wanted.mean()), _FLAT * length(wanted))
         return Compared((ours, theirs), 1 - error, 1, length(given - wanted), spread, error)
-
-    def judge(self, same: float, total: int) -> tuple[float, bool | None]:
-        return judge_mean(self._shares or [0.0], self.expected[self.precision])

@@ -72,6 +72,11 @@ class Detect(Task):
         labels = class_names(model, decoding.classes)
         return cls(labels, replace(layout, labels=labels), cls.limits_of(model), decoding.layout == "decoded")
 
+    @classmethod
+    def other_choices(cls, model: Model) -> list[str]:
+        names, are_likely = fitting_layouts(model, len(model.card.labels))
+        return [str(Keyword("layout", name)) for name in names if are_likely]
+
     @property
     def extras(self) -> Extras:
         layout = self.layout

@@ -8,7 +8,7 @@ import numpy as np
 
 from netkiln.data.datasets import Truth
 from netkiln.model.graph import Array
-from netkiln.tasks.agreement import Compared, Comparer, Measure, judge_count, judge_mean
+from netkiln.tasks.agreement import Compared, MeanComparer, Measure, judge_count
 from netkiln.tasks.class_scores import length
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Prediction
@@ -18,6 +18,8 @@ from netkiln.tasks.scoring import Scorer, Scores, mean
 _BLOCK = 256
 # A neighbour that falls no further back than this is kept, since unlike images are all about as far.
 _NEAREST = 3
+# Images this much closer than the usual pair are one scene, as a video's frames are, and their order is chance.
+_SAME_SCENE = 0.1
 
 
 class NeighbourScorer(Scorer):
@@ -51,7 +53,7 @@ class NeighbourScorer(Scorer):
         return None
 
 
-class SameEmbedding(Comparer):
+class SameEmbedding(MeanComparer):
     """A cosine alone proves little where all of a network's vectors point much the same way, hence the neighbours."""
 
     measure, words, title = "cosine", "the mean cosine", "Cosine"
@@ -61,18 +63,14 @@ class SameEmbedding(Comparer):
     def __init__(self, task: Any, precision: str) -> None:
         super().__init__(task, precision)
         self._pairs: list[tuple[Array, Array]] = []
-        self._cosines: list[float] = []
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
         answers = tuple(self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
         ours, theirs = (answer.embedding for answer in answers)
         self._pairs.append((_direction(ours), _direction(theirs)))
         cosine = float(np.dot(*self._pairs[-1])) if theirs.any() or ours.any() else 1.0
-        self._cosines.append(cosine)
+        self.shares.append(cosine)
         return Compared(answers, cosine, 1, length(ours - theirs), length(theirs), 1 - cosine)
-
-    def judge(self, same: float, total: int) -> tuple[float, bool | None]:
-        return judge_mean(self._cosines, self.expected[self.precision])
 
     def further(self) -> tuple[Measure, ...]:
         if len(self._pairs) <= _NEAREST + 1:
@@ -80,9 +78,12 @@ class SameEmbedding(Comparer):
         ours, theirs = np.array(self._pairs).transpose(1, 0, 2)
         kept = 0
         for (_, among_ours), (_, among_theirs) in zip(_cosines(ours), _cosines(theirs), strict=True):
-            wanted = np.take_along_axis(among_ours, among_theirs.argmax(axis=1, keepdims=True), axis=1)
+            nearest, apart = among_theirs.argmax(axis=1, keepdims=True), 1 - among_theirs
+            wanted = np.take_along_axis(among_ours, nearest, axis=1)
+            are_rivals = apart >= _SAME_SCENE * np.median(apart, axis=1, keepdims=True)
+            np.put_along_axis(are_rivals, nearest, values=False, axis=1)
             # A tie counts against it, or a network that gives one vector for all would keep every neighbour.
-            kept += int(((among_ours >= wanted).sum(axis=1) <= _NEAREST).sum())
+            kept += int((((among_ours >= wanted) & are_rivals).sum(axis=1) < _NEAREST).sum())
         threshold, passed = judge_count(kept, len(ours), self._kept[self.precision])
         return (Measure("neighbours", "nearest neighbours kept", kept / len(ours), threshold, passed),)
 

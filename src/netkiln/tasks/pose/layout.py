@@ -101,7 +101,9 @@ def layout_of(model: Model) -> PointLayout:
     found = [layout for layout in fits if layout]
     if not found:
         raise misfit(model, model.graph.outputs[0], "a heat map for each keypoint")
-    return next((layout for layout in found if layout.points == len(model.card.labels)), found[0])
+    # 68 points on 64x64 cells fit both ways, but only one has square cells.
+    labels = len(model.card.labels)
+    return min(found, key=lambda layout: (layout.points != labels, max(layout.unit) / min(layout.unit)))
 
 
 def is_table(shape: Sequence[int]) -> bool:

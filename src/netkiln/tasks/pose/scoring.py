@@ -1,13 +1,13 @@
 """Judges a pose network by COCO's keypoint similarity (OKS): against labels, and against another engine."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from netkiln.data.datasets import Dataset, Truth
 from netkiln.model.graph import Array
-from netkiln.tasks.agreement import Compared, Comparer, judge_mean
+from netkiln.tasks.agreement import Compared, MeanComparer
 from netkiln.tasks.class_scores import length
 from netkiln.tasks.draw import SEEN
 from netkiln.tasks.keypoints import object_area, oks
@@ -56,15 +56,11 @@ class PoseScorer(Scorer):
         return None if keypoints is None else Prediction("pose", keypoints=keypoints)
 
 
-class SamePose(Comparer):
+class SamePose(MeanComparer):
     """Only the keypoints that the reference sees count: the place of any other is chance."""
 
     measure, words, title = "oks", "keypoint similarity (OKS)", "OKS"
     expected: ClassVar = {"fp32": 0.999, "fp16": 0.98, "int8": 0.85}
-
-    def __init__(self, task: Any, precision: str) -> None:
-        super().__init__(task, precision)
-        self._shares: list[float] = []
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
         answers = tuple(self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
@@ -75,8 +71,5 @@ class SamePose(Comparer):
             return Compared(answers, 0, 0, 0, 0, float(np.abs(ours[:, 2] - theirs[:, 2]).mean()))
         sides = np.maximum(np.ptp(theirs[seen, :2], axis=0), _SMALLEST_SUBJECT * min(self.task.layout.input_size))
         same = float(oks(ours, np.column_stack([theirs[:, :2], seen]), object_area((0, 0, *sides))))
-        self._shares.append(same)
+        self.shares.append(same)
         return Compared(answers, same, 1, length(ours[:, 2] - theirs[:, 2]), length(theirs[:, 2]), 1 - same)
-
-    def judge(self, same: float, total: int) -> tuple[float, bool | None]:
-        return judge_mean(self._shares, self.expected[self.precision])

@@ -1,8 +1,9 @@
 """No task: the answer is the network's own arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import cache, partial
 from typing import Any, Self
 
 import onnx_ir as ir
@@ -11,8 +12,8 @@ from netkiln.data.masks import Color
 from netkiln.errors import NetkilnError
 from netkiln.model import Model
 from netkiln.model.graph import Array
-from netkiln.tasks import all_tasks
-from netkiln.tasks.base import Evidence, Limits, Readout, Task, no_task
+from netkiln.tasks import all_tasks, no_task
+from netkiln.tasks.base import Evidence, Limits, Readout, Task
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Prediction
 from netkiln.tasks.tail import TailBuilder
@@ -21,17 +22,21 @@ _ANSWERS = {field.name for field in fields(Prediction)} - {"task", "outputs"}
 
 
 class RawPrediction(Prediction):
-    """Empty classes or boxes would pass for an answer, so asking for them raises `refusal`."""
+    """Empty classes or boxes would pass for an answer, so asking for them raises what `refusal` gives."""
 
-    _refusal: NetkilnError
+    _refusal: Callable[[], NetkilnError]
 
-    def __init__(self, outputs: Sequence[Array], refusal: NetkilnError) -> None:
+    def __init__(self, outputs: Sequence[Array], refusal: Callable[[], NetkilnError]) -> None:
         vars(self).update(task="raw", outputs=tuple(outputs), _refusal=refusal)
 
     def __getattribute__(self, name: str) -> Any:
         if name in _ANSWERS:
-            raise copy(self._refusal)  # A raised one would keep its traceback's frames alive.
+            raise copy(self._refusal())  # A raised one would keep its traceback's frames alive.
         return super().__getattribute__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the Model."""
+        return RawPrediction, (self.outputs, partial(copy, self._refusal()))
 
     def __repr__(self) -> str:
         return f"Prediction(task='raw', outputs of shapes {[output.shape for output in self.outputs]})"
@@ -44,7 +49,8 @@ class Raw(Task):
     decodes = draws = False
 
     outputs: tuple[str, ...]
-    refusal: NetkilnError
+    # Made on demand, since its advice may run the network.
+    refusal: Callable[[], NetkilnError]
 
     @classmethod
     def settle(cls, model: Model, found: Evidence) -> None:
@@ -60,13 +66,13 @@ class Raw(Task):
 
     @classmethod
     def of(cls, model: Model) -> Self:
-        return cls((), tuple(model.output_shapes), no_task(model))
+        return cls((), tuple(model.output_shapes), cache(partial(no_task, replace(model))))
 
     def decode(self, outputs: Sequence[Array], placement: Placement | None, limits: Limits) -> Prediction:
         return RawPrediction(outputs, self.refusal)
 
     def decode_in_graph(self, tail: TailBuilder, limits: Limits) -> tuple[list[ir.Value], dict[str, Any]]:
-        raise copy(self.refusal)
+        raise copy(self.refusal())
 
     def summarize(self, answer: Prediction) -> Readout:
         arrays = dict(zip(self.outputs, answer.outputs, strict=True))

@@ -8,7 +8,7 @@ import numpy as np
 from netkiln.data.datasets import Truth
 from netkiln.data.masks import IGNORE
 from netkiln.model.graph import Array
-from netkiln.tasks.agreement import Compared, Comparer, judge_mean
+from netkiln.tasks.agreement import Compared, MeanComparer
 from netkiln.tasks.base import Task
 from netkiln.tasks.class_scores import class_distance
 from netkiln.tasks.placement import Placement
@@ -70,14 +70,13 @@ class MaskScorer(Scorer):
         return None if truth.mask is None else np.where(np.isin(truth.mask, known), truth.mask, IGNORE).astype("<i2")
 
 
-class SamePixels(Comparer):
+class SamePixels(MeanComparer):
     measure, words, title = "pixels", "equal pixels", "Equal pixels"
     expected: ClassVar = {"fp32": 0.999, "fp16": 0.995, "int8": 0.95}
 
     def __init__(self, task: Task, precision: str) -> None:
         super().__init__(task, precision)
         self._foreground = 0.0
-        self._shares: list[float] = []
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
         ours, theirs = (self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
@@ -85,15 +84,15 @@ class SamePixels(Comparer):
         classes = theirs.mask[seen]
         self._foreground += float(1 - np.bincount(classes).max() / classes.size)
         same = float(np.mean(ours.mask[seen] == classes))
-        self._shares.append(same)
+        self.shares.append(same)
         if (layout := self.task.layout).indices:  # There are no scores, but every pixel is evidence.
             return Compared((ours, theirs), same, 1, 1 - same, 1.0, 1 - same)
         maps = layout.read(actual[0]), layout.read(expected[0])
         return Compared((ours, theirs), same, 1, *class_distance(*maps, logits=layout.logits), 1 - same)
 
-    def judge(self, same: float, total: int) -> tuple[float, bool | None]:
+    def least_mean(self, total: int) -> float:
         threshold = self.expected[self.precision]
         if (foreground := self._foreground / total) >= _SMALLEST_FOREGROUND:
             # Where one class fills most of the picture, a network that knows nothing else must not pass.
             threshold = max(threshold, 1 - foreground / 2)
-        return judge_mean(self._shares, threshold)
+        return threshold

@@ -45,7 +45,7 @@ class Text(Task):
 
     @classmethod
     def labels_in(cls, model: Model, text: str) -> tuple[str, ...]:
-        alphabet = alphabet_in(text)
+        alphabet = () if model.card.decoding else alphabet_in(text)
         return alphabet if is_alphabet(alphabet) and tables_of(model, len(alphabet)) else ()
 
     @classmethod
@@ -63,6 +63,11 @@ class Text(Task):
         steps, classes, classes_first = tables[0]
         blank = classes - 1 if model.card.blank == "last" else 0
         return cls(symbols_of(model, classes, blank), steps, blank, classes_first, holds_logits(model, output))
+
+    @classmethod
+    def other_choices(cls, model: Model) -> list[str]:
+        is_line = model.size is not None and model.size[0] >= 2 * model.size[1] and tables_of(model)
+        return [f"{Keyword('task', cls.name)} with its alphabet as {Keyword('labels')}"] if is_line else []
 
     @property
     def longest_bytes(self) -> int:

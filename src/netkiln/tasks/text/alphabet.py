@@ -1,6 +1,7 @@
 """Which character each class of a text reader writes, and which class is the blank that writes none."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -16,6 +17,8 @@ from netkiln.tasks.probing import outputs_on_blank
 
 # An alphabet may also hold a few names, such as <unk>.
 _SINGLE_SHARE = 0.8
+# Alone in its file, a word that is shorter than the ten digits names a detector's one class.
+_NAME = re.compile(r"[\w -]{,9}")
 
 
 class Table(NamedTuple):
@@ -32,9 +35,11 @@ def tables_of(model: Model, characters: int | None = None) -> list[Table]:
     """Each way to read the first output. An alphabet of so many `characters` may lack the blank, and a last space."""
     shape = next(iter(model.output_shapes.values()))
     sides = [side for side in shape if side > 1]
-    if len(sides) != 2:
+    if len(sides) != 2 or model.size is None:
         return []
     tables = [Table(sides[0], sides[1], classes_first=False), Table(sides[1], sides[0], classes_first=True)]
+    # A detector's candidates and a segmenter's pixels are far more than the steps along a line.
+    tables = [table for table in tables if table.steps <= max(model.size)]
     return [table for table in tables if characters is None or 0 < characters <= table.classes <= characters + 2]
 
 
@@ -42,7 +47,7 @@ def alphabet_in(text: str) -> tuple[str, ...]:
     """Characters, one on each line or all on one. A line with nothing on it is a space, which editors strip."""
     lines = text.rstrip("\n").split("\n")
     if len(lines) == 1:
-        return tuple(lines[0])
+        return () if _NAME.fullmatch(lines[0]) else tuple(lines[0])
     return tuple(line if len(line) == 1 else line.strip(" \t") or " " for line in lines)
 
 
@@ -68,6 +73,12 @@ def blank_of(
 def symbols_of(model: Model, classes: int, blank: int) -> tuple[str, ...]:
     """What each class writes."""
     symbols = list(model.card.labels)
+    if len(symbols) == classes and len(symbols[blank]) == 1 and model.card.origins.get("blank") == "default":
+        raise UsageError(
+            f"the alphabet of {model.name} has a character for each class, and nothing shows which is the blank",
+            f"Leave the blank out of {Keyword('labels')}, or give it a name such as <blank>.",
+            f"If the network was not trained by CTC, {Keyword('task', 'raw')} gives its scores.",
+        )
     if len(symbols) == classes - 2 and (blank or " " in symbols):
         raise UsageError(
             f"{model.name} has {classes - 1:,} classes beside the blank, and its alphabet has {len(symbols):,}",
