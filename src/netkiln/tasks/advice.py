@@ -18,10 +18,10 @@ def without_task(model: Model, tasks: Iterable[type[Task]]) -> NetkilnError:
 
 
 def choices_for(model: Model, tasks: Iterable[type[Task]]) -> list[str]:
-    """Lines of advice."""
+    """Lines of advice, with the commoner tasks first."""
     choices = [
         f"  {choice}"
-        for task in tasks
+        for task in sorted(tasks, key=lambda task: bool(task.labelled_as))
         if task.decodes
         for choice in ([Keyword("task", task.name)] if _fits(model, task) else task.other_choices(model))
     ]
