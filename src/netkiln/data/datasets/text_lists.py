@@ -9,6 +9,7 @@ from itertools import dropwhile
 from pathlib import Path
 
 from netkiln import limits
+from netkiln.data.datasets import class_folders
 from netkiln.data.datasets.base import NO_CLASSES, UNSPLIT, Dataset, Finding, Sample, Size, Truth
 from netkiln.data.images import IMAGE_NAME, is_image
 from netkiln.data.paths import children, locate_or_keep
@@ -29,6 +30,7 @@ def read(path: Path) -> Dataset | None:
     files = [file for file in children(path) if _is_list_name(file)] if path.is_dir() else [path]
     samples: list[Sample] = []
     findings: list[Finding] = []
+    texts: set[str] = set()
     for file in (file for file in files if file.suffix.lower() in _SUFFIXES):
         text, split = read_text(file, DataError, within=limits.LABEL_FILE), split_in(file.stem) or UNSPLIT
         found = _table(text, file) if file.suffix.lower() == ".csv" else _lines(text)
@@ -41,9 +43,13 @@ def read(path: Path) -> Dataset | None:
         for number, image, words in rows:
             if number in whole:
                 samples.append(Sample(locate_or_keep(image, file), split, partial(_given_text, words)))
+                texts.add(words)
             else:
                 findings.append(Finding(file, "missing", "does not name an image and its text", number))
-    return Dataset(path, "text list", "text", NO_CLASSES, tuple(samples), tuple(findings)) if samples else None
+    # A list beside a folder for each class may only say each image's class again.
+    if not samples or ((folders := class_folders.read(path)) and len(texts) <= len(folders.classes)):
+        return None
+    return Dataset(path, "text list", "text", NO_CLASSES, tuple(samples), tuple(findings))
 
 
 def _is_list_name(file: Path) -> bool:
