@@ -4,9 +4,12 @@ A bounded number of samples is held, at one cut through the network, both in flo
 """
 
 import math
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -35,6 +38,7 @@ _TINY = 1e-20
 # What the samples that are held may take, and may cost to pass through the network.
 _HELD_BYTES, _HELD_FLOPS = 400 * 2**20, 1e12
 _MOST_HELD, _FEWEST_HELD = 256, 4
+_MOST_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class _Effort:
 
 
 # With 8 bits the weights' own rounding is a small part of the error, and more effort gains nothing.
-_FOR_FULL_WEIGHTS, _FOR_NARROW_WEIGHTS = _Effort(768, 12, 2**24), _Effort(4608, 32, 2**25)
+_FOR_FULL_WEIGHTS, _FOR_NARROW_WEIGHTS = _Effort(640, 12, 2**24), _Effort(4608, 32, 2**25)
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class _Seen:
         count, length = to_rows(node, np.asarray(constant_of(node.inputs[1]))).shape
         wanted = max(_FEWEST_POSITIONS, effort.positions_per_weight * length)
         wanted = min(wanted, effort.most_elements // max(groups * length, 2 * count))
-        self._unit, self._partner, self._random = unit, partner, np.random.default_rng(0)
+        self._unit, self._partner = unit, partner
         self._each = int(np.clip(wanted // samples, 1, positions_of(node)))
         # The integers that the filters meet, less their zero point.
         self.inputs = np.empty((groups, length, self._each * samples), "f4")
@@ -80,7 +84,8 @@ class _Seen:
 
     def add(self, index: int, floats: Tensors, integers: Tensors, encodings: Mapping[ir.Value, Encoding]) -> None:
         node, (source,), shape = self._unit.head, self._unit.inputs, (*self.owed.shape[:2], self._each)
-        positions = np.sort(self._random.choice(positions_of(node), self._each, replace=False, shuffle=False))
+        random = np.random.default_rng(index)
+        positions = np.sort(random.choice(positions_of(node), self._each, replace=False, shuffle=False))
         part, at_output = slice(index * self._each, (index + 1) * self._each), Patches(node, positions, of_output=True)
         met = Patches(node, positions)(integers[source], int(encodings[source].grid.zero))
         self.inputs[:, :, part] = met.reshape(*self.inputs.shape[:2], -1)
@@ -224,25 +229,31 @@ def fit_weights(
     readers = Counter(value for runner in runners for value in runner.inputs)
     fitted: dict[Unit, Fitted] = {}
     last = max((index for index, runner in enumerate(runners) if runner.unit.kind == "product"), default=-1)
-    for index, runner in enumerate(runners[: last + 1]):
-        progress("Fitting weights", index, last + 1)
-        unit, quantized, seen = runner.unit, runner, None
-        readers.subtract(runner.inputs)
-        if unit.kind == "product":
-            partner, follower = _partner(unit, exact[0])
-            seen, runner = _Seen(unit, partner, count, _effort(settings)), Runner(unit, also=sums_of(unit))
-        for number, floats in enumerate(exact):
-            floats |= runner(floats)
-            if seen:
-                seen.add(number, floats, stored[number], encodings)
-            _forget_unread(floats, readers)
+
+    def pass_floats(runner: Runner, seen: _Seen | None, number: int) -> None:
+        exact[number] |= runner(exact[number])
         if seen:
-            fitted[unit], constants = _fit_layer(unit, seen, follower, encodings, settings)
-            quantized, seen = Runner(unit, constants), None
-        for integers in stored:
-            read = restore({value: integers[value] for value in runner.inputs}, encodings)
-            integers |= store(quantized(read), encodings)
-            _forget_unread(integers, readers)
+            seen.add(number, exact[number], stored[number], encodings)
+        _forget_unread(exact[number], readers)
+
+    def pass_integers(runner: Runner, integers: Tensors) -> None:
+        integers |= store(runner(restore({value: integers[value] for value in runner.inputs}, encodings)), encodings)
+        _forget_unread(integers, readers)
+
+    # Each sample has tensors and positions of its own, so the count of threads changes no result.
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+        for index, runner in enumerate(runners[: last + 1]):
+            progress("Fitting weights", index, last + 1)
+            unit, seen = runner.unit, None
+            readers.subtract(runner.inputs)
+            if unit.kind == "product":
+                partner, follower = _partner(unit, exact[0])
+                seen, runner = _Seen(unit, partner, count, _effort(settings)), Runner(unit, also=sums_of(unit))
+            list(pool.map(partial(pass_floats, runner, seen), range(count)))
+            if seen:
+                fitted[unit], constants = _fit_layer(unit, seen, follower, encodings, settings)
+                runner, seen = Runner(unit, constants), None
+            list(pool.map(partial(pass_integers, runner), stored))
     return fitted
 
 
