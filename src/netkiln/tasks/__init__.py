@@ -13,7 +13,7 @@ from netkiln.model.graph import Array
 from netkiln.task_names import TaskName
 from netkiln.tasks.advice import choices_for, without_task
 from netkiln.tasks.base import Limits, Task, require_finite
-from netkiln.tasks.class_scores import MisfitError
+from netkiln.tasks.class_scores import WrongTaskError
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Prediction
 
@@ -44,7 +44,7 @@ def task_of(model: Model) -> Task:
             raise no_task(model)
         try:
             _known[model] = task_type(model).of(model)
-        except MisfitError as error:
+        except WrongTaskError as error:
             as_they_are = f"{Keyword('task', 'raw')} gives its outputs undecoded."
             raise UsageError(error.message, *choices_for(model, all_tasks()), as_they_are) from None
     return _known[model]

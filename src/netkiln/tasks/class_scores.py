@@ -58,13 +58,13 @@ def class_names(model: Model, count: int, negative: str | None = None) -> tuple[
     return labels or tuple(map(str, range(count)))
 
 
-class MisfitError(UsageError):
+class WrongTaskError(UsageError):
     """The outputs are not the task's. `task_of` adds the tasks that they do fit."""
 
 
-def misfit(model: Model, output: ir.Value, wanted: str) -> MisfitError:
+def misfit(model: Model, output: ir.Value, wanted: str) -> WrongTaskError:
     shape = "x".join(map(str, shape_of(output)))
-    return MisfitError(f"output {output.name} of {model.name} is {dtype_of(output)} {shape}, which is not {wanted}")
+    return WrongTaskError(f"output {output.name} of {model.name} is {dtype_of(output)} {shape}, which is not {wanted}")
 
 
 def main_output(model: Model) -> ir.Value | None:

@@ -33,7 +33,7 @@ class Maps:
 
 
 def readings(shape: tuple[int, ...], size: tuple[int, int]) -> list[Maps]:
-    """Each way to read an output as maps of an input of this width and height."""
+    """Each way to read an output as maps of an input of this width and height, the best proportioned first."""
     width, height = size
     match shape:
         case (1, first, second, third):
@@ -46,8 +46,9 @@ def readings(shape: tuple[int, ...], size: tuple[int, int]) -> list[Maps]:
             found = [Maps(1, rows, columns, False)]
         case _:
             found = []
-    limit = math.log(_LARGEST_STRIDE_RATIO)
-    return [one for one in found if abs(math.log(one.height * width / (one.width * height))) <= limit]
+    # 150 classes on 128x128 cells fit both ways.
+    skews = {one: abs(math.log(one.height * width / (one.width * height))) for one in found}
+    return [one for one in sorted(found, key=skews.__getitem__) if skews[one] <= math.log(_LARGEST_STRIDE_RATIO)]
 
 
 def nearest(plane: Array, placement: Placement, unseen: float) -> Array:

@@ -2,10 +2,11 @@ import cv2
 import numpy as np
 import pytest
 
+from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import UsageError
-from netkiln.model import Preprocessing
+from netkiln.model import Card, Preprocessing
 
-from support.heads import predict
+from support.heads import fixed_model, photo, predict
 
 MAPS = np.random.default_rng(0).normal(size=(1, 5, 16, 24)).astype(np.float32)
 
@@ -60,6 +61,16 @@ def test_pixels_that_a_crop_hid_are_marked_unseen(interpolation):
     crop = Preprocessing(resize="crop", interpolation=interpolation)
     mask = predict(MAPS, size=(40, 16), preprocessing=crop, task="segment").mask
     np.testing.assert_array_equal(mask, np.pad(MAPS[0].argmax(axis=0), ((0, 0), (8, 8)), constant_values=255))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0)])
+def test_nearly_as_many_classes_as_cells_are_read_the_right_way_round(order):
+    """As SegFormer's 150 classes on 128x128 cells."""
+    maps = np.zeros((19, 16, 16), np.float32)
+    maps[18] = 1
+    card = Card(task="segment", preprocessing=Preprocessing())
+    engine = ReferenceEngine(fixed_model([maps.transpose(order)[None]], card, size=(64, 64)))
+    assert (engine.predict(photo(64, 64)).mask == 18).all()
 
 
 def test_many_classes_get_a_wider_mask():

@@ -85,7 +85,8 @@ class Depth(Task):
 
         # The key, in the bottom left corner.
         bar = _colored(np.linspace(0, 255, 6 * text_size).astype(np.uint8)[None])
-        first, last = (text_tag(f"{end:.3g}", (32, 32, 32), text_size) for end in (low, high))
+        ends = (f"{end:.3g}" if abs(end) < 100 else f"{end:,.0f}" for end in (low, high))
+        first, last = (text_tag(end, (32, 32, 32), text_size) for end in ends)
         key = np.hstack([first, bar.repeat(len(first), axis=0), last])
         if len(key) <= height / 4 and key.shape[1] <= width:
             paste(canvas, key, 0, height - len(key))

@@ -12,7 +12,7 @@ from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.card import PoseCoding
 from netkiln.model.graph import Array
-from netkiln.tasks.class_scores import MisfitError, misfit, sigmoid
+from netkiln.tasks.class_scores import WrongTaskError, misfit, sigmoid
 from netkiln.tasks.conventions import image_size_of
 from netkiln.tasks.placement import Placement, in_photo
 
@@ -89,7 +89,7 @@ def layout_of(model: Model) -> PointLayout:
         lengths = first[2], shapes[1][2]
         fits = [grid("bins", first[1], lengths), grid("bins", first[1], lengths[::-1], x_output=1)]
     elif len(shapes) > 1:
-        raise MisfitError(f"{model.name} has {len(shapes)} outputs, and does not say which holds its keypoints")
+        raise WrongTaskError(f"{model.name} has {len(shapes)} outputs, and does not say which holds its keypoints")
     elif not coding.fields and len(first) == 4 and first[0] == 1 and not is_table(first):
         _, a, b, c = first
         fits = [grid("heatmaps", a, (c, b)), grid("heatmaps", c, (b, a), channels_last=True)]

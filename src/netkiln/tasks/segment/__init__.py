@@ -84,7 +84,7 @@ class Segment(Task):
         if not fitting:
             raise misfit(model, output, f"a mask for an input of {size[0]}x{size[1]}")
         require_main_output(model)
-        best = max(fitting, key=lambda one: (one.maps == len(model.card.labels), one.height * one.width))
+        best = max(fitting, key=lambda one: one.maps == len(model.card.labels))
         labels = class_names(model, _index_count(model, output) if indices else best.maps, negative="background")
         meaning = indices, holds_logits(model, output), len(labels), size
         return cls(labels, MapLayout(best.maps, best.height, best.width, best.channels_last, *meaning))
