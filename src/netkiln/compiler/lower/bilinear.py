@@ -45,6 +45,6 @@ def lower(context: Context, value: ir.Value, source: Tensor, axes: Mapping[int, 
         layer = structs.Bilinear(out.dtype, source.dtype, replace(loops, per_row=per_row), height, bool(addend))
         return Call(layer, operands, out.size / 4)
 
-    rows = tuple(tensor and calls.rows_of(tensor.select(0, 0)) for tensor in (out, None, None, None, addend))
+    rows = tuple(calls.rows_of(t.select(0, 0)) if t else None for t in (out, None, None, None, addend))
     context.emit(replace(call(0), by_rows=ByRows(rows, lambda _: call(width))))
     context.bind(value, out)
