@@ -11,7 +11,9 @@ import netkiln
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.errors import UsageError
 
+from support.answers import saved_photos
 from support.heads import HEIGHT, WIDTH, fixed_model, photo
+from support.onnx_text import onnx_model
 
 # Each output's shape, a task that it does not fit, and those that it does.
 CASES = [
@@ -40,3 +42,21 @@ def test_only_tasks_that_work_are_advised(shape, wrong, right):
 def test_a_raw_answer_keeps_its_advice_in_another_process():
     with pytest.raises(UsageError, match="classify"):
         _ = pickle.loads(pickle.dumps(answer((1, 12)))).classes
+
+
+def test_run_names_the_tasks_that_fit_unless_raw_outputs_were_asked_for(cli, tmp_path):
+    fixed_model([np.zeros((1, 12), np.float32)]).save(tmp_path / "net.onnx")
+    source = saved_photos(tmp_path, [photo(9, 9)]) / "000.png"
+    line = "run", tmp_path / "net.onnx", source, "--preprocess", "unit", "--engine", "reference"
+    assert re.findall(r"--task (\w+)", cli(*line).err) == ["classify", "embed"]
+    assert "--task" not in cli(*line, "--task", "raw").err
+
+
+def test_a_check_on_the_reference_engine_does_not_advise_it(tmp_path):
+    """FP16 cannot tell these two scores apart."""
+    body = "p = GlobalAveragePool(x); f = Flatten(p); y = Gemm(f, w, b)"
+    proto = onnx_model((1, 3, 4, 4), body, w=np.ones((3, 2)), b=np.array([1000, 1000.1]))
+    model = netkiln.load(proto, task="classify", preprocess="unit")
+    photos = saved_photos(tmp_path, [photo(4, 4, seed) for seed in range(8)])
+    report = netkiln.check(model, photos, precision="fp16", engine="reference")
+    assert report.passed is False and "FP16 itself" in report.first_failure.advice

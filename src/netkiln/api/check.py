@@ -137,6 +137,8 @@ def check(
         advice = f"To leave this layer in FP32, quantize with {Keyword('keep_float')} and its name."
     elif reference and report.bit_exact is not False:
         advice = "The two models differ in this layer. Compare its weights and settings."
+    elif report.precision != "fp32" and (engine == "reference" or report.bit_exact):
+        advice = f"The engine is not at fault: this is what {report.precision.upper()} itself costs."
     else:
         advice = f"If it passes with {Keyword('engine', 'reference')}, the engine is at fault."
         advice += f" Another {Keyword('target')} may avoid that."

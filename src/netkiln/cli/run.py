@@ -45,8 +45,10 @@ def run(
     from netkiln.report.terminal import progress_bar, waiting
     from netkiln.running.pipeline import following
     from netkiln.running.views import print_results
+    from netkiln.tasks import warn_of_missing_task
 
     model = source.load(images=images)
+    warn_of_missing_task(model)
     # On a terminal the answers show the progress themselves, and a bar would be drawn over them.
     shows_answers = sys.stdout.isatty()
     with progress_bar(wanted=not shows_answers) as progress, _stopping_like_ctrl_c():

@@ -118,6 +118,11 @@ def warn_of_unused_limits(model: Model, score: float | None, iou: float | None, 
         warn(f"{model.name} {reason}, so its answers do not depend on {' or '.join(unused)}")
 
 
+def warn_of_missing_task(model: Model) -> None:
+    if model.size and not task_type(model).decodes and model.card.origins.get("task") == "default":
+        warn(str(no_task(model)))
+
+
 def decode(model: Model, outputs: Sequence[Array], placement: Placement | None, limits: Limits) -> Prediction:
     """`Task.decode`, for outputs that may hold NaN."""
     for name, output in zip(model.output_shapes, outputs, strict=True):
