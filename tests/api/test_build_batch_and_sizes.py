@@ -183,7 +183,7 @@ def test_the_budget_that_is_advised_does_for_every_size():
 def test_one_calibration_serves_sizes_whose_constants_differ(precision):
     first, other = (netkiln.load(measuring(), size=size) for size in ((4, 4), (10, 6)))
     samples = open_samples(arrays(20, shape=(1, 3, 4, 4)), first)
-    report = quantize_if_asked(first, precision, samples, {}, lambda *_: None, [other])
+    report = quantize_if_asked(first, precision, samples, {}, lambda *_: None, [other], TARGETS["neon-dot"])
     (made,) = report.at_other_sizes
     assert report.passed and made.passed
     x = at_size_of(other, samples)[0].inputs[0]
@@ -205,7 +205,9 @@ def test_int8_steps_follow_their_channels_into_a_detectors_joined_maps(layout):
         return onnx_model((1, 3, height, width), body, w=weights(8, 3, 1, 1), u=u, v=v, layout=layout)
 
     first, other = at_sizes(netkiln.load(detector(4, 4)), [4, (10, 6)])
-    report = quantize_if_asked(first, "int8", arrays(20, shape=(1, 3, 4, 4)), {}, lambda *_: None, [other])
+    report = quantize_if_asked(
+        first, "int8", arrays(20, shape=(1, 3, 4, 4)), {}, lambda *_: None, [other], TARGETS["neon-dot"]
+    )
     (x,) = arrays(1, shape=(1, 3, 6, 10))
     (expected,), (found,) = (
         run_onnx(detector(6, 10), x),

@@ -103,7 +103,7 @@ def _direct_squares(node: ir.Node, x: Array, weights: Array, allowed: HalfSums) 
     part = _STRIDE * math.ceil(steps / math.ceil(steps / longest_sum(allowed, steps)) / _STRIDE)
     if node.op_type not in CONVOLUTIONS:
         columns = x if attribute(node, "transA") else x.reshape(-1, x.shape[-1]).T
-        return _sum_up([(rows[None], columns[None, None])], part)[1][0, 0].T
+        return np.asarray(_sum_up([(rows[None], columns[None, None])], part)[1][0, 0].T)
     window, groups, (batch, filters, *size) = window_of(node), attribute(node, "group", 1), shape_of(node.outputs[0])
     depth, places = x.shape[1] // groups, math.prod(window.kernel)
     by_tap = np.moveaxis(rows.reshape(groups, -1, depth, places), 3, 0)

@@ -34,9 +34,9 @@ Allowed = dict[ir.Node, HalfSums]
 _SAMPLES = 2
 # A layer's own error may take this much of its limit in `build` and `check`. The rest is for other images.
 _SHARE_OF_TOLERANCE = 0.5
-# The sums' noise must lie this far below the scores, which is half the error that a verdict allows. Where 99% of the
-# answers must stay the same, it is a quarter.
-_QUIET_DB, _QUIETER_DB, _STRICT_SHARE = 36, 42, 0.99
+# The sums' noise must lie this far below the scores, which is half the error that a verdict allows. Answers change in
+# proportion to the noise, so it is less by as much as a task allows fewer than this share of them to change.
+_QUIET_DB, _CHANGING, _STRICTEST = 36, 0.02, 4
 # Layers are judged in groups. After this many have been split, a harmful group steps down as a whole.
 _MOST_SPLITS = 12
 _TINY = 1e-30
@@ -68,7 +68,8 @@ def _stepped_down(layers: Mapping[ir.Node, HalfSums]) -> Allowed:
 
 
 def _within_limits(repair: Repair, samples: Sequence[Sample]) -> Allowed:
-    trying, passed = {node: allowed for node in repair.model.graph if (allowed := most_allowed(node))}, {}
+    trying: Allowed = {node: allowed for node in repair.model.graph if (allowed := most_allowed(node))}
+    passed: Allowed = {}
     while trying:
         failed = {node for sample in samples for node in _beyond_limits(repair, trying, sample)}
         passed |= {node: allowed for node, allowed in trying.items() if node not in failed}
@@ -124,8 +125,9 @@ def _harmless(model: Model, allowed: Allowed, samples: Sequence[Sample], share: 
             tally.add(sample, actual := engine(*sample.inputs), expected)
             raw.add(actual, expected)
         found = tally.result()
-        if found.comparer and _STRICT_SHARE <= found.comparer.expected["fp16"] <= 1:
-            return math.pow(10, (_QUIETER_DB - found.scores_db) / 10), layers
+        if found.comparer and 1 - _CHANGING < (same := found.comparer.expected["fp16"]) < 1:
+            stricter = min(_CHANGING / (1 - same), _STRICTEST)
+            return math.pow(10, (_QUIET_DB - found.scores_db) / 10) * stricter**2, layers
         # The scores of matched boxes jump when one finds no match, and ranked rows when two change places.
         quiet = max(found.scores_db, decibels(1, raw.worst()[0].value ** 2))
         return math.pow(10, (_QUIET_DB - quiet) / 10), layers
