@@ -188,7 +188,7 @@ def test_reduced_models_keep_the_one_step(precision):
     samples = [[weights(1, 70, 40, seed=seed)] for seed in range(8)]
     model = netkiln.quantize(netkiln.load(encoder()), precision, samples, verify=False)
     engine = netkiln.compile(model)
-    (call,) = (step.call for step in engine.plan.steps if step.call.kernel == "attention")
+    (call,) = (step.call for step in engine.plan.steps if step.call.kernel.endswith("attention"))
     assert call.out.dtype == (np.float16 if precision == "fp16" else np.float32)
     assert_close(engine(*samples[0])[0], netkiln.compile(model, "reference")(*samples[0])[0], 1e-2)
 
