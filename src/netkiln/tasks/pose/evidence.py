@@ -40,7 +40,7 @@ def read_coordinates(model: Model, found: Evidence) -> dict[str, Any]:
     figures = ((_figure(model.size, move, *greys) - mean) / std for greys in _GREYS for move in _MOVES)
     if not (outputs := outputs_on(model, figures)):
         return {}
-    tables = np.reshape(outputs, (len(_GREYS), len(_MOVES), -1, fields))
+    tables: Array = np.array(outputs).reshape(len(_GREYS), len(_MOVES), -1, fields)
     return next(filter(None, (_coding(moved, model.size) for moved in tables)), {})
 
 
