@@ -426,6 +426,11 @@ class Depthwise(Driver):
 
 
 @dataclass(frozen=True)
+class DepthwisePairs(Driver):
+    span: int
+
+
+@dataclass(frozen=True)
 class Winograd(Driver):
     tile: Tile
     points_h: int

@@ -73,7 +73,7 @@ def every_candidate(convolution: Convolution, target: Target, *, lean: bool) -> 
     if target.dot.sums_in_shorts and _may_overflow_shorts(convolution):
         convolution = replace(convolution, weights=np.asarray(convolution.weights, np.int16))
     if convolution.is_depthwise:
-        return [depthwise.candidate(convolution, target)]
+        return [depthwise.candidate(convolution, target, lean=lean)]
     if convolution.weights.dtype == BFLOAT16 and not target.bfloats:
         convolution = _widened(convolution)
     if not lean and dense.fits(convolution, target):

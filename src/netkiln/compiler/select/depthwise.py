@@ -1,4 +1,4 @@
-"""Depthwise convolution: kernels/depthwise.h."""
+"""Depthwise convolution: kernels/depthwise.h and kernels/depthwise_pairs.h."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,7 +8,7 @@ import numpy as np
 from netkiln.compiler import structs
 from netkiln.compiler.calls import copy, fill, row_by_row
 from netkiln.compiler.convolution import Convolution
-from netkiln.compiler.plan import Call
+from netkiln.compiler.plan import ByRows, Call
 from netkiln.compiler.select import folding
 from netkiln.compiler.select.arithmetic import Arithmetic, arithmetic_of
 from netkiln.compiler.select.tiles import Candidate
@@ -16,8 +16,12 @@ from netkiln.compiler.targets import Target
 from netkiln.compiler.tensor import Tensor, ceil_div, constant, round_up, temporary
 from netkiln.model.graph import Array
 
+# As NK_WIDEST_PAIR.
+_WIDEST_PAIR = 7
 
-def candidate(convolution: Convolution, target: Target) -> Candidate:
+
+def candidate(convolution: Convolution, target: Target, *, lean: bool) -> Candidate:
+    """With `lean`, rows are not paired, which would lengthen the line buffers of a chain."""
     arithmetic = arithmetic_of(convolution, target)
     lanes = arithmetic.lanes
     count = 1 if isinstance(convolution.weights, Tensor) else folding.depthwise_pixels_to_fold(convolution, lanes)
@@ -29,7 +33,10 @@ def candidate(convolution: Convolution, target: Target) -> Candidate:
         arithmetic = replace(
             arithmetic, storage=np.dtype(np.int32), dot=replace(arithmetic.dot, taps=1, tap_vectors=1), offset=0
         )
-    return Candidate("depthwise", cycles, weight_bytes, partial(_build, convolution, arithmetic, count, cycles))
+    build = partial(_build, convolution, arithmetic, count, cycles)
+    if not lean and _gains_by_pairs(convolution, arithmetic):
+        build = partial(_build_pairs, convolution, arithmetic, cycles)
+    return Candidate("depthwise", cycles, weight_bytes, build)
 
 
 def _build(convolution: Convolution, arithmetic: Arithmetic, count: int, cycles: float) -> list[Call]:
@@ -40,14 +47,33 @@ def _build(convolution: Convolution, arithmetic: Arithmetic, count: int, cycles:
         weights, before = _packed_at_run_time(array, arithmetic.lanes)
     else:
         weights, before = constant(_packed(np.tile(array[:, 0], (count, 1, 1)), arithmetic)), []
-    (fields, operands), width = arithmetic.bind(convolution, weights), convolution.out.shape[2]
-    # The shortest span that covers a row in as few spans as the longest does, so that the last is nearly as long.
-    layer = structs.Depthwise(
-        *fields, ceil_div(width, ceil_div(width, arithmetic.longest_span)), arithmetic.dot.tap_vectors
-    )
+    fields, operands = arithmetic.bind(convolution, weights)
+    layer = structs.Depthwise(*fields, _span(convolution, arithmetic), arithmetic.dot.tap_vectors)
     scratch = arithmetic.reads_padding * ((source.shape[2] - 1) * source.strides[2] + source.shape[0])
     call = Call(layer, operands, cycles, scratch, f"{count} pixels as one" * (count > 1), arithmetic.name)
     return [*before, call] if before else [row_by_row(call, convolution.rows)]
+
+
+def _span(convolution: Convolution, arithmetic: Arithmetic) -> int:
+    """The shortest that covers a row in as few spans as the longest does, so that the last is nearly as long."""
+    width = convolution.out.shape[2]
+    return ceil_div(width, ceil_div(width, arithmetic.longest_span))
+
+
+def _gains_by_pairs(convolution: Convolution, arithmetic: Arithmetic) -> bool:
+    window, (channels, height, _) = convolution.window, convolution.out.shape
+    if arithmetic.name != "float" or isinstance(convolution.weights, Tensor) or not channels >= arithmetic.lanes == 16:
+        return False
+    shares_rows = window.kernel[0] > window.strides[0] and height > 1
+    return shares_rows and window.kernel[1] <= _WIDEST_PAIR and window.dilations == (1, 1)
+
+
+def _build_pairs(convolution: Convolution, arithmetic: Arithmetic, cycles: float) -> list[Call]:
+    assert isinstance(convolution.weights, np.ndarray)
+    fields, operands = arithmetic.bind(convolution, constant(_packed(convolution.weights[:, 0], arithmetic)))
+    layer = structs.DepthwisePairs(*fields, _span(convolution, arithmetic))
+    linked = Call(replace(layer, per_row=1), operands, cycles)
+    return [Call(layer, operands, cycles, by_rows=ByRows(convolution.rows, lambda _: linked, unit=2))]
 
 
 def _packed_at_run_time(filters: Tensor, lanes: int) -> tuple[Tensor, list[Call]]:
