@@ -210,7 +210,7 @@ def test_memory_does_not_grow_with_the_images():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "bf16"}, "not a precision"),
+        ({"precision": "fp8"}, "not a precision"),
         ({"accumulate": "fp16"}, "Add `precision='fp16'`"),
         ({"accumulate": "fp16", "precision": "fp16", "engine": "native"}, "keeps its sums in FP32"),
         ({"repeat": 0}, "at least 1"),

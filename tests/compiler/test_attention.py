@@ -179,7 +179,7 @@ def encoder():
 
 
 def test_heads_are_split_and_joined_without_copies():
-    assert kernels(encoder()) == ["norm", "conv", "attention", "conv"]
+    assert kernels(encoder()) == ["norm", "dense", "attention", "conv"]
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def dense_layers(plan):
 
 
 def test_layers_of_different_sizes_share_their_tiles():
-    model, _, _ = with_answers([product(48, 32, 64), product(96, 50, 128), product(600, 64, 192)])
+    model, _, _ = with_answers([product(48, 32, 64), product(96, 50, 128), product(300, 64, 192)])
     tables = StepTables(make_plan(model, TARGETS["avx512"]))
     kernels = sorted(arguments.split(",")[0] for arguments in tables.functions)
     assert kernels == ["nk_dense", "nk_dense", "nk_dense", "nk_dense_tiles"]

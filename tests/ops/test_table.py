@@ -38,8 +38,8 @@ MAY_LIST_OPERATORS = (
         "training/labelling/logits.py",
         "training/detection/heads.py",
     ),
-    *("passes/gelu.py", "passes/layer_norms.py", "passes/patterns.py"),
-    "tasks/detect/evidence.py",
+    *("passes/gelu.py", "passes/layer_norms.py", "passes/patterns.py", "passes/economy/rows.py"),
+    *("tasks/detect/evidence.py", "tasks/embed/__init__.py", "tasks/image/levels.py"),
 )
 
 

@@ -96,6 +96,15 @@ def test_a_sound_int8_model_passes_and_one_lost_character_a_line_fails(tmp_path)
     assert (spoilt.value, spoilt.passed) == (7 / 8, False) and spoilt.scores_db > spoilt.scores_threshold
 
 
+@pytest.mark.parametrize(("second", "share"), [(0.449, 1), (0.4, 0.5)])
+def test_only_a_step_where_the_reference_ties_may_tip(second, share):
+    output = scores_for("--a--7------")
+    output[2, 1:3] = 0.45, second
+    model = netkiln.load(fixed_model([np.log(output[None])]), preprocess="unit", labels=list(ALPHABET))
+    tipped = verdict_on(model, [photo(9, 9)], lambda scores: scores + 0.2 * (np.arange(7) == 2), "fp16")
+    assert tipped.value == share
+
+
 def test_it_is_scored_by_edits(tmp_path):
     saved_photos(tmp_path, [bars(word) for word in WORDS[:3]])
     truths = [WORDS[0], WORDS[1].upper(), WORDS[2][1:]]

@@ -77,13 +77,15 @@ class Text(Task):
         """Steps x classes."""
         return Table(self.steps, len(self.labels), self.classes_first).read(outputs[0].astype(np.float32))
 
+    def spelled(self, classes: Array) -> tuple[str, Array]:
+        """The text of a class for each step, and the steps that write it. Only a blank parts two alike."""
+        written = np.flatnonzero((classes != self.blank) & (np.diff(classes, prepend=self.blank) != 0))
+        return "".join(self.labels[index] for index in classes[written].tolist()), written
+
     def decode(self, outputs: Sequence[Array], placement: Placement | None, limits: Limits) -> Prediction:
         table = self.table(outputs)
-        best = table.argmax(axis=1)
-        # A class that repeats at the next step is one character, unless a blank parts the two.
-        written = np.flatnonzero((best != self.blank) & (np.diff(best, prepend=self.blank) != 0))
+        text, written = self.spelled(table.argmax(axis=1))
         likelihoods = (softmax(table[written]) if self.logits else table[written]).max(axis=1)
-        text = "".join(self.labels[index] for index in best[written].tolist())
         return Prediction("text", text=text, score=float(likelihoods.mean()) if len(written) else 0.0)
 
     def summarize(self, answer: Prediction) -> Readout:

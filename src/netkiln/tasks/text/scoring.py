@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import ClassVar
 
+import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from netkiln.data.datasets import Truth
@@ -13,6 +14,9 @@ from netkiln.tasks.class_scores import class_distance, softmax
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Prediction
 from netkiln.tasks.scoring import Scorer, Scores, ratio
+
+# A class that the reference finds this likely, beside its best, is no other answer: any rounding may tip such a step.
+_TIE = 0.98
 
 
 class TextScorer(Scorer):
@@ -46,8 +50,12 @@ class SameText(Comparer):
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
         ours, theirs = (self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
-        total, tables = max(len(ours.text), len(theirs.text)), [self.task.table(side) for side in (actual, expected)]
+        tables = [self.task.table(side) for side in (actual, expected)]
         distance = class_distance(tables[0].T, tables[1].T, logits=self.task.logits)
         first, second = map(softmax, tables) if self.task.logits else tables
         harm = float(abs(first - second).sum(axis=1).mean()) / 2
-        return Compared((ours, theirs), total - Levenshtein.distance(ours.text, theirs.text), total, *distance, harm)
+        best = tables[0].argmax(axis=1)
+        is_tie = second[np.arange(len(best)), best] >= _TIE * second.max(axis=1)
+        text = self.task.spelled(np.where(is_tie, tables[1].argmax(axis=1), best))[0]
+        total = max(len(text), len(theirs.text))
+        return Compared((ours, theirs), total - Levenshtein.distance(text, theirs.text), total, *distance, harm)
