@@ -18,6 +18,8 @@ from netkiln.model.graph import Array
 
 # As NK_WIDEST_PAIR.
 _WIDEST_PAIR = 7
+# The longest loop that NK_UNROLL unrolls. With a longer one over a span's columns, the sums would stay in memory.
+_UNROLLED = 16
 
 
 def candidate(convolution: Convolution, target: Target, *, lean: bool) -> Candidate:
@@ -48,16 +50,16 @@ def _build(convolution: Convolution, arithmetic: Arithmetic, count: int, cycles:
     else:
         weights, before = constant(_packed(np.tile(array[:, 0], (count, 1, 1)), arithmetic)), []
     fields, operands = arithmetic.bind(convolution, weights)
-    layer = structs.Depthwise(*fields, _span(convolution, arithmetic), arithmetic.dot.tap_vectors)
+    layer = structs.Depthwise(*fields, _span(convolution, arithmetic.longest_span), arithmetic.dot.tap_vectors)
     scratch = arithmetic.reads_padding * ((source.shape[2] - 1) * source.strides[2] + source.shape[0])
     call = Call(layer, operands, cycles, scratch, f"{count} pixels as one" * (count > 1), arithmetic.name)
     return [*before, call] if before else [row_by_row(call, convolution.rows)]
 
 
-def _span(convolution: Convolution, arithmetic: Arithmetic) -> int:
+def _span(convolution: Convolution, longest: int) -> int:
     """The shortest that covers a row in as few spans as the longest does, so that the last is nearly as long."""
     width = convolution.out.shape[2]
-    return ceil_div(width, ceil_div(width, arithmetic.longest_span))
+    return ceil_div(width, ceil_div(width, longest))
 
 
 def _gains_by_pairs(convolution: Convolution, arithmetic: Arithmetic) -> bool:
@@ -71,7 +73,8 @@ def _gains_by_pairs(convolution: Convolution, arithmetic: Arithmetic) -> bool:
 def _build_pairs(convolution: Convolution, arithmetic: Arithmetic, cycles: float) -> list[Call]:
     assert isinstance(convolution.weights, np.ndarray)
     fields, operands = arithmetic.bind(convolution, constant(_packed(convolution.weights[:, 0], arithmetic)))
-    layer = structs.DepthwisePairs(*fields, _span(convolution, arithmetic))
+    longest = max(span for span in range(1, arithmetic.longest_span + 1) if convolution.reach(1, span) <= _UNROLLED)
+    layer = structs.DepthwisePairs(*fields, _span(convolution, longest))
     linked = Call(replace(layer, per_row=1), operands, cycles)
     return [Call(layer, operands, cycles, by_rows=ByRows(convolution.rows, lambda _: linked, unit=2))]
 

@@ -15,7 +15,7 @@ typedef struct {
 
 /* Adds row `i` of the input under a pair, whose corner is given, to the pair's output rows in `rows`. */
 NK_INLINE void nk_add_shared_row(const nk_depthwise_pairs_layer *l, nk_operands o, nk_point corner, ptrdiff_t i,
-                                 nk_range rows, nk_vec sums[2][NK_MAX_ROWS][NK_MAX_VECTORS]) {
+                                 nk_range rows, nk_vec sums[2][NK_MAX_ROWS]) {
     const nk_window *w = &l->window;
     const int last_left = (l->out.w - l->span) * w->stride_w - w->pad_left;
     /* A chain holds no row below the last one that an output needs. */
@@ -40,8 +40,8 @@ NK_INLINE void nk_add_shared_row(const nk_depthwise_pairs_layer *l, nk_operands 
         NK_UNROLL for (int kx = 0; kx < w->kernel_w; kx++) {
             const int p = (j - kx) / w->stride_w;
             if (kx > j || (j - kx) % w->stride_w || p >= l->span) continue;
-            if (rows.first == 0) sums[0][p][0] = nk_fma(value, weights[0][kx], sums[0][p][0]);
-            if (rows.last == 2) sums[1][p][0] = nk_fma(value, weights[1][kx], sums[1][p][0]);
+            if (rows.first == 0) sums[0][p] = nk_add_product(sums[0][p], value, weights[0][kx], 2);
+            if (rows.last == 2) sums[1][p] = nk_add_product(sums[1][p], value, weights[1][kx], 2);
         }
     }
 }
@@ -53,19 +53,21 @@ NK_INLINE void nk_pair_of_spans(const nk_depthwise_pairs_layer *l, nk_operands o
         const ptrdiff_t c = nk_start(at, l->out.c);
         nk_operands own = o;
         own.in += c * nk_size(l->in.type), own.weights += at * w->kernel_h * w->kernel_w * nk_size(l->weight_type);
-        nk_vec sums[2][NK_MAX_ROWS][NK_MAX_VECTORS];
-        NK_UNROLL for (int p = 0; p < l->span; p++) sums[0][p][0] = sums[1][p][0] = nk_float_zero();
+        nk_vec sums[2][NK_MAX_ROWS];
+        NK_UNROLL for (int p = 0; p < l->span; p++) sums[0][p] = sums[1][p] = nk_float_zero();
         ptrdiff_t i = 0;
         NK_ROLLED for (; i < w->stride_h; i++) nk_add_shared_row(l, own, corner, i, (nk_range){0, 1}, sums);
         NK_ROLLED for (; i < w->kernel_h; i++) nk_add_shared_row(l, own, corner, i, (nk_range){0, 2}, sums);
         NK_ROLLED for (; i < w->kernel_h + w->stride_h; i++)
             nk_add_shared_row(l, own, corner, i, (nk_range){1, 2}, sums);
         const nk_vec bias = nk_float_load_factors(&l->epilogue, o, c);
-        NK_UNROLL for (int r = 0; r < 2; r++) {
-            const nk_point first = {y + r, x};
+        /* The rows take turns in one copy of the epilogue. */
+        const int end = NK_MIN(y + 2, l->out.h);
+        NK_ROLLED for (nk_point first = {y, x}; first.y < end; first.y++) {
             const nk_destination to = {&first, {0, 1}, l->span, l->span, l->span, c, NK_LANES};
-            if (!r || l->out.h % 2 == 0 || y + r < l->out.h)
-                nk_float_finish(&l->epilogue, &l->out, o, to, &bias, sums[r]);
+            nk_vec row[NK_MAX_ROWS][NK_MAX_VECTORS];
+            NK_UNROLL for (int p = 0; p < l->span; p++) row[p][0] = sums[0][p], sums[0][p] = sums[1][p];
+            nk_float_finish(&l->epilogue, &l->out, o, to, &bias, row);
         }
     }
 }
