@@ -14,6 +14,8 @@ from netkiln.compiler.tensor import Buffer, aligned
 
 # What a link computes at a time, when speed is the aim: its input and output share the first-level cache.
 _CHUNK_BYTES = 32 * 1024
+# Tried first with AVX-512, where a single row often ends in a large tile that is mostly wasted.
+_WIDE_CHUNK_BYTES = 64 * 1024
 _MOST_LINKS_FOR_SPEED = 12
 # What a byte costs that has to come from, or go to, a cache that other cores share.
 _FAR_CYCLES_PER_BYTE = 1 / 24
@@ -33,6 +35,7 @@ class _Option:
 
 def for_speed(steps: Sequence[Step], target: Target) -> list[Step]:
     lives = lifetimes(steps)
+    chunks = (_WIDE_CHUNK_BYTES, _CHUNK_BYTES) if target.lanes == 16 else (_CHUNK_BYTES,)
 
     def is_large(buffer: Buffer) -> bool:
         return buffer.nbytes >= target.cache_bytes // 3
@@ -46,9 +49,11 @@ def for_speed(steps: Sequence[Step], target: Target) -> list[Step]:
         is_far = all(is_large(steps[index].call.out.buffer) for index in (span[0], span[-2]))
         weight_bytes = sum(buffer.nbytes for index in span for buffer in buffers_of(steps[index], "weights"))
         if is_far and weight_bytes <= target.cache_bytes // 4 and can_join(steps, span, lives):
-            step, again = join(steps[span.start : span.stop], _CHUNK_BYTES, exact=False)
-            if step.call.scratch_bytes + weight_bytes <= target.cache_bytes * 2 // 3:
-                options.append(_Option(span, _CHUNK_BYTES, cost(step) + 2 * again, 0, 0))
+            for chunk_bytes in chunks:
+                step, again = join(steps[span.start : span.stop], chunk_bytes, exact=False)
+                if step.call.scratch_bytes + weight_bytes <= target.cache_bytes * 2 // 3:
+                    options.append(_Option(span, chunk_bytes, cost(step) + 2 * again, 0, 0))
+                    break
     return _apply(steps, _cheapest(options, len(steps), lambda _: True) or [])
 
 
