@@ -24,6 +24,7 @@ from netkiln.model import Model
 from netkiln.passes import simplify
 from netkiln.passes.constants import fold_constants
 from netkiln.passes.economy import economize
+from netkiln.passes.economy.gates import gate_weights
 from netkiln.passes.editor import remove_dead
 from netkiln.passes.integer import is_quantized, to_integer
 from netkiln.passes.seed import SEEDED
@@ -97,6 +98,7 @@ def lower_model(model: Model, *, fuse: bool = True) -> Context:
     if fuse:
         join_activations(graph)
         economize(graph)
+        gate_weights(graph)
         join_attention(graph)
         join_rms_norms(graph)
     take_roundings(graph)

@@ -199,4 +199,4 @@ def _build(whole: Convolution, reading: _Reading, tile: Tile, cycles: float, lea
             scratch = cut.unpacked_at + reading.steps * step_bytes + 1
         return Call(cut, operands, cycles, scratch, str(tile), arithmetic.name)
 
-    return [*before, replace(call(None), by_rows=None if before else ByRows(whole.rows, call))]
+    return [*before, replace(call(None), by_rows=ByRows(whole.rows, call))]
