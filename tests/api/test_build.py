@@ -15,11 +15,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::netkiln.errors.NetkilnWarning")
 SHAPE = (1, 16, 12, 10)
 
 
-def amplifying(ending="y = Identity(c)"):
+def amplifying(ending="y = Identity(c)", between="Abs"):
     """The small difference of two large sums, which magnifies their rounding as a deep network does."""
     lift, eye = 2000 * weights(8, 16, 1, 1), np.eye(8).reshape(8, 8, 1, 1)
     return network(
-        f"a = Conv(x, w); c = Conv(a, v); {ending}",
+        f"a = Conv(x, w); b = {between}(a); c = Conv(b, v); {ending}",
         SHAPE,
         w=np.concatenate([lift + weights(8, 16, 1, 1, seed=1), lift]),
         v=np.concatenate([eye, -eye], axis=1),
@@ -44,6 +44,10 @@ def test_amplified_rounding_is_no_fault(tmp_path, ending):
     if "Identity" in ending:
         assert 1e-4 < report.verification.error <= 2 * report.verification.reference_error
         make_test(tmp_path, "CFLAGS=-O0")
+
+
+def test_merged_layers_are_not_blamed_for_being_more_exact_than_the_reference():
+    assert netkiln.check(amplifying(between="Identity"), arrays(4, shape=SHAPE), target="portable").passed
 
 
 def test_a_wrong_kernel_is_not_excused_as_rounding(tmp_path, monkeypatch):

@@ -160,8 +160,8 @@ def _judged(
 ) -> Iterator[tuple[LayerCheck, Failure | None]]:
     comparison = observer.comparison
     tallies = [tally for tally in comparison.tallies.values() if tally.accumulated.count]
-    verdict = Verdict(tallies, comparison)
     is_rounding = observer.rounding.explains_all
+    verdict = Verdict(tallies, comparison, is_rounding=is_rounding)
     if comparison.precision == "fp32":
         verdict.blame_for_weights()
         if not is_rounding:

@@ -18,9 +18,14 @@ _SUSPECTS = 16
 
 
 class Verdict:
-    """Judges `tallies`, which are in the order of computing."""
+    """Judges `tallies`, which are in the order of computing.
 
-    def __init__(self, tallies: Sequence[LayerTally], comparison: LayerComparison) -> None:
+    `is_rounding` says that float64 found the outputs sound. A fused step may then differ by the reference's own
+    rounding, amplified inside the step, so its layers are judged one by one.
+    """
+
+    def __init__(self, tallies: Sequence[LayerTally], comparison: LayerComparison, *, is_rounding: bool) -> None:
+        self._is_rounding = is_rounding
         self._tallies = {tally.tap: tally for tally in tallies}
         self._subject, self._reference = comparison.subject, comparison.reference
         self._precision, self._tolerance, self._bits = comparison.precision, comparison.tolerance, comparison.bits
@@ -77,7 +82,7 @@ class Verdict:
         if self._bits and (count := self._bits.differing[name_of(tap.stored.value)]):
             self.faults[tally] = diagnose_inexact(count)
             return
-        if tally.alone.count and not self._wrong.isdisjoint(self._inside_step(tap)):
+        if tally.alone.count and (self._is_rounding or not self._wrong.isdisjoint(self._inside_step(tap))):
             tally.own = tally.alone
         if not self._is_wrong_itself(tally):
             return
