@@ -179,3 +179,16 @@ def test_the_audit_names_each_fault_of_depth(tmp_path):
     found = netkiln.audit(depth_set(tmp_path, truths)).findings
     assert [finding.kind for finding in found] == ["unreadable", "size", "missing"]
     assert "picture of depth" in found[0].problem
+
+
+@pytest.mark.parametrize(("start", "path"), [("", "photos"), ("photos", "."), ("photos/red", "..")])
+def test_class_folders_open_by_a_relative_path_whose_name_could_be_a_side(tmp_path, monkeypatch, start, path):
+    pairs(tmp_path / "set", "photos/red/a{}.png", "photos/blue/b{}.png")
+    monkeypatch.chdir(tmp_path / "set" / start)
+    dataset = open_dataset(path)
+    assert (dataset.task, len(dataset.samples)) == ("classify", 4)
+
+
+def test_the_current_folder_is_known_by_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(pairs(tmp_path / "set", "LR/{}.png", "HR/{}.png", 2) / "LR")
+    assert open_dataset(".").task == "image"

@@ -79,7 +79,8 @@ def open_dataset(
     `task` chooses where it has both boxes and masks. Of the extras that it has for each box, only those that are
     `wanted` are read, or else all.
     """
-    path = Path(path)
+    # A folder's own name is evidence, and "." or ".." hides it.
+    path = Path(path).resolve() if Path(path).name in ("", "..") else Path(path)
     if not path.exists():
         raise DataError(f"{path} does not exist")
     # Nearly any tree of images reads as class folders, so even another task's layout comes before them.

@@ -75,13 +75,13 @@ def _sides(path: Path, words: re.Pattern[str]) -> Iterator[tuple[Path, list[Path
         inputs = [file for file, side in zip(files, targeted, strict=True) if side is False and file.suffix != ".npy"]
         yield path, inputs, [file for file, side in zip(files, targeted, strict=True) if side]
     # The path may be one of several folders of inputs, such as DIV2K_valid_LR_bicubic/X2.
-    path = path.absolute()
+    path, files = path.absolute(), [file.absolute() for file in files]
     for root in path.parents[:_LEVELS_UP]:
         if _side(path.relative_to(root).parts, words) is False:
             beside = (folder for folder in subfolders(root).values() if _side((folder.name,), words))
             splits = {split_of(file, root) for file in files}
             found = (file for folder in beside for file in walk(folder, _SUFFIXES))
-            yield root, [file.absolute() for file in files], [file for file in found if split_of(file, root) in splits]
+            yield root, files, [file for file in found if split_of(file, root) in splits]
 
 
 def _side(names: tuple[str, ...], words: re.Pattern[str]) -> bool | None:
