@@ -281,7 +281,6 @@ def test_narrow_weights_use_their_bits_and_no_more(bits):
 def test_a_filter_too_long_for_full_weights_cannot_overflow():
     proto = onnx_model((1, 70_000), "y = Gemm(x, w)", w=np.ones((70_000, 1), np.float32))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("netkiln.compress.int8.rounding._LONGEST", 256)
         patch.setattr("netkiln.compress.int8.fitting._MOST_HELD", 2)
         (node,) = products(quantized(proto))
     assert 2**28 < 255 * np.abs(constant_of(node.inputs[1]).astype(int)).sum() < 2**31

@@ -18,6 +18,7 @@ from netkiln.cli.legacy.flags import note
 from netkiln.cli.options import PageOptions
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import Array
+from netkiln.profiling.layers import LayerProfile
 from netkiln.profiling.views import profile_page
 from netkiln.quantizing import at_precision
 from netkiln.report.terminal import progress_bar, say
@@ -96,7 +97,7 @@ def _print_obtained(errors: Errors) -> bool:
 def profile(model: Model, page: PageOptions) -> None:
     with progress_bar() as progress:
         result = profile_model(model, progress=progress)
-    names = [printable(layer.layers[-1] if layer.layers else layer.name) for layer in result.layers]
+    names = [printable(_row_name(layer)) for layer in result.layers]
     width = max(map(len, ["Total inference time", *names]))
     heading = f"{'#':<4} {'Name':<{width}} {'MFLOPs':>10} {'Bandwidth (MB/s)':>17} {'time (ms)':>10}"
     for line in ("Detailed Per Layer Profile", "", heading, "=" * len(heading)):
@@ -107,6 +108,12 @@ def profile(model: Model, page: PageOptions) -> None:
     say("-" * len(heading))
     say(f"{'':<4} {'Total inference time':<{width}} {result.layers_ms:39.3f}")
     page.write(lambda: profile_page(result))
+
+
+def _row_name(layer: LayerProfile) -> str:
+    """NCSDK names a row by its last layer. One that holds several products also names its first."""
+    last = layer.layers[-1] if layer.layers else layer.name
+    return f"{layer.name} to {last}" if sum(map(bool, layer.layer_mflops)) > 1 else last
 
 
 def repair_without_photos(model: Model, output: Path, *, force: bool) -> None:
