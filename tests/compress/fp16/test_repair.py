@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import netkiln
-from netkiln.compress.fp16 import plain_fp16, repair_fp16, rescale, scales_of
+from netkiln.compress.fp16 import plain_fp16, repair_fp16, rescale, scales_of, widen
 from netkiln.errors import DataError, ModelError
 from netkiln.model.model import FP16_KEY
 from netkiln.passes import simplify
@@ -87,7 +87,30 @@ def test_any_gains_are_repaired_and_change_no_bit_in_fp32(powers):
 def test_a_healthy_network_is_only_rounded():
     repair = repaired(chain())
     assert not repair.scaled and not repair.overflowing
-    assert repair.model.to_proto().graph.initializer == plain_fp16(chain()).to_proto().graph.initializer
+    ours, plain = (model.graph.initializers.values() for model in (repair.model, plain_fp16(chain())))
+    ours, plain = (
+        sorted((v.const_value.numpy() for v in side), key=lambda a: (a.shape, a.flat[0])) for side in (ours, plain)
+    )
+    for array, nearest in zip(ours, plain, strict=True):
+        np.testing.assert_allclose(array, nearest, rtol=2**-8 + 2**-10)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_rounding_does_not_shift_a_channel(groups):
+    """The inputs lie far from zero, as after a ReLU. Each channel has a mean of its own."""
+    w, b = weights(32, 64 // groups, 1, 1), 10 * weights(32, seed=1)
+    w[:, 5] = 0
+    model = network(f"y = Conv<group={groups}>(x, w, b)", (1, 64, 8, 8), w=w, b=b)
+    *seen, unseen = (
+        np.random.default_rng(0).normal(np.linspace(1, 4, 64)[:, None, None], 0.3, (3, 1, 64, 8, 8)).astype("f")
+    )
+    balanced, exact = repair_fp16(model, open_samples(seen, model)).model, tensors(model, unseen)["y"]
+    shifts = [
+        np.std((tensors(widen(half), unseen)["y"] - exact).mean((0, 2, 3))) for half in (balanced, plain_fp16(model))
+    ]
+    assert shifts[0] < shifts[1] / 3
+    (stored,) = (v.const_value.numpy() for v in balanced.graph.initializers.values() if len(v.shape) == 4)
+    assert not stored[:, 5].any()
 
 
 def test_only_where_scale_cannot_pass_does_a_layer_stay_fp32():

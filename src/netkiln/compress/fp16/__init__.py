@@ -10,6 +10,7 @@ from netkiln.compress.fp16.convert import apply_scaling, is_fp16, scaled_ports, 
 from netkiln.compress.fp16.exponents import choose_exponents
 from netkiln.compress.fp16.groups import Range, loosen_joins, measure_ranges
 from netkiln.compress.fp16.record import CONVERSION, KEPT, kept_in_fp32, read_record, scales_of
+from netkiln.compress.fp16.rounding import with_balanced_weights
 from netkiln.inspection.health import FP16_LARGEST
 from netkiln.model import Model
 from netkiln.model.graph import name_of, set_attributes
@@ -101,7 +102,8 @@ def repair_sizes(models: Sequence[Model], samples: Sequence[Sample], progress: P
     for other in folded[1:]:
         for name, found in measure_ranges(other, at_size_of(other, samples), progress).items():
             ranges[name] = max(ranges[name], found, key=lambda one: one.peak)
-    return [_describe_repair(to_half(_rescaled(one, ranges)), one, ranges, len(samples)) for one in folded]
+    halves = (to_half(_rescaled(with_balanced_weights(one, ranges), ranges)) for one in folded)
+    return [_describe_repair(half, one, ranges, len(samples)) for half, one in zip(halves, folded, strict=True)]
 
 
 def plain_fp16(model: Model) -> Model:

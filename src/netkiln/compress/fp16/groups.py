@@ -8,7 +8,7 @@ the join through a multiplication, which lets it keep its own scale.
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 import numpy as np
@@ -32,6 +32,8 @@ _WIDEST = 2.0**20
 class Range:
     peak: float
     rms: float
+    # For the input of a convolution: each channel's mean, and its mean square.
+    moments: Array | None = field(default=None, compare=False)
 
 
 def peak_of(array: Array) -> float:
@@ -46,6 +48,8 @@ def measure_ranges(model: Model, samples: Sequence[Sample], progress: Progress) 
     engine = ReferenceEngine(model)
     peaks: dict[str, float] = defaultdict(float)
     powers: dict[str, float] = defaultdict(float)
+    convolved = {name_of(node.inputs[0]) for node in model.graph if node.op_type == "Conv"}
+    moments: dict[str, Array] = {}
     for index, sample in enumerate(samples):
         for name, array in chain(zip(model.input_shapes, sample.inputs, strict=True), engine.trace(*sample.inputs)):
             if array.dtype.kind != "f" or not array.size:
@@ -57,9 +61,14 @@ def measure_ranges(model: Model, samples: Sequence[Sample], progress: Progress) 
             if math.isinf(peak):
                 array, peak = np.nan_to_num(array, posinf=0, neginf=0), peak_of(array)
             peaks[name] = max(peaks[name], peak)
-            powers[name] += float(np.square(array, dtype=np.float64).mean()) / len(samples)
+            squares = np.square(array, dtype=np.float64)
+            powers[name] += float(squares.mean()) / len(samples)
+            if name in convolved:
+                own = [part.mean((0, *range(2, array.ndim)), np.float64) for part in (array, squares)]
+                moments[name] = np.array(own) / len(samples) + moments.get(name, 0)
         progress("Measuring ranges", index + 1, len(samples))
-    return defaultdict(lambda: Range(0, 0), {name: Range(peaks[name], math.sqrt(powers[name])) for name in peaks})
+    found = {name: Range(peaks[name], math.sqrt(powers[name]), moments.get(name)) for name in peaks}
+    return defaultdict(lambda: Range(0, 0), found)
 
 
 @dataclass(frozen=True)
