@@ -1,5 +1,6 @@
 """FP16 arithmetic: its kernels under QEMU, the reference's model of them, and which layers are allowed it."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -24,7 +25,7 @@ from support.onnx_text import onnx_model, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*looks untrained")
 
-# The input's shape, the weights' and the attributes. All but the last are long enough to be summed in parts.
+# The input's shape, the weights' and the attributes. All but the depthwise one are long enough to be summed in parts.
 LONG_SUMS = {
     "pointwise": ((1, 515, 3, 5), (20, 515, 1, 1), ""),
     "strided": ((1, 30, 11, 11), (12, 30, 3, 3), "<strides=[2,2], pads=[1,1,1,1]>"),
@@ -32,6 +33,7 @@ LONG_SUMS = {
     "planes": ((1, 3, 25, 25), (8, 3, 11, 11), "<strides=[2,2]>"),
     "winograd": ((1, 140, 8, 8), (9, 140, 3, 3), "<pads=[1,1,1,1]>"),
     "depthwise": ((1, 12, 9, 9), (12, 1, 5, 5), "<group=12>"),
+    "strided winograd": ((1, 70, 13, 11), (12, 70, 3, 3), "<strides=[2,2], pads=[1,1,1,1]>"),
 }
 
 
@@ -59,7 +61,8 @@ def emulated():
     model, inputs, expected = with_answers(layers)
     model = with_most_allowed(model)
     set_half_sums(next(n for n in model.graph if n.op_type == "Conv" and n.inputs[1].shape[1] == 300), HalfSums.SHORT)
-    engine = NativeEngine(model, target="neon-dot", goal=preferring(model, "neon-dot", "F(4x4)"))
+    small, large = (preferring(model, "neon-dot", form) for form in ("F(2x2)", "F(4x4)"))
+    engine = NativeEngine(model, target="neon-dot", goal=replace(large, choices={**small.choices, **large.choices}))
     return engine, inputs, [wanted for _, wanted in expected]
 
 

@@ -443,9 +443,11 @@ class Winograd(Driver):
     inverse: int
     shift: int
     terms_at: int = 0
+    spares: bool = False
 
     @property
     def saving(self) -> float:
-        """A tile of p points along an axis gives p - k + 1 outputs for p multiplications in each part of k taps."""
+        """A tile of p points along an axis gives its outputs for p multiplications in each part of k taps."""
         axes = (self.points_h, self.part_h, self.window.kernel_h), (self.points_w, self.part_w, self.window.kernel_w)
-        return math.prod((p - k + 1) * taps / (p * math.ceil(taps / k)) for p, k, taps in axes)
+        stride = self.window.stride_w
+        return math.prod(((p - k) // stride + 1) * taps / (p * math.ceil(taps / k)) for p, k, taps in axes)

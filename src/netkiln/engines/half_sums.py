@@ -25,8 +25,11 @@ from netkiln.ops.weights import to_rows
 _STRIDE = 16
 # Below the first, rounding no longer shrinks with the value. Float32 has this many times the steps of FP16.
 _SMALLEST_NORMAL, _FINER = 2.0**-14, 2.0**13
-# Winograd gains nothing on fewer input channels.
-_FEW_CHANNELS = 8
+# Winograd gains nothing on fewer input channels, at each stride.
+_FEW_CHANNELS: dict[tuple[int, ...], int] = {(1, 1): 8, (2, 2): 64}
+# At stride 2, for each point: the inputs' differences that lead to it, and whether its weight is a sum.
+_ENDS, _MIDDLE = np.array([1, 0, 0, 0, 1], np.float32), np.array([0, 0, 1, 0, 0], np.float32)
+_STRIDED_ROUNDINGS = (np.add.outer(_ENDS, _ENDS) + np.maximum.outer(_MIDDLE, _MIDDLE)).reshape(-1, 1, 1)
 
 # Sums, and for each the total of the squares of all that was rounded on the way to it.
 _Sums = tuple[Array, Array]
@@ -40,8 +43,10 @@ def most_allowed(node: ir.Node) -> HalfSums:
     if node.op_type not in CONVOLUTIONS:
         return HalfSums.DIRECT if weights.ndim == 2 else HalfSums.NONE
     window = window_of(node)
-    is_plain = node.op_type == "Conv" and {*window.strides, *window.dilations, attribute(node, "group", 1)} == {1}
-    transforms = is_plain and window.kernel in ((3, 3), (1, 3), (3, 1)) and weights.shape[1] >= _FEW_CHANNELS
+    is_plain = node.op_type == "Conv" and {*window.dilations, attribute(node, "group", 1)} == {1}
+    kernels = [(3, 3), (1, 3), (3, 1)] if window.strides == (1, 1) else [(3, 3)]
+    is_deep = weights.shape[1] >= _FEW_CHANNELS.get(window.strides, math.inf)
+    transforms = is_plain and is_deep and window.kernel in kernels
     return HalfSums.WINOGRAD if transforms else HalfSums.DIRECT
 
 
@@ -63,7 +68,7 @@ class HalfSumsEngine(ReferenceEngine):
         with np.errstate(over="ignore", invalid="ignore"):
             if allowed == HalfSums.WINOGRAD:
                 if node not in self._transformed:
-                    self._transformed[node] = _transform_weights(weights)
+                    self._transformed[node] = _transform_weights(weights, window_of(node))
                 squares, inner = _winograd_squares(node, x, self._transformed[node])
             else:
                 squares, inner = _direct_squares(node, x, weights, allowed).reshape(exact[0].shape), 0.0
@@ -96,11 +101,15 @@ def _sum_up(runs: Iterable[tuple[Array, Array]], part: int) -> _Sums:
     return total, squares + np.square(total) * (steps > part) + np.float32(steps * _SMALLEST_NORMAL**2)
 
 
+def _equal_part(steps: int, longest: int) -> int:
+    """The kernels make their parts about equal."""
+    return _STRIDE * math.ceil(steps / math.ceil(steps / longest) / _STRIDE)
+
+
 def _direct_squares(node: ir.Node, x: Array, weights: Array, allowed: HalfSums) -> Array:
     rows = to_rows(node, weights)
     steps = rows.shape[1]
-    # The kernels make their parts about equal.
-    part = _STRIDE * math.ceil(steps / math.ceil(steps / longest_sum(allowed, steps)) / _STRIDE)
+    part = _equal_part(steps, longest_sum(allowed, steps))
     if node.op_type not in CONVOLUTIONS:
         columns = x if attribute(node, "transA") else x.reshape(-1, x.shape[-1]).T
         return np.asarray(_sum_up([(rows[None], columns[None, None])], part)[1][0, 0].T)
@@ -128,10 +137,14 @@ def _runs(by_tap: Array, images: Array, window: Window, size: tuple[int, ...]) -
         yield np.concatenate(by_tap[first : first + together], axis=2), values.reshape(*values.shape[:3], -1)
 
 
-def _winograd_matrices(length: int) -> tuple[Array, Array, Array]:
+def _winograd_matrices(length: int, stride: int) -> tuple[Array, Array, Array]:
     """For inputs, weights and outputs along an axis of 3 taps or 1, with the most points that halves are allowed."""
     if length == 1:
         return np.ones((1, 1)), np.ones((1, 1)), np.ones((1, 1))
+    if stride == 2:
+        differences = np.eye(5) - np.outer(_ENDS, _MIDDLE)
+        sums = np.array([[1, 0, 0], [0, 1, 0], [1, 0, 1], [0, 1, 0], [0, 0, 1]])
+        return differences, sums, np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1]])
     points = np.array([0, *(sign * point for point in WINOGRAD_PAIRS[6] for sign in (1, -1))])
     others = [np.poly(np.delete(points, index)) for index in range(len(points))]
     of_inputs = np.array([*(np.append(other[::-1], 0) for other in others), np.poly(points)[::-1]])
@@ -140,34 +153,36 @@ def _winograd_matrices(length: int) -> tuple[Array, Array, Array]:
     return of_inputs, np.array([*of_weights, np.eye(3)[-1]]), of_outputs
 
 
-def _in_both_axes(kernel: tuple[int, ...]) -> list[Array]:
-    pairs = zip(*map(_winograd_matrices, kernel), strict=True)
+def _in_both_axes(window: Window) -> list[Array]:
+    pairs = zip(*map(_winograd_matrices, window.kernel, window.strides), strict=True)
     return [np.kron(down, across).astype(np.float32) for down, across in pairs]
 
 
-def _transform_weights(weights: Array) -> Array:
+def _transform_weights(weights: Array, window: Window) -> Array:
     """As [point][filter][channel]."""
     by_tap = weights.reshape(-1, math.prod(weights.shape[2:])).T
-    return np.asarray(_in_both_axes(weights.shape[2:])[1] @ by_tap).reshape(-1, *weights.shape[:2])
+    return np.asarray(_in_both_axes(window)[1] @ by_tap).reshape(-1, *weights.shape[:2])
 
 
 def _winograd_squares(node: ir.Node, x: Array, weights: Array) -> tuple[Array, float]:
     """And a bound on the transformed inputs and weights, and on the sums at each point."""
     window, (batch, filters, height, width) = window_of(node), shape_of(node.outputs[0])
-    of_inputs, _, of_outputs = _in_both_axes(window.kernel)
-    tall, wide = (1 if length == 1 else 4 for length in window.kernel)
+    of_inputs, _, of_outputs = _in_both_axes(window)
+    stride = window.strides[0]
+    tall, wide = (1 if length == 1 else 4 // stride for length in window.kernel)
     down, across = -(-height // tall), -(-width // wide)
-    patch = tall + window.kernel[0] - 1, wide + window.kernel[1] - 1
+    patch = (tall - 1) * stride + window.kernel[0], (wide - 1) * stride + window.kernel[1]
     images = padded(x, window, (down * tall, across * wide))
-    tiles = sliding_window_view(images, patch, (2, 3))[:, :, : down * tall : tall, : across * wide : wide]
+    tiles = sliding_window_view(images, patch, (2, 3))[:, :, :: tall * stride, :: wide * stride][:, :, :down, :across]
     pixels = tiles.transpose(0, 4, 5, 1, 2, 3).reshape(batch, len(of_inputs), -1)
     shape = batch, len(of_inputs), x.shape[1], -1
     values, spread = (of_inputs @ pixels).reshape(shape), (np.square(of_inputs) @ np.square(pixels)).reshape(shape)
     # In parts of NK_LONGEST_POINT_SUM.
-    products, squares = _sum_up([(weights, values)], 128 if x.shape[1] > 128 else 64)
+    products, squares = _sum_up([(weights, values)], _equal_part(x.shape[1], 128 if x.shape[1] > 128 else 64))
     largest = max(np.sqrt(squares.max()), (np.abs(of_inputs) @ np.abs(pixels)).max(), np.abs(weights).max())
     # The input's transform rounds on its way, and so does that back. The weights are rounded once.
-    squares += (np.square(weights) + np.float32(_SMALLEST_NORMAL**2)) @ (2 * spread + np.square(values))
+    rounded = 2 * spread + np.square(values) if stride == 1 else _STRIDED_ROUNDINGS * np.square(values)
+    squares += (np.square(weights) + np.float32(_SMALLEST_NORMAL**2)) @ rounded
     squares += 3 * np.square(products)
     outputs = np.square(of_outputs) @ squares.reshape(batch, len(of_inputs), -1)
     outputs = outputs.reshape(batch, tall, wide, filters, down, across).transpose(0, 3, 4, 1, 5, 2)

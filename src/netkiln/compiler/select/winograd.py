@@ -26,6 +26,10 @@ _INPUT_CYCLES, _OUTPUT_CYCLES = 3.6, 2.6
 _UNROLLED_STEPS = 4
 # A window of more taps than the first may be cut into parts of at most the second.
 _LONG_WINDOW, _LONGEST_PART = 5, 4
+# At stride 2: the points along an axis, and the weights that are stored for them.
+_STRIDED_POINTS, _STRIDED_WEIGHTS = 5, np.array([[1, 0, 0], [0, 1, 0], [1, 0, 1], [0, 0, 1]], float)
+# The cycles to find one tile among those that need a point.
+_FINDING_CYCLES = 5
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,24 @@ class _Form:
     points: tuple[int, ...]
     window: tuple[int, ...]
     part: tuple[int, ...]
+    stride: int = 1
 
     @property
     def outputs(self) -> tuple[int, ...]:
-        return tuple(count - size + 1 for count, size in zip(self.points, self.part, strict=True))
+        return tuple((count - size) // self.stride + 1 for count, size in zip(self.points, self.part, strict=True))
+
+    @property
+    def stored_points(self) -> int:
+        return math.prod(self.points) if self.stride == 1 else len(_STRIDED_WEIGHTS) ** 2
+
+    def tiles_at_points(self, size: tuple[int, ...]) -> list[int]:
+        """How many of an image's tiles need each point, at most."""
+
+        def along(side: int, outputs: int, points: int) -> list[int]:
+            idle = min(-side % outputs, 2) * self.stride
+            return [ceil_div(side, outputs) - (point < idle) for point in range(points)]
+
+        return list(map(math.prod, itertools.product(*map(along, size, self.outputs, self.points))))
 
     @property
     def parts(self) -> int:
@@ -63,6 +81,8 @@ class _Transforms:
         """Evaluates a filter's polynomial at each point, divided by that point's Lagrange denominator."""
         if points == 1:
             return np.ones((1, 1))
+        if points == _STRIDED_POINTS:
+            return _STRIDED_WEIGHTS
         finite = [0.0, *(sign * point for point in self.pairs[points] for sign in (1, -1))]
         rows = [p ** np.arange(size) / math.prod(p - other for other in finite if other != p) for p in finite]
         matrix = np.array([*rows, np.eye(size)[-1]])
@@ -114,27 +134,38 @@ class _Layout:
     groups_per_block: int
     weight_bytes: int
     cycles: float
+    spares: bool
 
     def __str__(self) -> str:
         (height, width), parts = self.form.outputs, self.form.parts
-        return f"F({height}x{width}){f' in {parts} parts' * (parts > 1)} {self.tile}"
+        return f"F({height}x{width}){f' in {parts} parts' * (parts > 1)} {self.tile}{', sparing' * self.spares}"
 
 
 def candidates(convolution: Convolution, target: Target) -> Iterator[Candidate]:
     window, weights = convolution.window, convolution.weights
     undilated = all(dilation == 1 or size == 1 for dilation, size in zip(window.dilations, window.kernel, strict=True))
-    is_plain = undilated and window.strides == (1, 1) and convolution.groups == 1 and convolution.source.is_adjacent(0)
+    is_plain = undilated and convolution.groups == 1 and convolution.source.is_adjacent(0)
     if not (is_plain and convolution.taps > 1 and isinstance(weights, np.ndarray)):
         return
     direct = arithmetic_of(convolution, target)
     transforms = _TRANSFORMS[direct.name]
     arithmetic = direct if direct.storage == transforms.storage else arithmetic_for(target, transforms.storage)
-    for form in transforms.allowed(convolution, target, _forms(window.kernel, transforms.pairs)):
+    # Sparing and the form for stride 2 save few products, and pay only where vectors are narrow.
+    is_thrifty = target.holds_rows and direct.name != "integer"
+    if window.strides == (1, 1):
+        forms = _forms(window.kernel, transforms.pairs)
+    elif is_thrifty and (window.strides, window.kernel) == ((2, 2), (3, 3)):
+        forms = iter([_Form((_STRIDED_POINTS,) * 2, window.kernel, window.kernel, stride=2)])
+    else:
+        return
+    for form in transforms.allowed(convolution, target, forms):
         chosen = _with_inner_products(convolution, weights, arithmetic, form)
-        for tile in tiles(chosen, convolution.filters):
-            plan = _lay_out(convolution, chosen, form, tile, convolution.out.shape[1])
-            build = partial(_build, convolution, chosen, plan)
-            yield Candidate(str(plan), plan.cycles, plan.weight_bytes, build, (tile.vectors, form))
+        may_spare = is_thrifty and len(set(form.tiles_at_points(convolution.out.shape[1:]))) > 1
+        for tile, spares in itertools.product(tiles(chosen, convolution.filters), (False, True)[: 1 + may_spare]):
+            plan = _lay_out(convolution, chosen, form, tile, convolution.out.shape[1], spares=spares)
+            if plan.spares == spares:
+                build = partial(_build, convolution, chosen, plan)
+                yield Candidate(str(plan), plan.cycles, plan.weight_bytes, build, (tile.vectors, form))
 
 
 def _with_inner_products(convolution: Convolution, weights: Array, arithmetic: Arithmetic, form: _Form) -> Arithmetic:
@@ -160,15 +191,17 @@ def _forms(window: tuple[int, ...], counts: Collection[int]) -> Iterator[_Form]:
         yield _Form(points, window, part)
 
 
-def _lay_out(convolution: Convolution, arithmetic: Arithmetic, form: _Form, tile: Tile, rows: int) -> _Layout:
-    """For tasks of this many output rows."""
+def _lay_out(
+    convolution: Convolution, arithmetic: Arithmetic, form: _Form, tile: Tile, rows: int, *, spares: bool = False
+) -> _Layout:
+    """For tasks of this many output rows. It `spares` only if they are one block."""
     points, outputs, target = form.points, form.outputs, arithmetic.target
     _, height, width = convolution.out.shape
     count, tasks = ceil_div(rows, outputs[0]) * ceil_div(width, outputs[1]), ceil_div(height, rows)
     # `depth` counts a point's steps, and `inputs` the vectors that hold them.
     area, filters, words = math.prod(points), convolution.filters, convolution.depth // arithmetic.dot.depth
     depth, inputs = form.parts * words, form.parts * ceil_div(words, arithmetic.lanes)
-    weight_bytes = area * depth * round_up(filters, arithmetic.lanes) * arithmetic.sum_bytes
+    weight_bytes = form.stored_points * depth * round_up(filters, arithmetic.lanes) * arithmetic.sum_bytes
     is_inner = arithmetic.dot == target.inner
     weight_bytes += is_inner * weight_bytes // depth
 
@@ -188,15 +221,28 @@ def _lay_out(convolution: Convolution, arithmetic: Arithmetic, form: _Form, tile
     vectors = ceil_div(filters, arithmetic.lanes)
     products = area * product_cycles(tile, arithmetic, count, depth, filters)
     products -= area * (arithmetic.finishing[0] - 1) * groups * tile.rows * vectors
+    if spares := spares and blocks == 1:
+        products = sum(
+            _sparing_cycles(tile, arithmetic, n, depth, filters) for n in form.tiles_at_points((height, width))
+        )
     per_tile = area * (_INPUT_CYCLES * inputs + _OUTPUT_CYCLES * vectors)
-    per_tile *= arithmetic.transforming * (0.6 if 1 in points else 1)
+    per_tile *= arithmetic.transforming * (0.6 if 1 in points or form.stride > 1 else 1)
     # Inner products sum a term for each tile, and turn its channels for each panel.
     per_tile += is_inner * area * inputs * (2.5 + 0.8 * ceil_div(vectors, tile.vectors))
     per_tile += 40 + _TRANSFORMS[arithmetic.name].output_cycles * math.prod(outputs) * vectors
     passes = 1 + (blocks * tasks - 1) * (weight_bytes > 4 * target.cache_bytes)
     products, streaming = tasks * products, weight_bytes / target.memory_bytes_per_cycle * passes
     cycles = max(products, streaming) + 0.3 * min(products, streaming) + tasks * groups * tile.rows * per_tile
-    return _Layout(form, tile, ceil_div(groups, blocks), weight_bytes, cycles)
+    return _Layout(form, tile, ceil_div(groups, blocks), weight_bytes, cycles, spares)
+
+
+def _sparing_cycles(tile: Tile, arithmetic: Arithmetic, count: int, depth: int, filters: int) -> float:
+    """For one point that `count` tiles need. The last few take a register tile of half the rows."""
+    half = replace(tile, rows=tile.rows // 2)
+    few = count % tile.rows if count % tile.rows <= half.rows else 0
+    cycles = product_cycles(tile, arithmetic, count - few, depth, filters)
+    cycles += product_cycles(half, arithmetic, few, depth, filters) if few else 0
+    return cycles + _FINDING_CYCLES * count * ceil_div(filters, tile.vectors * arithmetic.lanes)
 
 
 def _in_parts(filters: Array, form: _Form) -> Array:
@@ -240,7 +286,9 @@ def _build(convolution: Convolution, arithmetic: Arithmetic, whole: _Layout) -> 
         # An odd number of cache lines.
         stride = (ceil_div(inputs * vector, ALIGNMENT) | 1) * ALIGNMENT // vector
         cut = groups, stride, is_far * ceil_div(tile.vectors * vector * _UNROLLED_STEPS, groups)
-        layer = structs.Winograd(*fields, tile, points_h, points_w, part_h, part_w, *cut, inverse, shift)
+        layer = structs.Winograd(
+            *fields, tile, points_h, points_w, part_h, part_w, *cut, inverse, shift, 0, layout.spares
+        )
         scratch = vector * (area * stride + groups * tile.rows * tile.vectors * (area + 1))
         if arithmetic.dot == arithmetic.target.inner:
             layer, scratch = replace(layer, terms_at=scratch), scratch + vector * area * groups * tile.rows
@@ -253,5 +301,6 @@ def _build(convolution: Convolution, arithmetic: Arithmetic, whole: _Layout) -> 
 
     # The last tiles read every row that the input has, so a chain must have made them all.
     reach = convolution.reach(0, convolution.out.shape[1]) - convolution.window.pads_begin[0]
-    by_rows = ByRows(convolution.rows, in_rows, form.outputs[0]) if reach >= convolution.source.shape[1] else None
+    can_chain = reach >= convolution.source.shape[1] and not whole.spares
+    by_rows = ByRows(convolution.rows, in_rows, form.outputs[0]) if can_chain else None
     return [replace(call(whole, per_row=0), by_rows=by_rows)]

@@ -53,13 +53,14 @@ typedef struct {
 typedef struct {
     NK_CONVOLUTION;
     nk_tile tile;
-    int points_h, points_w; /* 1 (no transform), 4, 6 or 8 */
+    int points_h, points_w; /* 1 (no transform), 4, 6 or 8; at stride 2, both 5 */
     int part_h, part_w;     /* taps in a part of the window */
     int groups;             /* the most groups of tile.rows tiles in a block */
     int point_stride;       /* vectors between points in scratch; off a power of two, or they share cache sets */
     int prefetch;           /* bytes of the next point's weights to fetch per NK_QUAD steps */
     int32_t inverse, shift; /* undo the scaling of integer weights */
     int terms_at;           /* for inner_products.h: where in scratch the tiles' terms are; else 0 */
+    int spares;             /* 1 only if the image is one block */
 } nk_winograd_layer;
 
 typedef struct {

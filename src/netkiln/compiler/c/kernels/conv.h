@@ -92,6 +92,17 @@ NK_INLINE ptrdiff_t nk_window_at(const nk_conv_layer *l, ptrdiff_t y, ptrdiff_t 
     return nk_read_at(l, y * l->window.stride_h, x * l->window.stride_w);
 }
 
+/* The window's rows for a tile in output row `y`. In a low image of floats on Arm, it pays to leave out the padding. */
+NK_INLINE nk_range nk_window_rows(const nk_conv_layer *l, int y) {
+    const nk_window *w = &l->window;
+#ifdef NK_BY_LANE_H
+    const int floats = l->weight_type == NK_FLOAT32 || l->weight_type == NK_FLOAT16, top = y * w->stride_h - w->pad_top;
+    if (floats && w->pad_top && w->dilation_h == 1 && l->out.h <= 16 && nk_tile_direction(l).x)
+        return (nk_range){NK_MIN(NK_MAX(-top, 0), w->kernel_h), NK_MIN(l->in.h - top, w->kernel_h)};
+#endif
+    return (void)y, (nk_range){0, w->kernel_h};
+}
+
 /* A residual was written layers ago, and may be far away. It arrives while the tile's products are computed. */
 NK_INLINE void nk_fetch_residual(const nk_conv_layer *l, nk_operands o, nk_destination to) {
     const nk_image *other = &l->epilogue.residual;
@@ -165,7 +176,9 @@ NK_INLINE void NK_OF(panel)(const nk_conv_layer *l, nk_operands o, nk_block bloc
         nk_fetch_residual(l, o, to);
 
         NK_BEGIN_SUMS(window->kernel_h * nk_runs(l) * steps, l->longest_sum);
-        NK_ROLLED for (int ky = 0; ky < window->kernel_h; ky++) {
+        const nk_range taps = nk_window_rows(l, (int)at[0].y);
+        w += taps.first * (nk_weight_bytes(l, channels) / window->kernel_h);
+        NK_ROLLED for (int ky = taps.first; ky < taps.last; ky++) {
             NK_ROLLED for (int plane = 0; plane < l->planes * l->depth; plane++) {
                 const char *from = corner + (nk_read_at(l, ky * window->dilation_h, 0) + plane * l->staged_w) * unit;
                 NK_HOLD(from);

@@ -157,8 +157,15 @@ NK_INLINE float nk_root(int points, int pair) {
     return pair == 0 ? 1.0f : pair == 1 ? 2.0f : 0.5f;
 }
 
+/* gcc for Arm would make these anew for each use, in the place of a multiply-add. A load takes no such place. */
+NK_INLINE nk_vec nk_factor(float value) {
+#define NK_OR_ELSE(power) value == power ? NK_ADDEND(power) :
+    return NK_OR_ELSE(0.125f) NK_OR_ELSE(0.5f) NK_OR_ELSE(2) NK_OR_ELSE(4) NK_OR_ELSE(8) NK_OR_ELSE(32) nk_splat(value);
+#undef NK_OR_ELSE
+}
+
 NK_INLINE nk_vec nk_add_scaled(nk_vec sum, float factor, nk_vec v) {
-    return factor == 1.0f ? nk_add(sum, v) : factor == -1.0f ? nk_sub(sum, v) : nk_fma(nk_splat(factor), v, sum);
+    return factor == 1.0f ? nk_add(sum, v) : factor == -1.0f ? nk_sub(sum, v) : nk_fma(nk_factor(factor), v, sum);
 }
 
 /* Applies the polynomial prod(x^2 - p^2), over all pairs but `skipped`, to d[0], d[2], d[4] and so on. */
@@ -168,9 +175,10 @@ NK_INLINE nk_vec nk_apply_pairs(int points, int skipped, const nk_vec *d) {
     const float a = p * p, b = q * q, c = nk_root(points, 2) * nk_root(points, 2);
     if (count == 0) return d[0];
     if (count == 1) return nk_add_scaled(d[2], -a, d[0]);
+    /* A plain sum goes first, as it needs no copy of its addend. */
+    if (count == 2 && a * b == 1) return nk_add_scaled(nk_add(d[4], d[0]), -(a + b), d[2]);
     if (count == 2) return nk_add_scaled(nk_add_scaled(d[4], -(a + b), d[2]), a * b, d[0]);
-    const nk_vec upper = nk_add_scaled(nk_add_scaled(d[6], -(a + b + c), d[4]), a * b + a * c + b * c, d[2]);
-    return nk_add_scaled(upper, -a * b * c, d[0]);
+    return nk_add_scaled(nk_sub(d[6], d[0]), a + b + c, nk_sub(d[2], d[4])); /* The roots are 1, p and 1 / p. */
 }
 
 /* `count` adjacent channels of the input. */
@@ -181,6 +189,10 @@ NK_INLINE nk_vec nk_float_load_values(const nk_winograd_layer *l, const char *fr
 
 /* From inputs along one axis to their values at 4 points or more, stored `stride` apart. */
 NK_INLINE void nk_float_to_points(int points, const nk_vec d[], nk_vec *to, ptrdiff_t stride) {
+    if (points == 5) { /* At stride 2. */
+        NK_UNROLL for (int i = 0; i < 5; i++) to[i * stride] = i % 4 ? d[i] : nk_sub(d[i], d[2]);
+        return;
+    }
     to[0] = nk_apply_pairs(points, -1, d);
     NK_UNROLL for (int pair = 0; pair < points / 2 - 1; pair++) {
         const nk_vec odd = nk_apply_pairs(points, pair, d + 1), even = nk_apply_pairs(points, pair, d + 2);
@@ -192,17 +204,22 @@ NK_INLINE void nk_float_to_points(int points, const nk_vec d[], nk_vec *to, ptrd
 
 /* And back: output j is the sum over points of p^j times the product there. */
 NK_INLINE void nk_float_from_points(int points, int outputs, const nk_vec *from, ptrdiff_t stride, nk_vec y[]) {
-    y[0] = from[0];
+    if (points == 5) {
+        NK_UNROLL for (int j = 0; j < 2; j++)
+            y[j] = nk_add(nk_add(from[4 * j * stride], from[2 * stride]), from[(2 * j + 1) * stride]);
+        return;
+    }
+    y[0] = from[0], y[outputs - 1] = from[(points - 1) * stride];
     NK_UNROLL for (int pair = 0; pair < points / 2 - 1; pair++) {
         const nk_vec plus = from[(2 * pair + 1) * stride], minus = from[(2 * pair + 2) * stride];
         const nk_vec even = nk_add(plus, minus), odd = nk_sub(plus, minus);
         float power = 1.0f;
         NK_UNROLL for (int j = 0; j < outputs; j++, power *= nk_root(points, pair)) {
             const nk_vec term = j % 2 ? odd : even;
-            y[j] = pair == 0 && j > 0 ? nk_mul(nk_splat(power), term) : nk_add_scaled(y[j], power, term);
+            const int is_first = pair == 0 && j > 0 && j < outputs - 1;
+            y[j] = is_first ? nk_mul(nk_splat(power), term) : nk_add_scaled(y[j], power, term);
         }
     }
-    y[outputs - 1] = nk_add(y[outputs - 1], from[(points - 1) * stride]);
 }
 
 /* The sums of a direct convolution that began at `start`, from what both transforms back gave. */

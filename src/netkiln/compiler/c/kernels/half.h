@@ -124,7 +124,7 @@ NK_INLINE const char *nk_half_unpack(const nk_conv_layer *l, nk_operands o, cons
     return (void)l, (void)o, (void)bytes, weights;
 }
 
-/* For winograd.h, with 4 points or 6. They are those of float.h, and halves hold each constant here exactly. */
+/* For winograd.h, with 4 to 6 points. They are those of float.h, and halves hold each constant here exactly. */
 #define NK_P 0.625f
 #define NK_Q 1.5f
 
@@ -137,6 +137,10 @@ NK_INLINE nk_halves nk_half_load_values(const nk_winograd_layer *l, const char *
 }
 
 NK_INLINE void nk_half_to_points(int points, const nk_halves d[], nk_halves *to, ptrdiff_t stride) {
+    if (points == 5) {
+        NK_UNROLL for (int i = 0; i < 5; i++) to[i * stride] = i % 4 ? d[i] : nk_half_sub(d[i], d[2]);
+        return;
+    }
     if (points == 4) {
         to[0] = nk_half_sub(d[2], d[0]), to[stride] = nk_half_add(d[2], d[1]);
         to[2 * stride] = nk_half_sub(d[2], d[1]), to[3 * stride] = nk_half_sub(d[3], d[1]);
@@ -153,6 +157,11 @@ NK_INLINE void nk_half_to_points(int points, const nk_halves d[], nk_halves *to,
 }
 
 NK_INLINE void nk_half_from_points(int points, int outputs, const nk_halves *from, ptrdiff_t stride, nk_halves y[]) {
+    if (points == 5) {
+        NK_UNROLL for (int j = 0; j < 2; j++)
+            y[j] = nk_half_add(nk_half_add(from[4 * j * stride], from[2 * stride]), from[(2 * j + 1) * stride]);
+        return;
+    }
     const nk_halves even = nk_half_add(from[stride], from[2 * stride]);
     const nk_halves odd = nk_half_sub(from[stride], from[2 * stride]), last = from[(points - 1) * stride];
     if (points == 4) {
