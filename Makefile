@@ -21,9 +21,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-bench
-	$(BIN)/python -m benchmarks.speed --networks all
-	$(BIN)/python -m benchmarks.speed --networks main --threads 2
-	$(BIN)/python -m benchmarks.speed --networks main --threads 1 2 --precision int8
+	$(BIN)/python -m benchmarks.speed --networks today main --threads 1 2
+	$(BIN)/python -m benchmarks.speed --networks today main --precision int8
+	$(BIN)/python -m benchmarks.speed --networks small
 
 # How the generated C differs from that of BASE.
 BASE ?= HEAD
