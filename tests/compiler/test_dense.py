@@ -1,17 +1,13 @@
 """Matrix products whose sizes are read at run time."""
 
-import numpy as np
 import pytest
 
 import netkiln
 from netkiln.compiler import make_plan, structs
-from netkiln.compiler.emit import emit_artifact
 from netkiln.compiler.emit.steps import StepTables
 from netkiln.compiler.targets import TARGETS, find_target
-from netkiln.engines.native import NativeEngine
 
-from support import assert_close
-from support.compiling import with_answers
+from support.compiling import assert_same_on_threads, with_answers
 from support.onnx_text import onnx_model, weights
 
 needs_wide_vectors = pytest.mark.skipif(find_target("host").lanes < 8, reason="the kernel is for x86")
@@ -74,11 +70,4 @@ def test_awkward_sizes_on_any_number_of_threads(target):
     model, inputs, expected = with_answers([*protos, tokens()])
     plan = make_plan(model, find_target(target))
     assert len(dense_layers(plan)) == 8 and any(layer.per_row for layer in dense_layers(plan))
-    artifact, results = emit_artifact(plan, "network"), []
-    for threads in (1, 2, 7):
-        engine = NativeEngine(model, threads, artifact=artifact)
-        engine._arena.fill(0xFF)
-        results.append(engine(*inputs))
-    for (first, *others), (_, wanted) in zip(zip(*results, strict=True), expected, strict=True):
-        assert_close(first, wanted, 3e-6)
-        assert all(np.array_equal(first, other) for other in others)
+    assert_same_on_threads(model, plan, (1, 2, 7), inputs, expected)

@@ -1,15 +1,11 @@
 """Depthwise convolutions that compute two rows at a time."""
 
-import numpy as np
 import pytest
 
 from netkiln.compiler import make_plan, structs
-from netkiln.compiler.emit import emit_artifact
 from netkiln.compiler.targets import find_target
-from netkiln.engines.native import NativeEngine
 
-from support import assert_close
-from support.compiling import with_answers
+from support.compiling import assert_same_on_threads, with_answers
 from support.onnx_text import onnx_model, weights
 
 
@@ -39,11 +35,4 @@ def test_awkward_windows_on_any_number_of_threads():
     plan = make_plan(model, find_target("host"))
     layers = [call.layer for step in plan.steps for call in step.call.parts()]
     assert sorted(pairs.per_row for pairs in layers if isinstance(pairs, structs.DepthwisePairs)) == [0] * 5 + [1] * 2
-    artifact, results = emit_artifact(plan, "network"), []
-    for threads in (1, 2, 5):
-        engine = NativeEngine(model, threads, artifact=artifact)
-        engine._arena.fill(0xFF)
-        results.append(engine(*inputs))
-    for (first, *others), (_, wanted) in zip(zip(*results, strict=True), expected, strict=True):
-        assert_close(first, wanted, 3e-6)
-        assert all(np.array_equal(first, other) for other in others)
+    assert_same_on_threads(model, plan, (1, 2, 5), inputs, expected)

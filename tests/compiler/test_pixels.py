@@ -13,7 +13,7 @@ from netkiln.model import Card, Decoding, Preprocessing
 
 from support import require
 from support.heads import DETECTORS, Detector, as_rows, assert_same_boxes, fixed_model, photo
-from support.pixel_entry import compile_c, write_entry, write_outputs
+from support.pixel_entry import CImage, compile_c, write_entry, write_outputs
 
 pytestmark = pytest.mark.slow
 
@@ -32,16 +32,6 @@ FITS = [
 ]
 
 
-class Image(ctypes.Structure):
-    _fields_ = (
-        ("pixels", ctypes.c_void_p),
-        ("width", ctypes.c_int),
-        ("height", ctypes.c_int),
-        ("stride", ctypes.c_ssize_t),
-        ("format", ctypes.c_int),
-    )
-
-
 class Entry:
     def __init__(self, folder, model):
         self.engine = ReferenceEngine(model)
@@ -53,7 +43,7 @@ class Entry:
 
     def call(self, function, image, *arguments):
         if isinstance(image, np.ndarray):
-            image = Image(image.ctypes.data, image.shape[1], image.shape[0], 0, 0)
+            image = CImage(image.ctypes.data, image.shape[1], image.shape[0], 0, 0)
         arguments = [ctypes.c_float(item) if isinstance(item, float) else item for item in arguments]
         return getattr(self.library, function)(ctypes.c_void_p(self.arena), None, ctypes.byref(image), *arguments)
 
@@ -136,7 +126,7 @@ def test_bad_arguments_and_nan_give_errors(build, tmp_path):
         (at, 8, 8, 0, 5),
         (at, 7, 8, 0, 4),
     ]:
-        assert entry.call("net_detect", Image(*image), 0.5, 0.5, boxes, 1) == BAD_IMAGE
+        assert entry.call("net_detect", CImage(*image), 0.5, 0.5, boxes, 1) == BAD_IMAGE
     for arguments in [(25.0, 0.5, boxes, 1), (0.5, np.nan, boxes, 1), (0.5, 0.5, None, 1), (0.5, 0.5, boxes, 0)]:
         assert entry.call("net_detect", rgb, *arguments) == BAD_ARGUMENT
     write_outputs(tmp_path, [detector.outputs[0] * np.nan])

@@ -129,6 +129,18 @@ def assert_bit_exact(model, inputs, target="host", threads=1, prefer=None):
     return engine
 
 
+def assert_same_on_threads(model, plan, counts, inputs, expected):
+    """Right, and the same in every bit on each count of threads, from an arena of NaNs."""
+    artifact, results = emit_artifact(plan, "network"), []
+    for threads in counts:
+        engine = NativeEngine(model, threads, artifact=artifact)
+        engine._arena.fill(0xFF)
+        results.append(engine(*inputs))
+    for (first, *others), (_, wanted) in zip(zip(*results, strict=True), expected, strict=True):
+        assert_close(first, wanted, 3e-6)
+        assert all(np.array_equal(first, other) for other in others)
+
+
 def write_program(folder, model, vector, target="host", tolerance=1e-4, name="net", **options):
     library = emit_artifact(make_plan(model, find_target(target)), name, **options)
     write_files(folder, emit_folder(library, [vector], tolerance))

@@ -1,5 +1,6 @@
 """Builds a Model's pixel entry round a stand-in network that gives stored outputs, so that it can be tested alone."""
 
+import ctypes
 import os
 import subprocess
 
@@ -32,6 +33,16 @@ int net_run(void *arena, const net_threads *threads, const float *input, %s) {
     return fclose(file) || !read;
 }
 """
+
+
+class CImage(ctypes.Structure):
+    _fields_ = (
+        ("pixels", ctypes.c_void_p),
+        ("width", ctypes.c_int),
+        ("height", ctypes.c_int),
+        ("stride", ctypes.c_ssize_t),
+        ("format", ctypes.c_int),
+    )
 
 
 def compile_c(folder, *arguments, compiler=None):

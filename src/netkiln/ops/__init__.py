@@ -14,6 +14,7 @@ NORMALISATIONS = of_kind("normalisation")
 QUANTIZATION = of_kind("quantization")
 INDEXING = of_kind("index")
 RESHAPES = of_kind("reshape")
+VIEWS = of_kind("reshape", "transpose")
 ARITHMETIC = of_kind("arithmetic")
 ELEMENTWISE = of_kind("function", "arithmetic", "logic")
 # Sums of tensors, with no term negated or divided.

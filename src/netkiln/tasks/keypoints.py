@@ -30,6 +30,11 @@ def sigmas_for(count: int) -> tuple[float, ...]:
     return _COCO_SIGMAS if count == len(_COCO_SIGMAS) else (1 / count,) * count
 
 
+def rounded_rows(keypoints: Array) -> list[list[float]]:
+    """For JSON."""
+    return [[round(x, 2), round(y, 2), round(score, 4)] for x, y, score in keypoints.tolist()]
+
+
 def object_area(xyxy: Sequence[float], stated: float | None = None) -> float:
     left, top, right, bottom = xyxy
     return stated or _FILLED * (right - left) * (bottom - top)

@@ -9,6 +9,9 @@ from netkiln.model import Model
 from netkiln.model.graph import Array, dtype_of, name_of, shape_of
 from netkiln.ops.evaluate import open_session
 
+# Quantized scores pass 0 and 1 by a few steps.
+SCORE_SLACK = 0.02
+
 
 def outputs_on(model: Model, images: Iterable[Array | float]) -> list[list[Array]] | None:
     """Each image fills every input, as it broadcasts. None where ONNX Runtime cannot run the graph."""
@@ -24,3 +27,7 @@ def outputs_on(model: Model, images: Iterable[Array | float]) -> list[list[Array
 def outputs_on_blank(model: Model, level: float = 0) -> list[Array] | None:
     found = outputs_on(model, [level])
     return found[0] if found else None
+
+
+def are_probabilities(values: Array) -> bool:
+    return bool(np.abs(values - 0.5).max(initial=0) <= 0.5 + SCORE_SLACK)

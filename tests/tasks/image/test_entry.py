@@ -18,7 +18,7 @@ from support import shared
 from support.answers import demo_lines
 from support.heads import fixed_model
 from support.pictures import assert_within, network, scene, whole_pass
-from support.pixel_entry import compile_c, write_entry
+from support.pixel_entry import CImage, compile_c, write_entry
 
 pytestmark = pytest.mark.slow
 
@@ -33,16 +33,6 @@ int net_run(void *arena, const net_threads *threads, const float *input, float *
 }
 """
 FLOATS = ctypes.POINTER(ctypes.c_float)
-
-
-class CImage(ctypes.Structure):
-    _fields_ = (
-        ("pixels", ctypes.c_void_p),
-        ("width", ctypes.c_int),
-        ("height", ctypes.c_int),
-        ("stride", ctypes.c_ssize_t),
-        ("format", ctypes.c_int),
-    )
 
 
 def entry_of(folder, model):

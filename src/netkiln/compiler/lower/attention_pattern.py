@@ -14,13 +14,12 @@ import onnx_ir as ir
 
 from netkiln.compiler.structs import Guard
 from netkiln.model.graph import absorb, attribute, constant_of, dtype_of, shape_of, sole_consumer
-from netkiln.ops import RESHAPES, of_kind
+from netkiln.ops import RESHAPES, VIEWS
 from netkiln.ops.axes import permutation, reduced
 from netkiln.passes.editor import Editor
 from netkiln.passes.patterns import join, scalar_of
 
 ATTENTION = "Attention"
-_REARRANGING = of_kind("reshape", "transpose")
 
 
 @dataclass(frozen=True)
@@ -210,7 +209,7 @@ def _take_factors(editor: Editor, attention: ir.Node, index: int) -> float:
     while (value := reader.inputs[index]) and (node := value.producer()):
         if not sole_consumer(value) or len(value.uses()) > 1:
             break
-        if node.op_type in _REARRANGING:
+        if node.op_type in VIEWS:
             reader, index = node, 0
             passed.append(value)
             continue

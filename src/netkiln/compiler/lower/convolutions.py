@@ -17,8 +17,7 @@ from netkiln.compiler.structs import Function
 from netkiln.compiler.tensor import Tensor, channels_last, constant, row_major, temporary, with_item
 from netkiln.model.graph import Array, attribute, constant_of, input_of, shape_of, sole_consumer
 from netkiln.model.windows import Window
-from netkiln.ops import ADDITIONS
-from netkiln.passes.economy.views import VIEWS
+from netkiln.ops import ADDITIONS, VIEWS
 from netkiln.passes.integer.grids import along
 
 Weights = Array | Tensor

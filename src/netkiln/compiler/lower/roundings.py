@@ -11,13 +11,13 @@ import onnx_ir as ir
 from netkiln.compiler.lower.attention_pattern import ATTENTION
 from netkiln.model.bfloat16 import BFLOAT16, unrounded
 from netkiln.model.graph import Array, constant_of
-from netkiln.ops import CONVOLUTIONS, PRODUCTS, of_kind
+from netkiln.ops import CONVOLUTIONS, PRODUCTS, VIEWS
 from netkiln.ops.weights import input_channels
 from netkiln.passes.editor import Editor
 
 # In `Node.meta`: how many of its first inputs the node rounds to BF16 as it reads them.
 ROUNDS = "rounds"
-_VIEWS = of_kind("reshape", "transpose") | {"Slice", "Split"}
+_MOVING = VIEWS | {"Slice", "Split"}
 
 
 def take_roundings(graph: ir.Graph) -> None:
@@ -51,6 +51,6 @@ def _as_bfloats(node: ir.Node) -> Array | None:
 def is_only_rounded(value: ir.Value) -> bool:
     """Whether every reader rounds the value, so that it can be stored as bfloat16 with no change to any result."""
     return not value.is_graph_output() and all(
-        index < node.meta.get(ROUNDS, 0) or (node.op_type in _VIEWS and all(map(is_only_rounded, node.outputs)))
+        index < node.meta.get(ROUNDS, 0) or (node.op_type in _MOVING and all(map(is_only_rounded, node.outputs)))
         for node, index in value.uses()
     )

@@ -11,7 +11,7 @@ import numpy as np
 
 from netkiln.compress.fp16.groups import Range
 from netkiln.model import Model
-from netkiln.model.graph import Array, attribute, constant_of, name_of
+from netkiln.model.graph import Array, attribute, constant_of, input_of, name_of
 from netkiln.passes.editor import Editor, remove_dead
 
 # The significant bits of a half, and the most that a weight moves before it is rounded, as a share of itself.
@@ -27,8 +27,8 @@ def with_balanced_weights(model: Model, ranges: Mapping[str, Range]) -> Model:
     for node in model.graph:
         if node.op_type != "Conv" or (moments := ranges[name_of(node.inputs[0])].moments) is None:
             continue
-        stored, biased = node.inputs[1], len(node.inputs) > 2 and node.inputs[2] is not None
-        weights, bias = constant_of(stored), constant_of(node.inputs[2]) if biased else np.zeros(1)
+        stored, added = node.inputs[1], input_of(node, 2)
+        weights, bias = constant_of(stored), np.zeros(1) if added is None else constant_of(added)
         if stored is None or weights is None or bias is None or len(stored.uses()) > 1 or not moments[1].any():
             continue
         if np.isfinite(weights).all() and np.isfinite(bias).all():

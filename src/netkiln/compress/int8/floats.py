@@ -16,13 +16,12 @@ from netkiln.compress.int8.units import (
     is_real,
 )
 from netkiln.model.graph import attribute, shape_of
-from netkiln.ops import ADDITIONS, ARITHMETIC, of_kind
+from netkiln.ops import ADDITIONS, ARITHMETIC, VIEWS
 from netkiln.passes.layer_norms import RMS_NORM
 from netkiln.passes.patterns import matches
 
 # Spread over more positions than this, probabilities fall below one step of 8 bits and their mass is lost.
 _LONGEST_INNER_SOFTMAX = 64
-_VIEWS = of_kind("reshape", "transpose")
 
 
 def find_units(graph: ir.Graph, keep_float: Collection[str] = (), *, fine_outputs: bool = False) -> list[Unit]:
@@ -61,7 +60,7 @@ def _keep_residual_streams(units: Sequence[Unit]) -> None:
         is_term = unit.head.op_type == "Resize" and all(reader.op_type in ADDITIONS for reader in readers)
         if unit.kind == "arithmetic" and (is_sum or is_term):
             unit.kind = "float"
-        if unit.kind in ("float", "attention") or (has_floats and unit.head.op_type in _VIEWS):
+        if unit.kind in ("float", "attention") or (has_floats and unit.head.op_type in VIEWS):
             floats.update(unit.outputs)
 
 
@@ -140,7 +139,7 @@ def _move_borders(units: Sequence[Unit], movers: Collection[Unit]) -> None:
         return unit.kind == "float"
 
     def is_view(unit: Unit) -> bool:
-        return unit in movers and unit.head.op_type in _VIEWS
+        return unit in movers and unit.head.op_type in VIEWS
 
     def may_be_float(unit: Unit) -> bool:
         return unit.kind == "mover" or (unit.kind == "table" and inner.issuperset(unit.outputs))

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.graph import attribute, computed_inputs, constant_of, input_of, integers, shape_of
-from netkiln.ops import ELEMENTWISE, SOFTMAXES, operator_of
+from netkiln.ops import ELEMENTWISE, SOFTMAXES, VIEWS, operator_of
 from netkiln.ops.axes import sliced
-from netkiln.passes.economy.views import VIEWS, set_length, source_axis
+from netkiln.passes.economy.views import set_length, source_axis
 from netkiln.passes.editor import Editor, make_identity
 
 _ALONG_AXES = SOFTMAXES | {"LayerNormalization"}

@@ -5,11 +5,9 @@ import math
 import onnx_ir as ir
 
 from netkiln.model.graph import integers, shape_of, sole_consumer
-from netkiln.ops import RESHAPES, of_kind
+from netkiln.ops import RESHAPES, VIEWS
 from netkiln.ops.axes import permutation
 from netkiln.passes.editor import Editor, rewire
-
-VIEWS = of_kind("reshape", "transpose")
 
 
 def private_producer(value: ir.Value | None) -> ir.Node | None:

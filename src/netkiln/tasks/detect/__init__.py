@@ -27,6 +27,7 @@ from netkiln.tasks.detect.layout import layout_of
 from netkiln.tasks.detect.scoring import BoxScorer
 from netkiln.tasks.detect.settling import label_counts_for, settle_decoding, unmistakable_label_counts
 from netkiln.tasks.detect.tail import candidates, detections
+from netkiln.tasks.keypoints import rounded_rows
 from netkiln.tasks.placement import Placement, unmoved
 from netkiln.tasks.results import Box, Prediction
 from netkiln.tasks.tail import TailBuilder
@@ -154,7 +155,7 @@ def _record(box: Box, xyxy: list[float]) -> dict[str, Any]:
     if box.cutout:
         record["mask_pixels"] = box.cutout.pixels
     if box.keypoints is not None:
-        record["keypoints"] = [[round(x, 2), round(y, 2), round(score, 4)] for x, y, score in box.keypoints.tolist()]
+        record["keypoints"] = rounded_rows(box.keypoints)
     if box.corners is not None:
         record |= {"corners": box.corners.astype(float).round(2).tolist(), "angle": box.angle}
     return record

@@ -16,12 +16,10 @@ from netkiln.model.graph import Array, attribute, shape_of
 from netkiln.passes.editor import Editor
 from netkiln.tasks.detect.grids import Fields, cell_count
 from netkiln.tasks.origins import comes_from, origins
-from netkiln.tasks.probing import outputs_on_blank
+from netkiln.tasks.probing import are_probabilities, outputs_on_blank
 
 STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32))
 _YOLOV5_ANCHORS = 3
-# Quantized scores pass 0 and 1 by a few steps.
-SCORE_SLACK = 0.02
 # Boxes that are mostly smaller than this are in fractions of the input.
 LARGEST_FRACTION = 2
 # The share of the centres' variation that one frequency holds where they follow grids.
@@ -45,7 +43,7 @@ def read_boxes(model: Model, classes: int, *, is_detector: bool) -> Decoding | N
     fits = []
     for strides, anchors, _, planar in tables:
         rows = outputs[0][0].T if planar else outputs[0][0]
-        if _ends_in_scores(output, len(strides)) and np.abs(rows[:, 4:] - 0.5).max() <= 0.5 + SCORE_SLACK:
+        if _ends_in_scores(output, len(strides)) and are_probabilities(rows[:, 4:]):
             fits += _decodings(model, rows, strides, anchors, planar=planar, counted=bool(classes))
     fits = [decoding for decoding in fits if classes in (0, decoding.classes)]
     return fits[0] if len(fits) == 1 else None

@@ -11,11 +11,11 @@ from netkiln.model import Decoding, Model
 from netkiln.model.graph import Array, shape_of
 from netkiln.task_names import LayoutName
 from netkiln.tasks.detect.decode import scores_of
-from netkiln.tasks.detect.evidence import LARGEST_FRACTION, SCORE_SLACK, STRIDES
+from netkiln.tasks.detect.evidence import LARGEST_FRACTION, STRIDES
 from netkiln.tasks.detect.grids import BoxLayout, Grid, cell_count, table_of
 from netkiln.tasks.detect.layout import class_count, layout_of
 from netkiln.tasks.detect.presets import PRESETS, completed
-from netkiln.tasks.probing import outputs_on_blank
+from netkiln.tasks.probing import SCORE_SLACK, are_probabilities, outputs_on_blank
 
 # Fewer rows than this are no detector's candidates.
 _FEWEST_CANDIDATES = 10
@@ -100,7 +100,7 @@ def has_fitting_scores(layout: BoxLayout, outputs: Sequence[Array]) -> bool:
     """Whether the scores that get no activation are probabilities."""
     plain = [grid.classes for grid in layout.grids if grid.class_rule == "none"]
     plain += [grid.objectness for grid in layout.grids if grid.objectness and not grid.logits]
-    return all(_are_probabilities(fields.read(outputs)) for fields in plain)
+    return all(are_probabilities(fields.read(outputs)) for fields in plain)
 
 
 def _has_fitting_count(decoding: Decoding, layout: BoxLayout) -> bool:
@@ -119,7 +119,7 @@ def _is_likely(decoding: Decoding, layout: BoxLayout, outputs: Sequence[Array]) 
         return False
     # A blank image shows next to nothing.
     scores = scores_of(grid, outputs, np.arange(len(raw)), 0)
-    if grid.class_rule != "none" and (_are_probabilities(raw) or np.median(scores.max(axis=1)) > 0.5):
+    if grid.class_rule != "none" and (are_probabilities(raw) or np.median(scores.max(axis=1)) > 0.5):
         return False
     if grid.background and np.median(grid.background.read(outputs)[:, 0] - raw.max(axis=1)) <= 0:
         return False
@@ -139,10 +139,6 @@ def _has_likely_extras(grid: Grid, outputs: Sequence[Array]) -> bool:
     if grid.angle and (np.abs(angles := grid.angle.read(outputs)).max() > 2 * np.pi or _are_whole(angles)):
         return False
     return not grid.keypoints or _follows(grid.keypoints.read(outputs)[:, 0], grid.box.read(outputs)[:, 0])
-
-
-def _are_probabilities(values: Array) -> bool:
-    return bool(np.abs(values - 0.5).max() <= 0.5 + SCORE_SLACK)
 
 
 def _are_whole(values: Array) -> bool:

@@ -11,7 +11,7 @@ from netkiln.model.graph import Array
 from netkiln.tasks.base import Evidence, Limits, Readout, Task
 from netkiln.tasks.class_scores import class_names
 from netkiln.tasks.draw import SEEN, draw_keypoints, palette
-from netkiln.tasks.keypoints import COCO_POINTS
+from netkiln.tasks.keypoints import COCO_POINTS, rounded_rows
 from netkiln.tasks.placement import Placement, unmoved
 from netkiln.tasks.pose.evidence import read_coordinates
 from netkiln.tasks.pose.layout import PointLayout, layout_of
@@ -55,7 +55,7 @@ class Pose(Task):
         rows = answer.keypoints.tolist()
         named = zip(self.labels, rows, strict=True)
         lines = [f"{name} {score:.3f} at {x:.0f}, {y:.0f}" for name, (x, y, score) in named if score >= SEEN]
-        record = {"keypoints": [[round(x, 2), round(y, 2), round(score, 4)] for x, y, score in rows]}
+        record = {"keypoints": rounded_rows(answer.keypoints)}
         return Readout([f"{len(lines)} of {len(rows)} keypoints seen", *lines], record)
 
     @staticmethod

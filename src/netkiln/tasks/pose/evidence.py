@@ -13,7 +13,7 @@ from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.tasks.base import Evidence
 from netkiln.tasks.pose.layout import is_table
-from netkiln.tasks.probing import outputs_on
+from netkiln.tasks.probing import are_probabilities, outputs_on
 
 # From the centre, in sixteenths of the input's shorter side.
 _HEAD = (0, -4)
@@ -24,8 +24,6 @@ _GREYS = ((40, 200), (230, 0))
 _REACH = 1 / 8
 _MOVES = ((-_REACH, 0), (_REACH, 0), (0, -_REACH), (0, _REACH))
 _SLACK = 0.3
-# Quantized scores pass 0 and 1 by a few steps.
-_SCORE_SLACK = 0.02
 
 
 def read_coordinates(model: Model, found: Evidence) -> dict[str, Any]:
@@ -45,7 +43,7 @@ def read_coordinates(model: Model, found: Evidence) -> dict[str, Any]:
 
 
 def _coding(tables: Array, size: tuple[int, int]) -> dict[str, Any]:
-    if not np.isfinite(tables).all() or np.abs(tables[..., 2:] - 0.5).max(initial=0) > 0.5 + _SCORE_SLACK:
+    if not np.isfinite(tables).all() or not are_probabilities(tables[..., 2:]):
         return {}
     # For each axis, how far each of the first two fields goes while the figure crosses the input.
     travel = np.median(tables[1::2, :, :2] - tables[::2, :, :2], axis=1) / (2 * _REACH)
