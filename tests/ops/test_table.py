@@ -34,9 +34,9 @@ MAY_LIST_OPERATORS = (
     *("passes/constants.py", "passes/identities.py", "passes/seed.py", "passes/transposes.py"),
     *(
         "passes/integer/movers.py",
-        "training/labelling/heads.py",
+        "passes/channels.py",
         "training/labelling/logits.py",
-        "training/detection/heads.py",
+        "training/detection/anchored/heads.py",
     ),
     *("passes/gelu.py", "passes/layer_norms.py", "passes/patterns.py", "passes/economy/rows.py"),
     *("tasks/detect/evidence.py", "tasks/embed/__init__.py", "tasks/image/levels.py"),

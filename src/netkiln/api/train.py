@@ -77,7 +77,7 @@ def train(
         from netkiln.training.defaults import size_for
         from netkiln.training.folder import RunFolder
         from netkiln.training.hardware import choose_device
-        from netkiln.training.prepare import objective_for
+        from netkiln.training.prepare import require_trainable
         from netkiln.training.session import RunRequest, start_run
     except ModuleNotFoundError as cause:
         if (cause.name or "").partition(".")[0] not in _TRAINING_PACKAGES:
@@ -118,7 +118,7 @@ def train(
         given: dict[str, Any] = options | {"weights": None} if setup.model else options
         subject = load(setup.model or model, **given)
     if task_type(subject).decodes:
-        objective_for(task_type(subject).name)  # Raises before any data is read.
+        require_trainable(task_type(subject).name)  # Raises before any data is read.
     if extras := extras_wanted(subject):
         raise UnsupportedError(
             f"{subject.name} gives {extras}, which netkiln cannot train",
@@ -140,7 +140,7 @@ def train(
 
     dataset = data if isinstance(data, Dataset) else setup.data or _opened(data, subject)
     require_fitting(dataset, subject)
-    objective_for(dataset.task)
+    require_trainable(dataset.task)
     audited = gather(dataset, split, val_split, skip_bad=skip_bad, progress=progress)
     if is_zoo_name(model) and options.get("size") is None:
         subject = set_size(subject, size_for(subject, audited.photo_size))

@@ -56,6 +56,11 @@ class Objective(ABC):
         self.notices: list[str] = []
 
     @classmethod
+    def suits(cls, model: Model) -> bool:
+        """Where a task has several Objectives, the first that suits a Model trains it."""
+        return True
+
+    @classmethod
     @abstractmethod
     def fit_model(cls, model: Model, data: TrainingData) -> tuple[Model, list[str]]:
         """The Model with the data's classes in the data's order, and notices. New layers are marked as missing."""

@@ -26,7 +26,7 @@ from netkiln.tasks.conventions import PRESETS, image_size_of, preprocessing_of
 from netkiln.text import some
 from netkiln.training import defaults, memory
 from netkiln.training.data import TrainingData
-from netkiln.training.detection.objective import Detection
+from netkiln.training.detection.anchored.objective import Anchored
 from netkiln.training.hardware import choose_precision
 from netkiln.training.labelling.objective import Classification, Segmentation
 from netkiln.training.objective import Objective, RecipeFacts
@@ -35,21 +35,24 @@ from netkiln.training.results import BatchMemory, Memory, Plan
 from netkiln.training.schedule import steps_of, stretched
 from netkiln.training.start import initialised, take_weights, weighted_layers, without_seeded
 
-_OBJECTIVES: dict[TaskName, type[Objective]] = {
-    "classify": Classification,
-    "segment": Segmentation,
-    "detect": Detection,
+_OBJECTIVES: dict[TaskName, tuple[type[Objective], ...]] = {
+    "classify": (Classification,),
+    "segment": (Segmentation,),
+    "detect": (Anchored,),
 }
 # What the user set, each with the name of where: a recipe file, then flags.
 Changes = Sequence[tuple[Mapping[str, Any], str]]
 
 
-def objective_for(task: TaskName) -> type[Objective]:
+def require_trainable(task: TaskName) -> None:
     if task not in _OBJECTIVES:
         raise UnsupportedError(
             f"netkiln cannot train {task_named(task).noun}", f"It trains to {', '.join(_OBJECTIVES)}."
         )
-    return _OBJECTIVES[task]
+
+
+def objective_for(task: TaskName, model: Model) -> type[Objective]:
+    return next(objective for objective in _OBJECTIVES[task] if objective.suits(model))
 
 
 def fitted_model(model: Model, data: TrainingData, donor: tuple[Model, str] | None) -> tuple[Model, list[str]]:
@@ -61,7 +64,7 @@ def fitted_model(model: Model, data: TrainingData, donor: tuple[Model, str] | No
     if model.card.preprocessing is None:
         model = model.with_card(model.card.replace(preprocessing=_preprocessing_for(model, donor and donor[0])))
     preprocessing_of(model)
-    model, notices = objective_for(data.train.task).fit_model(model, data)
+    model, notices = objective_for(data.train.task, model).fit_model(model, data)
     if donor:
         model, loaded = take_weights(model, *donor)
         notices = loaded + [notice for notice in notices if "weights" in model.missing.values()]
@@ -86,7 +89,7 @@ def default_recipe(model: Model, data: TrainingData, changes: Changes, device: t
     asked = _changed(Recipe(), changes)
     trained = tuple(name for name in layers if name not in new)
     facts = RecipeFacts(model, data, trained, new, device.type != "cpu", asked.minutes)
-    recipe = objective_for(data.train.task).default_recipe(facts)
+    recipe = objective_for(data.train.task, model).default_recipe(facts)
     return defaults.with_optimizer(recipe, asked.optimizer, facts)
 
 

@@ -77,7 +77,7 @@ def start_run(request: RunRequest, watch: Watch, progress: Progress) -> Training
         given = resuming.edited_recipe(checkpoint, inputs, given, len(data.train.samples))
     recipe = prepare.chosen_recipe(model, data, given, request.changes, device)
     model, fresh = prepare.started(model, recipe)
-    objective = objective_for(data.train.task)(model, data, recipe)
+    objective = objective_for(data.train.task, model)(model, data, recipe)
     network, trained = make_network(objective)
     notices = [*request.notices, *notices, *fresh]
     if path and checkpoint:

@@ -7,11 +7,12 @@ from netkiln.data.datasets import Classes
 from netkiln.errors import UnsupportedError
 from netkiln.keywords import Keyword
 from netkiln.model import Model
-from netkiln.model.graph import MISSING, Array, attribute, constant_of, input_of, name_of, set_attributes, shape_of
-from netkiln.ops import NORMALISATIONS, PRODUCTS, infer_shapes
+from netkiln.model.graph import MISSING, Array, attribute, name_of, set_attributes, shape_of
+from netkiln.ops import NORMALISATIONS, PRODUCTS
 from netkiln.ops.channels import couple
 from netkiln.ops.shapes import ShapeError
-from netkiln.passes.editor import remove_dead, replace_constant, values_of
+from netkiln.passes.channels import take_channels
+from netkiln.passes.editor import values_of
 from netkiln.text import some
 from netkiln.training.labelling.logits import Logits, find_logits
 
@@ -53,42 +54,21 @@ def _resize(graph: ir.Graph, logits: Logits, rows: Array, *, fresh: bool) -> lis
     scores = next(value for value in values_of(graph) if value.name == logits.name)
     numbered = coupling.along(scores, logits.axis or int(np.argmax(shape_of(scores))))
     roots, count = coupling.roots(), logits.count
-    classes = roots[numbered]
-    for node, needed in coupling.fixed:
-        if np.isin(roots[needed], classes).any():
-            raise ShapeError(node, "its weights are computed, or it needs these very channels")
+    classes, heads = roots[numbered], []
     for node in graph:
         numbers = coupling.numbers.get(node.outputs[0])
-        if numbers is None or not np.isin(roots[numbers], classes).any():
-            continue
-        if node.op_type == "Sigmoid" and count == 1:
+        if node.op_type == "Sigmoid" and count == 1 and numbers is not None and np.isin(roots[numbers], classes).any():
             node.op_type = "Softmax"
             set_attributes(node, axis=1 if shape_of(node.outputs[0])[1] == 1 else -1)
-        elif attribute(node, "group", 1) > 1:
-            set_attributes(node, group=len(rows))
-        # The input that spells out the output's shape.
-        index = {"Reshape": 1, "Resize": 3}.get(node.op_type)
-        if index and (shape := constant_of(input_of(node, index))) is not None:
-            lengths = np.array(numbers.shape)[list(attribute(node, "axes") or range(len(shape)))]
-            places = np.flatnonzero((shape == count) & (lengths == count))
-            replace_constant(
-                graph, node, index, np.where(np.isin(range(len(shape)), places[places > 0][:1]), len(rows), shape)
-            )
-    heads = []
     for weight in (weight for weight in coupling.weights if np.isin(roots[weight.numbers], classes).any()):
-        node, array = weight.node, constant_of(weight.node.inputs[weight.index])
-        if array is None:
-            raise ShapeError(node, "its weights are quantized or computed")
+        node = weight.node
         if len(set(classes)) < count or not np.array_equal(roots[weight.numbers], classes):
             raise ShapeError(node, "its channels are not the classes, one for one")
-        replace_constant(graph, node, weight.index, array.take(rows, weight.axis))
         if fresh and node.op_type in PRODUCTS | NORMALISATIONS:
             node.metadata_props[MISSING] = "weights"
         if node.op_type in PRODUCTS and attribute(node, "group", 1) == 1:
             heads.append(name_of(node))
-    remove_dead(graph)
-    for node in graph:
-        infer_shapes(node)
+    take_channels(graph, coupling, lambda line: rows if np.isin(line, classes).any() else np.arange(len(line)))
     if not heads:
         raise ShapeError(scores.producer() or graph.node(0), "its channels do not come from a layer with weights")
     return list(dict.fromkeys(heads))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from netkiln.formats.darknet.heads import RegionHead
-from netkiln.training.detection.overlap import best_overlap, iou, shape_overlap
-from netkiln.training.detection.slots import Slots, growth, pick_among_equals
+from netkiln.training.detection.anchored.overlap import best_overlap, iou, shape_overlap
+from netkiln.training.detection.anchored.slots import Slots, growth, pick_among_equals
 
 
 def region_deltas(output: Tensor, truths: Tensor, head: RegionHead) -> tuple[Tensor, Tensor]:

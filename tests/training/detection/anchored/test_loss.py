@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from netkiln.formats.darknet.heads import RegionHead, YoloHead
-from netkiln.training.detection.objective import detection_loss
+from netkiln.training.detection.anchored.objective import detection_loss
 
 SIZE = (64, 48)
 ANCHORS = ((6, 8), (16, 12), (20, 30), (44, 36))

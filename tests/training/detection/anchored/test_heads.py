@@ -6,7 +6,7 @@ from netkiln.data.datasets import Classes
 from netkiln.errors import UnsupportedError
 from netkiln.formats import darknet
 from netkiln.tasks.samples import seeded_samples
-from netkiln.training.detection.heads import fit_heads
+from netkiln.training.detection.anchored.heads import fit_heads
 
 from support import assert_close, toys
 from support.detectors import small_detector

@@ -15,7 +15,7 @@ from netkiln.formats import darknet
 from netkiln.formats.darknet.heads import trained_heads
 from netkiln.model.graph import constant_of
 from netkiln.tasks.samples import prepare_image
-from netkiln.training.detection.objective import detection_loss
+from netkiln.training.detection.anchored.objective import detection_loss
 
 from support import assert_close, toys
 from support.detectors import block_photos, small_detector

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from netkiln.formats.darknet.heads import YoloHead
-from netkiln.training.detection.overlap import best_overlap, box_direction, iou, shape_overlap
-from netkiln.training.detection.slots import Slots, growth, pick_among_equals
+from netkiln.training.detection.anchored.overlap import best_overlap, box_direction, iou, shape_overlap
+from netkiln.training.detection.anchored.slots import Slots, growth, pick_among_equals
 
 # A box near a truth is spared only once it is this sure of some class.
 _SOME_CLASS = 0.25

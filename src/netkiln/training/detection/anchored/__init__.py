@@ -1,0 +1,1 @@
+"""Detectors whose heads have anchors, trained by Darknet's losses."""

@@ -1,0 +1,122 @@
+"""The Objective of a Darknet detector."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from netkiln.auditing.anchors import TrueBoxes, box_warnings, with_fitted_anchors
+from netkiln.errors import warn
+from netkiln.formats.darknet.heads import RegionHead, TrainedHead, trained_heads
+from netkiln.formats.darknet.reader import already_reported, sections_of
+from netkiln.formats.darknet.training import frozen
+from netkiln.keywords import Keyword
+from netkiln.model import Model
+from netkiln.model.recipe import Augmentation, Optimizer, Recipe, Schedule
+from netkiln.passes.integer import is_quantized
+from netkiln.tasks.conventions import image_size_of
+from netkiln.training import defaults
+from netkiln.training.data import TrainingData
+from netkiln.training.detection.anchored.heads import fit_heads
+from netkiln.training.detection.anchored.region import region_deltas
+from netkiln.training.detection.anchored.yolo import yolo_deltas
+from netkiln.training.detection.objective import Detection
+from netkiln.training.objective import RecipeFacts, Size
+
+_LONG_RUN_IMAGES = 1_000_000
+
+
+class Anchored(Detection):
+    def __init__(self, model: Model, data: TrainingData, recipe: Recipe) -> None:
+        strides = (image_size_of(model)[0] // shape[3] for shape in model.output_shapes.values())
+        super().__init__(model, data, recipe, max(strides))
+        boxes = self.boxes
+        if recipe.fit_anchors:
+            self.model, fit = with_fitted_anchors(model, boxes)
+            self.notices.append(f"Fitted to the boxes, with a mean IoU of {fit.mean_iou:.2f}: {fit.line}")
+        for message in box_warnings(self.model, boxes):
+            warn(message)
+        self.notices += _cautions(model, recipe, boxes)
+        self._heads = trained_heads(self.model)
+
+    @classmethod
+    def fit_model(cls, model: Model, data: TrainingData) -> tuple[Model, list[str]]:
+        return fit_heads(model, data.train.classes)
+
+    @classmethod
+    def default_recipe(cls, facts: RecipeFacts) -> Recipe:
+        """From the cfg it takes only what its author knows about the data: mirrors, hues and frozen layers."""
+        model = facts.model
+        net, *layers = sections_of(model)
+        with already_reported():
+            flips, hue, still = net.integer("flip", 1), abs(net.number("hue", 0.0)), frozen(layers)["freeze"]
+        names = {node.name for node in model.graph}
+        # Dropout pays only over far more steps than fine-tuning takes.
+        dropouts = [node.name for node in model.graph if node.op_type == "Dropout"]
+        recipe = defaults.common(facts, batch=32 if facts.on_gpu else 8, rate=3e-3)
+        if not is_quantized(model):
+            recipe = recipe.replace(
+                optimizer=Optimizer(kind="adamw", rate=3e-3, momentum2=0.99, decay=0.05),
+                schedule=Schedule(policy="poly", unit="run", warmup=0.03),
+                layers=(),
+                average=0.995,
+            )
+        augment = Augmentation(
+            flip=0.5 if flips else 0,
+            zoom=(0.8, 1.25),
+            jitter=0.1,
+            mosaic=0.5,
+            least_shown=0.3,
+            hue=min(hue, 0.02),
+            saturation=1.3,
+            exposure=1.2,
+        )
+        return recipe.replace(augment=augment, freeze=(*(name for name in still if name in names), *dropouts))
+
+    def loss(self, outputs: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], size: Size) -> torch.Tensor:
+        with torch.autocast(outputs[0].device.type, enabled=False):
+            return detection_loss(outputs, targets[0], self._heads, size)
+
+
+def _cautions(model: Model, recipe: Recipe, boxes: TrueBoxes) -> Iterator[str]:
+    """What a cfg asks for that its user may not mean."""
+    most = recipe.augment.most_boxes
+    if most and (crowded := int((np.bincount(boxes.images) > most).sum())):
+        yield (
+            f"{crowded:,} images have more than {most:,} boxes, and the rest are learnt as background. "
+            "Raise max= in the cfg's last head."
+        )
+    if untrained := [name for name in recipe.freeze if name in model.missing]:
+        frozen = f"{len(untrained):,} frozen layers, from {untrained[0]} on,"
+        yield f"{frozen} have no trained weights. Add {Keyword('weights')}."
+    if recipe.batch == recipe.passes:
+        yield f"Batch norm sees one image at a time, as in a cfg that is set for testing. Raise {Keyword('batch')}."
+    if (images := (recipe.steps or 0) * recipe.batch) > _LONG_RUN_IMAGES:
+        yield (
+            f"This schedule is {images:,} images long. {Keyword('steps')} or {Keyword('epochs')} fits it to a shorter "
+            f"run, and {Keyword('minutes')} puts netkiln's own in its place."
+        )
+
+
+def detection_loss(
+    outputs: Sequence[Tensor], truths: Tensor, heads: Sequence[TrainedHead], size: tuple[int, int]
+) -> Tensor:
+    """A scalar whose value is the loss that Darknet prints, and whose gradient is minus its deltas, per image.
+
+    `truths` is images x boxes x (class, centre x, centre y, width, height) in fractions of the input, whose (width,
+    height) is `size`; empty boxes are padding.
+    """
+    if not truths.shape[1]:
+        truths = truths.new_zeros(len(truths), 1, 5)
+    terms = []
+    for output, head in zip(outputs, heads, strict=True):
+        output = output.to(torch.promote_types(output.dtype, torch.float32))
+        fixed, boxes = output.detach(), truths.to(output)
+        if isinstance(head, RegionHead):
+            deltas, printed = region_deltas(fixed, boxes, head)
+        else:
+            deltas, printed = yolo_deltas(fixed, boxes, head, size)
+        # The second term is 0, or NaN if any output is not finite, even one that no truth looks at.
+        terms.append(printed / len(heads) - (deltas * (output - fixed)).sum())
+    return torch.stack(terms).sum() / len(truths)
