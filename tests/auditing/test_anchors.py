@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.auditing.anchors import TrueBoxes, box_warnings, boxes_in, fit_anchors, with_fitted_anchors
+from netkiln.auditing.anchors import anchor_warnings, fit_anchors, with_fitted_anchors
+from netkiln.auditing.boxes import TrueBoxes, boxes_in, tiny_box_warnings
 from netkiln.data.datasets import open_dataset
 from netkiln.errors import UsageError
 from netkiln.formats.darknet.heads import trained_heads
@@ -22,7 +23,7 @@ def boxes_of(*rows, size=64):
 
 
 def warnings_for(folder, boxes, size=None, **keys):
-    return list(box_warnings(netkiln.load(small_detector(folder, **keys), size=size), boxes))
+    return list(anchor_warnings(netkiln.load(small_detector(folder, **keys), size=size), boxes))
 
 
 def test_anchors_are_the_medians_of_the_clusters_however_unequal():
@@ -74,15 +75,15 @@ def test_bad_anchors_are_reported_and_fitted_ones_are_not(tmp_path):
     (warning,) = warnings_for(tmp_path, boxes)
     assert "cover the boxes badly: 10 of 10 boxes (100%)" in warning
     model, fit = with_fitted_anchors(netkiln.load(small_detector(tmp_path)), boxes)
-    assert not list(box_warnings(model, boxes))
+    assert not list(anchor_warnings(model, boxes))
     assert [head.anchors for head in model.card.decoding.heads] == [fit.anchors[2:], fit.anchors[:2]]
     assert trained_heads(model)[0].anchors == fit.anchors
 
 
-def test_tiny_boxes_come_with_the_size_that_keeps_them(tmp_path):
+def test_tiny_boxes_come_with_the_size_that_keeps_them():
     # 1.7 pixels at 64 are 4.25 at 160, and 3.4 at 128.
     boxes = boxes_of([0, 10, 10, 1.7, 8], *([image, 30, 30, 14, 14] for image in range(19)))
-    assert warnings_for(tmp_path, boxes) == [
+    assert list(tiny_box_warnings(boxes, (64, 64))) == [
         "at 64x64, 1 of 20 boxes (5%) shrink to under 4 pixels. `size=(160, 160)` would keep them all."
     ]
 
@@ -100,4 +101,4 @@ def test_an_anchor_in_no_mask_is_reported_until_anchors_are_fitted(tmp_path):
     boxes = boxes_of(*([image, 30, 30, 8 + image / 10, 8] for image in range(4)))
     assert "4 of 4 boxes (100%) are never learnt" in warnings_for(tmp_path, boxes, head="mask=1,2")[-1]
     model, _ = with_fitted_anchors(netkiln.load(small_detector(tmp_path, head="mask=1,2")), boxes)
-    assert not list(box_warnings(model, boxes))
+    assert not list(anchor_warnings(model, boxes))

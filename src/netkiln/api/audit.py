@@ -2,8 +2,9 @@
 
 import dataclasses
 
-from netkiln.auditing.anchors import boxes_in, fit_anchors
+from netkiln.auditing.anchors import fit_anchors
 from netkiln.auditing.audit import Audit, audit_dataset
+from netkiln.auditing.boxes import boxes_in
 from netkiln.data.datasets import Dataset, open_dataset
 from netkiln.data.datasets.splits import select
 from netkiln.files import StrPath

@@ -1,33 +1,24 @@
-"""Fits anchors to a data set's boxes, and finds the boxes that a detector cannot learn at its size."""
+"""Fits anchors to a data set's boxes, and finds the boxes that a detector's anchors keep it from learning."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from netkiln.data.datasets import Dataset, require_labels
-from netkiln.data.datasets.splits import spread
-from netkiln.data.images import image_size
-from netkiln.errors import DataError, UsageError
+from netkiln.auditing.boxes import TrueBoxes, size_warnings
+from netkiln.errors import UsageError
 from netkiln.formats.darknet.heads import Anchors, RegionHead, trained_heads, with_anchors
 from netkiln.keywords import Keyword
-from netkiln.model import Model, Preprocessing
+from netkiln.model import Model
 from netkiln.model.graph import Array
-from netkiln.passes.size import Size, size_text
+from netkiln.passes.size import Size
 from netkiln.tasks.conventions import image_size_of
 
-_MOST_IMAGES = 5000
 _MOST_FITTED = 20_000
 _STARTS, _ROUNDS = 8, 100
 
 # A box is badly covered where no anchor has this IoU with it, and the anchors are bad where that holds for this share.
 _POOR_IOU, _POOR_SHARE = 0.35, 0.1
-# The shortest side, in input pixels, of a box that can be learnt.
-_FEW_PIXELS = 4
-# The share of boxes that may be too small, or lost, without a warning.
-_TOLERATED = 0.01
-_SIZE_STEP, _LARGEST_GROWTH = 32, 16
 
 
 @dataclass(frozen=True)
@@ -43,37 +34,6 @@ class AnchorFit:
     def line(self) -> str:
         """As a cfg has it."""
         return "anchors = " + ", ".join(f"{width:g},{height:g}" for width, height in self.anchors)
-
-
-@dataclass(frozen=True)
-class TrueBoxes:
-    """A data set's boxes, as fractions of the network's input."""
-
-    images: Array
-    centres: Array
-    sizes: Array
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-
-def boxes_in(dataset: Dataset, size: Size, preprocessing: Preprocessing | None = None) -> TrueBoxes:
-    """From up to 5,000 images, evenly spaced. Files that cannot be read are left to the audit."""
-    require_labels(dataset, "detect")
-    rows: list[list[float]] = []
-    for number, sample in enumerate(spread(dataset.samples, _MOST_IMAGES)):
-        with suppress(DataError):
-            photo = image_size(sample.path)
-            # What the input shows, in the photo's pixels.
-            view = np.array(photo, float)
-            if preprocessing and preprocessing.resize != "stretch":
-                view = np.array(size) * (max if preprocessing.resize == "letterbox" else min)(view / size)
-            for box in sample.read_truth(photo).boxes:
-                if not box.crowd:
-                    low, high = np.reshape(box.xyxy, (2, 2))
-                    rows.append([number, *((low + high - photo) / 2 / view + 0.5), *((high - low) / view)])
-    table = np.array(rows).reshape(-1, 5)
-    return TrueBoxes(table[:, 0].astype(int), table[:, 1:3], table[:, 3:])
 
 
 def fit_anchors(boxes: TrueBoxes, count: int, size: Size) -> AnchorFit:
@@ -145,7 +105,7 @@ def with_fitted_anchors(model: Model, boxes: TrueBoxes) -> tuple[Model, AnchorFi
     return with_anchors(model, [sizes.round(3).tolist() for sizes in lists]), fit
 
 
-def box_warnings(model: Model, boxes: TrueBoxes) -> Iterator[str]:
+def anchor_warnings(model: Model, boxes: TrueBoxes) -> Iterator[str]:
     """What keeps the Model from learning these boxes, each with its cure."""
     if not len(boxes):
         return
@@ -155,27 +115,15 @@ def box_warnings(model: Model, boxes: TrueBoxes) -> Iterator[str]:
     if (poor := int((cover < _POOR_IOU).sum())) > _POOR_SHARE * len(boxes):
         fit = fit_anchors(boxes, min(len(used), len(boxes)), size)
         yield (
-            f"the anchors cover the boxes badly: {_share(poor, boxes)} have an IoU under {_POOR_IOU} with every "
+            f"the anchors cover the boxes badly: {boxes.share(poor)} have an IoU under {_POOR_IOU} with every "
             f"anchor, and the mean is {cover.mean():.2f}. Add {refit} for a mean of {fit.mean_iou:.2f}."
         )
-
-    def tiny(at: Size) -> int:
-        return int(((boxes.sizes * at).min(axis=1) < _FEW_PIXELS - 1e-6).sum())
-
-    def crowded(at: Size) -> int:
-        return _lost(heads, boxes, at)[0]
-
-    limit = _TOLERATED * len(boxes)
-    if (count := tiny(size)) > limit:
-        problem = f"at {size_text(size)}, {_share(count, boxes)} shrink to under {_FEW_PIXELS} pixels"
-        yield f"{problem}. {_cure(tiny, size, limit)}"
-    count, unclaimed = _lost(heads, boxes, size)
-    if count > limit:
-        problem = f"at {size_text(size)}, {_share(count, boxes)} are lost to another box with the same cell and anchor"
-        yield f"{problem}. {_cure(crowded, size, limit)}"
-    if unclaimed > limit:
+    yield from size_warnings(
+        boxes, size, lambda at: _lost(heads, boxes, at)[0], "are lost to another box with the same cell and anchor"
+    )
+    if (unclaimed := _lost(heads, boxes, size)[1]) > boxes.tolerated:
         yield (
-            f"{_share(unclaimed, boxes)} are never learnt, because their best anchor is in no head's mask. "
+            f"{boxes.share(unclaimed)} are never learnt, because their best anchor is in no head's mask. "
             f"Add {refit}, or put that anchor in a mask."
         )
 
@@ -190,17 +138,3 @@ def _lost(heads: Sequence[_Head], boxes: TrueBoxes, size: Size) -> tuple[int, in
         claimed[own] = True
         kept[own[np.unique(slots, axis=0, return_index=True)[1]]] = True
     return int((claimed & ~kept).sum()), int((~claimed).sum())
-
-
-def _cure(count_at: Callable[[Size], int], size: Size, limit: float) -> str:
-    """The smallest size of the same shape at which few enough boxes are affected."""
-    longest = max(size)
-    for side in range(longest // _SIZE_STEP + 1, _LARGEST_GROWTH * longest // _SIZE_STEP + 1):
-        width, height = (-(-length * side // longest) * _SIZE_STEP for length in size)
-        if (count := count_at((width, height))) <= limit:
-            return f"{Keyword('size', (width, height))} would keep {f'all but {count:,}' if count else 'them all'}."
-    return "No larger size would keep them; check their labels."
-
-
-def _share(count: int, boxes: TrueBoxes) -> str:
-    return f"{count:,} of {len(boxes):,} boxes ({count / len(boxes):.0%})"

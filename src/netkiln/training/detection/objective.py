@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from netkiln.auditing.anchors import boxes_in
-from netkiln.errors import DataError
+from netkiln.auditing.boxes import boxes_in, tiny_box_warnings
+from netkiln.errors import DataError, warn
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.model.recipe import Recipe
@@ -28,6 +28,8 @@ class Detection(Objective):
         self.boxes = boxes_in(data.train, self.input_size, self.preprocessing)
         if not len(self.boxes):
             raise DataError(f"{data.train.path} has no boxes to train on", "`netkiln data` shows what it holds.")
+        for message in tiny_box_warnings(self.boxes, self.input_size):
+            warn(message)
         # Sizes go up in steps of this.
         self._stride = max(_SMALLEST_STRIDE, largest_stride)
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from netkiln.auditing.anchors import boxes_in, fit_anchors
+from netkiln.auditing.anchors import fit_anchors
+from netkiln.auditing.boxes import boxes_in
 from netkiln.cli.legacy.command import Command
 from netkiln.cli.legacy.darknet.project import MOST_BOXES, Project
 from netkiln.cli.legacy.flags import Arguments, note

@@ -1,7 +1,5 @@
 """Gives a Darknet detector the data's classes, in its graph, its Card and its cfg."""
 
-from collections.abc import Sequence
-
 import onnx_ir as ir
 
 from netkiln.data.datasets import Classes
@@ -12,6 +10,7 @@ from netkiln.model.graph import MISSING, attribute, constant_of, input_of, name_
 from netkiln.ops import infer_shapes
 from netkiln.tasks.class_scores import logit
 from netkiln.text import some
+from netkiln.training.detection.classes import class_sources
 
 # An untrained head starts this sure of an object. At Darknet's 0.5, the first steps only learn that most cells are
 # empty, and without burn-in they wreck the layers before.
@@ -26,7 +25,7 @@ def fit_heads(model: Model, classes: Classes) -> tuple[Model, list[str]]:
     decoding, labels = model.card.decoding, model.card.labels
     assert decoding is not None
     count, names = decoding.classes, classes.names if classes.named or len(labels) != len(classes) else labels
-    sources = _sources(labels if len(labels) == count else (), names, count)
+    sources = class_sources(labels if len(labels) == count else (), names, count)
     fitted = model.copy().with_card(model.card.replace(labels=names, colors=classes.colors))
     changed, trained = [], False
     for output, head in zip(fitted.graph.outputs, decoding.heads, strict=True):
@@ -48,19 +47,6 @@ def fit_heads(model: Model, classes: Classes) -> tuple[Model, list[str]]:
         known = [name for name, source in zip(names, sources, strict=True) if source is not None]
         notice += f" They keep their trained weights for boxes{f' and for {some(known)}' if known else ''}."
     return with_class_count(fitted, len(names)), [notice]
-
-
-def _sources(labels: Sequence[str], names: Sequence[str], count: int) -> list[int | None]:
-    """For each new class, the old one of its name; else, where the count stays, the one in its place."""
-    if tuple(labels) == tuple(names):
-        return list(range(count))
-    # Names that differ only in case, such as the letters A and a, are different classes.
-    exact = {label: place for place, label in enumerate(labels)}
-    folded = {label.casefold(): place for label, place in exact.items()}
-    return [
-        exact.get(name, folded.get(name.casefold(), place if len(names) == count else None))
-        for place, name in enumerate(names)
-    ]
 
 
 def _scorer(output: ir.Value) -> list[ir.Node]:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netkiln.auditing.anchors import TrueBoxes, box_warnings, with_fitted_anchors
+from netkiln.auditing.anchors import anchor_warnings, with_fitted_anchors
+from netkiln.auditing.boxes import TrueBoxes
 from netkiln.errors import warn
 from netkiln.formats.darknet.heads import RegionHead, TrainedHead, trained_heads
 from netkiln.formats.darknet.reader import already_reported, sections_of
@@ -35,7 +36,7 @@ class Anchored(Detection):
         if recipe.fit_anchors:
             self.model, fit = with_fitted_anchors(model, boxes)
             self.notices.append(f"Fitted to the boxes, with a mean IoU of {fit.mean_iou:.2f}: {fit.line}")
-        for message in box_warnings(self.model, boxes):
+        for message in anchor_warnings(self.model, boxes):
             warn(message)
         self.notices += _cautions(model, recipe, boxes)
         self._heads = trained_heads(self.model)
