@@ -4,8 +4,10 @@ import os
 import time
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from netkiln import formats
 from netkiln.api.load import load
@@ -17,14 +19,18 @@ from netkiln.formats.training import TrainingRequest, TrainingSetup
 from netkiln.keywords import Keyword
 from netkiln.loading.sources import is_zoo_name
 from netkiln.model import Model
-from netkiln.model.recipe import LENGTHS, Recipe, is_recipe_file, read_changes
+from netkiln.model.recipe import LENGTHS, Recipe
 from netkiln.passes.size import checked_size, set_size
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks import extras_wanted, labels_wanted, require_fitting, task_type
 from netkiln.tasks.conventions import preprocessing_of
 from netkiln.training.data import gather
 from netkiln.training.results import BEST, CHECKPOINT, Training, Watch, no_watch
+from netkiln.training.settings import Settings, read_settings
 from netkiln.training.start import require_finite
+
+if TYPE_CHECKING:
+    import torch
 
 _TRAINING_PACKAGES = ("torch", "accelerate", "tensorboard", "psutil")
 
@@ -69,75 +75,25 @@ def train(
     `save_every` writes the checkpoint and the last weights at least every so many steps.
     """
     began = time.monotonic()
-    if device == "mps":
-        # What Apple's GPU lacks then runs on the CPU. torch reads this once, when it is imported.
-        os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
-    try:
-        from netkiln.training.checkpoint import read_checkpoint
-        from netkiln.training.defaults import size_for
-        from netkiln.training.folder import RunFolder
-        from netkiln.training.hardware import choose_device
-        from netkiln.training.prepare import require_trainable
-        from netkiln.training.session import RunRequest, start_run
-    except ModuleNotFoundError as cause:
-        if (cause.name or "").partition(".")[0] not in _TRAINING_PACKAGES:
-            raise
-        raise UnsupportedError(f"training needs {cause.name}, which is not installed", install_hint("train")) from cause
-    chosen = choose_device(str(device))
-    folder = None if out is None else Path(out).expanduser()
-    if folder is None and not dry_run:
-        raise UsageError("training needs a folder for its results", f"Add {Keyword('out', 'RUN')}.")
-    if folder is not None and not dry_run:
-        RunFolder(folder).require_usable(resume=resume)
+    hardware = _device(device)
+    # These import torch, which `_device` has found.
+    from netkiln.training.checkpoint import read_checkpoint
+    from netkiln.training.defaults import size_for
+    from netkiln.training.prepare import require_trainable
+    from netkiln.training.session import RunRequest, start_run
+
+    folder = _run_folder(out, resume=resume, dry_run=dry_run)
     if memory is not None and not 0 < memory < 1e6:
         raise UsageError(f"{Keyword('memory', memory)} is not a number of gigabytes")
     if first_step < 0 or (save_every is not None and save_every < 1):
         raise UsageError("first_step must be 0 or more, and save_every 1 or more")
-    is_resumed = resume and folder is not None and (folder / CHECKPOINT).exists()
+    settings, weights, options = read_settings(recipe, changes), _weights_file(weights), dict(load_options or {})
+    earlier = None
+    if resume and folder and (folder / CHECKPOINT).exists():
+        earlier = read_checkpoint(folder / CHECKPOINT, with_tensors=False)
 
-    file = None if recipe is None or isinstance(recipe, Recipe) else Path(recipe).expanduser()
-    foreign = file if file is not None and not is_recipe_file(file) else None
-    written = read_changes(file) if file and not foreign else None
-    edits = [(written, str(file))] if written else []
-    edits.append(({name: value for name, value in changes.items() if value is not None}, "the command"))
-    asked = Recipe()
-    for fields, origin in edits:
-        asked = asked.changed(fields, origin)
-
-    weights = None if weights is None else Path(weights).expanduser()
-    weights = weights / BEST if weights and (weights / BEST).is_file() else weights
-    donor = (load(weights), str(weights)) if weights and weights.suffix.lower() == ".onnx" else None
-    options: dict[str, Any] = {**(load_options or {}), "weights": None if donor else weights, "seed": asked.seed}
-    if folder and is_resumed and not any(getattr(asked, name) for name in LENGTHS):
-        asked = read_checkpoint(folder / CHECKPOINT, with_tensors=False).recipe
-    setup = _setup(model, data, foreign, options, timed=asked.minutes is not None)
-    if foreign and setup.recipe is None and not setup.notices:
-        # No format knows it, so it is a recipe with mistakes, and reading it as one names them.
-        Recipe.read(foreign)
-    with warnings.catch_warnings(action="ignore", category=SeededWeightsWarning):
-        given: dict[str, Any] = options | {"weights": None} if setup.model else options
-        subject = load(setup.model or model, **given)
-    if task_type(subject).decodes:
-        require_trainable(task_type(subject).name)  # Raises before any data is read.
-    if extras := extras_wanted(subject):
-        raise UnsupportedError(
-            f"{subject.name} gives {extras}, which netkiln cannot train",
-            "It trains detectors of plain boxes, also on data that has more.",
-        )
-    best = None
-    if not is_resumed:
-        named = options["weights"] or setup.weights or (subject.name if isinstance(model, Model) else model)
-        for start, origin in filter(None, [donor, (subject, str(named))]):
-            require_finite(start, origin)
-    if best_weights and not is_resumed:
-        given = {**options, "weights": best_weights}
-        # What there is to say about the model has been said.
-        with warnings.catch_warnings(action="ignore", category=NetkilnWarning):
-            best = load(model, **given)
-    if setup.recipe and not donor:
-        # Another tool's rates and snapshots are made for that tool's scale, so netkiln may not choose one.
-        preprocessing_of(subject)
-
+    start = _load_start(model, weights, best_weights, data, settings, options, earlier and earlier.recipe)
+    subject, setup = start.model, start.setup
     dataset = data if isinstance(data, Dataset) else setup.data or _opened(data, subject)
     require_fitting(dataset, subject)
     require_trainable(dataset.task)
@@ -147,13 +103,13 @@ def train(
     request = RunRequest(
         model=subject,
         data=audited,
-        donor=donor,
-        recipe=recipe if isinstance(recipe, Recipe) else setup.recipe,
-        changes=edits,
-        recipe_file=written,
+        donor=start.donor,
+        recipe=settings.whole or setup.recipe,
+        changes=settings.changes,
+        recipe_file=settings.written,
         weights=weights.absolute().name if weights else None,
         first_step=first_step,
-        best=best,
+        best=start.best,
         snapshots=setup.snapshots,
         save_every=save_every,
         notices=setup.notices,
@@ -163,10 +119,106 @@ def train(
         skip_bad=skip_bad,
         memory_limit=None if memory is None else round(memory * 1e9),
         threads=threads,
-        device=chosen,
+        device=hardware,
         began=began,
     )
     return start_run(request, watch, progress)
+
+
+def _device(name: str | int) -> "torch.device":
+    """Imports the packages that training needs, and names one that is missing."""
+    if name == "mps":
+        # What Apple's GPU lacks then runs on the CPU. torch reads this once, when it is imported.
+        os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+    try:
+        import_module("netkiln.training.session")
+        from netkiln.training.hardware import choose_device
+    except ModuleNotFoundError as cause:
+        if (cause.name or "").partition(".")[0] not in _TRAINING_PACKAGES:
+            raise
+        raise UnsupportedError(f"training needs {cause.name}, which is not installed", install_hint("train")) from cause
+    return choose_device(str(name))
+
+
+def _run_folder(out: StrPath | None, *, resume: bool, dry_run: bool) -> Path | None:
+    from netkiln.training.folder import RunFolder
+
+    folder = None if out is None else Path(out).expanduser()
+    if not dry_run:
+        if folder is None:
+            raise UsageError("training needs a folder for its results", f"Add {Keyword('out', 'RUN')}.")
+        RunFolder(folder).require_usable(resume=resume)
+    return folder
+
+
+def _weights_file(weights: StrPath | None) -> Path | None:
+    """A run's folder stands for its best weights."""
+    path = None if weights is None else Path(weights).expanduser()
+    return path / BEST if path and (path / BEST).is_file() else path
+
+
+@dataclass(frozen=True)
+class _Start:
+    """What a run starts from."""
+
+    model: Model
+    setup: TrainingSetup
+    # Trained weights to take by layer name, and their file's name.
+    donor: tuple[Model, str] | None
+    # The best weights so far, of a run that has left no checkpoint.
+    best: Model | None
+
+
+def _load_start(
+    model: StrPath | Model,
+    weights: Path | None,
+    best_weights: StrPath | None,
+    data: StrPath | Dataset | None,
+    settings: Settings,
+    load_options: Mapping[str, Any],
+    resumed: Recipe | None,
+) -> _Start:
+    """Loads the model and its weights, and refuses what cannot be trained. `resumed` is the checkpoint's Recipe."""
+    donor = (load(weights), str(weights)) if weights and weights.suffix.lower() == ".onnx" else None
+    asked = settings.asked
+    options: dict[str, Any] = {**load_options, "weights": None if donor else weights, "seed": asked.seed}
+    if resumed and not any(getattr(asked, name) for name in LENGTHS):
+        asked = resumed
+    setup = _setup(model, data, settings.foreign, options, timed=asked.minutes is not None)
+    if settings.foreign and setup.recipe is None and not setup.notices:
+        # No format knows it, so it is a recipe with mistakes, and reading it as one names them.
+        Recipe.read(settings.foreign)
+    with warnings.catch_warnings(action="ignore", category=SeededWeightsWarning):
+        given: dict[str, Any] = options | {"weights": None} if setup.model else options
+        subject = load(setup.model or model, **given)
+    _require_trainable_outputs(subject)
+    best = None
+    if not resumed:
+        named = options["weights"] or setup.weights or (subject.name if isinstance(model, Model) else model)
+        for start, origin in filter(None, [donor, (subject, str(named))]):
+            require_finite(start, origin)
+    if best_weights and not resumed:
+        given = {**options, "weights": best_weights}
+        # What there is to say about the model has been said.
+        with warnings.catch_warnings(action="ignore", category=NetkilnWarning):
+            best = load(model, **given)
+    if setup.recipe and not donor:
+        # Another tool's rates and snapshots are made for that tool's scale, so netkiln may not choose one.
+        preprocessing_of(subject)
+    return _Start(subject, setup, donor, best)
+
+
+def _require_trainable_outputs(model: Model) -> None:
+    """Raises before any data is read."""
+    from netkiln.training.prepare import require_trainable
+
+    if task_type(model).decodes:
+        require_trainable(task_type(model).name)
+    if extras := extras_wanted(model):
+        raise UnsupportedError(
+            f"{model.name} gives {extras}, which netkiln cannot train",
+            "It trains detectors of plain boxes, also on data that has more.",
+        )
 
 
 def _setup(
