@@ -22,6 +22,7 @@ FIELDS = {"label", "mask", "boxes", "probabilities"}
 MAY_NAME_TASKS = {
     "task_names.py": 2,  # the lists themselves
     "model/card.py": 1,  # the parts of a Card, some of which are named for their task
+    "training/choice.py": 1,  # the table of the zoo's networks
     "training/prepare.py": 1,  # the table of objectives
     "compiler/lower/attention.py": 1,  # a mask of keys, which is no answer
     "data/datasets/__init__.py": 4,  # readers of two kinds of label, and the words and advice for each kind

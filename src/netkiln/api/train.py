@@ -28,6 +28,7 @@ from netkiln.training.data import gather
 from netkiln.training.results import BEST, CHECKPOINT, Training, Watch, no_watch
 from netkiln.training.settings import Settings, read_settings
 from netkiln.training.start import require_finite
+from netkiln.zoo import OfflineError
 
 if TYPE_CHECKING:
     import torch
@@ -36,7 +37,7 @@ _TRAINING_PACKAGES = ("torch", "accelerate", "tensorboard", "psutil")
 
 
 def train(
-    model: StrPath | Model,
+    model: StrPath | Model | None = None,
     data: StrPath | Dataset | None = None,
     out: StrPath | None = None,
     *,
@@ -60,6 +61,9 @@ def train(
 ) -> Training:
     """Trains or fine-tunes `model` on `data`, and leaves best.onnx, last.onnx, a checkpoint and logs in `out`.
 
+    With no `model`, a zoo network is chosen for the data's task, the device and the `minutes`, and a notice of the Plan
+    says which. A resumed run keeps its network, and `weights` that are an ONNX file or a run folder bring their own.
+
     The Recipe is the one in the model's own files, else netkiln's. A `Recipe` object replaces it; a recipe file changes
     the fields that it sets; another tool's settings file is read by the model's format. Any other keyword is a field
     of the Recipe, and changes it last: `minutes=15`, `freeze=["layer1.*"]`, `optimizer={"rate": 1e-4}`.
@@ -75,9 +79,12 @@ def train(
     `save_every` writes the checkpoint and the last weights at least every so many steps.
     """
     began = time.monotonic()
+    if model is None and data is None:
+        raise UsageError("training needs a labelled data set", f"Add {Keyword('data')}. A model is optional.")
     hardware = _device(device)
     # These import torch, which `_device` has found.
     from netkiln.training.checkpoint import read_checkpoint
+    from netkiln.training.choice import choose_network
     from netkiln.training.defaults import size_for
     from netkiln.training.prepare import require_trainable
     from netkiln.training.session import RunRequest, start_run
@@ -92,6 +99,14 @@ def train(
     if resume and folder and (folder / CHECKPOINT).exists():
         earlier = read_checkpoint(folder / CHECKPOINT, with_tensors=False)
 
+    notices: tuple[str, ...] = ()
+    if model is None:
+        assert data is not None
+        on_gpu, splits = hardware.type != "cpu", (split, val_split)
+        choice = choose_network(
+            data, options.get("task"), splits, weights, earlier, settings.asked.minutes, on_gpu=on_gpu
+        )
+        model, weights, data, notices = choice.model, choice.weights, choice.data, choice.notices
     start = _load_start(model, weights, best_weights, data, settings, options, earlier and earlier.recipe)
     subject, setup = start.model, start.setup
     dataset = data if isinstance(data, Dataset) else setup.data or _opened(data, subject)
@@ -112,7 +127,7 @@ def train(
         best=start.best,
         snapshots=setup.snapshots,
         save_every=save_every,
-        notices=setup.notices,
+        notices=(*notices, *setup.notices),
         folder=folder,
         resume=resume,
         dry_run=dry_run,
@@ -121,6 +136,7 @@ def train(
         threads=threads,
         device=hardware,
         began=began,
+        model_name=_full_name(model),
     )
     return start_run(request, watch, progress)
 
@@ -157,6 +173,12 @@ def _weights_file(weights: StrPath | None) -> Path | None:
     return path / BEST if path and (path / BEST).is_file() else path
 
 
+def _full_name(model: object) -> str | None:
+    if not isinstance(model, str | os.PathLike):
+        return None
+    return str(model if is_zoo_name(model) else Path(model).expanduser().resolve())
+
+
 @dataclass(frozen=True)
 class _Start:
     """What a run starts from."""
@@ -190,7 +212,7 @@ def _load_start(
         Recipe.read(settings.foreign)
     with warnings.catch_warnings(action="ignore", category=SeededWeightsWarning):
         given: dict[str, Any] = options | {"weights": None} if setup.model else options
-        subject = load(setup.model or model, **given)
+        subject = _load_subject(setup.model or model, given)
     _require_trainable_outputs(subject)
     best = None
     if not resumed:
@@ -206,6 +228,18 @@ def _load_start(
         # Another tool's rates and snapshots are made for that tool's scale, so netkiln may not choose one.
         preprocessing_of(subject)
     return _Start(subject, setup, donor, best)
+
+
+def _load_subject(model: StrPath | Model, options: dict[str, Any]) -> Model:
+    """Training gives new layers weights of its own, so `random_weights` only stands in for the hub."""
+    try:
+        return load(model, **options | {"random_weights": False})
+    except OfflineError as error:
+        if options.get("random_weights"):
+            return load(model, **options)
+        # The last line is advice for timing a network.
+        scratch = f"{Keyword('load_options.random_weights', True)} trains from scratch, which needs far more images."
+        raise OfflineError(error.message, *error.details[:-1], scratch) from error.__cause__
 
 
 def _require_trainable_outputs(model: Model) -> None:

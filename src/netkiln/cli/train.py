@@ -3,11 +3,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from netkiln.cli.options import Data, Json, ModelOptions, parse_size, split_names
 
 _INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class StartOptions(ModelOptions):
+    """MODEL may be left out."""
+
+    model: Annotated[  # type: ignore[assignment]
+        str | None,
+        Argument(metavar="[MODEL]", help="A model file or a zoo name. Default: chosen for the data and the minutes."),
+    ] = None
+    weights: Annotated[
+        Path | None, Option(help="The model's own file, an ONNX file or an earlier RUN. The last two need no MODEL.")
+    ] = None
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Train from scratch if the zoo's weights cannot be fetched.")
+    ] = False
 
 
 @dataclass(frozen=True)
@@ -67,10 +83,13 @@ def _given(**fields: Any) -> dict[str, Any]:
 
 
 def train(
-    source: ModelOptions,
+    source: StartOptions,
     settings: RecipeOptions,
     data: Data = None,
-    output: Annotated[Path | None, Option("--output", "-o", metavar="RUN", help="Default: runs/MODEL-N.")] = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="RUN", help="Default: runs/MODEL-N, or with no model runs/DATA-N."),
+    ] = None,
     recipe: Annotated[
         Path | None, Option(metavar="FILE", help="A recipe in YAML, or the settings file of the model's own tool.")
     ] = None,
@@ -88,7 +107,9 @@ def train(
 ) -> None:
     """Train or fine-tune a model on a labelled data set. The result is RUN/best.onnx.
 
-    Example: netkiln train resnet18-seg --data camvid --minutes 15 -o run
+    With no MODEL, a trained network of the zoo is chosen, and a note says which.
+
+    Example: netkiln train --data camvid --minutes 15 -o run
     """
     from netkiln.api.train import train
     from netkiln.report.terminal import print_json
@@ -97,9 +118,9 @@ def train(
 
     options = source.arguments()
     weights, seed = options.pop("weights"), options.pop("seed")
-    # Training gives new layers weights of its own.
-    del options["random_weights"]
-    folder = output if output or dry_run else default_folder(source.model, resume=resume)
+    # The chosen network depends on the minutes, and the folder that is resumed must not.
+    subject = source.model or (data and data.expanduser().resolve())
+    folder = output if output or dry_run or not subject else default_folder(str(subject), resume=resume)
     try:
         with training_display(show_plan=not dry_run) as display:
             result = train(

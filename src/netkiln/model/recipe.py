@@ -208,7 +208,7 @@ class Recipe(_Record):
     validate_every: PositiveFloat | None = None
     snapshot_every: PositiveFloat | None = None
     every_unit: Literal["step", "image", "epoch"] = "step"
-    # The metric that picks best.onnx. None: top1, miou or ap50.
+    # The metric that picks best.onnx. None: top1, miou or ap.
     metric: str | None = None
     # Classes left out of a segmenter's scores, both where they are true and where they are predicted.
     unscored: tuple[NonNegativeInt, ...] = ()

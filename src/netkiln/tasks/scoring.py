@@ -47,6 +47,8 @@ class Scorer(ABC):
     headline: ClassVar[str]
     image_score: ClassVar[str]
     counted: ClassVar[str] = "Images"
+    # The metric that picks a run's best weights, where `headline` would level off while they still improve.
+    finer: ClassVar[str | None] = None
     # 1 where more of `headline` and `image_score` is better, and -1 where they are errors.
     direction: ClassVar[int] = 1
     # What an image must have, to be scored.

@@ -47,7 +47,7 @@ def gather(
     # A Card would hold such a name changed, and then no longer match the data.
     if name := next((name for name in dataset.classes.names if storable(name) != name), None):
         raise DataError(f"{dataset.path}: the name of class {name!r} is not UTF-8", "Rename its folder.")
-    train, validation, notices = _divide(dataset, split, validation_split)
+    train, validation, notices = divide(dataset, split, validation_split)
     # The audit would report each image as its own duplicate.
     apart = () if validation is train else validation
     samples = [
@@ -78,7 +78,7 @@ def gather(
     return TrainingData(trained, part("val", "score on") if apart else trained, audit, faults, tuple(notices))
 
 
-def _divide(
+def divide(
     dataset: Dataset, split: str | None, validation_split: str | None
 ) -> tuple[Sequence[Sample], Sequence[Sample], list[str]]:
     splits = dataset.splits

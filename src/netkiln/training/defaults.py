@@ -17,7 +17,7 @@ from netkiln.passes.size import FIXED_SIZE, set_size
 from netkiln.tasks import task_type
 from netkiln.training.objective import RecipeFacts, Size
 
-_EPOCHS = 30
+EPOCHS = 30
 _FEWEST_STEPS = 500
 # Images no larger than this are digits and signs more often than photos, and a mirror changes what those mean.
 _LARGEST_GLYPH = 48
@@ -35,7 +35,7 @@ _SMALLEST_SIDE = 64
 
 
 def length(images: int, batch: int) -> dict[str, int]:
-    return {"steps": _FEWEST_STEPS} if _EPOCHS * images < _FEWEST_STEPS * batch else {"epochs": _EPOCHS}
+    return {"steps": _FEWEST_STEPS} if EPOCHS * images < _FEWEST_STEPS * batch else {"epochs": EPOCHS}
 
 
 def common(facts: RecipeFacts, *, batch: int, rate: float, pace: float = 0.01) -> Recipe:

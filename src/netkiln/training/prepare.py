@@ -169,6 +169,7 @@ def make_plan(
         )
     if frozen := list(dict.fromkeys(frozen_layers(model, recipe.freeze))):
         notices.append(f"Frozen: {some(frozen, 3)}. {Keyword('freeze', [])} trains them too.")
+    scorer = scorer_of(data.train.task)
     batches = sorted({*(1 << power for power in range(8)), per_pass})
     return Plan(
         model=model.name,
@@ -190,7 +191,7 @@ def make_plan(
         device=accelerator.device.type,
         precision=recipe.precision,
         memory=Memory(available, need.at(per_pass), tuple(BatchMemory(n, need.at(n)) for n in batches), largest),
-        metric=recipe.metric or scorer_of(data.train.task).headline,
+        metric=recipe.metric or scorer.finer or scorer.headline,
         recipe=recipe.replace(passes=passes).to_yaml(),
         notices=tuple(notices),
         skipped=data.skipped,

@@ -64,6 +64,8 @@ class RunRequest:
     device: torch.device
     # By `time.monotonic`. A timed run counts its minutes from here.
     began: float
+    # The model's zoo name or full path, by which a resumed run finds it again.
+    model_name: str | None = None
 
 
 def start_run(request: RunRequest, watch: Watch, progress: Progress) -> Training:
@@ -129,6 +131,7 @@ def _inputs(request: RunRequest, model: Model) -> Inputs:
         size=size_text(model.size),
         preprocessing=model.card.preprocessing.model_dump(mode="json"),
         weights=request.weights,
+        model=request.model_name,
     )
 
 

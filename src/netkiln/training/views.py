@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from statistics import fmean
@@ -73,6 +73,16 @@ def plan_facts(plan: Plan) -> dict[str, str]:
     }
 
 
+def _shown_metrics(plan: Plan) -> dict[str, str]:
+    """By key, the titles of the metric that picks best.onnx, and then of the task's usual ones."""
+    scorer = scorer_of(plan.task)
+    return {key: NAMES.get(key, key) for key in (plan.metric, scorer.finer, scorer.headline) if key}
+
+
+def _scores(plan: Plan, metrics: Mapping[str, float]) -> list[str]:
+    return [f"{title} {fraction(metrics.get(key, math.nan))}" for key, title in _shown_metrics(plan).items()]
+
+
 def _plan_lines(plan: Plan) -> Iterator[tuple[str, str | None]]:
     yield from ((f"{name:<8}{fact}", None) for name, fact in plan_facts(plan).items())
     yield from ((f"note: {notice}", "cyan") for notice in plan.notices)
@@ -88,6 +98,8 @@ class Display:
         self._console, self._show_plan = console, show_plan
         self._metric, self._stage = "", ""
         self._status: Status | None = None
+        # Of the latest scoring, besides the metric that a Status has.
+        self._other_scores: list[str] = []
         self._next_line = 0.0
 
     def __rich__(self) -> Group:
@@ -120,8 +132,9 @@ class Display:
             self._say(f"Stopped after step {result.steps:,}, and saved. To go on, {again}.")
         elif result.state != "failed" and (point := result.history[-1]).metrics:
             mark = "  (best so far)" if result.best_step == point.step else ""
-            value = fraction(point.metrics.get(result.plan.metric, math.nan))
-            self._say(f"step {point.step:,}  epoch {point.epoch:.1f}  {self._metric} {value}{mark}", "bold")
+            scores = _scores(result.plan, point.metrics)
+            self._other_scores = scores[1:]
+            self._say(f"step {point.step:,}  epoch {point.epoch:.1f}  {'  '.join(scores)}{mark}", "bold")
         try:
             write_page(train_page(result), result.plan.folder / PAGE, force=True)
         except OutputError as error:
@@ -131,7 +144,7 @@ class Display:
         parts = [f"step {status.step:,}", f"epoch {status.epoch:.1f}", f"loss {status.loss:.4g}"]
         if status.latest is not None and status.best is not None:
             parts.append(f"{self._metric} {fraction(status.latest)} (best {fraction(status.best)})")
-        parts += [f"rate {status.rate:.2g}", f"{status.images_per_second:,.1f} images/s"]
+        parts += [*self._other_scores, f"rate {status.rate:.2g}", f"{status.images_per_second:,.1f} images/s"]
         return "  ".join([*parts, f"{duration(status.seconds_left)} left"])
 
     def _say(self, words: str, style: str | None = None) -> None:
@@ -198,10 +211,9 @@ def _print_dry_run(plan: Plan) -> None:
 
 def train_page(result: Training) -> Page:
     plan, (state, tone) = result.plan, _STATES[result.state]
-    metric, scored = NAMES.get(plan.metric, plan.metric), [point for point in result.history if point.metrics]
-    best = f": {metric} {fraction(result.metrics.get(plan.metric, math.nan))}" if result.metrics else ""
+    scored = [point for point in result.history if point.metrics]
+    best = f": {', '.join(_scores(plan, result.metrics))}" if result.metrics else ""
     source = [f"The scores are those of best.onnx, from step {result.best_step:,}."] if result.best_step else []
-    scores = [(point.step, point.metrics.get(plan.metric, math.nan)) for point in scored]
     examples = list(_examples(result))
     notes: list[tuple[str, Tone]] = [(notice, "plain") for notice in plan.notices]
     return Page(
@@ -212,7 +224,7 @@ def train_page(result: Training) -> Page:
         details=[f"{effort(result)}.", *source, *cautions(result)],
         figures={NAMES.get(key, key): fraction(value) for key, value in result.metrics.items()},
         sections=[
-            Section(f"{metric} by step", _chart(metric, scores, result.steps, dots=True), "On the validation images."),
+            *(_score_section(key, title, scored, result.steps) for key, title in _shown_metrics(plan).items()),
             Section("Loss by step", _chart("Loss", _thinned(result.history, lambda point: point.loss), result.steps)),
             *([by_class_section(result.classes)] if result.classes else []),
             Section("Predictions", [Gallery(examples)] if examples else [], "On evenly spaced validation images."),
@@ -224,6 +236,11 @@ def train_page(result: Training) -> Page:
             Section("Classes", [Table(*class_table(result.classes, plan.task))] if result.classes else []),
         ],
     )
+
+
+def _score_section(key: str, title: str, scored: Sequence[Point], steps: int) -> Section:
+    curve = [(point.step, point.metrics.get(key, math.nan)) for point in scored]
+    return Section(f"{title} by step", _chart(title, curve, steps, dots=True), "On the validation images.")
 
 
 def _thinned(history: Sequence[Point], value_of: Callable[[Point], float]) -> Curve:

@@ -32,7 +32,19 @@ from netkiln.errors import DataError
 from netkiln.files import StrPath
 from netkiln.task_names import TaskName
 
-__all__ = ["HELD_OUT", "Classes", "Dataset", "Finding", "Sample", "TrueBox", "Truth", "open_dataset", "require_labels"]
+__all__ = [
+    "HELD_OUT",
+    "LABELS",
+    "Classes",
+    "Dataset",
+    "Finding",
+    "Sample",
+    "TrueBox",
+    "Truth",
+    "has_labels",
+    "open_dataset",
+    "require_labels",
+]
 
 _Reader = Callable[[Path], Dataset | None]
 _Readers = tuple[tuple[_Reader, tuple[TaskName, ...]], ...]
@@ -61,7 +73,7 @@ _READERS: _Readers = (
 # Classes may be named as the sides of pairs are, such as blurry and sharp, so these are not tried for another task.
 _PAIR_READERS: _Readers = ((image_pairs.read_depths, ("depth",)), (image_pairs.read_images, ("image",)))
 _PART_NAMES = ("images", "img", "jpegimages", "leftimg8bit", "annotations", "labels")
-_LABELS = {
+LABELS = {
     "classify": "a class per image",
     "segment": "masks",
     "detect": "boxes",
@@ -111,9 +123,18 @@ def open_dataset(
     return select(dataset, split) if split else dataset
 
 
+def has_labels(path: Path, task: TaskName) -> bool:
+    """Whether a layout at `path` gives sound labels for this task. Folders of classes are not looked for."""
+    try:
+        dataset = _recognise(path, _READERS, task, None, Extras())
+    except DataError:
+        return False
+    return dataset is not None and dataset.task == task and bool(dataset.samples)
+
+
 def require_labels(dataset: Dataset, task: TaskName) -> None:
     if dataset.task != task:
-        has, needs = _LABELS[dataset.task], _LABELS[task]
+        has, needs = LABELS[dataset.task], LABELS[task]
         raise DataError(
             f"{dataset.path} ({dataset.layout}) has {has}, and {task} needs {needs}", *_PAIRING.get(task, ())
         )

@@ -35,6 +35,8 @@ _THRESHOLDS = {"ap50": slice(0, 1), "ap": slice(None), "ap75": slice(5, 6)}
 
 class BoxScorer(Scorer):
     headline, image_score, counted = "ap50", f"the F1 of the boxes that score above {CONFIDENT}", "Boxes"
+    # AP50 does not tell loose boxes from tight ones.
+    finer = "ap"
     # AP needs the unsure boxes too. These are Darknet's score and COCO's count.
     limits: ClassVar[Limits] = Limits(score=0.005, max_boxes=100)
     resizes, rounds = ("letterbox", "stretch"), (16, 128)

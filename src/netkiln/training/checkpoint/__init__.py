@@ -73,10 +73,12 @@ class Inputs:
     preprocessing: dict[str, Any]
     # The name of the starting weights, if the user named any.
     weights: str | None
+    # The model's zoo name or full path. None: it was an object, or the file has no record.
+    model: str | None = None
 
     def after(self, earlier: "Inputs | None") -> "Inputs":
         """A file that is not given again stays in force."""
-        names = ("own_recipe", "recipe_file", "weights") if earlier else ()
+        names = ("own_recipe", "recipe_file", "weights", "model") if earlier else ()
         return replace(self, **{name: getattr(earlier, name) for name in names if getattr(self, name) is None})
 
 

@@ -76,7 +76,7 @@ def require_same_run(checkpoint: Checkpoint, path: Path, now: Inputs, network: T
     # netkiln's own rates and decay are made for the kind that the run began with.
     if recipe.optimizer.kind != (kind := checkpoint.recipe.optimizer.kind) and not now.own_recipe:
         raise UsageError(f"{path} holds the state of {kind}, not {recipe.optimizer.kind}", _REPEAT)
-    if recipe.metric != checkpoint.recipe.metric:
+    if checkpoint.recipe.metric not in (None, recipe.metric):
         raise UsageError(f"{path} picked its best weights by another metric than {recipe.metric}", _REPEAT)
     if (then := checkpoint.inputs) is None:
         return

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -14,6 +15,7 @@ import pytest
 import netkiln
 from netkiln import formats
 from netkiln.training import scoring
+from netkiln.training.checkpoint import read_checkpoint, write_checkpoint
 from netkiln.training.loop import Loop
 
 from support.detectors import block_photos, small_detector
@@ -148,12 +150,24 @@ def test_with_backup_alone_the_best_weights_stay_until_they_are_beaten(train, mo
 
     def perfect_at_first(*arguments):
         scores, faults = score(*arguments)
-        scores.metrics["ap50"] = next(values, 0.5)
+        scores.metrics["darknet_map"] = next(values, 0.5)
         return scores, faults
 
     monkeypatch.setattr(scoring, "score", perfect_at_first)
     assert list(rates(train("max_batches=4", LAST))) == [3, 4]
     assert backup()["best"] == best and backup().keys() == {"2", "4", "last", "best", "final"}
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_names_no_metric_goes_on_with_its_momentum(train):
+    train("max_batches=2")
+    path = Path("runs/small-1/checkpoint.safetensors")
+    saved = read_checkpoint(path)
+    assert saved.recipe.metric == "darknet_map"
+    write_checkpoint(path, replace(saved, recipe=saved.recipe.replace(metric=None), inputs=None))
+    outcome = train("max_batches=3", LAST)
+    assert list(rates(outcome)) == [3] and "Resuming after step 2" in outcome.err
+    assert read_checkpoint(path).recipe.metric == "darknet_map"
 
 
 @pytest.mark.slow

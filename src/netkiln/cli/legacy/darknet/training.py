@@ -53,7 +53,7 @@ def train(given: Arguments) -> None:
     if any(flag in given for flag in ("-i", "-gpus", "-nogpu")):
         options["device"] = "cpu" if project.gpu is None else f"cuda:{project.gpu}"
     score = _Score.of(project, is_detector=any(section.kind in HEADS for section in sections))
-    hidden["metric"] = score.metric if score.is_asked else None
+    hidden["metric"] = score.metric
     if "-mAP_epochs" in given:
         images = len(open_dataset(project.data.origin, "train", "detect", Extras()).samples)
         hidden["validate_every"] = max(given["-mAP_epochs"] * images // recipe.batch, 1)
@@ -71,7 +71,7 @@ def train(given: Arguments) -> None:
     if "-clear" in given or is_transfer or start is None or not _goes_on(start, recipe.batch, recipe.steps, backup):
         folder = default_folder(str(project.cfg), resume=False)
         options["weights"] = project.weights
-    elif earlier := _run_that_stands_at(start, project.cfg, hidden["metric"]):
+    elif earlier := _run_that_stands_at(start, project.cfg, score.metric):
         (folder, history), options["resume"] = earlier, True
         chart.add_log(history, score.metric)
         backup.adopt(start.path, best=folder / "best.weights")
@@ -86,13 +86,11 @@ def train(given: Arguments) -> None:
 
 @dataclass(frozen=True)
 class _Score:
-    """The one that is printed and drawn."""
+    """The one that is printed and drawn, and picks the best weights."""
 
     # As a Recipe names it, and as Darknet does.
     metric: str
     title: str
-    # Whether a flag or a key has chosen it. Then it also picks the best weights.
-    is_asked: bool
 
     @classmethod
     def of(cls, project: Project, *, is_detector: bool) -> "_Score":
@@ -100,11 +98,11 @@ class _Score:
             top = project.data.integer("top", 1, least=1) if "-map" in project.given else 1
             # With as many tries as classes, any weights would be perfect.
             top = top if top < project.data.integer("classes", top + 1) else 1
-            return cls(f"top{top}", f"top{top}", top > 1)
+            return cls(f"top{top}", f"top{top}")
         overlap, points = project.given.get("-iou_thresh", MATCH_IOU), project.given.get("-points", 0)
         is_asked = (overlap, points) != (MATCH_IOU, 0)
         setting = f"@{np.format_float_positional(overlap, trim='-')}" + f"/{points}" * bool(points)
-        return cls("darknet_map" + setting * is_asked, f"mAP@{overlap:.2f}", is_asked)
+        return cls("darknet_map" + setting * is_asked, f"mAP@{overlap:.2f}")
 
     def line(self, value: float) -> str:
         if self.title == self.metric:
@@ -131,11 +129,11 @@ def _goes_on(start: WeightsFile, batch: int, steps: int | None, backup: "_Backup
     raise UsageError(f"{facts}, and max_batches={steps} leaves nothing to train", "Raise max_batches, or add -clear.")
 
 
-def _run_that_stands_at(start: WeightsFile, cfg: Path, metric: str | None) -> tuple[Path, Sequence[Point]] | None:
-    """The run whose checkpoint is of these very weights and is judged by this metric, and its log."""
+def _run_that_stands_at(start: WeightsFile, cfg: Path, metric: str) -> tuple[Path, Sequence[Point]] | None:
+    """The run whose checkpoint is of these very weights and names no other metric, and its log."""
     for folder in earlier_folders(str(cfg)):
         saved = checkpoint_in(folder) if is_copy(start.path, folder / "last.weights") else None
-        if saved and (saved.state.step * saved.recipe.batch, saved.recipe.metric) == (start.seen, metric):
+        if saved and saved.state.step * saved.recipe.batch == start.seen and saved.recipe.metric in (None, metric):
             return folder, saved.state.history
     return None
 
