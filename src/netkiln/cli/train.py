@@ -16,7 +16,7 @@ class StartOptions(ModelOptions):
 
     model: Annotated[  # type: ignore[assignment]
         str | None,
-        Argument(metavar="[MODEL]", help="A model file or a zoo name. Default: chosen for the data and the minutes."),
+        Argument(metavar="MODEL", help="A model file or a zoo name. Default: chosen for the data and the minutes."),
     ] = None
     weights: Annotated[
         Path | None, Option(help="The model's own file, an ONNX file or an earlier RUN. The last two need no MODEL.")
