@@ -232,8 +232,9 @@ def _load_start(
 
 def _load_subject(model: StrPath | Model, options: dict[str, Any]) -> Model:
     """Training gives new layers weights of its own, so `random_weights` only stands in for the hub."""
+    unseeded: dict[str, Any] = options | {"random_weights": False}
     try:
-        return load(model, **options | {"random_weights": False})
+        return load(model, **unseeded)
     except OfflineError as error:
         if options.get("random_weights"):
             return load(model, **options)

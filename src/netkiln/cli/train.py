@@ -14,10 +14,10 @@ _INTERRUPTED = 130
 class StartOptions(ModelOptions):
     """MODEL may be left out."""
 
-    model: Annotated[  # type: ignore[assignment]
+    model: Annotated[
         str | None,
         Argument(metavar="MODEL", help="A model file or a zoo name. Default: chosen for the data and the minutes."),
-    ] = None
+    ] = None  # type: ignore[assignment]
     weights: Annotated[
         Path | None, Option(help="The model's own file, an ONNX file or an earlier RUN. The last two need no MODEL.")
     ] = None
