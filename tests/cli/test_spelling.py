@@ -49,6 +49,7 @@ def names():
 def python_keywords():
     functions = [getattr(netkiln, name) for name in netkiln.__all__] + [netkiln.Model.save]
     found = {name for each in functions if inspect.isfunction(each) for name in inspect.signature(each).parameters}
+    found |= {f"load_options.{name}" for name in inspect.signature(netkiln.load).parameters}
     for name, field in netkiln.Recipe.model_fields.items():
         inner = type(field.default).model_fields if isinstance(field.default, BaseModel) else ()
         found |= {name, *(f"{name}.{key}" for key in inner)}
