@@ -152,6 +152,10 @@ def _trained(folder):
     netkiln.load(folder / "fire.cfg").save(folder / "run" / "best.onnx")
 
 
+def _teacher(folder):
+    lessons.segmenter(labels=LABELS).save(folder / "large" / "best.onnx")
+
+
 def _zoo(folder):
     from safetensors.numpy import save_file
 
@@ -168,6 +172,7 @@ _MORE = {
     "cards": [_cards],
     "checking": [_checking],
     "detection": [_detection],
+    "distillation": [_teacher],
     "n2d2": [_n2d2],
     "ncsdk": [_caffe, _tensorflow],
     "quantization-aware": [_trained],

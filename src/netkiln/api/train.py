@@ -1,4 +1,4 @@
-"""`train`: from a Model and a labelled data set to a run folder."""
+"""`train`: from a Model, and a labelled data set or a teacher, to a run folder."""
 
 import os
 import time
@@ -42,6 +42,8 @@ def train(
     out: StrPath | None = None,
     *,
     weights: StrPath | None = None,
+    teacher: StrPath | Model | None = None,
+    images: StrPath | None = None,
     recipe: Recipe | StrPath | None = None,
     split: str | None = None,
     val_split: str | None = None,
@@ -72,6 +74,9 @@ def train(
     `load`. `memory` is what training may use, in GB. `watch` is given the Plan, a Status after each step, and the
     Training after each scoring. Ctrl-C saves the state and then raises KeyboardInterrupt.
 
+    `teacher` is a trained model or a run folder, whose answers are learned too. With `images` in place of `data` there
+    are no labels: the classes are the teacher's, and the scores are agreement with it.
+
     `device` is "cpu", "cuda", "cuda:N" or just N, or "mps" for Apple's GPU. "auto" takes an NVIDIA GPU if there is one.
 
     `resume` goes on from the checkpoint in `out`. Where only weights are left of a run, `first_step` is the number of
@@ -79,6 +84,13 @@ def train(
     `save_every` writes the checkpoint and the last weights at least every so many steps.
     """
     began = time.monotonic()
+    if images is not None and (teacher is None or model is None):
+        raise UsageError(
+            "photos without labels need a teacher and a student",
+            f"Name the model to train, and add {Keyword('teacher')} with a trained one.",
+        )
+    if images is not None and (data is not None or split or val_split):
+        raise UsageError(f"give {Keyword('images')}, or {Keyword('data')} and its splits, not both")
     if model is None and data is None:
         raise UsageError("training needs a labelled data set", f"Add {Keyword('data')}. A model is optional.")
     hardware = _device(device)
@@ -88,6 +100,8 @@ def train(
     from netkiln.training.defaults import size_for
     from netkiln.training.prepare import require_trainable
     from netkiln.training.session import RunRequest, start_run
+    from netkiln.training.teacher import require_able
+    from netkiln.training.unlabelled import gather_photos
 
     folder = _run_folder(out, resume=resume, dry_run=dry_run)
     if memory is not None and not 0 < memory < 1e6:
@@ -109,10 +123,17 @@ def train(
         model, weights, data, notices = choice.model, choice.weights, choice.data, choice.notices
     start = _load_start(model, weights, best_weights, data, settings, options, earlier and earlier.recipe)
     subject, setup = start.model, start.setup
-    dataset = data if isinstance(data, Dataset) else setup.data or _opened(data, subject)
-    require_fitting(dataset, subject)
-    require_trainable(dataset.task)
-    audited = gather(dataset, split, val_split, skip_bad=skip_bad, progress=progress)
+    if teacher is not None:
+        teacher = load(teacher if isinstance(teacher, Model) else _weights_file(teacher) or teacher)
+        require_able(teacher, subject)
+    if teacher and images is not None:
+        require_trainable(task_type(teacher).name)
+        audited = gather_photos(images, teacher, skip_bad=skip_bad, progress=progress, device=hardware)
+    else:
+        dataset = data if isinstance(data, Dataset) else setup.data or _opened(data, subject)
+        require_fitting(dataset, subject)
+        require_trainable(dataset.task)
+        audited = gather(dataset, split, val_split, skip_bad=skip_bad, progress=progress)
     if is_zoo_name(model) and options.get("size") is None:
         subject = set_size(subject, size_for(subject, audited.photo_size))
     request = RunRequest(
@@ -137,6 +158,7 @@ def train(
         device=hardware,
         began=began,
         model_name=_full_name(model),
+        teacher=teacher,
     )
     return start_run(request, watch, progress)
 

@@ -15,6 +15,7 @@ _RENAMED = {
     "sizes": ("--size",),
     **dict.fromkeys(("folder", "output", "out"), ("-o",)),
     "samples": ("--samples", "--images"),
+    "weight": ("--teacher-weight",),
     "reference": ("--against",),
     "precision": ("--precision", "--mixed-precision"),
 }

@@ -49,6 +49,12 @@ class RecipeOptions:
     ] = None
     average: Annotated[float | None, Option(metavar="D", help="Save a moving average of the weights, as 0.99.")] = None
     fit_anchors: Annotated[bool, Option("--fit-anchors", help="Fit a detector's anchors to the boxes first.")] = False
+    teacher_weight: Annotated[
+        float | None, Option(metavar="W", help="What imitating the teacher counts for beside the labels. Default: 1.")
+    ] = None
+    temperature: Annotated[
+        float | None, Option(metavar="T", help="Softens the teacher's class probabilities. Default: 2.")
+    ] = None
     mixed_precision: Annotated[
         Literal["auto", "fp32", "bf16", "fp16"] | None, Option(help="The arithmetic; weights stay float32.")
     ] = None
@@ -63,6 +69,7 @@ class RecipeOptions:
                 class_weights=self.class_weights,
                 fade=0 if self.class_weights else None,
             ),
+            "distill": _given(weight=self.teacher_weight, temperature=self.temperature),
             "augment": _given(crop=parse_size(self.crop, "--crop")),
         }
         return {name: fields for name, fields in sections.items() if fields} | _given(
@@ -90,6 +97,10 @@ def train(
         Path | None,
         Option("--output", "-o", metavar="RUN", help="Default: runs/MODEL-N, or with no model runs/DATA-N."),
     ] = None,
+    teacher: Annotated[
+        str | None, Option(metavar="MODEL", help="A trained model or a run's folder, whose answers are learned too.")
+    ] = None,
+    images: Annotated[Path | None, Option(help="Photos without labels, in place of --data. Needs --teacher.")] = None,
     recipe: Annotated[
         Path | None, Option(metavar="FILE", help="A recipe in YAML, or the settings file of the model's own tool.")
     ] = None,
@@ -105,7 +116,7 @@ def train(
     ] = "auto",
     json: Json = False,
 ) -> None:
-    """Train or fine-tune a model on a labelled data set. The result is RUN/best.onnx.
+    """Train or fine-tune a model on a labelled data set, or from a teacher. The result is RUN/best.onnx.
 
     With no MODEL, a trained network of the zoo is chosen, and a note says which.
 
@@ -128,6 +139,8 @@ def train(
                 data,
                 folder,
                 weights=weights,
+                teacher=teacher,
+                images=images,
                 recipe=recipe,
                 split=split,
                 val_split=val_split,

@@ -107,6 +107,15 @@ class Loss(_Record):
     divide_by: Literal["weights", "labelled", "pixels", "images"] = "weights"
 
 
+class Distillation(_Record):
+    """How a run learns from its teacher. Without one, these change nothing."""
+
+    # Of imitating the teacher, beside the labels' loss. Without labels, imitation is the whole loss.
+    weight: NonNegativeFloat = 1.0
+    # A classifier's or segmenter's logits, and the teacher's, are divided by this before they are compared.
+    temperature: PositiveFloat = 2.0
+
+
 class Augmentation(_Record):
     """A photo is fitted to the input as the Card says, zoomed and turned; then a window is cut at a random place."""
 
@@ -188,6 +197,7 @@ class Recipe(_Record):
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
     loss: Loss = Loss()
+    distill: Distillation = Distillation()
     augment: Augmentation = Augmentation()
     # Layers, by name or pattern, whose weights and statistics stay as they are and whose dropout is off.
     freeze: tuple[str, ...] = ()

@@ -47,9 +47,10 @@ def beside_truth(
     given: tuple[str, Prediction],
     labels: Sequence[str],
     colors: Sequence[Color],
+    source: str = "Truth",
 ) -> Figure:
     """`given` is a model's name and its answer."""
-    (model, answer), shown = given, picture("Truth", rgb, truth, labels, colors)
+    (model, answer), shown = given, picture(source, rgb, truth, labels, colors)
     if words := task_named(answer.task).caption(answer):
         return Figure(f"Taken for {words}. {caption}", [shown])
     return Figure(caption, [shown, picture(model, rgb, answer, labels, colors)])

@@ -27,6 +27,8 @@ class TrainingData:
     audit: Audit
     skipped: tuple[Finding, ...]
     notices: tuple[str, ...]
+    # False: `train` has no truth, that of `validation` is a teacher's answers, and the audit has no classes.
+    labelled: bool = True
 
     @property
     def photo_size(self) -> tuple[int, int]:

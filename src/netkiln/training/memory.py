@@ -64,6 +64,17 @@ def estimate(model: Model, recipe: Recipe, parameters: int, trained: int) -> Nee
     return Need(_LIBRARY_BYTES + 4 * copies, math.ceil(_SLACK * per_image))
 
 
+def with_teacher(need: Need, teacher: Model) -> Need:
+    """`teacher` is at the size that it runs at. It keeps nothing for a backward pass."""
+    largest = max(_count(node.outputs[0]) for node in teacher.graph if stored_form(node.outputs[0]) is None)
+    floats = _WORKING_TENSORS * largest + _LOSS_TENSORS * sum(map(_count, teacher.graph.outputs))
+    # Its weights, and those of a layer as they are converted for the arithmetic.
+    weights = [_count(value) for value in teacher.graph.initializers.values()]
+    return Need(
+        need.fixed + 4 * (sum(weights) + max(weights, default=0)), need.per_image + math.ceil(_SLACK * 4 * floats)
+    )
+
+
 def available_bytes(device: torch.device) -> int:
     """What is free on a GPU; for the CPU, what is free in the machine and within a container's limit."""
     if device.type == "cuda":

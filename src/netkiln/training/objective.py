@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from netkiln.data.datasets import Truth
+from netkiln.errors import UnsupportedError
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.model.recipe import Recipe
@@ -41,6 +42,21 @@ class RecipeFacts:
     on_gpu: bool
     # The run's length, where the user gave it in minutes.
     minutes: float | None
+
+
+class Imitation(ABC):
+    """How far a student's outputs are from one teacher's."""
+
+    # Whether the teacher may see an example at another size than the student does.
+    takes_any_size: ClassVar[bool] = False
+    # The teacher's tensors that `loss` takes.
+    outputs: tuple[str, ...]
+
+    @abstractmethod
+    def loss(
+        self, outputs: Sequence[torch.Tensor], taught: Sequence[torch.Tensor], size: Size, *, hard: bool
+    ) -> torch.Tensor:
+        """The mean over the images, which is 0 where both agree. With `hard`, the teacher's decisions are the aim."""
 
 
 class Objective(ABC):
@@ -89,3 +105,7 @@ class Objective(ABC):
     @abstractmethod
     def loss(self, outputs: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], size: Size) -> torch.Tensor:
         """The mean over the images. `outputs` are float32."""
+
+    def imitation(self, teacher: Model, classes: Sequence[int]) -> Imitation:
+        """`classes` are the places of the Model's among the teacher's. Raises where it cannot learn from that one."""
+        raise UnsupportedError(f"{self.model.name} is a kind of network that cannot learn from a teacher")

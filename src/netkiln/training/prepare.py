@@ -34,6 +34,7 @@ from netkiln.training.optimizers import frozen_layers
 from netkiln.training.results import BatchMemory, Memory, Plan
 from netkiln.training.schedule import steps_of, stretched
 from netkiln.training.start import initialised, take_weights, weighted_layers, without_seeded
+from netkiln.training.teacher import Teacher
 
 _OBJECTIVES: dict[TaskName, tuple[type[Objective], ...]] = {
     "classify": (Classification,),
@@ -139,7 +140,12 @@ class Setting:
 
 
 def make_plan(
-    objective: Objective, network: TorchNetwork, trained: Sequence[Weight], setting: Setting, notices: Sequence[str]
+    objective: Objective,
+    network: TorchNetwork,
+    trained: Sequence[Weight],
+    setting: Setting,
+    notices: Sequence[str],
+    teacher: Teacher | None = None,
 ) -> Plan:
     """Splits the batch into as many passes as it takes to fit the memory."""
     model, data, recipe, accelerator = objective.model, objective.data, objective.recipe, setting.accelerator
@@ -150,6 +156,9 @@ def make_plan(
         )
     counts = [sum(network.tensor(weight).numel() for weight in weights) for weights in (network.weights, trained)]
     need = memory.estimate(set_size(model, objective.largest_size), recipe, *counts)
+    if teacher:
+        need = memory.with_teacher(need, set_size(teacher.model, teacher.size_for(objective.largest_size)))
+        notices += teacher.notices
     # Processes on CPUs share one machine's memory.
     sharing = 1 if accelerator.device.type == "cuda" else memory.local_processes()
     available = setting.memory_limit or memory.available_bytes(accelerator.device) // sharing
@@ -195,4 +204,6 @@ def make_plan(
         recipe=recipe.replace(passes=passes).to_yaml(),
         notices=tuple(notices),
         skipped=data.skipped,
+        teacher=teacher.name if teacher else None,
+        labelled=data.labelled,
     )

@@ -66,6 +66,9 @@ class Plan:
     notices: tuple[str, ...]
     # The faults for which files were left out.
     skipped: tuple[Finding, ...]
+    teacher: str | None
+    # False: the teacher alone teaches, and every score is agreement with it.
+    labelled: bool
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from netkiln.tasks.scoring import Scores
 from netkiln.training.results import Example
 
 
-class _OnDevice(Engine):
+class OnDevice(Engine):
     def __init__(self, model: Model, device: torch.device) -> None:
         super().__init__(model)
         self._network, self._device = TorchNetwork(model).eval().requires_grad_(False).to(device), device
@@ -45,7 +45,7 @@ def score(
     assert model.card.preprocessing is not None
     limits = limits_for(model, usual=scorer_of(dataset.task).limits)
     dataset = replace(dataset, extras=Extras())  # Only plain boxes are trained.
-    setup = ScoringSetup(_OnDevice(model, device), model, dataset, np.arange(len(dataset.classes)), limits, progress)
+    setup = ScoringSetup(OnDevice(model, device), model, dataset, np.arange(len(dataset.classes)), limits, progress)
     (tally,) = score_samples(setup, dataset.samples, [model.card.preprocessing], "Scoring")
     counts, left_out = tally.scorer.counts, [index for index in recipe.unscored if index < len(dataset.classes)]
     counts[left_out], counts[:, left_out] = 0, 0
@@ -87,7 +87,7 @@ def with_measured_statistics(
 
 
 def examples(model: Model, dataset: Dataset, device: torch.device) -> tuple[Example, ...]:
-    engine, scorer, found = _OnDevice(model, device), scorer_of(dataset.task), []
+    engine, scorer, found = OnDevice(model, device), scorer_of(dataset.task), []
     for sample in spread(dataset.samples, scorer.examples):
         photo, truth = sample.read_photo()
         is_sound = not any(finding.fatal for finding in truth.findings)

@@ -30,6 +30,7 @@ from netkiln.training.loop.recorder import Recorder, Saving
 from netkiln.training.memory import host_bytes, local_processes
 from netkiln.training.prepare import objective_for
 from netkiln.training.results import CHECKPOINT, Training, Watch, no_watch
+from netkiln.training.teacher import Teacher, fingerprint
 
 # The share of the memory that training leaves free which decoded photos may fill.
 _PHOTO_SHARE = 0.4
@@ -66,6 +67,7 @@ class RunRequest:
     began: float
     # The model's zoo name or full path, by which a resumed run finds it again.
     model_name: str | None = None
+    teacher: Model | None = None
 
 
 def start_run(request: RunRequest, watch: Watch, progress: Progress) -> Training:
@@ -81,6 +83,7 @@ def start_run(request: RunRequest, watch: Watch, progress: Progress) -> Training
     model, fresh = prepare.started(model, recipe)
     objective = objective_for(data.train.task, model)(model, data, recipe)
     network, trained = make_network(objective)
+    teacher = Teacher(request.teacher, objective) if request.teacher else None
     notices = [*request.notices, *notices, *fresh]
     if path and checkpoint:
         resuming.require_same_run(checkpoint, path, inputs, network, recipe)
@@ -93,14 +96,14 @@ def start_run(request: RunRequest, watch: Watch, progress: Progress) -> Training
 
     with accelerator_for(device, recipe, request.threads) as accelerator:
         setting = prepare.Setting(accelerator, request.folder, request.memory_limit, request.dry_run)
-        plan = prepare.make_plan(objective, network, trained, setting, notices)
+        plan = prepare.make_plan(objective, network, trained, setting, notices, teacher)
         is_first, on_cpu = accelerator.is_main_process, accelerator.device.type == "cpu"
         watch = watch if is_first else no_watch
         if request.dry_run or request.folder is None:
             watch(plan)
             return Training(plan, "planned", skipped=plan.skipped)
         # Making the Learner waits for every process, so each has looked at the folder before the first writes to it.
-        learner = Learner(network, trained, objective, accelerator)
+        learner = Learner(network, trained, objective, accelerator, teacher)
         state, checkpoint = _restored(learner, checkpoint) if checkpoint else _new_state(request, recipe), None
         spare = plan.memory.available - plan.memory.needed if on_cpu else host_bytes() // local_processes()
         photos = Photos(data.train.samples, int(_PHOTO_SHARE * spare), skip_bad=request.skip_bad)
@@ -132,6 +135,8 @@ def _inputs(request: RunRequest, model: Model) -> Inputs:
         preprocessing=model.card.preprocessing.model_dump(mode="json"),
         weights=request.weights,
         model=request.model_name,
+        teacher=fingerprint(request.teacher) if request.teacher else None,
+        labelled=request.data.labelled,
     )
 
 

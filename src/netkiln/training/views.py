@@ -58,16 +58,23 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds))).removeprefix("0:") if math.isfinite(seconds) else "?"
 
 
+def _metric_name(plan: Plan, key: str) -> str:
+    name = NAMES.get(key, key)
+    return name if plan.labelled else f"Agreement ({name})"
+
+
 def plan_facts(plan: Plan) -> dict[str, str]:
     crop = f", on windows of {size_text(plan.crop)}" if plan.crop != plan.size else ""
     frozen = f"{plan.trained_parameters:,} of {plan.parameters:,} parameters are trained"
     passes = f" in {plan.passes} passes" if plan.passes > 1 else ""
     processes = f"{plan.processes} processes, " if plan.processes > 1 else ""
     length = f"{plan.minutes:g} minutes" if plan.minutes else f"{plan.steps:,} steps"
+    lesson = "beside the labels" if plan.labelled else "with no labels, so scores are agreement with it"
     return {
         "Model": f"{plan.model} at {size_text(plan.size)}{crop}; {frozen}",
         "Data": f"{plan.data}: {len(plan.labels):,} classes, {plan.train_images:,} images to train on, "
         f"{plan.validation_images:,} to score",
+        **({"Teacher": f"{plan.teacher}, {lesson}"} if plan.teacher else {}),
         "Run": f"{length}, batch {plan.batch}{passes}, {processes}{plan.device.upper()}, {plan.precision}",
         "Memory": f"about {decimal(plan.memory.needed)} of {decimal(plan.memory.available)}",
     }
@@ -76,7 +83,7 @@ def plan_facts(plan: Plan) -> dict[str, str]:
 def _shown_metrics(plan: Plan) -> dict[str, str]:
     """By key, the titles of the metric that picks best.onnx, and then of the task's usual ones."""
     scorer = scorer_of(plan.task)
-    return {key: NAMES.get(key, key) for key in (plan.metric, scorer.finer, scorer.headline) if key}
+    return {key: _metric_name(plan, key) for key in (plan.metric, scorer.finer, scorer.headline) if key}
 
 
 def _scores(plan: Plan, metrics: Mapping[str, float]) -> list[str]:
@@ -114,7 +121,7 @@ class Display:
     def watch(self, event: Plan | Status | Training) -> None:
         self._stage = ""
         if isinstance(event, Plan):
-            self._metric = NAMES.get(event.metric, event.metric)
+            self._metric = _metric_name(event, event.metric)
             for words, style in _plan_lines(event) if self._show_plan else ():
                 self._say(words, style)
         elif isinstance(event, Status):
@@ -184,6 +191,8 @@ def effort(result: Training) -> str:
 
 
 def cautions(result: Training) -> Iterator[str]:
+    if not result.plan.labelled:
+        yield f"These scores are agreement with the teacher {result.plan.teacher}, not accuracy: there are no labels."
     if result.skipped:
         yield f"Faulty files that were left out: {len(result.skipped):,}. {SKIPPED} lists them."
     if result.skipped_steps:
@@ -222,7 +231,7 @@ def train_page(result: Training) -> Page:
         verdict=state + best,
         tone=tone,
         details=[f"{effort(result)}.", *source, *cautions(result)],
-        figures={NAMES.get(key, key): fraction(value) for key, value in result.metrics.items()},
+        figures={_metric_name(plan, key): fraction(value) for key, value in result.metrics.items()},
         sections=[
             *(_score_section(key, title, scored, result.steps) for key, title in _shown_metrics(plan).items()),
             Section("Loss by step", _chart("Loss", _thinned(result.history, lambda point: point.loss), result.steps)),
@@ -268,9 +277,10 @@ def _chart(name: str, curve: Curve, steps: int, *, dots: bool = False) -> list[C
 
 
 def _examples(result: Training) -> Iterator[Figure]:
-    labels, colors = result.plan.labels, result.colors
+    labels, colors, source = result.plan.labels, result.colors, "Truth" if result.plan.labelled else "Teacher"
     for example in result.examples:
-        yield beside_truth(example.name, example.photo, example.truth, ("best.onnx", example.answer), labels, colors)
+        given = "best.onnx", example.answer
+        yield beside_truth(example.name, example.photo, example.truth, given, labels, colors, source)
 
 
 def _scorings(scored: Sequence[Point]) -> Table:

@@ -78,6 +78,6 @@ def test_training_scores_without_tf32(asked_for_tf32, monkeypatch):
     seen, forward = [], TorchNetwork.forward
     monkeypatch.setattr(TorchNetwork, "forward", lambda *given: seen.append(precisions()) or forward(*given))
     model, cpu = toys.color_classifier(), torch.device("cpu")
-    scoring._OnDevice(model, cpu).predict(toys.noise(0))
+    scoring.OnDevice(model, cpu).predict(toys.noise(0))
     scoring.with_measured_statistics(model, [toys.noise(0)], 1, (), cpu)
     assert seen == [("ieee", "ieee")] * 2

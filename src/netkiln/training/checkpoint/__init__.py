@@ -75,6 +75,9 @@ class Inputs:
     weights: str | None
     # The model's zoo name or full path. None: it was an object, or the file has no record.
     model: str | None = None
+    # The teacher's fingerprint, and whether the data has labels.
+    teacher: str | None = None
+    labelled: bool = True
 
     def after(self, earlier: "Inputs | None") -> "Inputs":
         """A file that is not given again stays in force."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from netkiln.engines.torch import TorchNetwork
 from netkiln.errors import UsageError
+from netkiln.keywords import Keyword
 from netkiln.model.recipe import LENGTHS, Recipe, merged
 from netkiln.text import some
 from netkiln.training.checkpoint import Checkpoint, Inputs
@@ -85,6 +86,13 @@ def require_same_run(checkpoint: Checkpoint, path: Path, now: Inputs, network: T
             f"{path} was trained with another preprocessing, and this command changes {'; '.join(changes)}",
             f"{_REPEAT} For the new preprocessing, start another run from these weights.",
         )
+    if then.labelled != now.labelled:
+        raise UsageError(f"{path} was trained {'with' if then.labelled else 'without'} labels", _REPEAT)
+    if then.teacher and not now.teacher and recipe.distill.weight:
+        raise UsageError(
+            f"{path} was trained with a teacher, and this command names none",
+            f"Add {Keyword('teacher')}, or go on without it by {Keyword('distill.weight', 0)}.",
+        )
     if now.weights not in (None, then.weights):
         raise UsageError(
             f"the run in {path.parent} did not start from {now.weights}, and resuming would pass over those weights",
@@ -99,6 +107,8 @@ def resumed_notices(checkpoint: Checkpoint, now: Inputs, recipe: Recipe, data: T
             yield f"The input's size has changed since then, from {then.size} to {now.size}."
         if changes := list(_changes(then.preprocessing, now.preprocessing)):
             yield f"The preprocessing has changed since then: {'; '.join(changes)}."
+        if now.teacher not in (None, then.teacher):
+            yield "The teacher is not the same as before." if then.teacher else "Until now, the run had no teacher."
         before, after = (Counter(map(str.strip, inputs.source.splitlines())) for inputs in (then, now))
         for verb, lines in (("gained", after - before), ("lost", before - after)):
             if shown := [line for line in lines if line and not line.startswith("#")]:

@@ -25,7 +25,7 @@ class Detection(Objective):
 
     def __init__(self, model: Model, data: TrainingData, recipe: Recipe, largest_stride: int) -> None:
         super().__init__(model, data, recipe)
-        self.boxes = boxes_in(data.train, self.input_size, self.preprocessing)
+        self.boxes = boxes_in(data.train if data.labelled else data.validation, self.input_size, self.preprocessing)
         if not len(self.boxes):
             raise DataError(f"{data.train.path} has no boxes to train on", "`netkiln data` shows what it holds.")
         for message in tiny_box_warnings(self.boxes, self.input_size):

@@ -15,16 +15,17 @@ from netkiln.training.augment import blurred, has_colors, normalized, recolored
 from netkiln.training.augment.window import PhotoWindow, draw_window
 from netkiln.training.data import TrainingData
 from netkiln.training.labelling.heads import fit_head
+from netkiln.training.labelling.imitation import SameProbabilities
 from netkiln.training.labelling.logits import find_logits
 from netkiln.training.labelling.losses import at_size, class_loss, class_weights
-from netkiln.training.objective import Draw, Objective, RecipeFacts, Size
+from netkiln.training.objective import Draw, Imitation, Objective, RecipeFacts, Size
 
 
 class _Labelling(Objective):
     def __init__(self, model: Model, data: TrainingData, recipe: Recipe) -> None:
         super().__init__(model, data, recipe)
         self._logits = find_logits(model)
-        self._weights = torch.from_numpy(class_weights(recipe.loss, data.audit))
+        self._weights = torch.from_numpy(class_weights(recipe.loss, data.audit)) if data.labelled else torch.empty(0)
         self.outputs = (self._logits.name,)
 
     @classmethod
@@ -37,7 +38,9 @@ class _Labelling(Objective):
         pixels = window.of_photo(photo, preprocessing, padded=preprocessing.resize == "letterbox")
         pixels = recolored(pixels, augment, draw.rng) if has_colors(preprocessing) else pixels
         pixels = blurred(pixels, augment, draw.rng)
-        return normalized(pixels, preprocessing), self._target(truth, window)
+        return normalized(pixels, preprocessing), self._target(truth, window) if self.data.labelled else np.empty(
+            0, np.float32
+        )
 
     @abstractmethod
     def _target(self, truth: Truth, window: PhotoWindow) -> Array: ...
@@ -49,6 +52,9 @@ class _Labelling(Objective):
         if fade := self.recipe.loss.fade:
             weights = weights ** (1 - fade * self.done) * (weights > 0)
         return class_loss(at_size(self._logits.read(outputs[0]), labels), labels, weights, self.recipe.loss)
+
+    def imitation(self, teacher: Model, classes: Sequence[int]) -> Imitation:
+        return SameProbabilities(self._logits, find_logits(teacher), classes, self.recipe.distill.temperature)
 
 
 class Classification(_Labelling):

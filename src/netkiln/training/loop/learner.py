@@ -16,6 +16,7 @@ from netkiln.model.graph import name_of
 from netkiln.training.loop.loader import Batch
 from netkiln.training.objective import Objective
 from netkiln.training.optimizers import Constraints, frozen_layers, make_optimizer, settings_of
+from netkiln.training.teacher import Teacher, batch_loss
 
 Tensors = dict[str, torch.Tensor]
 
@@ -40,7 +41,12 @@ def make_network(objective: Objective) -> tuple[TorchNetwork, list[Weight]]:
 
 class Learner:
     def __init__(
-        self, network: TorchNetwork, trained: list[Weight], objective: Objective, accelerator: Accelerator
+        self,
+        network: TorchNetwork,
+        trained: list[Weight],
+        objective: Objective,
+        accelerator: Accelerator,
+        teacher: Teacher | None = None,
     ) -> None:
         self.recipe, self.network = objective.recipe, network.to(accelerator.device).train()
         # With its number, which Accelerate's may lack: other threads have another current GPU.
@@ -51,6 +57,7 @@ class Learner:
                 tensor.data = tensor.data.contiguous(memory_format=torch.channels_last)
         self.average = copy.deepcopy(network).requires_grad_(False) if self.recipe.average else None
         self.objective, self._accelerator, self._trained = objective, accelerator, trained
+        self._teacher = teacher and teacher.to(self.device)
         self._optimizer = make_optimizer(network, trained, self.recipe)
         self._prepared, self._stepper = accelerator.prepare(network, self._optimizer)
         self._parameters = [network.tensor(weight) for weight in trained]
@@ -151,8 +158,7 @@ class Learner:
         return total
 
     def _loss(self, outputs: list[torch.Tensor], images: torch.Tensor, targets: list[torch.Tensor]) -> torch.Tensor:
-        size = images.shape[3], images.shape[2]
-        return self.objective.loss([output.float() for output in outputs], targets, size)
+        return batch_loss(self.objective, self._teacher, outputs, images, targets)
 
     def _passes(self, batch: Batch, passes: int) -> Iterator[tuple[torch.Tensor, list[torch.Tensor]]]:
         # A step waits for its loss, so a pinned batch outlives its copy.
@@ -165,6 +171,8 @@ class Learner:
     def _fault_in(self, images: torch.Tensor, targets: list[torch.Tensor]) -> str | None:
         if not images.isfinite().all():
             return "The input itself is not finite."
+        if self._teacher and not all((output < math.inf).all() for output in self._teacher(images)):
+            return f"The answer of the teacher {self._teacher.name} is not finite."
         outputs = {}
         with self._accelerator.autocast():
             for node, name, tensor in self.network.layers(images):

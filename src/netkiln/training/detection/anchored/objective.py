@@ -20,10 +20,11 @@ from netkiln.tasks.conventions import image_size_of
 from netkiln.training import defaults
 from netkiln.training.data import TrainingData
 from netkiln.training.detection.anchored.heads import fit_heads
+from netkiln.training.detection.anchored.imitation import SameSlots
 from netkiln.training.detection.anchored.region import region_deltas
 from netkiln.training.detection.anchored.yolo import yolo_deltas
 from netkiln.training.detection.objective import Detection
-from netkiln.training.objective import RecipeFacts, Size
+from netkiln.training.objective import Imitation, RecipeFacts, Size
 
 _LONG_RUN_IMAGES = 1_000_000
 
@@ -78,6 +79,9 @@ class Anchored(Detection):
     def loss(self, outputs: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], size: Size) -> torch.Tensor:
         with torch.autocast(outputs[0].device.type, enabled=False):
             return detection_loss(outputs, targets[0], self._heads, size)
+
+    def imitation(self, teacher: Model, classes: Sequence[int]) -> Imitation:
+        return SameSlots(self.model, teacher, classes)
 
 
 def _cautions(model: Model, recipe: Recipe, boxes: TrueBoxes) -> Iterator[str]:
