@@ -100,7 +100,8 @@ class Coupling(DisjointSets):
         rule = OPERATORS[node.op_type].channels if node.op_type in OPERATORS else "fixed"
         sources = [value for value in node.inputs if value in self.numbers]
         first_only = sources == [node.inputs[0]]
-        if rule == "filtered" and first_only and len(shape_of(node.inputs[1])) > 1:
+        has_filters = rule == "filtered" and len(shape_of(node.inputs[1])) > 1 and not attribute(node, "transA")
+        if has_filters and first_only:
             self._filter(node)
         elif rule in ("broadcast", "per channel") and sources:
             self._meet(node, sources, per_channel=rule == "per channel")
@@ -109,6 +110,9 @@ class Coupling(DisjointSets):
                 self._restart(node, None)
             else:
                 self.numbers.update(zip(node.outputs, self.passed_on(node, sources[:1]), strict=True))
+                # The indices of an unpooling put each channel where it was pooled from.
+                if operator_of(node).kind == "pooling" and sources[1:] == [input_of(node, 1)]:
+                    self.join(self.along(sources[0], 1), self.along(sources[1], 1))
         elif rule == "moved" and (len(sources) == len(node.inputs) if node.op_type == "Concat" else first_only):
             self.numbers.update(zip(node.outputs, self.passed_on(node, sources), strict=True))
         else:
@@ -176,3 +180,12 @@ def compact(array: Array) -> Array:
         first = array.take([0], axis)
         array = first if (array == first).all() else array
     return array
+
+
+def varying_axes(array: Array) -> list[int]:
+    return [axis for axis, length in enumerate(compact(array).shape) if length > 1]
+
+
+def line_along(numbers: Array, axis: int) -> Array:
+    """Along an axis, at the first position of the others."""
+    return np.asarray(np.moveaxis(numbers, axis, -1).reshape(-1, numbers.shape[axis])[0])

@@ -1,6 +1,7 @@
 """Takes some channels of a graph, in any order and perhaps more than once, and fits every layer to their new count."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
@@ -8,10 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.graph import Array, attribute, constant_of, input_of, set_attributes, shape_of
-from netkiln.ops import infer_shapes
-from netkiln.ops.channels import Coupling
+from netkiln.ops import VIEWS, infer_shapes, operator_of
+from netkiln.ops.channels import Coupling, line_along, varying_axes
 from netkiln.ops.shapes import ShapeError
 from netkiln.passes.editor import Editor, remove_dead, replace_constant
+from netkiln.passes.idioms.assignments import ASSIGNED
 
 # From the roots of the channels along an axis, the positions that the axis is to hold.
 Pick = Callable[[Array], Array]
@@ -40,70 +42,108 @@ def take_channels(graph: ir.Graph, coupling: Coupling, pick: Pick) -> None:
         source = node.inputs[0] if node.inputs else None
         if source in before and (axes := np.flatnonzero(np.not_equal(before[source], shape_of(source)))).size:
             axis = int(axes[0])
-            line = np.broadcast_to(_line(coupling.numbers[source], axis), before[source][axis])
+            line = np.broadcast_to(line_along(coupling.numbers[source], axis), before[source][axis])
             edges = np.cumsum([0, *np.bincount(pick(roots[line]), minlength=len(line))])
+            if reason := obstacle(node, axis):
+                raise ShapeError(node, reason)
             if refit := _REFITS.get(node.op_type):
-                refit(editor, node, axis, edges)
+                refit(editor, node, _Change(axis, edges, roots[coupling.numbers[node.outputs[0]]]))
         infer_shapes(node)
     remove_dead(graph)
 
 
-def _line(numbers: Array, axis: int) -> Array:
-    """Along an axis, at the first position of the others."""
-    return np.asarray(np.moveaxis(numbers, axis, -1).reshape(-1, numbers.shape[axis])[0])
+def obstacle(node: ir.Node, axis: int) -> str | None:
+    """Why a layer that only moves values cannot follow a new length of this axis of its input, if it cannot."""
+    operator = operator_of(node)
+    if operator.channels != "moved" or axis not in operator.axes(node):
+        return None
+    steps = constant_of(input_of(node, 4)) if node.op_type == "Slice" else None
+    if steps is not None and (steps[_sliced(node, axis)] != 1).any():
+        return "it takes channels at a stride"
+    follows = node.op_type in (*_REFITS, *VIEWS, "Concat", "SpaceToDepth", "Tile")
+    return None if follows and ASSIGNED not in node.metadata_props else "it takes channels by their positions"
 
 
-# Each function below is given the axis of the node's first input that has changed, and where each old edge between two
-# positions on it now lies. The node's outputs still have their old shapes.
+@dataclass(frozen=True)
+class _Change:
+    """Of a node's first input. The node's outputs still have their old shapes."""
+
+    axis: int
+    # Where each old edge between two positions on the axis now lies.
+    edges: Array
+    # The roots of the first output's channels.
+    passed_on: Array
+
+    @property
+    def length(self) -> int:
+        return int(self.edges[-1])
 
 
-def _depthwise(editor: Editor, node: ir.Node, axis: int, edges: Array) -> None:
+def _depthwise(editor: Editor, node: ir.Node, change: _Change) -> None:
     if attribute(node, "group", 1) > 1:
-        set_attributes(node, group=int(edges[-1]))
+        set_attributes(node, group=change.length)
 
 
-def _reshape(editor: Editor, node: ir.Node, axis: int, edges: Array) -> None:
-    """The channels lie in the last axis of the output that holds any part of them."""
-    old, stated = shape_of(node.outputs[0]), np.array(constant_of(node.inputs[1]))
-    start = int(np.prod(shape_of(node.inputs[0])[:axis]))
-    end, spans = start * (len(edges) - 1), enumerate(zip(accumulate(old, mul, initial=1), old, strict=False))
-    holders = [place for place, (first, n) in spans if (first < end and first * n > start) or first == first * n == end]
-    holders = [place for place in holders if old[place] > 1 or start == end]
-    if not holders or old[holders[-1]] * edges[-1] % (len(edges) - 1):
+def _reshape(editor: Editor, node: ir.Node, change: _Change) -> None:
+    """Where they vary along several axes of the output, the channels lie in the last that holds any part of them."""
+    old, stated, count = shape_of(node.outputs[0]), np.array(constant_of(node.inputs[1])), len(change.edges) - 1
+    if len(holders := varying_axes(change.passed_on)) != 1:
+        start = int(np.prod(shape_of(node.inputs[0])[: change.axis]))
+        end, spans = start * count, enumerate(zip(accumulate(old, mul, initial=1), old, strict=False))
+        holders = [at for at, (first, n) in spans if (first < end and first * n > start) or first == first * n == end]
+        holders = [at for at in holders if old[at] > 1 or start == end]
+    if not holders or old[holders[-1]] * change.length % count:
         raise ShapeError(node, "it spreads the channels over several axes")
     if stated[holders[-1]] > 0:
-        stated[holders[-1]] = old[holders[-1]] * edges[-1] // (len(edges) - 1)
+        stated[holders[-1]] = old[holders[-1]] * change.length // count
         editor.set_input(node, 1, "shape", stated)
 
 
-def _resize(editor: Editor, node: ir.Node, axis: int, edges: Array) -> None:
+def _expand(editor: Editor, node: ir.Node, change: _Change) -> None:
+    stated, axis = np.array(constant_of(node.inputs[1])), change.axis - len(shape_of(node.inputs[0]))
+    if -axis <= len(stated):
+        stated[axis] = 1
+        editor.set_input(node, 1, "shape", stated)
+
+
+def _resize(editor: Editor, node: ir.Node, change: _Change) -> None:
     if (sizes := constant_of(input_of(node, 3))) is not None:
         axes = np.array(attribute(node, "axes") or range(len(sizes))) % len(shape_of(node.inputs[0]))
-        editor.set_input(node, 3, "sizes", np.where(axes == axis, edges[-1], sizes))
+        editor.set_input(node, 3, "sizes", np.where(axes == change.axis, change.length, sizes))
 
 
-def _split(editor: Editor, node: ir.Node, axis: int, edges: Array) -> None:
-    if attribute(node, "axis", 0) % len(shape_of(node.inputs[0])) == axis:
-        cuts = np.cumsum([0, *(shape_of(value)[axis] for value in node.outputs)])
+def _unpool(editor: Editor, node: ir.Node, change: _Change) -> None:
+    if (shape := constant_of(input_of(node, 2))) is not None:
+        editor.set_input(node, 2, "shape", np.where(np.arange(len(shape)) == change.axis, change.length, shape))
+
+
+def _split(editor: Editor, node: ir.Node, change: _Change) -> None:
+    if attribute(node, "axis", 0) % len(shape_of(node.inputs[0])) == change.axis:
+        cuts = np.cumsum([0, *(shape_of(value)[change.axis] for value in node.outputs)])
         set_attributes(node, num_outputs=None)
-        editor.set_input(node, 1, "split", np.diff(edges[cuts]))
+        editor.set_input(node, 1, "split", np.diff(change.edges[cuts]))
 
 
-def _slice(editor: Editor, node: ir.Node, axis: int, edges: Array) -> None:
-    starts, ends, axes, steps = (constant_of(input_of(node, index)) for index in range(1, 5))
-    assert starts is not None and ends is not None
-    own = (np.arange(len(starts)) if axes is None else axes) % len(shape_of(node.inputs[0])) == axis
-    if steps is not None and (steps[own] != 1).any():
-        raise ShapeError(node, "it takes channels at a stride")
-    count = len(edges) - 1
-    for index, role, bounds in ((1, "starts", starts), (2, "ends", ends)) if own.any() else ():
-        moved = edges[np.where(bounds < 0, bounds + count, bounds).clip(0, count)]
+def _slice(editor: Editor, node: ir.Node, change: _Change) -> None:
+    own, count = _sliced(node, change.axis), len(change.edges) - 1
+    for index, role in ((1, "starts"), (2, "ends")) if own.any() else ():
+        bounds = np.asarray(constant_of(node.inputs[index]))
+        moved = change.edges[np.where(bounds < 0, bounds + count, bounds).clip(0, count)]
         editor.set_input(node, index, role, np.where(own, moved, bounds).astype(bounds.dtype))
 
 
-_REFITS: dict[str, Callable[[Editor, ir.Node, int, Array], None]] = {
+def _sliced(node: ir.Node, axis: int) -> Array:
+    """Which of a Slice's bounds are for this axis."""
+    axes = constant_of(input_of(node, 3))
+    axes = np.arange(shape_of(node.inputs[1])[0]) if axes is None else axes
+    return np.asarray(axes % len(shape_of(node.inputs[0])) == axis)
+
+
+_REFITS: dict[str, Callable[[Editor, ir.Node, _Change], None]] = {
     "Conv": _depthwise,
     "ConvTranspose": _depthwise,
+    "Expand": _expand,
+    "MaxUnpool": _unpool,
     "Reshape": _reshape,
     "Resize": _resize,
     "Slice": _slice,

@@ -1,0 +1,32 @@
+"""Holds that a network without some channels gives what it does with zeros in their place."""
+
+import numpy as np
+import onnx
+
+import netkiln
+from netkiln.compress.prune.groups import find_groups
+from netkiln.compress.prune.thinning import thin, with_gates
+from netkiln.model.graph import shape_of
+from netkiln.tasks.samples import seeded_samples
+
+from support import assert_close
+
+
+def widths(model):
+    return {value.name: shape_of(value) for node in model.graph for value in node.outputs if value.name}
+
+
+def assert_removing_equals_zeroing(model, tolerance=1e-4):
+    """A third of every group goes. Zeros are put where a layer reads those channels to make new ones."""
+    groups, rng = find_groups(model), np.random.default_rng(0)
+    gone = np.concatenate([rng.choice(group, max(len(group) // 3, 1), replace=False) for group in groups.members])
+    thinned, (zeroed, _) = thin(groups, gone), with_gates(groups, gone)
+    onnx.checker.check_model(thinned.to_proto())
+    inputs = seeded_samples(model, 1)[0].inputs
+    whole, expected, found = (netkiln.compile(one, "reference")(*inputs) for one in (model, zeroed, thinned))
+    assert not all(np.array_equal(*pair) for pair in zip(whole, expected, strict=True))
+    for output, wanted in zip(found, expected, strict=True):
+        assert_close(output, wanted, tolerance)
+    before, after = widths(model), widths(thinned)
+    assert all(after[value.name] != before[value.name] for value in groups.lines)
+    return groups, thinned
