@@ -45,9 +45,9 @@ def test_the_halves_of_a_split_are_coupled_where_they_meet():
     assert np.unique(coupling.roots()[coupling.along(values["a"], 1)], return_inverse=True)[1].tolist() == [0, 1, 2] * 2
 
 
-@pytest.mark.parametrize("layer", ["Conv<group = 2>(a, u)", "LRN<size = 3>(a)", "Hardmax(a)"])
+@pytest.mark.parametrize("layer", ["LRN<size = 3>(a)", "Hardmax(a)"])
 def test_a_layer_that_needs_its_channels_is_named(layer):
-    proto = onnx_model(X.shape, f"a = Conv(x, w); [odd] y = {layer}", w=weights(6, 3, 1, 1), u=weights(6, 3, 1, 1))
+    proto = onnx_model(X.shape, f"a = Conv(x, w); [odd] y = {layer}", w=weights(6, 3, 1, 1))
     coupling, values = coupled(proto)
     needed = np.concatenate([numbers.ravel() for node, numbers in coupling.fixed if node.name == "odd"])
     assert np.isin(coupling.along(values["a"], 1), needed).all()

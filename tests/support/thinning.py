@@ -6,7 +6,7 @@ import onnx
 import netkiln
 from netkiln.compress.prune.groups import find_groups
 from netkiln.compress.prune.thinning import thin, with_gates
-from netkiln.model.graph import shape_of
+from netkiln.model.graph import computed_inputs, shape_of
 from netkiln.tasks.samples import seeded_samples
 
 from support import assert_close
@@ -16,6 +16,16 @@ def widths(model):
     return {value.name: shape_of(value) for node in model.graph for value in node.outputs if value.name}
 
 
+def before_sorting(model):
+    """The Model up to its TopK layers, whose order of near-ties depends on rounding."""
+    later = set()
+    for node in model.graph:
+        if node.op_type == "TopK" or later.intersection(node.predecessors()):
+            later.add(node)
+    read = {value.name for node in later for value in computed_inputs(node) if value.producer() not in later}
+    return netkiln.load(model, outputs=sorted(read)) if later else model
+
+
 def assert_removing_equals_zeroing(model, tolerance=1e-4):
     """A third of every group goes. Zeros are put where a layer reads those channels to make new ones."""
     groups, rng = find_groups(model), np.random.default_rng(0)
@@ -23,7 +33,7 @@ def assert_removing_equals_zeroing(model, tolerance=1e-4):
     thinned, (zeroed, _) = thin(groups, gone), with_gates(groups, gone)
     onnx.checker.check_model(thinned.to_proto())
     inputs = seeded_samples(model, 1)[0].inputs
-    whole, expected, found = (netkiln.compile(one, "reference")(*inputs) for one in (model, zeroed, thinned))
+    whole, expected, found = (netkiln.compile(one, "reference")(*inputs) for one in map(before_sorting, (model, zeroed, thinned)))
     assert not all(np.array_equal(*pair) for pair in zip(whole, expected, strict=True))
     for output, wanted in zip(found, expected, strict=True):
         assert_close(output, wanted, tolerance)

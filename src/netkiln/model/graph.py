@@ -27,6 +27,9 @@ MULTIPLIERS = "netkiln.multipliers"  # JSON {input index: [of the learning rate,
 # A 0 or 1 for each output channel and input channel, row by row. Kernels under a 0 are zero, and stay so.
 CONNECTIONS = "netkiln.connections"
 
+# Graph metadata: channels have been removed, and no training has made up for them yet.
+THINNED = "netkiln.thinned"
+
 # In `Graph.meta`, while a network is read.
 WEIGHT_COUNT = "weights"
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from netkiln.model.graph import Array, attribute, constant_of, input_of, lengths_of, shape_of
 from netkiln.ops import OPERATORS, operator_of, stored_form
+from netkiln.ops.axes import padded
 from netkiln.ops.evaluate import Evaluator
 from netkiln.ops.weights import channel_axis, outputs_first
 
@@ -93,7 +94,7 @@ class Coupling(DisjointSets):
     def follow(self, node: ir.Node) -> None:
         """Carries the numbers through a node, and notes the weights that belong to them.
 
-        Channels that are `filtered` end at weights that make new ones, unless the layer is depthwise. `moved` ones go
+        Channels that are `filtered` end at weights that make new ones, unless the layer has groups. `moved` ones go
         where their values go. `kept` ones pass along the axes that the node leaves alone. Operands meet by `broadcast`,
         or `per channel` where constants lie along axis 1.
         """
@@ -105,6 +106,9 @@ class Coupling(DisjointSets):
             self._filter(node)
         elif rule in ("broadcast", "per channel") and sources:
             self._meet(node, sources, per_channel=rule == "per channel")
+        elif node.op_type == "Pad" and first_only and (axis := self._padded_axis(node)) is not None:
+            before, own = padded(node)[axis][0], self.along(sources[0], axis)
+            self.join(self.start(node.outputs[0], axis)[before : before + len(own)], own)
         elif rule == "kept" and node.inputs[0] in sources:
             if any(self.numbers[sources[0]].shape[axis] > 1 for axis in operator_of(node).axes(node)):
                 self._restart(node, None)
@@ -119,6 +123,13 @@ class Coupling(DisjointSets):
             self._restart(node, channel_axis(node))
             self.fixed += [(node, self.numbers[value]) for value in (*sources, *node.outputs) if value.name]
 
+    def _padded_axis(self, node: ir.Node) -> int | None:
+        """That of the channels, if a Pad adds constant ones."""
+        assert node.inputs[0] is not None
+        axes, sides = varying_axes(self.numbers[node.inputs[0]]), padded(node)
+        adds = len(axes) == 1 and min(sides.get(axes[0], [-1])) >= 0 and attribute(node, "mode", "constant") == "constant"
+        return axes[0] if adds else None
+
     def _restart(self, node: ir.Node, axis: int | None) -> None:
         for value in node.outputs:
             if value.name:
@@ -132,14 +143,14 @@ class Coupling(DisjointSets):
     def _filter(self, node: ir.Node) -> None:
         axis, groups = channel_axis(node), attribute(node, "group", 1)
         read, made = self.along(node.inputs[0], axis), self.start(node.outputs[0], axis)
-        if 1 < groups == len(read) == len(made):
-            self.join(read, made)
-            self.weights.append(WeightAxis(node, 1, 0, made))
-        elif groups == 1:
+        if groups > 1:
+            # A group of filters and the channels that it reads stand or fall together.
+            for side in (read, made):
+                self.join(side.reshape(groups, -1), made.reshape(groups, -1)[:, :1])
+            self.weights.append(WeightAxis(node, 1, 0, made if outputs_first(node) else read))
+        else:
             sides = (0, 1) if outputs_first(node) else (-1, -2) if axis < 0 else (1, 0)
             self.weights += [WeightAxis(node, 1, sides[0], made), WeightAxis(node, 1, sides[1], read)]
-        else:
-            self.fixed += [(node, read), (node, made)]
         if (bias := input_of(node, 2)) is not None and shape_of(bias)[-1:] == made.shape:
             self.weights.append(WeightAxis(node, 2, -1, made))
 

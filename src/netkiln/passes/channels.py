@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from netkiln.model.graph import Array, attribute, constant_of, input_of, set_attributes, shape_of
 from netkiln.ops import VIEWS, infer_shapes, operator_of
+from netkiln.ops.axes import padded
 from netkiln.ops.channels import Coupling, line_along, varying_axes
 from netkiln.ops.shapes import ShapeError
 from netkiln.passes.editor import Editor, remove_dead, replace_constant
@@ -40,6 +41,8 @@ def take_channels(graph: ir.Graph, coupling: Coupling, pick: Pick) -> None:
     before = {value: shape_of(value) for value in coupling.numbers}
     for node in graph:
         source = node.inputs[0] if node.inputs else None
+        if node.op_type == "Pad" and node.outputs[0] in before:
+            _pad(editor, node, roots[coupling.numbers[node.outputs[0]]], pick)
         if source in before and (axes := np.flatnonzero(np.not_equal(before[source], shape_of(source)))).size:
             axis = int(axes[0])
             line = np.broadcast_to(line_along(coupling.numbers[source], axis), before[source][axis])
@@ -64,6 +67,17 @@ def obstacle(node: ir.Node, axis: int) -> str | None:
     return None if follows and ASSIGNED not in node.metadata_props else "it takes channels by their positions"
 
 
+def _pad(editor: Editor, node: ir.Node, roots: Array, pick: Pick) -> None:
+    """The channels that a Pad adds may change where its input's do not."""
+    sides = padded(node)
+    for axis in sides.keys() & varying_axes(roots):
+        taken, (ahead, behind) = pick(line_along(roots, axis)), sides[axis]
+        sides[axis] = int((taken < ahead).sum()), int((taken >= roots.shape[axis] - behind).sum())
+    if sides != padded(node):
+        node.resize_inputs(min(len(node.inputs), 3))
+        editor.set_input(node, 1, "pads", np.array([sides.get(at, (0, 0)) for at in range(roots.ndim)]).T.ravel())
+
+
 @dataclass(frozen=True)
 class _Change:
     """Of a node's first input. The node's outputs still have their old shapes."""
@@ -79,9 +93,9 @@ class _Change:
         return int(self.edges[-1])
 
 
-def _depthwise(editor: Editor, node: ir.Node, change: _Change) -> None:
-    if attribute(node, "group", 1) > 1:
-        set_attributes(node, group=change.length)
+def _groups(editor: Editor, node: ir.Node, change: _Change) -> None:
+    if (groups := attribute(node, "group", 1)) > 1:
+        set_attributes(node, group=groups * change.length // (len(change.edges) - 1))
 
 
 def _reshape(editor: Editor, node: ir.Node, change: _Change) -> None:
@@ -140,8 +154,8 @@ def _sliced(node: ir.Node, axis: int) -> Array:
 
 
 _REFITS: dict[str, Callable[[Editor, ir.Node, _Change], None]] = {
-    "Conv": _depthwise,
-    "ConvTranspose": _depthwise,
+    "Conv": _groups,
+    "ConvTranspose": _groups,
     "Expand": _expand,
     "MaxUnpool": _unpool,
     "Reshape": _reshape,

@@ -14,8 +14,9 @@ X = weights(1, 3, 4, 4)
 SHAPES = {"w": (12, 3, 1, 1), "v": (12, 3, 3, 3), "u": (12, 12, 1, 1), "d": (12, 1, 3, 3), "t": (12, 12, 2, 2)}
 SHAPES |= {"half": (12, 6, 1, 1), "both": (12, 24, 1, 1), "flat": (5, 192), "up": (12, 18), "down": (18, 12)}
 SHAPES |= {"row": (12,), "wide": (18,), "slope": (12, 1, 1), "cells": (12, 48, 1, 1)}
+SHAPES |= {"thirds": (12, 3, 1, 1), "twice": (24, 1, 3, 3), "twelve": (24, 12, 1, 1)}
 INTEGERS = {"six": [6], "zero": [0], "one": [1], "two": [2], "end": [2**31], "picks": [0, 2, 4, 6, 8, 10]}
-INTEGERS |= {"pairs": [1, 2, 12, 4, 4], "whole": [1, 24, 4, 4], "own": [1, 12, 4, 4], "more": [0, 0, 0, 0, 0, 12, 0, 0]}
+INTEGERS |= {"pairs": [1, 2, 12, 4, 4], "whole": [1, 24, 4, 4], "own": [1, 12, 4, 4], "more": [0, 5, 0, 0, 0, 7, 0, 0]}
 INTEGERS |= {"large": [1, 12, 8, 8], "odd": [6, 2, 16], "apart": [2, 1, 6, 4, 4], "first": 0, "second": 1}
 POOL = "p, i = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(a); c = Conv(p, u)"
 TOKENS = "k = Transpose<perm = [0, 2, 3, 1]>(a); n = LayerNormalization(k, row)"
@@ -35,6 +36,9 @@ THINNED = {
               "y = Conv(c, u)", [6, 6]),
     "slice": ("r = Slice(a, six, end, one); y = Conv(r, half)", [6, 6]),
     "depthwise": ("c = Conv<group = 12>(a, d); r = PRelu(c, slope); y = ConvTranspose(r, t)", [12]),
+    "groups": ("c = Conv<group = 4>(a, thirds); e = ConvTranspose<group = 4>(c, thirds); y = Conv(e, u)", [4]),
+    "multiplier": ("c = Conv<group = 12>(a, twice); y = Conv(c, both)", [12]),
+    "pad": ("p = Pad(a, more); c = Conv(a, twelve); s = Add(p, c); y = Conv(s, both)", [12, 12]),
     "excite": ("p = GlobalAveragePool(a); q = Conv(p, u); r = Conv(q, u); e = Expand(r, own); s = Sigmoid(e); "
                "m = Mul(a, s); y = Conv(m, u)", [12, 12]),
     "flatten": ("s = Sigmoid(a); f = Flatten(s); y = Gemm<transB = 1>(f, flat)", [12]),
@@ -49,11 +53,10 @@ THINNED = {
 }  # fmt: skip
 LEFT_ALONE = {
     "y = Relu(a)": "they are outputs",
-    "[odd] y = Conv<group = 2>(a, half)": "odd (Conv): it filters them in groups",
     "[odd] s = Softmax<axis = 1>(a); y = Conv(s, u)": "odd (Softmax): it mixes them",
     "[odd] s = ReduceMean(a, one); m = Mul(s, a); y = Conv(m, u)": "odd (ReduceMean): it mixes them",
     "[odd] s = LRN<size = 3>(a); y = Conv(s, u)": "odd (LRN): it needs these very channels",
-    "[odd] s = Pad(a, more); y = Conv(s, both)": "odd (Pad): it pads them",
+    '[odd] s = Pad<mode = "edge">(a, more); y = Conv(s, both)': "odd (Pad): it mixes them",
     "[odd] s = Slice(a, zero, end, one, two); y = Conv(s, half)": "odd (Slice): it takes channels at a stride",
     "[odd] s = Gather<axis = 1>(a, picks); y = Conv(s, half)": "odd (Gather): it takes channels by their positions",
     f"{POOL}; [odd] f = Cast<to = 1>(i); y = Conv(f, u)": "odd (Cast): it reads indices that count all channels",

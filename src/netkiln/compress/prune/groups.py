@@ -95,8 +95,7 @@ def _needed(graph: ir.Graph, coupling: Coupling) -> Iterator[tuple[Array, str]]:
     for values, reason in ((graph.outputs, "they are outputs"), (graph.inputs, "they are tied to the input's")):
         yield from ((numbers[value], reason) for value in values if value in numbers)
     for node, needed in coupling.fixed:
-        is_grouped = attribute(node, "group", 1) > 1
-        yield needed, because(node, "it filters them in groups" if is_grouped else "it needs these very channels")
+        yield needed, because(node, "it needs these very channels")
     for weight in coupling.weights:
         if constant_of(weight.node.inputs[weight.index]) is None:
             yield weight.numbers, because(weight.node, "its weights are quantized or computed")
@@ -104,12 +103,12 @@ def _needed(graph: ir.Graph, coupling: Coupling) -> Iterator[tuple[Array, str]]:
             yield weight.numbers, because(weight.node, "it has a table of connections")
     for value, own in numbers.items():
         for node, axis in product(value.consumers(), varying_axes(roots[own])):
-            if reason := _objection(graph, node, value, axis):
+            if reason := _objection(graph, numbers, node, value, axis):
                 touched = [own] + [numbers[output] for output in node.outputs if output in numbers]
                 yield from ((part, because(node, reason)) for part in touched)
 
 
-def _objection(graph: ir.Graph, node: ir.Node, value: ir.Value, axis: int) -> str | None:
+def _objection(graph: ir.Graph, numbers: dict[ir.Value, Array], node: ir.Node, value: ir.Value, axis: int) -> str | None:
     """Why a layer that reads a tensor cannot lose positions along this axis of it."""
     if node.graph is not graph or node.op_type not in OPERATORS:
         return "it needs these very channels"
@@ -120,6 +119,5 @@ def _objection(graph: ir.Graph, node: ir.Node, value: ir.Value, axis: int) -> st
         return obstacle(node, axis) if value is node.inputs[0] else None
     if operator.channels == "filtered":
         return None if axis == channel_axis(node) % len(shape_of(value)) else "it needs these very channels"
-    if value is node.inputs[0] and axis in operator.axes(node):
-        return "it pads them" if node.op_type == "Pad" else "it mixes them"
-    return None
+    is_padded = node.op_type == "Pad" and numbers[node.outputs[0]].size > 1
+    return "it mixes them" if value is node.inputs[0] and axis in operator.axes(node) and not is_padded else None

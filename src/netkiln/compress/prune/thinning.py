@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from netkiln.compress.prune.groups import Groups, find_groups
 from netkiln.model import Model
-from netkiln.model.graph import Array, constant_of, dtype_of, name_of, shape_of
+from netkiln.model.graph import THINNED, Array, constant_of, dtype_of, name_of, shape_of
 from netkiln.ops.weights import channel_axis, outputs_first
 from netkiln.passes.channels import take_channels
 from netkiln.passes.editor import Editor, replace_constant
@@ -54,6 +54,7 @@ def thin(groups: Groups, gone: Array, moments: Mapping[str, Moments] | None = No
         if moments and (source := node.inputs[0]) and source.name in moments:
             _stand_in(model.graph, node, np.isin(groups.lines[source], gone), moments[name_of(source)])
     take_channels(model.graph, groups.coupling, lambda line: np.flatnonzero(np.isin(line, gone, invert=True)))
+    model.graph.metadata_props[THINNED] = "true"
     # That text describes the old widths, so no writer may use it.
     return dataclasses.replace(model, source=None)
 

@@ -18,7 +18,7 @@ from netkiln.engines.torch.weights import Weight, find_weights, separate_constan
 from netkiln.errors import UsageError
 from netkiln.jobs import Job
 from netkiln.model import Model
-from netkiln.model.graph import FROZEN, MISSING, Array, constant_of, dtype_of, layer_names, name_of, set_constant
+from netkiln.model.graph import FROZEN, MISSING, THINNED, Array, constant_of, dtype_of, layer_names, name_of, set_constant
 from netkiln.passes.editor import is_used, values_of
 from netkiln.passes.seed import SEEDED
 from netkiln.passes.size import set_size
@@ -129,7 +129,8 @@ class TorchNetwork(torch.nn.Module):  # type: ignore[misc]
             set_constant(model.graph.initializers[weight.name], np.array(array))
         for node in model.graph:
             node.metadata_props.pop(MISSING, None)
-        model.graph.metadata_props.pop(SEEDED, None)
+        for key in (SEEDED, THINNED):
+            model.graph.metadata_props.pop(key, None)
         # No file gives these weights again, so nothing made from the starting model may replace them.
         return dataclasses.replace(model, origin=Job.of("training"))
 
