@@ -9,8 +9,6 @@ from netkiln.compress.prune.thinning import thin, with_gates
 from netkiln.model.graph import computed_inputs, shape_of
 from netkiln.tasks.samples import seeded_samples
 
-from support import assert_close
-
 
 def widths(model):
     return {value.name: shape_of(value) for node in model.graph for value in node.outputs if value.name}
@@ -33,10 +31,14 @@ def assert_removing_equals_zeroing(model, tolerance=1e-4):
     thinned, (zeroed, _) = thin(groups, gone), with_gates(groups, gone)
     onnx.checker.check_model(thinned.to_proto())
     inputs = seeded_samples(model, 1)[0].inputs
-    whole, expected, found = (netkiln.compile(one, "reference")(*inputs) for one in map(before_sorting, (model, zeroed, thinned)))
-    assert not all(np.array_equal(*pair) for pair in zip(whole, expected, strict=True))
-    for output, wanted in zip(found, expected, strict=True):
-        assert_close(output, wanted, tolerance)
+    whole, expected, found = (
+        netkiln.compile(one, "reference")(*inputs) for one in map(before_sorting, (model, zeroed, thinned))
+    )
+    # ONNX Runtime's sigmoid is right to some 1e-7, however small it is.
+    limits = [tolerance * np.abs(wanted).max() + 1e-6 for wanted in expected]
+    assert any(np.abs(one - other).max() > 3 * limit for one, other, limit in zip(whole, expected, limits, strict=True))
+    for output, wanted, limit in zip(found, expected, limits, strict=True):
+        np.testing.assert_allclose(output, wanted, rtol=0, atol=limit, equal_nan=False, strict=True)
     before, after = widths(model), widths(thinned)
     assert all(after[value.name] != before[value.name] for value in groups.lines)
     return groups, thinned

@@ -217,7 +217,7 @@ def _fault_in_batch(
 
 def _within_flash(models: Sequence[Model], settings: CodeSettings, goal: Goal) -> list[Compiled]:
     """Gives up transformed weights, as far as need be, to fit the budget."""
-    codes, flash = _compile(models, settings, goal), settings.flash
+    codes, flash = compile_code(models, settings, goal), settings.flash
     weight_bytes, code_bytes = codes[0].artifact.plan.weight_bytes, codes[0].code_bytes or 0
     if flash is None or weight_bytes + code_bytes <= flash:
         if flash is not None and codes[0].code_bytes is None:
@@ -239,7 +239,7 @@ def _within_flash(models: Sequence[Model], settings: CodeSettings, goal: Goal) -
     return _within_flash(models, settings, replace(goal, weight_growth=growth))
 
 
-def _workspace(models: Sequence[Model]) -> Callable[[Sequence[Plan]], int]:
+def pixel_workspace(models: Sequence[Model]) -> Callable[[Sequence[Plan]], int]:
     """What the pixel entry adds to the arena of the plans for any of these sizes."""
     needs = {tuple(model.input_shapes.values()): pixel_needs(model) for model in models}
 
@@ -250,12 +250,12 @@ def _workspace(models: Sequence[Model]) -> Callable[[Sequence[Plan]], int]:
     return added
 
 
-def _compile(models: Sequence[Model], settings: CodeSettings, goal: Goal) -> list[Compiled]:
+def compile_code(models: Sequence[Model], settings: CodeSettings, goal: Goal) -> list[Compiled]:
     name, batch = settings.name, settings.batch
     sizes: list[SizedPlan] = []
     saves_memory = goal.ram is not None or goal.optimize == "size" or settings.target.is_for_microcontrollers
     if saves_memory:
-        goal = replace(goal, workspace=_workspace(models))
+        goal = replace(goal, workspace=pixel_workspace(models))
     family = settings.target if isinstance(settings.target, Family) else None
     if family:
         cpus = variants_of(family, precision_of(models[0]))

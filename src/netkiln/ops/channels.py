@@ -127,7 +127,9 @@ class Coupling(DisjointSets):
         """That of the channels, if a Pad adds constant ones."""
         assert node.inputs[0] is not None
         axes, sides = varying_axes(self.numbers[node.inputs[0]]), padded(node)
-        adds = len(axes) == 1 and min(sides.get(axes[0], [-1])) >= 0 and attribute(node, "mode", "constant") == "constant"
+        adds = (
+            len(axes) == 1 and min(sides.get(axes[0], [-1])) >= 0 and attribute(node, "mode", "constant") == "constant"
+        )
         return axes[0] if adds else None
 
     def _restart(self, node: ir.Node, axis: int | None) -> None:

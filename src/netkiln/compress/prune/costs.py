@@ -98,7 +98,9 @@ def arena_cost(widths: Widths, plan: Plan) -> Cost:
         layers = [name for step in writers for name in step.layers[-1:]] or [""]
         charges += [(name, buffer.nbytes / len(layers), life) for name in layers]
     for moment, step in enumerate(plan.steps):
-        charges += [(name, step.call.scratch_bytes / len(step.layers), range(moment, moment + 1)) for name in step.layers]
+        charges += [
+            (name, step.call.scratch_bytes / len(step.layers), range(moment, moment + 1)) for name in step.layers
+        ]
     amounts = np.zeros((len(plan.steps), len(charges)))
     for place, (_, amount, life) in enumerate(charges):
         amounts[life.start : life.stop, place] = amount

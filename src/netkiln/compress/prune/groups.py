@@ -108,7 +108,9 @@ def _needed(graph: ir.Graph, coupling: Coupling) -> Iterator[tuple[Array, str]]:
                 yield from ((part, because(node, reason)) for part in touched)
 
 
-def _objection(graph: ir.Graph, numbers: dict[ir.Value, Array], node: ir.Node, value: ir.Value, axis: int) -> str | None:
+def _objection(
+    graph: ir.Graph, numbers: dict[ir.Value, Array], node: ir.Node, value: ir.Value, axis: int
+) -> str | None:
     """Why a layer that reads a tensor cannot lose positions along this axis of it."""
     if node.graph is not graph or node.op_type not in OPERATORS:
         return "it needs these very channels"

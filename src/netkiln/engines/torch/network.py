@@ -18,7 +18,17 @@ from netkiln.engines.torch.weights import Weight, find_weights, separate_constan
 from netkiln.errors import UsageError
 from netkiln.jobs import Job
 from netkiln.model import Model
-from netkiln.model.graph import FROZEN, MISSING, THINNED, Array, constant_of, dtype_of, layer_names, name_of, set_constant
+from netkiln.model.graph import (
+    FROZEN,
+    MISSING,
+    THINNED,
+    Array,
+    constant_of,
+    dtype_of,
+    layer_names,
+    name_of,
+    set_constant,
+)
 from netkiln.passes.editor import is_used, values_of
 from netkiln.passes.seed import SEEDED
 from netkiln.passes.size import set_size
