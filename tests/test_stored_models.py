@@ -13,8 +13,10 @@ from netkiln.compiler.select import candidates
 from netkiln.compiler.targets import find_target
 from netkiln.compiler.tuning import read_tuning
 from netkiln.errors import ModelError, UsageError
+from netkiln.model.anchored import YoloHead, trained_heads
 
 from support import ROOT, assert_close
+from support.detectors import block_photos
 from support.onnx_text import run_onnx, saved, weights
 
 STORED = ROOT / "tests" / "fixtures" / "v1"
@@ -97,3 +99,16 @@ def test_a_stored_tuning_file_still_names_a_kernel_for_each_convolution():
     assert choices and choices.keys() <= convolutions.keys()
     for signature, name in choices.items():
         assert name in [candidate.name for candidate in candidates(convolutions[signature], target)]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::netkiln.NetkilnWarning")
+def test_a_stored_detector_trains_on_other_classes(tmp_path):
+    data = block_photos(tmp_path / "data", 4)
+    result = netkiln.train(STORED / "fp32.onnx", data, tmp_path / "run", steps=1, threads=1)
+    assert netkiln.load(result.best).card.decoding.classes == 3
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_a_stored_detector_has_the_heads_of_its_cfg(precision):
+    assert trained_heads(netkiln.load(STORED / f"{precision}.onnx")) == [YoloHead(((14, 14), (30, 30)), (0, 1))]

@@ -9,8 +9,8 @@ from netkiln.auditing.anchors import anchor_warnings, fit_anchors, with_fitted_a
 from netkiln.auditing.boxes import TrueBoxes, boxes_in, tiny_box_warnings
 from netkiln.data.datasets import open_dataset
 from netkiln.errors import UsageError
-from netkiln.formats.darknet.heads import trained_heads
 from netkiln.model import Preprocessing
+from netkiln.model.anchored import trained_heads
 
 from support import toys
 from support.detectors import small_detector

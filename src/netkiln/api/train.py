@@ -15,6 +15,7 @@ from netkiln.data.datasets import Dataset, open_dataset
 from netkiln.errors import NetkilnWarning, SeededWeightsWarning, UnsupportedError, UsageError, install_hint
 from netkiln.files import StrPath
 from netkiln.formats import ReadOptions
+from netkiln.formats.onnx import read as read_onnx
 from netkiln.formats.training import TrainingRequest, TrainingSetup
 from netkiln.keywords import Keyword
 from netkiln.loading.sources import is_zoo_name
@@ -147,6 +148,7 @@ def train(
         first_step=first_step,
         best=start.best,
         snapshots=setup.snapshots,
+        read_saved=lambda path: read_onnx(path, ReadOptions()),
         save_every=save_every,
         notices=(*notices, *setup.notices),
         folder=folder,

@@ -7,9 +7,9 @@ import numpy as np
 
 from netkiln.auditing.boxes import TrueBoxes, size_warnings
 from netkiln.errors import UsageError
-from netkiln.formats.darknet.heads import Anchors, RegionHead, trained_heads, with_anchors
 from netkiln.keywords import Keyword
 from netkiln.model import Model
+from netkiln.model.anchored import Anchors, RegionHead, trained_heads, with_anchors
 from netkiln.model.graph import Array
 from netkiln.passes.size import Size
 from netkiln.tasks.conventions import image_size_of
@@ -77,11 +77,11 @@ def _refined(sizes: Array, anchors: Array) -> Array:
 
 @dataclass(frozen=True)
 class _Head:
-    # All of its section's, in input pixels.
+    # All that compete in this head, in input pixels.
     anchors: Array
     mask: tuple[int, ...]
     stride: Array
-    # Input pixels for each unit that the cfg counts anchors in.
+    # Input pixels for each unit that the head counts anchors in.
     unit: Array
 
 
@@ -102,7 +102,7 @@ def with_fitted_anchors(model: Model, boxes: TrueBoxes) -> tuple[Model, AnchorFi
     fitted = dict(zip(sorted(used, key=used.__getitem__), fit.anchors, strict=True))
     # An anchor that no head uses would keep its boxes from being learnt. At one pixel it takes none.
     lists = [[fitted.get(index, (1, 1)) for index in range(len(head.anchors))] / head.unit for head in heads]
-    return with_anchors(model, [sizes.round(3).tolist() for sizes in lists]), fit
+    return with_anchors(model, [tuple(map(tuple, sizes.round(3).tolist())) for sizes in lists]), fit
 
 
 def anchor_warnings(model: Model, boxes: TrueBoxes) -> Iterator[str]:

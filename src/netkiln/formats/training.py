@@ -5,17 +5,14 @@ A format that has any gives its module a function
     def read_training(request: TrainingRequest) -> TrainingSetup | None
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from netkiln.data.datasets import Dataset
 from netkiln.formats import ReadOptions
 from netkiln.model import Model
 from netkiln.model.recipe import Recipe
-
-SnapshotKind = Literal["periodic", "best", "last", "final", "stopped"]
+from netkiln.model.snapshots import SnapshotWriter
 
 
 @dataclass(frozen=True)
@@ -30,21 +27,6 @@ class TrainingRequest:
     settings: Path | None = None
     # Whether the run's length is given in minutes.
     timed: bool = False
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    # periodic: as `Recipe.snapshot_every` says. best, last: whenever best.onnx or last.onnx is written. final: the end.
-    # stopped: Ctrl-C or a faulty file has ended the run early.
-    kind: SnapshotKind
-    model: Model
-    folder: Path
-    step: int
-    batch: int
-
-
-# Writes a snapshot in a format's own files, or passes over a kind that the format does not have.
-SnapshotWriter = Callable[[Snapshot], object]
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ CONNECTIONS = "netkiln.connections"
 
 # Graph metadata: channels have been removed, and no training has made up for them yet.
 THINNED = "netkiln.thinned"
+# Graph metadata: the JSON of an `AnchoredTraining`.
+ANCHORED = "netkiln.anchored"
 
 # In `Graph.meta`, while a network is read.
 WEIGHT_COUNT = "weights"

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from netkiln.errors import UnsupportedError, UsageError
 from netkiln.keywords import Keyword
 from netkiln.model import Card, Model
-from netkiln.model.graph import name_of
+from netkiln.model.graph import ANCHORED, name_of
 from netkiln.passes.editor import Editor, is_used, remove_dead, values_of, with_nested
 
 _NAMES_SHOWN = 12
@@ -49,6 +49,8 @@ def cut_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
             raise UsageError(
                 f"{Keyword('outputs', [value.name])} is an input or a constant of {graph.name}, not a layer"
             )
+    if values != list(graph.outputs):
+        graph.metadata_props.pop(ANCHORED, None)
     graph.outputs.clear()
     graph.outputs.extend(values)
     remove_dead(graph)

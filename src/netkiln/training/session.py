@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from netkiln.formats.training import SnapshotWriter
 from netkiln.model import Model
 from netkiln.model.recipe import Recipe
+from netkiln.model.snapshots import SnapshotWriter
 from netkiln.passes.size import size_text
 from netkiln.progress import Progress
 from netkiln.training import prepare
@@ -53,6 +53,8 @@ class RunRequest:
     first_step: int
     best: Model | None
     snapshots: SnapshotWriter | None
+    # Reads back a file that `Model.save` wrote.
+    read_saved: Callable[[Path], Model]
     save_every: int | None
     notices: tuple[str, ...]
     # None only in a dry run.
@@ -120,7 +122,7 @@ def start_run(request: RunRequest, watch: Watch, progress: Progress) -> Training
                 folder.require_unchanged(stamp)
             watch(plan)
             best = request.best and prepare.fitted_model(request.best, data, None)[0]
-            saving = Saving(inputs, request.snapshots, request.save_every, best)
+            saving = Saving(inputs, request.snapshots, request.save_every, best, request.read_saved)
             recorder = Recorder(plan, learner, state, photos, saving) if is_first else None
             return Loop(plan, learner, loader, state, accelerator, recorder, interrupt, watch, progress).run()
 

@@ -8,9 +8,9 @@ import netkiln
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats import ReadOptions
 from netkiln.formats.darknet import read_cfg, read_training
-from netkiln.formats.darknet.heads import trained_heads
 from netkiln.formats.darknet.training import recipe_of
 from netkiln.formats.training import TrainingRequest
+from netkiln.model.anchored import trained_heads
 from netkiln.model.recipe import Augmentation
 from netkiln.training.schedule import Time, rate_factor
 

@@ -1,68 +1,24 @@
-"""What a cfg's detection heads say about training: their anchors, and the settings of their losses."""
+"""A cfg's detection heads as the Model's settings for training, and back."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, cast, get_args
+from typing import cast, get_args
 
-from netkiln.errors import UnsupportedError
+from netkiln.errors import NetkilnError, UnsupportedError
 from netkiln.formats.darknet.card import all_anchors, mask_of
 from netkiln.formats.darknet.cfg import Section
+from netkiln.formats.darknet.freezing import frozen
 from netkiln.formats.darknet.layer import HEADS
-from netkiln.formats.darknet.reader import already_reported, is_darknet, sections_of, with_keys
 from netkiln.model import Model
-
-BoxLoss = Literal["mse", "iou", "giou", "diou", "ciou"]
-Anchors = tuple[tuple[float, float], ...]
-
-
-@dataclass(frozen=True)
-class YoloHead:
-    """[yolo] or [Gaussian_yolo]. The fields are the cfg's keys, with Darknet's defaults."""
-
-    # All of the section's anchors, in input pixels; `mask` picks those that this head predicts.
-    anchors: Anchors
-    mask: tuple[int, ...]
-    gaussian: bool = False
-    scale_x_y: float = 1.0
-    new_coords: bool = False
-    ignore_thresh: float = 0.5
-    truth_thresh: float = 1.0
-    iou_thresh: float = 1.0
-    iou_thresh_kind: BoxLoss = "iou"
-    iou_loss: BoxLoss = "mse"
-    iou_normalizer: float = 0.75
-    obj_normalizer: float = 1.0
-    cls_normalizer: float = 1.0
-    uc_normalizer: float = 1.0
-    max_delta: float = math.inf
-    objectness_smooth: bool = False
-    focal_loss: bool = False
-    label_smooth_eps: float = 0.0
-    counters_per_class: tuple[float, ...] = ()
-
-
-@dataclass(frozen=True)
-class RegionHead:
-    """[region], YOLOv2's head."""
-
-    # In grid cells.
-    anchors: Anchors
-    softmax: bool = False
-    bias_match: bool = False
-    rescore: bool = False
-    thresh: float = 0.5
-    coord_scale: float = 1.0
-    object_scale: float = 1.0
-    noobject_scale: float = 1.0
-    class_scale: float = 1.0
-
-    @property
-    def mask(self) -> tuple[int, ...]:
-        return tuple(range(len(self.anchors)))
-
-
-TrainedHead = YoloHead | RegionHead
+from netkiln.model.anchored import (
+    AnchoredTraining,
+    BoxLoss,
+    Refusal,
+    RegionHead,
+    TrainedHead,
+    YoloHead,
+    heads_of,
+    stored_heads,
+    stored_training,
+)
 
 _YOLO_NUMBERS = (
     *("scale_x_y", "ignore_thresh", "truth_thresh", "iou_thresh", "max_delta", "label_smooth_eps"),
@@ -71,60 +27,68 @@ _YOLO_NUMBERS = (
 _REGION_NUMBERS = ("thresh", "coord_scale", "object_scale", "noobject_scale", "class_scale")
 
 
-def head_sections(model: Model) -> list[Section]:
-    """One for each of the Model's outputs. Raises where netkiln has no loss for the detector."""
-    decoding = model.card.decoding
-    sections = [section for section in sections_of(model) if section.kind in HEADS] if is_darknet(model) else []
-    for section in sections:
-        if section.kind == "detection" or "tree" in section:
-            what = "YOLOv1's [detection] head" if section.kind == "detection" else "a head with a class tree"
-            raise UnsupportedError(f"{section}: {what} can be run, but not trained")
-    if decoding is None or decoding.layout != "darknet" or len(sections) != len(model.graph.outputs):
-        raise UnsupportedError(
-            f"{model.name} is not a whole Darknet detector, and netkiln has losses for those alone",
-            "Train from a .cfg, or from an ONNX file that netkiln made of one, neither cut nor with decoding added.",
-        )
-    return sections
+def anchored_training(sections: list[Section]) -> AnchoredTraining:
+    """Of a cfg that has heads. Raises where netkiln has no loss for them, or a setting is invalid."""
+    net, *layers = sections
+    heads = [layer for layer in layers if layer.kind in HEADS]
+    for head in heads:
+        if head.kind == "detection" or "tree" in head:
+            what = "YOLOv1's [detection] head" if head.kind == "detection" else "a head with a class tree"
+            raise UnsupportedError(f"{head}: {what} can be run, but not trained")
+    try:
+        counters, refusal = [_counters(head) for head in heads], None
+    except NetkilnError as cause:
+        counters, refusal = [()] * len(heads), Refusal.of(cause)
+    return AnchoredTraining(
+        heads=stored_heads([*map(_head, heads, counters)]),
+        listed_classes=heads[-1].integer("classes", 20) if heads else None,
+        list_refusal=refusal,
+        flip=bool(net.integer("flip", 1)),
+        hue=abs(net.number("hue", 0.0)),
+        freeze=frozen(layers)["freeze"],
+    )
 
 
-def trained_heads(model: Model) -> list[TrainedHead]:
-    with already_reported():
-        return [_region(head) if head.kind == "region" else _yolo(head) for head in head_sections(model)]
-
-
-def with_anchors(model: Model, anchors: Sequence[Sequence[tuple[float, float]]]) -> Model:
-    """The Model with new anchors, in its Card and its cfg: for each head, all of its section's."""
-    sections, decoding = head_sections(model), model.card.decoding
-    assert decoding is not None
-    changes, heads = {}, []
-    for section, head, sizes in zip(sections, decoding.heads, anchors, strict=True):
-        changes[section.index] = {"anchors": ", ".join(f"{width:g},{height:g}" for width, height in sizes)}
-        heads.append(head.replace(anchors=[sizes[index] for index in mask_of(section)]))
-    return with_keys(model, changes).with_card(model.card.replace(decoding=decoding.replace(heads=heads)))
-
-
-def with_class_count(model: Model, classes: int) -> Model:
-    """The Model with `classes` in its Card and its cfg, whose `filters` then follow the graph's resized heads."""
-    decoding, sections = model.card.decoding, sections_of(model)[1:]
-    assert decoding is not None
+def head_keys(model: Model, sections: list[Section]) -> dict[int, dict[str, object]]:
+    """By layer number, the keys in which the Model's heads have come to differ from its cfg's. None removes a key."""
+    training, decoding = stored_training(model), model.card.decoding
+    if training is None or training.refusal or decoding is None:
+        return {}
     changes: dict[int, dict[str, object]] = {}
-    for head, shape in zip(head_sections(model), model.output_shapes.values(), strict=True):
-        if head.integer("classes", 20) == classes:
-            continue
-        scorer = next(section for section in reversed(sections[: head.index]) if section.kind == "convolutional")
-        changes[scorer.index] = {"filters": shape[1]}
-        # Both list the old classes.
-        changes[head.index] = {"classes": classes, "counters_per_class": None, "map": None}
-    return with_keys(model, changes).with_card(model.card.replace(decoding=decoding.replace(classes=classes)))
+    written = [section for section in sections if section.kind in HEADS]
+    for section, head, shape in zip(written, heads_of(model), model.output_shapes.values(), strict=False):
+        keys, before = changes.setdefault(section.index, {}), _head(section, ())
+        classes = shape[1] // len(head.mask) - (9 if section.kind == "Gaussian_yolo" else 5)
+        if classes != section.integer("classes", 20):
+            keys["classes"] = classes
+        if classes != training.listed_classes:
+            keys |= {"counters_per_class": None, "map": None}
+        if head.anchors != before.anchors:
+            keys["anchors"] = ", ".join(f"{width:.9g},{height:.9g}" for width, height in head.anchors)
+        for key in ("scale_x_y", "new_coords", "softmax"):
+            if (value := getattr(head, key, None)) is not None and value != getattr(before, key, None):
+                keys[key] = f"{value:g}"
+    return changes
 
 
-def _yolo(section: Section) -> YoloHead:
+def _counters(section: Section) -> tuple[float, ...]:
+    """Checks the two keys that list a head's classes."""
+    if section.kind == "region":
+        return ()
     counters = tuple(section.numbers("counters_per_class")) if "counters_per_class" in section else ()
     classes = section.integer("classes", 20)
     if counters and (len(counters) != classes or min(counters) <= 0):
         raise section.invalid("counters_per_class", f"needs a count above 0 for each of the {classes} classes")
     if "map" in section:
         raise UnsupportedError(f"{section.describe('map')} is not supported in training", "Remove it.")
+    return counters
+
+
+def _head(section: Section, counters: tuple[float, ...]) -> TrainedHead:
+    return _region(section) if section.kind == "region" else _yolo(section, counters)
+
+
+def _yolo(section: Section, counters: tuple[float, ...]) -> YoloHead:
     return YoloHead(
         anchors=all_anchors(section),
         mask=tuple(mask_of(section)),

@@ -1,4 +1,4 @@
-"""A cfg and the files that belong to it as a Model, which keeps the cfg so that its keys can be read and changed."""
+"""A cfg and the files that belong to it as a Model, which keeps the cfg for the writer."""
 
 import dataclasses
 import re
@@ -13,11 +13,13 @@ from netkiln.formats import ReadOptions
 from netkiln.formats.darknet.card import card_of, check_masks, class_count
 from netkiln.formats.darknet.cfg import Section, parse_cfg, read_cfg, read_data
 from netkiln.formats.darknet.dialects import DEFAULT, EPSILONS, choose_dialect, warn_of_tiny_variances
+from netkiln.formats.darknet.heads import anchored_training
 from netkiln.formats.darknet.keys import warn_of_ignored_keys
 from netkiln.formats.darknet.network import DarknetNetwork, build_network
 from netkiln.formats.darknet.weights import SEEN, fill, keys_for, other_class_count, read_weights
 from netkiln.keywords import Keyword
 from netkiln.model import Model, Source
+from netkiln.model.anchored import AnchoredTraining, Refusal
 from netkiln.model.graph import MISSING
 from netkiln.model.names import read_labels
 from netkiln.text import read_text, some
@@ -43,7 +45,8 @@ def read_with_other_classes(path: Path, options: ReadOptions) -> Model | None:
         # The names beside an edited cfg are most likely those of its new classes, and deserve no warning.
         labels = find_labels(path, options.weights, classes)
         edited = _text_with(text, parse_cfg(text, str(path)), keys_for(network, classes))
-    return dataclasses.replace(_read(path, edited, options, labels), source=Source(FORMAT, text))
+    model = dataclasses.replace(_read(path, edited, options, labels), source=Source(FORMAT, text))
+    return with_training(model) if network.heads else model
 
 
 def network_of(cfg: Path, size: tuple[int, int] | None = None) -> DarknetNetwork:
@@ -72,7 +75,18 @@ def _read(path: Path, text: str, options: ReadOptions, labels: tuple[str, ...] |
         card = card.replace(decoding=None)
     if classes := class_count(network):
         card = card.replace(labels=find_labels(path, weights_path, classes) if labels is None else labels)
-    return network.builder.finish(network.outputs, card, Source(FORMAT, text))
+    model = network.builder.finish(network.outputs, card, Source(FORMAT, text))
+    return with_training(model) if network.heads else model
+
+
+def with_training(model: Model) -> Model:
+    """A detector with its cfg's settings for training. A fault in those stops only training."""
+    try:
+        with already_reported():
+            training = anchored_training(sections_of(model))
+    except NetkilnError as cause:
+        training = AnchoredTraining(refusal=Refusal.of(cause))
+    return training.attached_to(model)
 
 
 def is_darknet(model: Model) -> bool:

@@ -5,13 +5,15 @@ from typing import Any
 
 from netkiln.errors import ModelError, UnsupportedError, warn
 from netkiln.formats.darknet.cfg import Section, read_cfg
+from netkiln.formats.darknet.freezing import frozen
 from netkiln.formats.darknet.layer import HEADS, layer_name
 from netkiln.formats.darknet.reader import already_reported, find_weights, read_with_other_classes
 from netkiln.formats.darknet.weights import SEEN
 from netkiln.formats.darknet.writer import write
-from netkiln.formats.training import Snapshot, TrainingRequest, TrainingSetup
+from netkiln.formats.training import TrainingRequest, TrainingSetup
 from netkiln.keywords import Keyword
 from netkiln.model.recipe import Recipe
+from netkiln.model.snapshots import Snapshot
 
 Fields = dict[str, Any]
 
@@ -83,28 +85,6 @@ def recipe_of(sections: list[Section]) -> Recipe:
         **frozen(layers),
     }
     return Recipe().changed(fields, net.origin)
-
-
-def frozen(layers: list[Section]) -> Fields:
-    """`stopbackward=1` freezes the layers up to its own, and `stopbackward=N` holds them for N steps."""
-    stops = {layer.index: layer.integer("stopbackward", 0) for layer in layers}
-    last_frozen = max((index for index, stop in stops.items() if stop == 1), default=-1)
-    last_held = max((index for index, stop in stops.items() if stop > 1), default=-1)
-    return {
-        "freeze": _nodes([layer for layer in layers if layer.index <= last_frozen or layer.flag("dont_update")]),
-        "hold": _nodes(layers[: last_held + 1]),
-        "hold_steps": stops.get(last_held, 0),
-    }
-
-
-def _nodes(layers: list[Section]) -> list[str]:
-    """The names of the nodes that hold these layers' weights."""
-    names = []
-    for layer in layers:
-        if layer.kind in ("convolutional", "connected", "batchnorm"):
-            is_normalized = layer.kind != "batchnorm" and (layer.flag("batch_normalize") or layer.flag("cbn"))
-            names += [layer_name(layer), *([f"{layer_name(layer)}_bn"] if is_normalized else [])]
-    return names
 
 
 def _optimizer(net: Section) -> Fields:

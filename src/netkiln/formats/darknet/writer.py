@@ -11,6 +11,7 @@ from netkiln.errors import UnsupportedError, UsageError
 from netkiln.formats.darknet.card import preprocessing_of
 from netkiln.formats.darknet.cfg import Section
 from netkiln.formats.darknet.dialects import DEFAULT, EPSILONS, dialect_of, variance_for_file
+from netkiln.formats.darknet.heads import head_keys
 from netkiln.formats.darknet.layer import WIDTH_KEYS, Layer, layer_name
 from netkiln.formats.darknet.network import DarknetNetwork, build_network
 from netkiln.formats.darknet.reader import already_reported, is_darknet, sections_of, with_keys
@@ -77,8 +78,10 @@ def _network_of(model: Model, nodes: dict[str, ir.Node], path: Path) -> DarknetN
         raise UnsupportedError(f"{path}: only a model that came from Darknet can be written as one", "Write ONNX.")
     if model.missing:
         raise UsageError(f"{path}: {len(model.missing)} layers of {model.name} have no weights to write")
+    if (decoding := model.card.decoding) and not decoding.heads:
+        raise UnsupportedError(f"{path}: a cfg cannot hold the layout {decoding.layout}", "Write ONNX.")
     with already_reported():
-        sections = sections_of(with_keys(model, _widths(model, nodes)))
+        sections = sections_of(with_keys(model, {**_widths(model, nodes), **head_keys(model, sections_of(model))}))
         for section in sections:
             name = layer_name(section)
             if name in nodes and f"{name}_bn" in layer_names(nodes[name]):

@@ -21,7 +21,7 @@ from netkiln.formats.onnx.resolve import resolve
 from netkiln.formats.onnx.ultralytics_nms import cut_ultralytics_nms
 from netkiln.keywords import Keyword
 from netkiln.model import Card, Model, Source
-from netkiln.model.graph import OPSET, constant_of, dtype_of, input_of, name_of, shape_of
+from netkiln.model.graph import ANCHORED, OPSET, constant_of, dtype_of, input_of, name_of, shape_of
 from netkiln.model.model import CARD_KEY, SOURCE_KEY
 from netkiln.ops import infer_shapes
 from netkiln.ops.evaluate import open_session
@@ -46,7 +46,7 @@ def from_proto(proto: onnx.ModelProto, options: ReadOptions, origin: str, name: 
     card = Card.from_json(metadata[CARD_KEY], origin) if CARD_KEY in metadata else None
     rewritten = _standard_quantization(graph, origin)
     if card is not None and not rewritten and _is_as_saved(graph, card, options):
-        model = Model(graph, card, _source(metadata, origin))
+        model = _migrated(Model(graph, card, _source(metadata, origin)))
         return cut(set_size(model, options.size, origin) if options.size else model, options.inputs, options.outputs)
 
     graph.name = name
@@ -163,6 +163,15 @@ def _source(metadata: Mapping[str, str], origin: str) -> Source | None:
         return Source(**json.loads(metadata[SOURCE_KEY]))
     except (ValueError, TypeError) as cause:
         raise ModelError(f"{origin}: the source text stored in it is damaged: {cause}") from cause
+
+
+def _migrated(model: Model) -> Model:
+    """Version 0.1.0 kept a Darknet detector's settings for training only in the text of its cfg."""
+    if not model.card.decoding or not model.source or ANCHORED in model.graph.metadata_props:
+        return model
+    from netkiln.formats.darknet.reader import is_darknet, with_training
+
+    return with_training(model) if is_darknet(model) else model
 
 
 def _single_batch(model: Model) -> Model:

@@ -3,15 +3,15 @@
 import dataclasses
 import math
 import time
+from collections.abc import Callable
+from pathlib import Path
 from statistics import fmean
 
 from netkiln.data.datasets import Finding
 from netkiln.errors import DataError, ModelError, OutputError, UsageError, warn
-from netkiln.formats import ReadOptions
-from netkiln.formats.onnx import read as read_onnx
-from netkiln.formats.training import Snapshot, SnapshotKind, SnapshotWriter
 from netkiln.keywords import Keyword
 from netkiln.model import Model
+from netkiln.model.snapshots import Snapshot, SnapshotKind, SnapshotWriter
 from netkiln.progress import Progress, no_progress
 from netkiln.tasks.draw import palette
 from netkiln.tasks.scoring import Scores
@@ -45,6 +45,7 @@ class Saving:
     save_every: int | None
     # The best weights from before the run's first step.
     best: Model | None
+    read_saved: Callable[[Path], Model]
 
 
 class Recorder:
@@ -178,7 +179,7 @@ class Recorder:
             metrics=state.best.metrics,
             classes=state.best.classes,
             confusion=state.best.confusion,
-            examples=scoring.examples(read_onnx(best, ReadOptions()), self._data.validation, self._learner.device)
+            examples=scoring.examples(self._saving.read_saved(best), self._data.validation, self._learner.device)
             if shown
             else (),
         )
@@ -196,7 +197,7 @@ class Recorder:
             return
         advice = "Move it away, and resume again."
         try:
-            model = read_onnx(path, ReadOptions())
+            model = self._saving.read_saved(path)
             card, own = model.card, self._learner.network.model.card
             if (card.task, card.labels) != (own.task, own.labels) or card.preprocessing is None:
                 raise OutputError(f"{path} is not a Model of this run's classes", advice)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from netkiln.formats.darknet.heads import RegionHead, YoloHead
+from netkiln.model.anchored import RegionHead, YoloHead
 from netkiln.training.detection.anchored.objective import detection_loss
 
 SIZE = (64, 48)

@@ -12,7 +12,7 @@ import netkiln
 from netkiln.engines.torch import TorchNetwork
 from netkiln.errors import DataError, ModelError
 from netkiln.formats import darknet
-from netkiln.formats.darknet.heads import trained_heads
+from netkiln.model.anchored import trained_heads
 from netkiln.model.graph import constant_of
 from netkiln.tasks.samples import prepare_image
 from netkiln.training.detection.anchored.objective import detection_loss

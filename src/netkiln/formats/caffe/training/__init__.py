@@ -16,9 +16,10 @@ from netkiln.formats.caffe.training.phase import Phase, phase_of
 from netkiln.formats.caffe.training.solver import Solver, read_solver, recipe_of
 from netkiln.formats.caffe.training.start import start_layers
 from netkiln.formats.caffe.writer import write, write_snapshot
-from netkiln.formats.training import Snapshot, TrainingRequest, TrainingSetup
+from netkiln.formats.training import TrainingRequest, TrainingSetup
 from netkiln.keywords import Keyword
 from netkiln.model import Model
+from netkiln.model.snapshots import Snapshot
 from netkiln.text import some
 
 

@@ -1,11 +1,11 @@
-"""Gives a Darknet detector the data's classes, in its graph, its Card and its cfg."""
+"""Gives a detector with anchors the data's classes, in its graph and its Card."""
 
 import onnx_ir as ir
 
 from netkiln.data.datasets import Classes
 from netkiln.errors import UnsupportedError
-from netkiln.formats.darknet.heads import head_sections, with_class_count
 from netkiln.model import Head, Model
+from netkiln.model.anchored import training_of, with_class_count
 from netkiln.model.graph import MISSING, attribute, constant_of, input_of, name_of, set_constant, shape_of
 from netkiln.ops import infer_shapes
 from netkiln.tasks.class_scores import logit
@@ -21,9 +21,7 @@ _FRESH_GAIN = 0.1
 
 def fit_heads(model: Model, classes: Classes) -> tuple[Model, list[str]]:
     """Boxes and objectness keep their trained weights, and so does each class that the data has by the same name."""
-    head_sections(model)
-    decoding, labels = model.card.decoding, model.card.labels
-    assert decoding is not None
+    decoding, labels = training_of(model)[1], model.card.labels
     count, names = decoding.classes, classes.names if classes.named or len(labels) != len(classes) else labels
     sources = class_sources(labels if len(labels) == count else (), names, count)
     fitted = model.copy().with_card(model.card.replace(labels=names, colors=classes.colors))

@@ -9,11 +9,9 @@ from torch import Tensor
 from netkiln.auditing.anchors import anchor_warnings, with_fitted_anchors
 from netkiln.auditing.boxes import TrueBoxes
 from netkiln.errors import warn
-from netkiln.formats.darknet.heads import RegionHead, TrainedHead, trained_heads
-from netkiln.formats.darknet.reader import already_reported, sections_of
-from netkiln.formats.darknet.training import frozen
 from netkiln.keywords import Keyword
 from netkiln.model import Model
+from netkiln.model.anchored import RegionHead, TrainedHead, trained_heads, training_of
 from netkiln.model.recipe import Augmentation, Optimizer, Recipe, Schedule
 from netkiln.passes.integer import is_quantized
 from netkiln.tasks.conventions import image_size_of
@@ -48,11 +46,9 @@ class Anchored(Detection):
 
     @classmethod
     def default_recipe(cls, facts: RecipeFacts) -> Recipe:
-        """From the cfg it takes only what its author knows about the data: mirrors, hues and frozen layers."""
+        """From the Model it takes only what its author knows about the data: mirrors, hues and frozen layers."""
         model = facts.model
-        net, *layers = sections_of(model)
-        with already_reported():
-            flips, hue, still = net.integer("flip", 1), abs(net.number("hue", 0.0)), frozen(layers)["freeze"]
+        known, _ = training_of(model)
         names = {node.name for node in model.graph}
         # Dropout pays only over far more steps than fine-tuning takes.
         dropouts = [node.name for node in model.graph if node.op_type == "Dropout"]
@@ -65,16 +61,16 @@ class Anchored(Detection):
                 average=0.995,
             )
         augment = Augmentation(
-            flip=0.5 if flips else 0,
+            flip=0.5 if known.flip else 0,
             zoom=(0.8, 1.25),
             jitter=0.1,
             mosaic=0.5,
             least_shown=0.3,
-            hue=min(hue, 0.02),
+            hue=min(known.hue, 0.02),
             saturation=1.3,
             exposure=1.2,
         )
-        return recipe.replace(augment=augment, freeze=(*(name for name in still if name in names), *dropouts))
+        return recipe.replace(augment=augment, freeze=(*(name for name in known.freeze if name in names), *dropouts))
 
     def loss(self, outputs: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], size: Size) -> torch.Tensor:
         with torch.autocast(outputs[0].device.type, enabled=False):

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from netkiln.formats.darknet.heads import BoxLoss
+from netkiln.model.anchored import BoxLoss
 
 _TINY = 1e-30
 # Box pairs compared at a time, which bounds the memory that crowded images take.

@@ -7,7 +7,7 @@ anchors, and needs no such pull.
 import torch
 from torch import Tensor
 
-from netkiln.formats.darknet.heads import RegionHead
+from netkiln.model.anchored import RegionHead
 from netkiln.training.detection.anchored.overlap import best_overlap, iou, shape_overlap
 from netkiln.training.detection.anchored.slots import Slots, growth, pick_among_equals
 

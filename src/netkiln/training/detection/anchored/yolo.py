@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from netkiln.formats.darknet.heads import YoloHead
+from netkiln.model.anchored import YoloHead
 from netkiln.training.detection.anchored.overlap import best_overlap, box_direction, iou, shape_overlap
 from netkiln.training.detection.anchored.slots import Slots, growth, pick_among_equals
 
