@@ -17,6 +17,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -24,7 +25,7 @@ from netkiln.errors import UsageError
 from netkiln.model.card import _Record, validation_problems
 from netkiln.model.documents import read_yaml
 
-RECIPE_VERSION = 1
+RECIPE_VERSION = 2
 LENGTHS = ("steps", "epochs", "minutes")
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -154,6 +155,10 @@ class Augmentation(_Record):
     noise: NonNegativeFloat = 0.0
     # Every 10 steps, the input's size is multiplied or divided by up to this factor, and grows by one stride.
     size_range: Factor = 1.0
+    # The size starts at this share of itself, and grows in whole strides until the `calm` begins.
+    first_size: float = Field(default=1.0, gt=0, le=1)
+    # The last share of the run, which has no mosaic or mixup.
+    calm: float = Field(default=0.0, ge=0, lt=1)
     # A box is dropped if less than this share of it is in the window. Beyond `most_boxes`, random ones are.
     least_shown: Share = 0.0
     most_boxes: PositiveInt | None = None
@@ -181,7 +186,7 @@ class LayerRule(_Record):
 
 
 class Recipe(_Record):
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     # The run's length: at most one of the three. With none, netkiln chooses.
     steps: PositiveInt | None = None
     epochs: PositiveFloat | None = None
@@ -222,6 +227,12 @@ class Recipe(_Record):
     metric: str | None = None
     # Classes left out of a segmenter's scores, both where they are true and where they are predicted.
     unscored: tuple[NonNegativeInt, ...] = ()
+
+    @field_validator("version", mode="before")
+    @classmethod
+    def _migrated(cls, version: object) -> object:
+        """Version 2 only added fields."""
+        return RECIPE_VERSION if version == 1 else version
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -1,8 +1,9 @@
 """The Recipes that netkiln uses where nobody gives one. docs/training.md says what they were measured on."""
 
+import dataclasses
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,9 +13,12 @@ from netkiln.model.graph import name_of, shape_of
 from netkiln.model.recipe import Augmentation, LayerRule, Loss, Optimizer, Recipe, Schedule, literal
 from netkiln.ops import NORMALISATIONS
 from netkiln.ops.weights import parameters_of, real_values
+from netkiln.passes.cut import cut
 from netkiln.passes.integer import is_quantized
 from netkiln.passes.size import FIXED_SIZE, set_size
 from netkiln.tasks import task_type
+from netkiln.tasks.conventions import image_size_of, preprocessing_of
+from netkiln.tasks.placement import place
 from netkiln.training.objective import RecipeFacts, Size
 
 EPOCHS = 30
@@ -29,7 +33,7 @@ _LARGE_NETWORK, _STEM_SHARE = 5_000_000, 0.02
 _QUANTIZED_RATE = 3e-4
 # Every zoo network runs at multiples of this.
 _STRIDE = 32
-_MOST_SEGMENTED_PIXELS = 512 * 512
+_MOST_SEGMENTED_PIXELS, _MOST_DETECTED_PIXELS = 512 * 512, 416 * 320
 # Below this, a classifier's last layers would see a single position.
 _SMALLEST_SIDE = 64
 
@@ -84,6 +88,38 @@ def for_segmenter(facts: RecipeFacts) -> Recipe:
     return recipe.replace(augment=augment, loss=Loss(class_weights="log", fade=0.8, dice=1), freeze=_stem(facts))
 
 
+def for_detector(facts: RecipeFacts, heads: Sequence[str]) -> Recipe:
+    """`heads` are the tensors that the loss is taken of."""
+    trunk, quantized = cut(facts.model, outputs=heads), is_quantized(facts.model)
+    last = {name_of(value.producer()) for value in trunk.graph.outputs}
+    facts = dataclasses.replace(facts, trained=tuple(name for name in facts.trained if name not in last))
+    recipe = common(facts, batch=32 if facts.on_gpu else 8, rate=2e-3, pace=0.01)
+    augment = Augmentation(
+        flip=0.5,
+        zoom=(0.8, 1.25),
+        mosaic=0.5,
+        least_shown=0.3,
+        hue=0.02,
+        saturation=1.3,
+        exposure=1.2,
+        crop=_without_margins(facts, trunk),
+        calm=0.2,
+    )
+    optimizer = recipe.optimizer.replace(clip=10)
+    return recipe.replace(augment=augment, optimizer=optimizer, average=0 if quantized else 0.99)
+
+
+def _without_margins(facts: RecipeFacts, trunk: Model) -> Size | None:
+    """The window that the commonest photo fills, where a letterbox would leave much of the input empty."""
+    size, preprocessing = image_size_of(trunk), preprocessing_of(facts.model)
+    placement = place(facts.data.photo_size, preprocessing, size)
+    width, height = (
+        side - _STRIDE * (max(side - axis.scaled, 0) // _STRIDE)
+        for side, axis in zip(size, (placement.x, placement.y), strict=True)
+    )
+    return (width, height) if (width, height) != size and _runs_at(trunk, (width, height)) else None
+
+
 def _paced(facts: RecipeFacts, per_size: float) -> Iterator[LayerRule]:
     """Adam moves a weight by about the rate, whatever its size, and sizes differ a hundredfold between networks."""
     for node in facts.model.graph:
@@ -118,14 +154,18 @@ def _crop(model: Model, side: int) -> Size | None:
     if math.prod(model.size) < 1.5 * side * side:
         return None
     crop = min(model.size[0], side), min(model.size[1], side)
+    return crop if _runs_at(model, crop) else None
+
+
+def _runs_at(model: Model, size: Size) -> bool:
     try:
         with warnings.catch_warnings():
             # It warns of layers that keep their size, with which a window would be learned at the wrong scale.
             warnings.simplefilter("error", NetkilnWarning)
-            set_size(model, crop)
+            set_size(model, size)
     except (NetkilnError, NetkilnWarning):
-        return None
-    return crop
+        return False
+    return True
 
 
 def size_for(model: Model, photo: tuple[int, int]) -> tuple[int, int]:
@@ -133,8 +173,10 @@ def size_for(model: Model, photo: tuple[int, int]) -> tuple[int, int]:
     assert model.size is not None
     if FIXED_SIZE in model.graph.metadata_props:
         return model.size
-    if task_type(model).per_pixel:
-        scale = min(1, math.sqrt(_MOST_SEGMENTED_PIXELS / math.prod(photo)))
+    if task_type(model).per_pixel or model.card.decoding:
+        scale = min(
+            1, math.sqrt((_MOST_DETECTED_PIXELS if model.card.decoding else _MOST_SEGMENTED_PIXELS) / math.prod(photo))
+        )
         return _rounded(scale * photo[0]), _rounded(scale * photo[1])
     side = _rounded(min(photo))
     return min(model.size[0], side), min(model.size[1], side)

@@ -27,6 +27,8 @@ class Draw:
     # The example's own RGB photo and labels, and those of one more, chosen at random. The arrays are shared: read only.
     read: Callable[[], tuple[Array, Truth]]
     another: Callable[[], tuple[Array, Truth]]
+    # The share of the run that is done by its step.
+    done: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -85,14 +87,14 @@ class Objective(ABC):
     @abstractmethod
     def default_recipe(cls, facts: RecipeFacts) -> Recipe: ...
 
-    def size_at(self, step: int) -> Size:
-        """Of that step's examples."""
+    def size_at(self, step: int, done: float) -> Size:
+        """Of that step's examples, when this share of the run is done."""
         return self.recipe.augment.crop or self.input_size
 
     @property
     def largest_size(self) -> Size:
         """What memory is estimated for."""
-        return self.size_at(0)
+        return self.size_at(0, 1)
 
     @abstractmethod
     def example(self, draw: Draw, size: Size) -> tuple[Array, Any]:

@@ -19,6 +19,7 @@ from netkiln.model.bfloat16 import has_bfloats
 from netkiln.model.graph import name_of
 from netkiln.model.recipe import LENGTHS, Recipe
 from netkiln.ops import PRODUCTS
+from netkiln.passes.cut import cut
 from netkiln.passes.size import set_size
 from netkiln.task_names import TaskName
 from netkiln.tasks import scorer_of, task_named
@@ -26,6 +27,7 @@ from netkiln.tasks.conventions import PRESETS, image_size_of, preprocessing_of
 from netkiln.text import some
 from netkiln.training import defaults, memory
 from netkiln.training.data import TrainingData
+from netkiln.training.detection.anchor_free.objective import AnchorFree
 from netkiln.training.detection.anchored.objective import Anchored
 from netkiln.training.hardware import choose_precision
 from netkiln.training.labelling.objective import Classification, Segmentation
@@ -39,7 +41,7 @@ from netkiln.training.teacher import Teacher
 _OBJECTIVES: dict[TaskName, tuple[type[Objective], ...]] = {
     "classify": (Classification,),
     "segment": (Segmentation,),
-    "detect": (Anchored,),
+    "detect": (AnchorFree, Anchored),
 }
 # What the user set, each with the name of where: a recipe file, then flags.
 Changes = Sequence[tuple[Mapping[str, Any], str]]
@@ -155,7 +157,7 @@ def make_plan(
             f"a batch of {recipe.batch} cannot be shared among {processes} processes", f"Raise {Keyword('batch')}."
         )
     counts = [sum(network.tensor(weight).numel() for weight in weights) for weights in (network.weights, trained)]
-    need = memory.estimate(set_size(model, objective.largest_size), recipe, *counts)
+    need = memory.estimate(set_size(cut(model, outputs=objective.outputs), objective.largest_size), recipe, *counts)
     if teacher:
         need = memory.with_teacher(need, set_size(teacher.model, teacher.size_for(objective.largest_size)))
         notices += teacher.notices
@@ -186,7 +188,7 @@ def make_plan(
         data=data.train.path,
         folder=setting.folder,
         size=objective.input_size,
-        crop=objective.size_at(0),
+        crop=objective.size_at(0, 1),
         labels=model.card.labels,
         train_images=len(data.train.samples),
         validation_images=len(data.validation.samples),

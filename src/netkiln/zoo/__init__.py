@@ -12,7 +12,8 @@ from netkiln.passes.size import set_size
 from netkiln.zoo.bonnet import BONNETS, bonnet
 from netkiln.zoo.inverted import efficientnet_b0, mobilenet_v3_small, mobilenet_v4_small
 from netkiln.zoo.mobilenet import mobilenet_v1
-from netkiln.zoo.resnet import resnet, resnet_seg
+from netkiln.zoo.pyramids import mobilenet_v4_det, mobilenet_v4_seg, resnet_seg
+from netkiln.zoo.resnet import resnet
 from netkiln.zoo.segnet import SEGNETS, segnet
 from netkiln.zoo.unet import unet
 from netkiln.zoo.weights import OfflineError, fetch, fill_weights, imagenet_labels, read_tensors
@@ -20,7 +21,9 @@ from netkiln.zoo.weights import OfflineError, fetch, fill_weights, imagenet_labe
 __all__ = ["NAMES", "OfflineError", "create", "is_known"]
 
 _IMAGENET_CLASSES = 1000
-_VOC_CLASSES = 21
+_VOC_CLASSES, _COCO_CLASSES = 21, 80
+_MOBILENET_V4 = "timm/mobilenetv4_conv_small.e2400_r224_in1k"
+_MOBILENET_V4_TOP = ("blocks.4.", "conv_head.", "norm_head.", "classifier.")
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,9 @@ _TRAINED = {
     "resnet50": _Trained(lambda name, classes: resnet(name, 50, classes), "timm/resnet50.a1_in1k", "fc"),
     "resnet18-seg": _Trained(resnet_seg, "timm/resnet18.a1_in1k", "head", _VOC_CLASSES, unused=("fc.",)),
     "mobilenetv3-small": _Trained(mobilenet_v3_small, "timm/mobilenetv3_small_100.lamb_in1k"),
-    "mobilenetv4-small": _Trained(mobilenet_v4_small, "timm/mobilenetv4_conv_small.e2400_r224_in1k"),
+    "mobilenetv4-small": _Trained(mobilenet_v4_small, _MOBILENET_V4),
+    "mobilenetv4-seg": _Trained(mobilenet_v4_seg, _MOBILENET_V4, "head", _VOC_CLASSES, _MOBILENET_V4_TOP),
+    "mobilenetv4-det": _Trained(mobilenet_v4_det, _MOBILENET_V4, "head1.classes", _COCO_CLASSES, _MOBILENET_V4_TOP),
     "efficientnet-b0": _Trained(efficientnet_b0, "timm/efficientnet_b0.ra_in1k"),
 }
 # As shown to users.

@@ -104,12 +104,24 @@ class _Universal:
         return _with_shortcut(net, unit(x, "pw_proj", None, self.channels), given, name, self.stride)
 
 
-def _stages(net: LayerBuilder, stem: int, function: str, stages: Sequence[Sequence[_Block]]) -> ir.Value:
-    x = _unit(net, net.input("input", (1, 3, 224, 224)), "conv_stem", "bn1", function, stem, 3, 2)
+def _stages(
+    net: LayerBuilder, x: ir.Value, stem: int, function: str, stages: Sequence[Sequence[_Block]]
+) -> list[ir.Value]:
+    x, ends = _unit(net, x, "conv_stem", "bn1", function, stem, 3, 2), []
     for stage, blocks in enumerate(stages):
         for number, block in enumerate(blocks):
             x = block(net, x, f"blocks.{stage}.{number}")
-    return x
+        ends.append(x)
+    return ends
+
+
+def _last_stage(net: LayerBuilder, stem: int, function: str, stages: Sequence[Sequence[_Block]]) -> ir.Value:
+    return _stages(net, net.input("input", (1, 3, 224, 224)), stem, function, stages)[-1]
+
+
+def mobilenet_v4_features(net: LayerBuilder, x: ir.Value) -> list[ir.Value]:
+    """At 1/4, 1/8, 1/16 and 1/32 of the input's size. The last stage only widens them for the classifier."""
+    return _stages(net, x, 32, "Relu", _MOBILENET_V4_SMALL[:-1])
 
 
 def mobilenet_v3_small(name: str, classes: int) -> Model:
@@ -122,7 +134,7 @@ def mobilenet_v3_small(name: str, classes: int) -> Model:
         [hard(288, 5, 2, 72, 96), *[hard(576, 5, 1, 144, 96)] * 2],
         [_Plain(576, function="HardSwish")],
     ]
-    x = net.conv(net.pooled(_stages(net, 16, "HardSwish", stages)), "conv_head", 1024, 1, bias=True)
+    x = net.conv(net.pooled(_last_stage(net, 16, "HardSwish", stages)), "conv_head", 1024, 1, bias=True)
     x = _activated(net, x, "conv_head", "HardSwish")
     return net.finish([net.logits(x, "classifier", classes)], IMAGENET_CARD)
 
@@ -134,13 +146,15 @@ def efficientnet_b0(name: str, classes: int) -> Model:
         widths = [(given, stride), *[(channels, 1)] * (blocks - 1)]
         stages.append([_Inverted(6 * width, kernel, step, width // 4, channels, "SiLU") for width, step in widths])
         given = channels
-    x = _unit(net, _stages(net, 32, "SiLU", stages), "conv_head", "bn2", "SiLU", 1280)
+    x = _unit(net, _last_stage(net, 32, "SiLU", stages), "conv_head", "bn2", "SiLU", 1280)
     return net.finish([net.logits(net.pooled(x), "classifier", classes)], IMAGENET_CARD)
 
 
 def mobilenet_v4_small(name: str, classes: int) -> Model:
     net = LayerBuilder(name)
-    x = _unit(net, net.pooled(_stages(net, 32, "Relu", _MOBILENET_V4_SMALL)), "conv_head", "norm_head", "Relu", 1280)
+    x = _unit(
+        net, net.pooled(_last_stage(net, 32, "Relu", _MOBILENET_V4_SMALL)), "conv_head", "norm_head", "Relu", 1280
+    )
     return net.finish([net.logits(x, "classifier", classes)], IMAGENET_CARD)
 
 

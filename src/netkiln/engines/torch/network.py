@@ -29,6 +29,7 @@ from netkiln.model.graph import (
     name_of,
     set_constant,
 )
+from netkiln.passes.cut import cut
 from netkiln.passes.editor import is_used, values_of
 from netkiln.passes.seed import SEEDED
 from netkiln.passes.size import set_size
@@ -52,8 +53,13 @@ class _Structure:
     def program(self, mode: Mode) -> Program:
         if mode not in self.programs:
             model = self.model
-            if model.size and len(mode.shapes[0]) == 4:
-                model = set_size(model, (mode.shapes[0][3], mode.shapes[0][2]))
+            if (
+                model.size
+                and len(mode.shapes[0]) == 4
+                and (size := (mode.shapes[0][3], mode.shapes[0][2])) != model.size
+            ):
+                # What follows the outputs, such as box decoding, may hold at one size alone.
+                model = set_size(cut(model, outputs=self.outputs), size)
             own = tuple(model.input_shapes.values())
             samples = 1 if mode.shapes == own else math.prod(mode.shapes[0][:1]) // max(math.prod(own[0][:1]), 1)
             if mode.shapes != tuple(stacked_shape(shape, samples) for shape in own):

@@ -34,7 +34,7 @@ def decode_boxes(layout: BoxLayout, outputs: Sequence[Array], placement: Placeme
     pairs = [(grid, cells) for grid, cells in zip(layout.grids, likely, strict=True) if len(cells)]
     if not pairs:
         return ()
-    corners = np.concatenate([_corners(grid, flat, cells) for grid, cells in pairs])
+    corners = np.concatenate([corners_of(grid, flat, cells) for grid, cells in pairs])
     table = np.concatenate([scores_of(grid, flat, cells, limits.score) for grid, cells in pairs])
     angles = [grid.angle.read(flat)[cells, 0] for grid, cells in pairs if grid.angle]
     # The one class of each row, where it has only one.
@@ -155,7 +155,7 @@ def _deepest_likely_class(raw: Array, parents: Sequence[int]) -> Array:
     return np.where((ranks > 0) & (ranks == ranks.max(axis=1, keepdims=True)), paths, 0)
 
 
-def _corners(grid: Grid, outputs: list[Array], cells: Array) -> Array:
+def corners_of(grid: Grid, outputs: list[Array], cells: Array) -> Array:
     """In input pixels."""
     raw, frames = grid.box.read(outputs)[cells], grid.frames[cells]
     if grid.bins > 1:

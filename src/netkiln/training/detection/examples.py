@@ -31,7 +31,8 @@ class ExampleMaker:
 
     def __call__(self, draw: Draw) -> tuple[Array, Array]:
         """Pixels, and rows of (class, centre x, centre y, width, height) in fractions of them."""
-        rng, augment, chance = draw.rng, self.augment, draw.rng.random()
+        rng, augment = draw.rng, self.augment
+        chance = 1 if augment.calm and draw.done >= 1 - augment.calm else rng.random()
         if chance < augment.mosaic:
             pixels, boxes = self._mosaic(draw)
         else:

@@ -56,7 +56,7 @@ class Loop:
     def run(self) -> Training:
         """Whatever ends the run, the folder can be resumed, and `watch` hears how it ended."""
         try:
-            with closing(self.loader.batches(self.state.step, self.state.images)) as batches:
+            with closing(self.loader.batches(self.state.step, self.state.images, self._clock.done_at)) as batches:
                 while self._carry_on(batches):
                     pass
             if self.recorder:

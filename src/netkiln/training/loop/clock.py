@@ -72,10 +72,14 @@ class RunClock:
         step = Time(1, self.recipe.batch, self.recipe.batch / self.train_images, 0).counted_in(unit)
         return math.floor(now / every + 1e-9) > math.floor((now - step) / every + 1e-9)
 
+    def done_at(self, step: int) -> float:
+        """The share of the run that is done by a step that is near. A timed run goes by the time that it is now."""
+        steps = steps_of(self.recipe, self.train_images)
+        return min(1.0, step / steps if steps else self.state.seconds / self._timed_seconds)
+
     @property
     def _done(self) -> float:
-        steps = steps_of(self.recipe, self.train_images)
-        return min(1.0, self.state.step / steps if steps else self.state.seconds / self._timed_seconds)
+        return self.done_at(self.state.step)
 
     @property
     def _timed_seconds(self) -> float:

@@ -6,7 +6,7 @@ result, and the loader has no state to save.
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
@@ -96,14 +96,20 @@ class Loader:
     # Gives float32 memory of a shape, for a batch's images.
     allocate: Callable[[tuple[int, ...]], Array]
 
-    def batches(self, step: int, images: int) -> Generator[Batch, None, None]:
-        """From `step` on, when `images` have been seen. A thread's error is raised in its batch's turn."""
+    def batches(self, step: int, images: int, done_at: Callable[[int], float]) -> Generator[Batch, None, None]:
+        """From `step` on, when `images` have been seen. A thread's error is raised in its batch's turn.
+
+        `done_at` gives the share of the run that is done by a step.
+        """
         pool = ThreadPoolExecutor(self.threads, "netkiln-loader")
         waiting: deque[list[Future[list[tuple[Array, Any, str]]]]] = deque()
         try:
-            for numbers, size in self._work(step, images):
+            for later in count():
+                first, done = images + later * self.objective.recipe.batch, done_at(step + later)
+                numbers = range(first + self.share.start, first + self.share.stop)
+                size = self.objective.size_at(step + later, done)
                 parts = (numbers[at : at + _EXAMPLES_PER_TASK] for at in range(0, len(numbers), _EXAMPLES_PER_TASK))
-                waiting.append([pool.submit(self._examples, part, size) for part in parts])
+                waiting.append([pool.submit(self._examples, part, size, done) for part in parts])
                 if len(waiting) > _BATCHES_AHEAD:
                     made = (example for task in waiting.popleft() for example in task.result())
                     pixels, targets, names = zip(*made, strict=True)
@@ -116,15 +122,10 @@ class Loader:
         batch = self.allocate((len(images), *images[0].shape[1:], len(images[0])))
         return np.stack([image.transpose(1, 2, 0) for image in images], out=batch).transpose(0, 3, 1, 2)
 
-    def _work(self, step: int, images: int) -> Iterator[tuple[range, Size]]:
-        for later in count():
-            first = images + later * self.objective.recipe.batch
-            yield range(first + self.share.start, first + self.share.stop), self.objective.size_at(step + later)
+    def _examples(self, numbers: range, size: Size, done: float) -> list[tuple[Array, Any, str]]:
+        return [self._example(number, size, done) for number in numbers]
 
-    def _examples(self, numbers: range, size: Size) -> list[tuple[Array, Any, str]]:
-        return [self._example(number, size) for number in numbers]
-
-    def _example(self, number: int, size: Size) -> tuple[Array, Any, str]:
+    def _example(self, number: int, size: Size, done: float) -> tuple[Array, Any, str]:
         recipe, total = self.objective.recipe, len(self.photos.samples)
         rng = np.random.default_rng([recipe.seed, _EXAMPLE, number])
         epoch, index = divmod(number, total)
@@ -139,7 +140,7 @@ class Loader:
             return pixels_for(photo, self.objective.preprocessing), truth
 
         try:
-            draw = Draw(rng, lambda: read(index), lambda: read(int(rng.integers(total))))
+            draw = Draw(rng, lambda: read(index), lambda: read(int(rng.integers(total))), done)
             return *self.objective.example(draw, size), " + ".join(names)
         except NetkilnError:
             raise

@@ -1,0 +1,126 @@
+"""Finds a detector's heads behind whatever decoding its exporter has added, and proves the reading on numbers."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from netkiln.engines.torch import TorchNetwork
+from netkiln.errors import UnsupportedError
+from netkiln.model import Model
+from netkiln.model.graph import Array, computed_inputs, name_of, shape_of, sole_consumer
+from netkiln.ops import ARITHMETIC, NORMALISATIONS, QUANTIZATION, RECTIFIERS
+from netkiln.ops.channels import Coupling, couple
+from netkiln.tasks.conventions import image_size_of
+from netkiln.tasks.detect import Detect
+from netkiln.tasks.detect.decode import corners_of, scores_of
+from netkiln.tasks.detect.grids import Fields, Grid
+from netkiln.training.detection.anchor_free.cells import Channels, Coding, Heads, Level
+
+_STRIDES = (2, 4, 8, 16, 32, 64, 128)
+_CODINGS = (Coding("distances", 0.5), Coding("distances", 0), Coding("center", 0), Coding("center", 0.5))
+# The median error of a right reading, in strides and in score, which leaves room for decoding in INT8.
+_BOX_ERROR, _SCORE_ERROR = 0.25, 0.02
+
+
+def find_heads(model: Model) -> Heads:
+    """The Model must give every cell's box and scores. Raises UnsupportedError for any other kind of detector."""
+    grids, coupling, maps = Detect.of(model).layout.grids, couple(model.graph), _last_maps(model)
+    levels = _levels(maps, coupling, model, grids)
+    tensors = tuple(map(name_of, maps))
+    readings = [Heads(tensors, tuple(levels), coding) for coding in _CODINGS]
+    if not levels or (heads := _proven(readings, model, list(maps), grids)) is None:
+        raise untrainable(model)
+    return heads
+
+
+def untrainable(model: Model) -> UnsupportedError:
+    return UnsupportedError(
+        f"{model.name} is a kind of detector that netkiln runs, but cannot train",
+        "It trains Darknet's detectors, and those with one box for each cell: YOLOX, PicoDet, NanoDet, and YOLOv8 and "
+        "its successors. Leave the model out to start from netkiln's own.",
+    )
+
+
+def numbers_in(model: Model, coupling: Coupling, parts: Sequence[Fields | None]) -> Array:
+    """The channel that each of these fields of the outputs comes from: cells x fields."""
+    roots = coupling.roots()
+    outputs = [np.broadcast_to(roots[coupling.numbers[value]], shape_of(value)) for value in model.graph.outputs]
+    return np.concatenate([part.read(outputs) for part in parts if part] or [np.zeros((0, 1), int)])
+
+
+def _last_maps(model: Model) -> dict[ir.Value, int]:
+    """The outputs of the last convolutions over the image, with their strides."""
+    size = image_size_of(model)[::-1]
+    strides = {tuple(math.ceil(side / stride) for side in size): stride for stride in reversed(_STRIDES)}
+    wanted, found = set(model.graph.outputs), {}
+    for node in reversed(model.graph):
+        if wanted.isdisjoint(node.outputs):
+            continue
+        if node.op_type == "Conv" and (stride := strides.get(shape_of(node.outputs[0])[2:])):
+            found[_finished(node.outputs[0])] = stride
+        else:
+            wanted.update(computed_inputs(node))
+    return dict(reversed(found.items()))
+
+
+def _finished(value: ir.Value) -> ir.Value:
+    """After the layers that still belong to a convolution, such as a bias of its own or its rounding."""
+    node = sole_consumer(value)
+    is_part = node and node.op_type in ARITHMETIC | NORMALISATIONS | QUANTIZATION | RECTIFIERS
+    return _finished(node.outputs[0]) if node and is_part and computed_inputs(node) == [value] else value
+
+
+def _levels(maps: dict[ir.Value, int], coupling: Coupling, model: Model, grids: Sequence[Grid]) -> list[Level]:
+    """In the outputs' order. The channels that do not end as scores are the box's. Empty where a level is not whole."""
+    classes = numbers_in(model, coupling, [grid.classes for grid in grids])
+    objectness = numbers_in(model, coupling, [grid.objectness for grid in grids])
+    found: dict[int, dict[str, list[Channels]]] = defaultdict(lambda: defaultdict(list))
+    starts = {}
+    for index, (value, stride) in enumerate(maps.items()):
+        line = coupling.roots()[coupling.numbers[value].ravel()]
+        parts = {"classes": np.isin(line, classes), "objectness": np.isin(line, objectness)}
+        for part, marks in (parts | {"box": ~parts["classes"] & ~parts["objectness"]}).items():
+            if (places := np.flatnonzero(marks)).size:
+                found[stride][part].append(Channels(index, slice(int(places[0]), int(places[-1]) + 1)))
+        if parts["classes"].any():
+            starts[stride] = int(np.isin(classes[:, 0], line).argmax())
+    needed = {"box": 1, "classes": 1} | ({"objectness": 1} if objectness.size else {})
+    if any({part: len(places) for part, places in level.items()} != needed for level in found.values()):
+        return []
+    return [
+        Level(stride, level["box"][0], level["classes"][0], next(iter(level["objectness"]), None))
+        for stride, level in sorted(found.items(), key=lambda item: (starts[item[0]], item[0]))
+    ]
+
+
+def _proven(readings: Sequence[Heads], model: Model, maps: Sequence[ir.Value], grids: Sequence[Grid]) -> Heads | None:
+    """The reading that gives the boxes and scores that the Card decodes, when the heads give random numbers."""
+    generator, levels = torch.Generator().manual_seed(0), readings[0].levels
+    given = [2 * torch.rand(shape_of(value), generator=generator) for value in maps]
+    if len({given[level.box.tensor][:, level.box.picked].shape[1] / 4 % 1 for level in levels} - {0}):
+        return None
+    for level in levels:
+        # An INT8 Model has no range for logits far above 0, if calibration showed it no object.
+        given[level.classes.tensor][:, level.classes.picked] -= 3
+    replaced = dict(zip(readings[0].tensors, given, strict=True))
+    with torch.no_grad():
+        layers = TorchNetwork(model).eval().layers(*map(torch.zeros, model.input_shapes.values()), replace=replaced)
+        seen = {name: tensor for _, name, tensor in layers if name in model.output_shapes} | replaced
+    outputs = [seen[name].numpy().ravel() for name in model.output_shapes]
+    every = [(grid, outputs, np.arange(len(grid.box.cells))) for grid in grids]
+    boxes = torch.from_numpy(np.concatenate([corners_of(*cells) for cells in every]))
+    scores = torch.from_numpy(np.concatenate([scores_of(*cells, 0) for cells in every]))
+    for heads in readings:
+        cells, cell = heads.read(given), torch.arange(len(boxes))
+        if cells.classes.shape[1:] != scores.shape or (cells.bins > 1 and heads.coding.kind == "center"):
+            continue
+        image = torch.zeros_like(cell)
+        box_errors = (cells.corners(image, cell) - boxes) / cells.strides
+        score_errors = cells.scores(image[:, None], cell[:, None], torch.arange(scores.shape[1])) - scores
+        if box_errors.abs().median() < _BOX_ERROR and score_errors.abs().median() < _SCORE_ERROR:
+            return heads
+    return None
