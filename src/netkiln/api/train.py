@@ -125,7 +125,9 @@ def train(
     start = _load_start(model, weights, best_weights, data, settings, options, earlier and earlier.recipe)
     subject, setup = start.model, start.setup
     if teacher is not None:
-        teacher = load(teacher if isinstance(teacher, Model) else _weights_file(teacher) or teacher)
+        teacher = load(
+            teacher if isinstance(teacher, Model) or is_zoo_name(teacher) else _weights_file(teacher) or teacher
+        )
         require_able(teacher, subject)
     if teacher and images is not None:
         require_trainable(task_type(teacher).name)

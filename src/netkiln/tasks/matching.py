@@ -60,7 +60,7 @@ def match_classes(model: str, labels: Sequence[str], dataset: Dataset, *, named:
     if not (classes := dataset.classes):
         return np.zeros(0, int)
     if named and (classes.named or set(classes.names) <= set(labels)):
-        to_data = _by_name(labels, classes.names)
+        to_data = by_name(labels, classes.names)
         if any(index >= 0 and _plain(label) != "background" for label, index in zip(labels, to_data, strict=True)):
             _refuse_misspellings(to_data, model, labels, dataset)
             return to_data
@@ -73,7 +73,7 @@ def match_classes(model: str, labels: Sequence[str], dataset: Dataset, *, named:
     return _by_id(model, labels, dataset)
 
 
-def _by_name(labels: Sequence[str], names: Sequence[str]) -> Array:
+def by_name(labels: Sequence[str], names: Sequence[str]) -> Array:
     to_data = np.full(len(labels), -1)
     for spell in _SPELLINGS:
         groups: dict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))

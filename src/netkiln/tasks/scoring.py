@@ -7,7 +7,8 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from netkiln.data.datasets import Dataset, Truth
+from netkiln.data.datasets import Dataset, TrueBox, Truth
+from netkiln.data.masks import IGNORE
 from netkiln.errors import UnsupportedError
 from netkiln.keywords import Keyword
 from netkiln.model.graph import Array
@@ -116,6 +117,16 @@ class Scorer(ABC):
         used = np.flatnonzero(self.counts.sum(axis=0) + self.counts.sum(axis=1))
         names = (*self.names, other)
         return Confusion(tuple(names[index] for index in used), self.counts[np.ix_(used, used)])
+
+
+def as_truth(answer: Prediction) -> Truth:
+    """A class, a mask or plain boxes, as labels that another network's answer can be scored against."""
+    mask = answer.mask
+    return Truth(
+        label=answer.classes[0].index if answer.classes else None,
+        mask=None if mask is None else np.where(mask == np.iinfo(mask.dtype).max, IGNORE, mask.astype(np.int16)),
+        boxes=tuple(TrueBox(box.index, box.xyxy) for box in answer.boxes),
+    )
 
 
 def ratio(part: float, whole: float) -> float:

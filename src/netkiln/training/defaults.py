@@ -117,7 +117,7 @@ def _without_margins(facts: RecipeFacts, trunk: Model) -> Size | None:
         side - _STRIDE * (max(side - axis.scaled, 0) // _STRIDE)
         for side, axis in zip(size, (placement.x, placement.y), strict=True)
     )
-    return (width, height) if (width, height) != size and _runs_at(trunk, (width, height)) else None
+    return (width, height) if (width, height) != size and runs_at(trunk, (width, height)) else None
 
 
 def _paced(facts: RecipeFacts, per_size: float) -> Iterator[LayerRule]:
@@ -154,10 +154,10 @@ def _crop(model: Model, side: int) -> Size | None:
     if math.prod(model.size) < 1.5 * side * side:
         return None
     crop = min(model.size[0], side), min(model.size[1], side)
-    return crop if _runs_at(model, crop) else None
+    return crop if runs_at(model, crop) else None
 
 
-def _runs_at(model: Model, size: Size) -> bool:
+def runs_at(model: Model, size: Size) -> bool:
     try:
         with warnings.catch_warnings():
             # It warns of layers that keep their size, with which a window would be learned at the wrong scale.

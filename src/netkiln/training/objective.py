@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from netkiln.data.datasets import Truth
-from netkiln.errors import UnsupportedError
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.model.recipe import Recipe
@@ -108,6 +107,6 @@ class Objective(ABC):
     def loss(self, outputs: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], size: Size) -> torch.Tensor:
         """The mean over the images. `outputs` are float32."""
 
+    @abstractmethod
     def imitation(self, teacher: Model, classes: Sequence[int]) -> Imitation:
         """`classes` are the places of the Model's among the teacher's. Raises where it cannot learn from that one."""
-        raise UnsupportedError(f"{self.model.name} is a kind of network that cannot learn from a teacher")

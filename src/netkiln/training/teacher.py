@@ -1,7 +1,6 @@
 """Distillation: a frozen network that sees each batch too, and whose answers the student learns to give."""
 
 import hashlib
-import warnings
 from collections.abc import Sequence
 from typing import Self
 
@@ -12,18 +11,20 @@ from torch.nn import functional
 
 from netkiln.data.levels import in_sensor_units
 from netkiln.engines.torch import TorchNetwork
-from netkiln.errors import ModelError, NetkilnWarning, UsageError
+from netkiln.errors import ModelError, UsageError
 from netkiln.keywords import Keyword
 from netkiln.model import Model, Preprocessing
 from netkiln.model.graph import Array, constant_of
+from netkiln.passes.cut import cut
 from netkiln.passes.integer import is_quantized
 from netkiln.passes.scales import fold_scales
 from netkiln.passes.seed import SEEDED
-from netkiln.passes.size import set_size, size_text
+from netkiln.passes.size import size_text
 from netkiln.tasks import task_of, task_type
 from netkiln.tasks.conventions import image_size_of, preprocessing_of
+from netkiln.tasks.matching import by_name
 from netkiln.text import some
-from netkiln.training.detection.classes import class_sources
+from netkiln.training.defaults import runs_at
 from netkiln.training.objective import Objective, Size
 from netkiln.training.start import require_finite
 
@@ -41,18 +42,21 @@ class Teacher:
     def __init__(self, model: Model, objective: Objective) -> None:
         require_able(model, objective.model)
         self.name, self._student_size = model.name, objective.input_size
-        self.model = model.copy()
-        fold_scales(self.model.graph)
+        folded = model.copy()
+        fold_scales(folded.graph)
         classes = _class_places(model, objective)
-        self.imitation = objective.imitation(self.model, classes)
-        self._network = TorchNetwork(self.model, self.imitation.outputs).eval().requires_grad_(False)
+        self.imitation = objective.imitation(folded, classes)
+        # The part that is run.
+        self.model = cut(folded, outputs=self.imitation.outputs)
+        self._network = TorchNetwork(self.model).eval().requires_grad_(False)
         self._conversion = _conversion(objective.preprocessing, model)
         # Eight bits of mantissa cannot tell an INT8 Model's steps apart.
         self._halves = None if is_quantized(model) else _HALVES.get(objective.recipe.precision)
         self._sizes: dict[Size, Size] = {}
-        self.size_for(objective.largest_size)
+        for size in (objective.size_at(0, 0), objective.largest_size):
+            self.size_for(size)
         self.notices = []
-        if (seen := self.size_for(size := objective.size_at(0))) != size:
+        if (seen := self.size_for(size := objective.size_at(0, 1))) != size:
             self.notices.append(f"The teacher sees each example at {size_text(seen)}.")
         if unused := len(task_of(model).labels) - len(classes):
             self.notices.append(f"The teacher has {unused:,} more classes, which are not learned.")
@@ -76,18 +80,14 @@ class Teacher:
                 width, height = np.array(size) * image_size_of(self.model) / self._student_size
                 scaled = [(max(round(width / n), 1) * n, max(round(height / n), 1) * n) for n in (1, _STRIDE)]
                 sizes = [*scaled, size]
-            if (found := next((one for one in sizes if _runs_at(self.model, one)), None)) is None:
-                own = Keyword("augment.crop" if self.imitation.takes_any_size else "size", self._whole_size)
+            if (found := next((one for one in sizes if runs_at(self.model, one)), None)) is None:
+                whole = self._student_size if self.imitation.takes_any_size else image_size_of(self.model)
                 raise UsageError(
                     f"the teacher {self.name} cannot run at {size_text(sizes[0])}, as these examples need",
-                    f"Train on examples of one size that it takes, with {own}.",
+                    f"Train on examples of one size that it takes, with {Keyword('augment.crop', whole)}.",
                 )
             self._sizes[size] = found
         return self._sizes[size]
-
-    @property
-    def _whole_size(self) -> Size:
-        return self._student_size if self.imitation.takes_any_size else image_size_of(self.model)
 
     def __call__(self, images: Tensor) -> list[Tensor]:
         """The Imitation's outputs in float32, for images that were preprocessed for the student."""
@@ -155,13 +155,12 @@ def fingerprint(teacher: Model) -> str:
 def _class_places(teacher: Model, objective: Objective) -> list[int]:
     """For each of the student's classes, the teacher's of that name. Classes without names go by their order."""
     theirs, own = task_of(teacher).labels, objective.model.card.labels
-    pairs = zip(class_sources(theirs, own, len(theirs)), own, strict=True)
-    known = {place: name for place, name in pairs if place is not None and theirs[place].casefold() == name.casefold()}
-    if len(known) == len(own):
-        return list(known)
+    places: list[int] = by_name(own, theirs).tolist()
+    lacking = [name for name, place in zip(own, places, strict=True) if place < 0 or places.count(place) > 1]
+    if not lacking:
+        return places
     if len(theirs) == len(own) and any(all(map(str.isdigit, names)) for names in (theirs, own)):
         return list(range(len(own)))
-    lacking = [name for name in own if name not in known.values()]
     raise UsageError(
         f"the teacher {teacher.name} lacks these classes of {objective.data.train.path}: {some(lacking)}",
         f"It has {len(theirs):,}: {some(theirs)}. Classes are matched by name.",
@@ -190,13 +189,3 @@ def _conversion(own: Preprocessing, teacher: Model) -> list[Tensor]:
 
 def _scaling(preprocessing: Preprocessing) -> list[Array]:
     return [np.broadcast_to(values, preprocessing.channel_count) for values in (preprocessing.mean, preprocessing.std)]
-
-
-def _runs_at(model: Model, size: Size) -> bool:
-    try:
-        # It warns of layers that keep their size, with which the teacher would answer at the wrong scale.
-        with warnings.catch_warnings(action="error", category=NetkilnWarning):
-            set_size(model, size)
-    except (ModelError, NetkilnWarning):
-        return False
-    return True

@@ -1,24 +1,23 @@
 """Photos without labels as a run's data: the teacher names the classes, and answers for those that are held out."""
 
+import pickle
 import zlib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from netkiln.data.datasets import Classes, Dataset, Finding, Sample, TrueBox, Truth
+from netkiln.data.datasets import Classes, Dataset, Finding, Sample, Truth
 from netkiln.data.datasets.base import NO_CLASSES, UNSPLIT, Size
 from netkiln.data.images import find_images, require_some_image
-from netkiln.data.masks import IGNORE
 from netkiln.data.pipeline import ahead
 from netkiln.errors import DataError
 from netkiln.files import StrPath
 from netkiln.model import Model
 from netkiln.progress import Progress
 from netkiln.tasks import limits_for, scorer_of, task_of
-from netkiln.tasks.results import Prediction
+from netkiln.tasks.scoring import as_truth
 from netkiln.training.data import TrainingData, gather
 from netkiln.training.scoring import OnDevice
 
@@ -37,11 +36,10 @@ def gather_photos(
     most_boxes = limits_for(teacher, usual=scorer.limits).max_boxes
     answered, is_blank = [], True
     for sample, photo in ahead((sample, sample.photo()) for sample in data.validation.samples):
-        truth = _as_truth(engine.predict(photo, max_boxes=most_boxes))
+        truth = as_truth(engine.predict(photo, max_boxes=most_boxes))
         is_blank = is_blank and not scorer.count(truth, len(task.labels)).any()
         # Masks are as large as their photos, and a thousand may be held out.
-        mask = None if truth.mask is None else zlib.compress(truth.mask.tobytes(), 1)
-        read = partial(_kept_truth, sample.path, photo.size, replace(truth, mask=None), mask)
+        read = partial(_kept_truth, sample.path, photo.size, zlib.compress(pickle.dumps(truth), 1))
         answered.append(replace(sample, read_truth=read))
         progress("Asking the teacher", len(answered), len(data.validation.samples))
     if is_blank:
@@ -62,18 +60,8 @@ def _no_truth(size: Size) -> Truth:
     return Truth()
 
 
-def _as_truth(answer: Prediction) -> Truth:
-    mask = answer.mask
-    return Truth(
-        label=answer.classes[0].index if answer.classes else None,
-        mask=None if mask is None else np.where(mask == np.iinfo(mask.dtype).max, IGNORE, mask.astype(np.int16)),
-        boxes=tuple(TrueBox(box.index, box.xyxy) for box in answer.boxes),
-    )
-
-
-def _kept_truth(path: Path, answered: Size, truth: Truth, mask: bytes | None, size: Size) -> Truth:
+def _kept_truth(path: Path, answered: Size, packed: bytes, size: Size) -> Truth:
     if size != answered:
         return Truth(findings=(Finding(path, "size", "has another size than when the teacher saw it"),))
-    if mask is None:
-        return truth
-    return replace(truth, mask=np.frombuffer(zlib.decompress(mask), np.int16).reshape(size[::-1]))
+    truth: Truth = pickle.loads(zlib.decompress(packed))
+    return truth

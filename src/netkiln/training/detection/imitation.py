@@ -1,60 +1,66 @@
 """A detector imitates its teacher candidate by candidate: scores everywhere, and boxes where the teacher sees one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-_SMALLEST_AREA = 1e-6
+from netkiln.training.detection.anchor_free.assignment import overlaps
+
+# Below this the teacher's box was never trained, and thousands of such candidates would outweigh the objects.
+_LEAST_CONFIDENCE = 0.05
 
 
-@dataclass(frozen=True)
-class Candidates:
-    """Each is images x candidates x fields. Scores are the logits of their probabilities."""
+class Candidates(Protocol):
+    """Scores are logits, as images x candidates x fields."""
 
-    # Left, top, right and bottom, in input pixels.
-    corners: Tensor
-    classes: Tensor
-    objectness: Tensor | None
+    @property
+    def classes(self) -> Tensor: ...
+
+    @property
+    def objectness(self) -> Tensor | None: ...
+
+    def corners(self, image: Tensor, candidate: Tensor, /) -> Tensor:
+        """The boxes of these candidates, in input pixels."""
 
 
 def imitation_loss(
     own: Candidates, theirs: Candidates, classes: Sequence[int], box_weight: float, *, hard: bool
 ) -> tuple[Tensor, Tensor]:
-    """The sum over all images and candidates, and the sum of the teacher's confidence in them.
+    """The sum over all images and candidates, and what each one's box counts for: the teacher's confidence in it.
 
-    `classes` are the places of the student's among the teacher's. Both have an objectness, or neither has.
+    `classes` are the places of the student's among the teacher's. An object of another class is background.
     """
     wanted = theirs.classes[..., list(classes)].sigmoid()
     confidence = wanted.amax(2, keepdim=True)
+    # Where only one of the two has an objectness, the products of the scores are to be the same.
     if theirs.objectness is not None:
-        # An object of a class that the student lacks is background to it.
-        best = theirs.classes.amax(2, keepdim=True).sigmoid()
-        confidence = theirs.objectness.sigmoid() * confidence / best.clamp(min=torch.finfo(best.dtype).tiny)
+        sure = theirs.objectness.sigmoid()
+        confidence = sure * _share(confidence, theirs.classes.amax(2, keepdim=True).sigmoid())
+        wanted = wanted * sure if own.objectness is None else wanted
+    elif own.objectness is not None:
+        wanted = _share(wanted, confidence)
     if hard:
         wanted, confidence = wanted.round(), confidence.round()
-    scores = _divergence(own.classes, wanted).sum(2, keepdim=True)
-    if own.objectness is not None:
-        scores = confidence * scores + _divergence(own.objectness, confidence)
-    boxes = confidence[..., 0] * (1 - _generalized_iou(own.corners, theirs.corners))
-    return scores.sum() + box_weight * boxes.sum(), confidence.sum()
+    weights = confidence[..., 0] * (confidence[..., 0] > _LEAST_CONFIDENCE)
+    seen = weights.nonzero(as_tuple=True)
+    overlap, apart = overlaps(own.corners(*seen), theirs.corners(*seen))
+    each = box_weight * (1 - overlap + apart)
+    if own.objectness is None:
+        scores = _divergence(own.classes, wanted)
+    else:
+        scores = _divergence(own.objectness, confidence)
+        each = each + _divergence(own.classes[seen], wanted[seen]).sum(1)
+    return scores.sum() + (weights[seen] * each).sum(), weights
+
+
+def _share(part: Tensor, whole: Tensor) -> Tensor:
+    return (part / whole.clamp(min=torch.finfo(whole.dtype).tiny)).clamp(max=1)
 
 
 def _divergence(logits: Tensor, wanted: Tensor) -> Tensor:
     """The binary cross-entropy, less its least value."""
     least = -torch.xlogy(wanted, wanted) - torch.xlogy(1 - wanted, 1 - wanted)
     return functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none") - least
-
-
-def _generalized_iou(first: Tensor, second: Tensor) -> Tensor:
-    def area(low: Tensor, high: Tensor) -> Tensor:
-        sides = (high - low).clamp(min=0)
-        return sides[..., 0] * sides[..., 1]
-
-    (low, high), (other_low, other_high) = first.chunk(2, -1), second.chunk(2, -1)
-    shared = area(low.maximum(other_low), high.minimum(other_high))
-    union = (area(low, high) + area(other_low, other_high) - shared).clamp(min=_SMALLEST_AREA)
-    hull = area(low.minimum(other_low), high.maximum(other_high)).clamp(min=_SMALLEST_AREA)
-    return shared / union - (hull - union) / hull

@@ -8,7 +8,7 @@ from netkiln.training.detection.anchor_free.assignment import Positives, overlap
 from netkiln.training.detection.anchor_free.cells import Cells
 
 # Beside the scores' loss, which weighs 1.
-_OVERLAP_WEIGHT, _EDGE_WEIGHT = 8.0, 1.5
+OVERLAP_WEIGHT, EDGE_WEIGHT = 8.0, 1.5
 
 
 def cell_loss(cells: Cells, positives: Positives) -> Tensor:
@@ -16,7 +16,7 @@ def cell_loss(cells: Cells, positives: Positives) -> Tensor:
     corners = cells.corners(positives.images, positives.cells)
     overlap, apart = overlaps(corners, positives.corners)
     # Distance IoU (Zheng and others, 2020), which also draws a box that overlaps nothing.
-    boxes = _OVERLAP_WEIGHT * (1 - overlap + apart) + _EDGE_WEIGHT * _edge_losses(cells, positives, corners).mean(1)
+    boxes = OVERLAP_WEIGHT * (1 - overlap + apart) + EDGE_WEIGHT * _edge_losses(cells, positives, corners).mean(1)
     total = _score_loss(cells, positives) + (boxes * positives.scores).sum()
     # The last term is 0, or NaN if a box that no truth looks at is not finite.
     return total / positives.scores.sum().clamp(min=1) + 0 * cells.raw.detach().sum()

@@ -13,10 +13,11 @@ from netkiln.tasks.detect.presets import completed
 from netkiln.training import defaults
 from netkiln.training.data import TrainingData
 from netkiln.training.detection.anchor_free.assignment import Truths, assign
+from netkiln.training.detection.anchor_free.imitation import SameCells
 from netkiln.training.detection.anchor_free.losses import cell_loss
 from netkiln.training.detection.anchor_free.resizing import fit_heads, heads_of
 from netkiln.training.detection.objective import Detection
-from netkiln.training.objective import RecipeFacts, Size
+from netkiln.training.objective import Imitation, RecipeFacts, Size
 
 
 class AnchorFree(Detection):
@@ -49,3 +50,6 @@ class AnchorFree(Detection):
             truths = Truths(images, rows[:, 0].long(), torch.cat([centres - halves, centres + halves], 1))
             cells = self._heads.read(outputs)
             return cell_loss(cells, assign(cells, truths, one_to_one=self._one_to_one))
+
+    def imitation(self, teacher: Model, classes: Sequence[int]) -> Imitation:
+        return SameCells(self._heads, teacher, classes, one_to_one=self._one_to_one)

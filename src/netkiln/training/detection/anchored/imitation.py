@@ -1,6 +1,7 @@
 """Each anchor of each cell of a Darknet detector imitates the teacher's in the same place. Their sizes may differ."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,10 +13,22 @@ from netkiln.tasks.conventions import image_size_of
 from netkiln.tasks.detect.grids import Fields, Grid
 from netkiln.tasks.detect.layout import layout_of
 from netkiln.training.detection.anchored.slots import growth
-from netkiln.training.detection.imitation import Candidates, imitation_loss
+from netkiln.training.detection.imitation import imitation_loss
 from netkiln.training.objective import Imitation, Size
 
 _SMALLEST_PROBABILITY = 1e-6
+
+
+@dataclass(frozen=True)
+class _Candidates:
+    """Each is images x slots x fields."""
+
+    boxes: Tensor
+    classes: Tensor
+    objectness: Tensor
+
+    def corners(self, image: Tensor, slot: Tensor) -> Tensor:
+        return self.boxes[image, slot]
 
 
 class SameSlots(Imitation):
@@ -25,10 +38,7 @@ class SameSlots(Imitation):
         self.outputs = tuple(teacher.output_shapes)
         self._student, self._teacher, self._classes = student, teacher, classes
         size = image_size_of(student)
-        own, theirs = (
-            _described(student, size),
-            _described(set_size(teacher, size, f"the teacher {teacher.name}"), size),
-        )
+        own, theirs = _described(student, size), _described(teacher, size)
         if own != theirs:
             raise UsageError(
                 f"the teacher {teacher.name} has other heads than {student.name}, so their boxes do not pair up",
@@ -51,14 +61,14 @@ def _described(model: Model, size: Size) -> str:
     """All in which a teacher's heads must be like its student's."""
     if model.card.decoding is None or not model.card.decoding.heads:
         return "heads that are not Darknet's"
-    grids = _grids(model, list(model.output_shapes.values()), size)
+    grids = _grids(model, list(set_size(model, size).output_shapes.values()), size)
     if any(grid.class_rule in ("unbounded", "tree") for grid in grids):
         raise UsageError(f"{model.name} has no probability for each class, which learning from a teacher needs")
     names = [f"{grid.columns}x{len(grid.box.cells) // grid.columns}" for grid in grids]
     return " and ".join(f"{names.count(name)} anchors on {name} cells" for name in dict.fromkeys(names))
 
 
-def _candidates(model: Model, outputs: Sequence[Tensor], size: Size) -> Candidates:
+def _candidates(model: Model, outputs: Sequence[Tensor], size: Size) -> _Candidates:
     def read(fields: Fields) -> Tensor:
         picked = fields.picked
         return outputs[fields.output][:, picked.start : picked.stop : picked.step].flatten(2).mT
@@ -80,4 +90,4 @@ def _candidates(model: Model, outputs: Sequence[Tensor], size: Size) -> Candidat
             sure = (sure.sigmoid() * (1 - read(grid.uncertainty).sigmoid().mean(2, True))).logit(_SMALLEST_PROBABILITY)
         classes.append(scores)
         objectness.append(sure if grid.logits else sure.logit(_SMALLEST_PROBABILITY))
-    return Candidates(*(torch.cat(parts, 1) for parts in (corners, classes, objectness)))
+    return _Candidates(*(torch.cat(parts, 1) for parts in (corners, classes, objectness)))
