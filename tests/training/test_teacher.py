@@ -52,11 +52,12 @@ def flat(tmp_path):
     return tmp_path / "flat"
 
 
-def test_the_loss_is_that_of_the_labels_and_the_weighted_divergence_at_the_temperature(flat, run):
+def test_the_loss_is_a_weighted_mean_of_the_labels_and_the_divergence_at_the_temperature(flat, run):
     own, theirs, distill = np.diag([1, 2, 3]), np.diag([5, -4, 1]), {"weight": 0.7, "temperature": 3}
     result = netkiln.train(linear(own), flat, run, teacher=linear(theirs), recipe=STILL, distill=distill)
     own, theirs = own @ COLOR / 255, theirs @ COLOR / 255
-    assert result.history[0].loss == pytest.approx(-math.log(softmax(own)[1]) + 0.7 * divergence(own, theirs, 3), 1e-5)
+    total = -math.log(softmax(own)[1]) + 0.7 * divergence(own, theirs, 3)
+    assert result.history[0].loss == pytest.approx(total / 1.7, 1e-5)
     assert (result.plan.teacher, result.plan.labelled) == ("linear", True)
 
 
@@ -80,7 +81,7 @@ def test_a_teacher_sees_the_batch_in_its_own_terms_and_answers_in_the_students(k
     (teacher, theirs), student = TEACHERS[kind], linear(np.eye(3), Preprocessing(mean=(90, 80, 70), std=(40, 50, 60)))
     own = (COLOR - (90, 80, 70)) / (40, 50, 60)
     loss = netkiln.train(student, flat, run, teacher=teacher, recipe=STILL).history[0].loss
-    assert loss == pytest.approx(-math.log(softmax(own)[1]) + divergence(own, theirs), 1e-5)
+    assert loss == pytest.approx((-math.log(softmax(own)[1]) + divergence(own, theirs)) / 2, 1e-5)
 
 
 def test_imitating_decisions_has_a_gradient_where_imitating_scores_has_none():

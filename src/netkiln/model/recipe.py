@@ -111,7 +111,7 @@ class Loss(_Record):
 class Distillation(_Record):
     """How a run learns from its teacher. Without one, these change nothing."""
 
-    # Of imitating the teacher, beside the labels' loss. Without labels, imitation is the whole loss.
+    # Of imitating the teacher, in a mean with the labels' loss, which weighs 1.
     weight: NonNegativeFloat = 1.0
     # A classifier's or segmenter's logits, and the teacher's, are divided by this before they are compared.
     temperature: PositiveFloat = 2.0

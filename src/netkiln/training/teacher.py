@@ -124,7 +124,10 @@ def batch_loss(
     if teacher is None or (labelled and not weight):
         return objective.loss(outputs, targets, size)
     imitation = teacher.imitation.loss(outputs, teacher(images), size, hard=hard)
-    return objective.loss(outputs, targets, size) + weight * imitation if labelled else imitation
+    if not labelled:
+        return imitation
+    # A mean and not a sum, for SGD's rate is made for gradients of one loss.
+    return (objective.loss(outputs, targets, size) + weight * imitation) / (1 + weight)
 
 
 def require_able(teacher: Model, student: Model) -> None:

@@ -111,6 +111,17 @@ def test_a_teacher_with_other_grids_is_refused(tmp_path):
 
 
 @pytest.mark.slow
+def test_one_anchor_free_family_learns_the_blocks_from_another_alone(tmp_path):
+    blocks = block_photos(tmp_path / "blocks")
+    still = {"flip": 0, "zoom": (1, 1), "mosaic": 0, "hue": 0, "saturation": 1, "exposure": 1}
+    options = {"steps": 150, "layers": (), "optimizer": {"rate": 5e-3}, "augment": still, "threads": 1}
+    teacher = netkiln.train(cell_detector("yolov8", ("cat",)), blocks, tmp_path / "teacher", **options).best
+    student, photos = cell_detector("picodet", ("cat",)), blocks / "images" / "train"
+    result = netkiln.train(student, out=tmp_path / "run", images=photos, teacher=teacher, **options)
+    assert netkiln.evaluate(netkiln.load(result.best), blocks, engine="torch").metrics["ap50"] > 0.8
+
+
+@pytest.mark.slow
 def test_a_detector_with_other_anchors_learns_the_blocks_from_a_teacher_alone(tmp_path):
     blocks, still = block_photos(tmp_path / "blocks"), {"flip": 0, "jitter": 0}
     options = {"steps": 150, "batch": 8, "augment": still, "optimizer": {"kind": "adamw", "rate": 0.01}, "threads": 1}
