@@ -71,6 +71,10 @@ def test_examples_use_flags_that_exist(page):
 def shortened(text):
     """Training is cut short, and starts from a stand-in in place of the zoo's segmenter."""
     text = text.replace("resnet18-seg", "unet.onnx")
+    # A target that does not run here is not timed.
+    text = re.sub(r"prune run\b(?!.*--target)", "prune run --target cortex-m4", text).replace(
+        "prune run", "prune wide.onnx"
+    )
     text = re.sub(r"--minutes \d+", "--minutes 0.02", re.sub(r"--steps \d+", "--steps 2", text))
     return re.sub(r"minutes=\d+", "steps=2", text)
 

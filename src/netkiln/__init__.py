@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from netkiln.api.load import load as load
     from netkiln.api.profile import profile as profile
     from netkiln.api.profile_cuda import profile_cuda as profile_cuda
+    from netkiln.api.prune import prune as prune
     from netkiln.api.quantize import quantize as quantize
     from netkiln.api.run import run as run
     from netkiln.api.train import train as train
@@ -39,6 +40,7 @@ _HOMES = {
     "inspect": "api.inspect",
     "load": "api.load",
     "profile": "api.profile",
+    "prune": "api.prune",
     "quantize": "api.quantize",
     "profile_cuda": "api.profile_cuda",
     "run": "api.run",

@@ -102,3 +102,13 @@ def at_step(step, action):
 def assert_same_weights(first, second):
     for file in ("last.onnx", "best.onnx"):
         assert (first / file).read_bytes() == (second / file).read_bytes()
+
+
+def wide_segmenter(labels=tuple(PRIMARIES), size=(16, 12)):
+    """Nearly all of its work is in channels that can be pruned."""
+    net = LayerBuilder("wide")
+    x = net.input("image", (1, 3, size[1], size[0]))
+    for name, channels, kernel in (("first", 64, 1), ("second", 96, 3), ("third", 64, 1)):
+        x = net.op("Relu", net.conv(x, name, channels, kernel, bias=True), name=f"{name}.relu")
+    card = Card(task="segment", labels=labels, preprocessing=UNIT)
+    return _with_weights(net.finish([net.conv(x, "head", len(labels), 1, bias=True)], card))

@@ -39,6 +39,7 @@ def _common(folder):
     _copies(toys.save(folder / "labels.txt", "\n".join(LABELS)), "classes.txt")
     lessons.classifier(labels=LABELS).save(folder / "model.onnx")
     lessons.segmenter(labels=LABELS).save(folder / "unet.onnx")
+    lessons.wide_segmenter().save(folder / "wide.onnx")
     netkiln.quantize(netkiln.load(folder / "model.onnx"), "int8", folder / "photos", verify=False).save(
         folder / "small.onnx"
     )

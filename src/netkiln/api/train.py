@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -34,6 +34,8 @@ from netkiln.zoo import OfflineError
 if TYPE_CHECKING:
     import torch
 
+    from netkiln.training.session import RunRequest
+
 _TRAINING_PACKAGES = ("torch", "accelerate", "tensorboard", "psutil")
 
 
@@ -58,6 +60,7 @@ def train(
     threads: int | None = None,
     device: str | int = "auto",
     load_options: Mapping[str, Any] | None = None,
+    revise: "Callable[[RunRequest], RunRequest] | None" = None,
     watch: Watch = no_watch,
     progress: Progress = no_progress,
     **changes: Any,
@@ -83,6 +86,8 @@ def train(
     `resume` goes on from the checkpoint in `out`. Where only weights are left of a run, `first_step` is the number of
     steps that they have had, and `best_weights` are that run's best, which stay so until they are beaten.
     `save_every` writes the checkpoint and the last weights at least every so many steps.
+
+    `revise` is for `prune`, which thins the model once the data has been audited.
     """
     began = time.monotonic()
     if images is not None and (teacher is None or model is None):
@@ -164,7 +169,7 @@ def train(
         model_name=_full_name(model),
         teacher=teacher,
     )
-    return start_run(request, watch, progress)
+    return start_run(revise(request) if revise else request, watch, progress)
 
 
 def _device(name: str | int) -> "torch.device":

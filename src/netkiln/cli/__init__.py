@@ -22,7 +22,7 @@ from netkiln.urls import without_passwords
 # Each is a module of this package with a function of the same name.
 VERBS = (
     *("build", "inspect", "check", "profile", "quantize", "convert"),
-    *("run", "eval", "data", "train", "targets", "cache"),
+    *("run", "eval", "data", "train", "prune", "targets", "cache"),
 )
 
 

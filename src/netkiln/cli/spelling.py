@@ -20,7 +20,7 @@ _RENAMED = {
     "precision": ("--precision", "--mixed-precision"),
 }
 # Where advice sends those whose command lacks a flag, by preference.
-_VERBS = ("eval", "build", "quantize", "check", "profile", "run", "train", "convert", "data", "inspect")
+_VERBS = ("eval", "build", "quantize", "check", "profile", "run", "train", "prune", "convert", "data", "inspect")
 
 
 @dataclass

@@ -1,4 +1,6 @@
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -89,9 +91,40 @@ def _given(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+@dataclass(frozen=True)
+class RunOptions:
+    """As the keywords of `netkiln.train`."""
+
+    recipe: Annotated[
+        Path | None, Option(metavar="FILE", help="A recipe in YAML, or the settings file of the model's own tool.")
+    ] = None
+    split: Annotated[str | None, Option(help="The part of the data to train on. Default: train.")] = None
+    val_split: Annotated[str | None, Option(help="The part to score on. Default: val, else test.")] = None
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint in RUN.")] = False
+    skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out faulty files, and list them.")] = False
+    dry_run: Annotated[bool, Option("--dry-run", help="Audit, plan and estimate the memory; train nothing.")] = False
+    memory: Annotated[float | None, Option(metavar="GB", help="What training may use. Default: what is free.")] = None
+    threads: Annotated[int | None, Option(min=1, help="Default: all cores.")] = None
+    device: Annotated[
+        str, Option(metavar="NAME", help="cpu, cuda, cuda:N, or mps for Apple's GPU. auto prefers cuda to cpu.")
+    ] = "auto"
+
+
+@contextmanager
+def as_a_run() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Exit(_INTERRUPTED) from None
+    finally:
+        if hardware := sys.modules.get("netkiln.training.hardware"):
+            hardware.leave_process_group()
+
+
 def train(
     source: StartOptions,
     settings: RecipeOptions,
+    run: RunOptions,
     data: Data = None,
     output: Annotated[
         Path | None,
@@ -101,19 +134,6 @@ def train(
         str | None, Option(metavar="MODEL", help="A trained model or a run's folder, whose answers are learned too.")
     ] = None,
     images: Annotated[Path | None, Option(help="Photos without labels, in place of --data. Needs --teacher.")] = None,
-    recipe: Annotated[
-        Path | None, Option(metavar="FILE", help="A recipe in YAML, or the settings file of the model's own tool.")
-    ] = None,
-    split: Annotated[str | None, Option(help="The part of the data to train on. Default: train.")] = None,
-    val_split: Annotated[str | None, Option(help="The part to score on. Default: val, else test.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint in RUN.")] = False,
-    skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out faulty files, and list them.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Audit, plan and estimate the memory; train nothing.")] = False,
-    memory: Annotated[float | None, Option(metavar="GB", help="What training may use. Default: what is free.")] = None,
-    threads: Annotated[int | None, Option(min=1, help="Default: all cores.")] = None,
-    device: Annotated[
-        str, Option(metavar="NAME", help="cpu, cuda, cuda:N, or mps for Apple's GPU. auto prefers cuda to cpu.")
-    ] = "auto",
     json: Json = False,
 ) -> None:
     """Train or fine-tune a model on a labelled data set, or from a teacher. The result is RUN/best.onnx.
@@ -131,35 +151,21 @@ def train(
     weights, seed = options.pop("weights"), options.pop("seed")
     # The chosen network depends on the minutes, and the folder that is resumed must not.
     subject = source.model or (data and data.expanduser().resolve())
-    folder = output if output or dry_run or not subject else default_folder(str(subject), resume=resume)
-    try:
-        with training_display(show_plan=not dry_run) as display:
-            result = train(
-                source.model,
-                data,
-                folder,
-                weights=weights,
-                teacher=teacher,
-                images=images,
-                recipe=recipe,
-                split=split,
-                val_split=val_split,
-                resume=resume,
-                skip_bad=skip_bad,
-                dry_run=dry_run,
-                memory=memory,
-                threads=threads,
-                device=device,
-                load_options=options,
-                watch=display.watch,
-                progress=display.progress,
-                seed=seed or None,
-                **settings.changes(),
-            )
-    except KeyboardInterrupt:
-        raise Exit(_INTERRUPTED) from None
-    finally:
-        if hardware := sys.modules.get("netkiln.training.hardware"):
-            hardware.leave_process_group()
+    folder = output if output or run.dry_run or not subject else default_folder(str(subject), resume=run.resume)
+    with as_a_run(), training_display(show_plan=not run.dry_run) as display:
+        result = train(
+            source.model,
+            data,
+            folder,
+            weights=weights,
+            teacher=teacher,
+            images=images,
+            load_options=options,
+            watch=display.watch,
+            progress=display.progress,
+            seed=seed or None,
+            **vars(run),
+            **settings.changes(),
+        )
     if is_first_process():
         (print_json if json else print_training)(result)

@@ -9,7 +9,7 @@ import numpy as np
 
 from netkiln.errors import NetkilnError, NetkilnWarning
 from netkiln.model import Model
-from netkiln.model.graph import name_of, shape_of
+from netkiln.model.graph import THINNED, name_of, shape_of
 from netkiln.model.recipe import Augmentation, LayerRule, Loss, Optimizer, Recipe, Schedule, literal
 from netkiln.ops import NORMALISATIONS
 from netkiln.ops.weights import parameters_of, real_values
@@ -82,8 +82,8 @@ def for_classifier(facts: RecipeFacts) -> Recipe:
 def for_segmenter(facts: RecipeFacts) -> Recipe:
     crop = _crop(facts.model, 512 if facts.on_gpu else 224)
     augment = Augmentation(flip=0.5, zoom=(0.8, 1.3), crop=crop, exposure=1.25, contrast=1.25)
-    # A new decoder asks more of the trained layers than a new head does.
-    pace = 0.02 if len(facts.new) > 2 else 0.005
+    # A new decoder asks more of the trained layers than a new head does, and so does the loss of channels.
+    pace = 0.02 if len(facts.new) > 2 else 0.01 if THINNED in facts.model.graph.metadata_props else 0.005
     recipe = common(facts, batch=16 if facts.on_gpu else 6, rate=2e-3, pace=pace)
     return recipe.replace(augment=augment, loss=Loss(class_weights="log", fade=0.8, dice=1), freeze=_stem(facts))
 
@@ -134,7 +134,8 @@ def _stem(facts: RecipeFacts) -> tuple[str, ...]:
     model = facts.model
     layers = [(node, sum(math.prod(shape_of(value)) for value in parameters_of(node))) for node in model.graph]
     total, stem = sum(count for _, count in layers), []
-    if facts.on_gpu or is_quantized(model) or total < _LARGE_NETWORK or model.size is None:
+    must_learn = is_quantized(model) or THINNED in model.graph.metadata_props
+    if facts.on_gpu or must_learn or total < _LARGE_NETWORK or model.size is None:
         return ()
     budget = _STEM_SHARE * total
     for node, count in layers:

@@ -58,7 +58,7 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds))).removeprefix("0:") if math.isfinite(seconds) else "?"
 
 
-def _metric_name(plan: Plan, key: str) -> str:
+def metric_name(plan: Plan, key: str) -> str:
     name = NAMES.get(key, key)
     return name if plan.labelled else f"Agreement ({name})"
 
@@ -83,7 +83,7 @@ def plan_facts(plan: Plan) -> dict[str, str]:
 def _shown_metrics(plan: Plan) -> dict[str, str]:
     """By key, the titles of the metric that picks best.onnx, and then of the task's usual ones."""
     scorer = scorer_of(plan.task)
-    return {key: _metric_name(plan, key) for key in (plan.metric, scorer.finer, scorer.headline) if key}
+    return {key: metric_name(plan, key) for key in (plan.metric, scorer.finer, scorer.headline) if key}
 
 
 def _scores(plan: Plan, metrics: Mapping[str, float]) -> list[str]:
@@ -101,8 +101,8 @@ def _plan_lines(plan: Plan) -> Iterator[tuple[str, str | None]]:
 class Display:
     """Shows a run on stderr, and keeps its page up to date."""
 
-    def __init__(self, console: Console, *, show_plan: bool) -> None:
-        self._console, self._show_plan = console, show_plan
+    def __init__(self, console: Console, page: Callable[[Training], Page], *, show_plan: bool) -> None:
+        self._console, self._page, self._show_plan = console, page, show_plan
         self._metric, self._stage = "", ""
         self._status: Status | None = None
         # Of the latest scoring, besides the metric that a Status has.
@@ -121,7 +121,7 @@ class Display:
     def watch(self, event: Plan | Status | Training) -> None:
         self._stage = ""
         if isinstance(event, Plan):
-            self._metric = _metric_name(event, event.metric)
+            self._metric = metric_name(event, event.metric)
             for words, style in _plan_lines(event) if self._show_plan else ():
                 self._say(words, style)
         elif isinstance(event, Status):
@@ -143,7 +143,7 @@ class Display:
             self._other_scores = scores[1:]
             self._say(f"step {point.step:,}  epoch {point.epoch:.1f}  {'  '.join(scores)}{mark}", "bold")
         try:
-            write_page(train_page(result), result.plan.folder / PAGE, force=True)
+            write_page(self._page(result), result.plan.folder / PAGE, force=True)
         except OutputError as error:
             warn(error.message)
 
@@ -159,9 +159,9 @@ class Display:
 
 
 @contextmanager
-def training_display(*, show_plan: bool) -> Iterator[Display]:
+def training_display(*, show_plan: bool, page: Callable[[Training], Page] | None = None) -> Iterator[Display]:
     console = make_console(stderr=True)
-    display = Display(console, show_plan=show_plan)
+    display = Display(console, page or train_page, show_plan=show_plan)
     if not console.is_terminal or not is_first_process():
         yield display
         return
@@ -231,7 +231,7 @@ def train_page(result: Training) -> Page:
         verdict=state + best,
         tone=tone,
         details=[f"{effort(result)}.", *source, *cautions(result)],
-        figures={_metric_name(plan, key): fraction(value) for key, value in result.metrics.items()},
+        figures={metric_name(plan, key): fraction(value) for key, value in result.metrics.items()},
         sections=[
             *(_score_section(key, title, scored, result.steps) for key, title in _shown_metrics(plan).items()),
             Section("Loss by step", _chart("Loss", _thinned(result.history, lambda point: point.loss), result.steps)),

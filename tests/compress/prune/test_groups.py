@@ -3,7 +3,8 @@ import pytest
 
 import netkiln
 from netkiln.compress.prune.groups import find_groups
-from netkiln.compress.prune.thinning import Moments, thin
+from netkiln.compress.prune.redundancy import Moments, joint_effects
+from netkiln.compress.prune.thinning import thin
 from netkiln.passes.dequantize import dequantized
 
 from support import assert_close
@@ -81,11 +82,19 @@ def test_channels_that_stay_stand_in_for_those_that_they_predict(reader):
     """Twelve channels are made from three, so any eight of them hold everything."""
     model = network(f"k = Transpose<perm = [0, 2, 3, 1]>(a); y = {reader}")
     groups, mixing = find_groups(model), weights(12, 3, 1, 1, seed=1)[:, :, 0, 0]
-    moments = dict.fromkeys("ak", Moments(mixing @ mixing.T, 10_000))
+    moments = dict.fromkeys("ak", Moments(mixing @ mixing.T, np.zeros(12), 10_000))
     plain, mended = (thin(groups, groups.members[0][:4], given) for given in (None, moments))
     whole, without, found = (netkiln.compile(one, "reference")(X)[0] for one in (model, plain, mended))
     assert widths(mended)["a"] == (1, 8, 4, 4) and np.abs(without - whole).max() > 0.2 * np.abs(whole).max()
     assert_close(found, whole, 0.01)
+
+
+def test_of_two_equal_channels_one_carries_the_effect_of_both():
+    groups = find_groups(network("y = Conv(a, u)"))
+    (line,), products = groups.members, np.eye(12)
+    products[3, 5] = products[5, 3] = 1
+    effects = joint_effects(groups, [(line, np.arange(1.0, 13), Moments(products, np.zeros(12), 10**6))])[line]
+    np.testing.assert_allclose(effects, [1, 2, 3, 0, 5, 4 + 6, 7, 8, 9, 10, 11, 12], atol=0.02)
 
 
 def test_a_dequantized_model_keeps_the_relu_that_its_grid_stood_for():

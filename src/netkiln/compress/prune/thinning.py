@@ -2,28 +2,17 @@
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from netkiln.compress.prune.groups import Groups, find_groups
+from netkiln.compress.prune.redundancy import Moments
 from netkiln.model import Model
 from netkiln.model.graph import THINNED, Array, constant_of, dtype_of, name_of, shape_of
 from netkiln.ops.weights import channel_axis, outputs_first
 from netkiln.passes.channels import take_channels
 from netkiln.passes.editor import Editor, replace_constant
-
-# Of each channel's own mean square: always, and times the unknowns for each equation.
-_RIDGE, _RIDGE_WHEN_FEW = 1e-3, 0.3
-
-
-@dataclass(frozen=True)
-class Moments:
-    """Of a tensor's channels: the sum of x x^T over `count` positions."""
-
-    products: Array
-    count: int
 
 
 def with_gates(groups: Groups, gone: Array) -> tuple[Model, dict[ir.Value, str]]:
@@ -60,13 +49,9 @@ def thin(groups: Groups, gone: Array, moments: Mapping[str, Moments] | None = No
 
 
 def _stand_in(graph: ir.Graph, node: ir.Node, goes: Array, moments: Moments) -> None:
-    """Least squares. It has no constant term, so it needs no bias, and holds in a convolution's padding too."""
     if not goes.any():
         return
-    stays, products = ~goes, moments.products.astype(np.float64)
-    ridge = (_RIDGE + _RIDGE_WHEN_FEW * stays.sum() / moments.count) * products.diagonal()[stays]
-    known = products[np.ix_(stays, stays)] + np.diag(ridge + 1e-9 * products.diagonal().mean() + 1e-30)
-    shares = np.linalg.solve(known, products[np.ix_(stays, goes)])
+    stays, shares = ~goes, moments.prediction(goes)
     axis = -2 if channel_axis(node) < 0 else int(outputs_first(node))
     weights = np.moveaxis(np.array(constant_of(node.inputs[1])), axis, -1)
     weights[..., stays] += np.tensordot(weights[..., goes], shares.T.astype(weights.dtype), 1)
