@@ -26,6 +26,9 @@ def least_harm(widths: Widths, effects: Array, aims: Aims) -> Array:
     counts, each = widths.sizes.copy(), np.eye(len(widths.sizes), dtype=bool)
     # [group][count]: the effect of keeping only so many.
     lost = [np.append(np.sort(effects[group]).cumsum()[::-1], 0) for group in widths.groups.members]
+    # To first order, layers that are sure of their answer seem not to matter. So a loss counts as the geometric mean of
+    # its size and its share of the group's. Either alone scored below thinning all groups alike.
+    lost = [own / np.sqrt(own[0] + 1e-30) for own in lost]
     while now := excess(aims, counts):
         fewer = widths.narrower(counts)
         saved = now - excess(aims, np.where(each, fewer, counts))
