@@ -28,7 +28,7 @@ def dequantized(model: Model) -> Model:
             grid, maker = grid_of(quantize), source.producer()
             is_fused = maker is not None and maker.op_type in PRODUCTS | ADDITIONS
             if is_fused and grid and grid.is_scalar and grid.zero == (integers := np.iinfo(grid.dtype)).min:
-                bounds = np.float32([0, (integers.max - integers.min) * grid.scale.item()])
+                bounds = np.array([0, (integers.max - integers.min) * grid.scale.item()], np.float32)
                 rewire(node, "Clip", [source, *(editor.constant(f"{node.name}.bound", np.array(x)) for x in bounds)])
             else:
                 editor.bypass(node, source)

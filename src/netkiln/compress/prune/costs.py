@@ -113,7 +113,7 @@ def _by_call(widths: Widths, plan: Plan, amounts: Sequence[float], *, in_tiles: 
     for _, layers in _calls(plan):
         own = [nodes[name] for name in layers if name in nodes]
         main = max(own, key=lambda node: flops(node) if node.op_type in PRODUCTS else 0, default=None)
-        made.append(widths.place(main and main.outputs[0]))
+        made.append(widths.place(main.outputs[0] if main else None))
         read.append(widths.place(main.inputs[0] if main in readers else None))
     return Cost(widths, np.array([amounts], float), made, read, in_tiles)
 

@@ -42,7 +42,8 @@ def find_groups(model: Model) -> Groups:
     """A copy of the Model gets the same numbers."""
     graph, coupling = model.graph, couple(model.graph)
     _onto_one_axis(coupling)
-    roots, reasons = coupling.roots(), {}
+    roots = coupling.roots()
+    reasons: dict[int, str] = {}
     for numbers, reason in _needed(graph, coupling):
         for root in np.unique(roots[numbers]).tolist():
             reasons.setdefault(root, reason)
@@ -103,9 +104,9 @@ def _needed(graph: ir.Graph, coupling: Coupling) -> Iterator[tuple[Array, str]]:
             yield weight.numbers, because(weight.node, "it has a table of connections")
     for value, own in numbers.items():
         for node, axis in product(value.consumers(), varying_axes(roots[own])):
-            if reason := _objection(graph, numbers, node, value, axis):
+            if objection := _objection(graph, numbers, node, value, axis):
                 touched = [own] + [numbers[output] for output in node.outputs if output in numbers]
-                yield from ((part, because(node, reason)) for part in touched)
+                yield from ((part, because(node, objection)) for part in touched)
 
 
 def _objection(
