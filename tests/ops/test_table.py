@@ -27,7 +27,7 @@ MAY_LIST_OPERATORS = (
     # Importers and writers.
     *("formats/caffe/", "formats/darknet/", "formats/n2d2/", "formats/onnx/", "formats/tensorflow/"),
     # An engine's own functions, and what it fuses.
-    *("compiler/lower", "engines/torch/layer.py", "engines/torch/operators.py"),
+    *("compiler/lower", "engines/torch/activations.py", "engines/torch/layer.py", "engines/torch/operators.py"),
     *("engines/reference.py", "engines/integer.py", "passes/integer/tables.py"),
     "compress/int8/importance.py",
     # Patterns that a pass looks for.

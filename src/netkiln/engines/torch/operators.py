@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-import onnx_ir as ir
 import torch
 from torch.nn import functional
 
 from netkiln.engines.torch import indexing, movement, recurrent, sampling, windows
 from netkiln.engines.torch.layer import Function, Layer
-from netkiln.model.graph import dtype_of, sole_consumer
+from netkiln.model.graph import dtype_of
 from netkiln.ops import RESHAPES, of_kind, operator_of
 
 Operator = Callable[[Layer], Function]
@@ -52,19 +51,6 @@ def _prelu(layer: Layer) -> Function:
     return run
 
 
-def _is_swish_gate(layer: Layer, value: ir.Value | None) -> bool:
-    """Whether a value is the sigmoid in x * sigmoid(x), which is faster as one call."""
-    gate, product = value.producer() if value else None, sole_consumer(value) if value else None
-    if gate is None or product is None or value in layer.exposed or gate.outputs[0].dtype != ir.DataType.FLOAT:
-        return False
-    return (gate.op_type, product.op_type) == ("Sigmoid", "Mul") and gate.inputs[0] in product.inputs
-
-
-def _multiply(layer: Layer) -> Function:
-    gates = [index for index, value in enumerate(layer.node.inputs) if _is_swish_gate(layer, value)]
-    return (lambda *operands: operands[gates[0]]) if gates else torch.mul
-
-
 def _is_infinite(layer: Layer) -> Function:
     above, below = bool(layer.get("detect_positive", 1)), bool(layer.get("detect_negative", 1))
     return lambda x: (x.isposinf() & above) | (x.isneginf() & below)
@@ -79,7 +65,7 @@ _FUNCTIONS: dict[str, Operator] = {
         name: _plain(getattr(torch, name.lower()))
         for name in (
             *("Abs", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Neg", "Reciprocal", "Sign"),
-            *("Sin", "Sqrt", "Tanh"),
+            *("Sigmoid", "Sin", "Sqrt", "Tanh"),
         )
     },
     **{name: _plain(getattr(functional, name.lower())) for name in ("HardSwish", "Mish", "Softplus", "Softsign")},
@@ -96,7 +82,6 @@ _FUNCTIONS: dict[str, Operator] = {
     # Gradients pass straight through, so that a network which rounds its activations can learn.
     "Round": _plain(lambda x: x.round() + (x - x.detach()) if x.requires_grad else x.round()),
     "Selu": _selu,
-    "Sigmoid": lambda layer: functional.silu if _is_swish_gate(layer, layer.node.outputs[0]) else torch.sigmoid,
     "Swish": _plain(functional.silu),
     "ThresholdedRelu": lambda layer: partial(functional.threshold, threshold=layer.get("alpha", 1.0), value=0.0),
     "Add": _plain(torch.add),
@@ -111,7 +96,7 @@ _FUNCTIONS: dict[str, Operator] = {
     "Mean": _plain(lambda *operands: reduce(torch.add, operands) / len(operands)),
     "Min": _chained(torch.minimum),
     "Mod": indexing.divide,
-    "Mul": _multiply,
+    "Mul": _plain(torch.mul),
     "Or": _plain(torch.logical_or),
     "Pow": _power,
     "PRelu": _prelu,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 import torch
 
+from netkiln.engines.torch.activations import activation_ending_in
 from netkiln.engines.torch.layer import CannotRun, Function, Layer, as_tensor, with_gradient_of
 from netkiln.engines.torch.operators import OPERATORS
 from netkiln.engines.torch.weights import Weight
@@ -47,25 +48,29 @@ class Program:
         values = {name_of(value): value for value in values_of(graph) if value.name}
         wanted = {values[name] for name in outputs}
         nodes = list(filter(ancestors(wanted).__contains__, graph))
-        last_readers = {value: node for node in nodes for value in node.inputs}
         learned = {weight.name: weight for weight in weights}
         exposed = set(values.values()) if mode.traced else wanted
+        joined = {node: found for node in nodes if (found := activation_ending_in(node, exposed))}
+        inner = {node for match, _ in joined.values() for node in match.nodes[:-1]}
+        inputs = {node: node.inputs for node in nodes if node not in inner}
+        inputs |= {node: (match.values["x"],) for node, (match, _) in joined.items()}
+        last_readers = {value: node for node, values in inputs.items() for value in values}
         stacked = set(graph.inputs)
         self.steps: list[_Step] = []
         refused = {}
-        for node in nodes:
+        for node, read in inputs.items():
             weight = learned.get(_names(node.inputs)[0]) if node.inputs else None
             training = mode.training and node.name not in mode.frozen
             layer = Layer(node, mode.device, samples, training, exposed, weight.integers if weight else None)
             try:
-                function = _function(layer, stacked, mode.halves)
+                function = joined[node][1] if node in joined else _function(layer, stacked, mode.halves)
             except CannotRun as reason:
                 refused[node] = str(reason)
                 continue
-            if stacked.intersection(node.inputs):
+            if stacked.intersection(read):
                 stacked.update(node.outputs)
-            done = {value for value in node.inputs if value and last_readers[value] is node and value not in wanted}
-            self.steps.append(_Step(node, function, _names(node.inputs), _names(node.outputs), _names([*done])))
+            done = {value for value in read if value and last_readers[value] is node and value not in wanted}
+            self.steps.append(_Step(node, function, _names(read), _names(node.outputs), _names([*done])))
         if refused:
             refuse_unsupported(graph, refused, graph.name or "the model")
         self._constants = {
