@@ -16,7 +16,7 @@ from typing import Any
 
 import netkiln
 from benchmarks.networks import Network, load, shared_path
-from netkiln.data.datasets import Dataset, Sample, open_dataset
+from netkiln.data.datasets import Classes, Dataset, Sample, open_dataset
 from netkiln.data.images import image_size
 from netkiln.formats.darknet import read_cfg
 from netkiln.formats.darknet.training import recipe_of
@@ -56,7 +56,9 @@ def eight_photos() -> Dataset:
 
     coco = open_dataset(shared_path("data/coco"), task="detect")
     chosen = [dataclasses.replace(sample, split="train") for sample in coco.samples if suits(sample)]
-    return dataclasses.replace(coco, samples=tuple(chosen[:_IMAGES]), findings=())
+    # Other names and one more class, so that heads are resized and no class keeps its trained weights.
+    classes = Classes.listed(tuple(f"kind {number}" for number in range(len(coco.classes) + 1)))
+    return dataclasses.replace(coco, samples=tuple(chosen[:_IMAGES]), classes=classes, findings=())
 
 
 def _corners(sample: Sample, size: tuple[int, int]) -> list[tuple[float, float, float, float]]:
@@ -68,10 +70,8 @@ def _start(name: str, size: int | None) -> tuple[netkiln.Model, dict[str, Any]]:
     if name in IMPORTED:
         source, options = IMPORTED[name]
         model = load(Network(name, "", f"models/{source}", options | ({"size": size} if size else {})))
-        # Without their names, no class keeps its trained weights.
-        labels = [f"was {label}" for label in range(model.card.decoding.classes)]
         schedule = {"policy": "constant", "unit": "step", "warmup": 10}
-        return model.with_card(model.card.replace(labels=labels)), {"steps": 10_000, "schedule": schedule, "average": 0}
+        return model, {"steps": 10_000, "schedule": schedule, "average": 0}
     cfg = shared_path(f"formats/darknet/{name}.cfg")
     recipe = recipe_of(read_cfg(cfg)).replace(batch=_IMAGES, passes=1, order="listed", schedule=Schedule())
     return netkiln.load(cfg, size=size or SIZES.get(name, 96)), {"recipe": recipe}
@@ -87,7 +87,8 @@ def overfit(name: str, photos: Dataset, size: int | None, threads: int) -> bool:
             scores.append(event.metrics["ap50"])
             seconds, steps = time.process_time() - start, len(scores) * _STEPS_BETWEEN_SCORES
             print(
-                f"{name} at {size_text(model.size)}: best AP50 {scores[-1]:.3f}, {steps} steps, {seconds:.0f} CPU s", flush=True
+                f"{name} at {size_text(model.size)}: best AP50 {scores[-1]:.3f}, {steps} steps, {seconds:.0f} CPU s",
+                flush=True,
             )
             if scores[-1] > _GOAL or seconds > _CPU_SECONDS:
                 raise _Stop
@@ -106,11 +107,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, help="the input's side")
     parser.add_argument("--threads", type=int, default=1)
     options, photos = parser.parse_args(), eight_photos()
-    failed = [
-        name
-        for name in options.names
-        if not overfit(name, photos, options.size, options.threads)
-    ]
+    failed = [name for name in options.names if not overfit(name, photos, options.size, options.threads)]
     sys.exit(f"Not learnt: {', '.join(failed)}" if failed else 0)
 
 

@@ -151,15 +151,26 @@ def test_without_torch_the_error_names_the_extra():
     ("body", "expected"),
     [
         ("s = Sigmoid(x); y = Mul(s, x)", lambda x: x * x.sigmoid()),
-        ("a = Add(x, three); s = Clip(a, zero, six); m = Mul(x, s); y = Div(m, six)", lambda x: x * (x + 3).clamp(0, 6) / 6),
-        ("a = Add(three, x); c = Clip(a, zero, six); s = Div(c, six); y = Mul(x, s)", lambda x: x * (x + 3).clamp(0, 6) / 6),
-        ("a = Add(x, six); s = Clip(a, zero, six); m = Mul(x, s); y = Div(m, six)", lambda x: x * (x + 6).clamp(0, 6) / 6),
+        (
+            "a = Add(x, three); s = Clip(a, zero, six); m = Mul(x, s); y = Div(m, six)",
+            lambda x: x * (x + 3).clamp(0, 6) / 6,
+        ),
+        (
+            "a = Add(three, x); c = Clip(a, zero, six); s = Div(c, six); y = Mul(x, s)",
+            lambda x: x * (x + 3).clamp(0, 6) / 6,
+        ),
+        (
+            "a = Add(x, six); s = Clip(a, zero, six); m = Mul(x, s); y = Div(m, six)",
+            lambda x: x * (x + 6).clamp(0, 6) / 6,
+        ),
     ],
 )
 def test_a_spelled_out_activation_has_its_value_and_gradient_and_can_still_be_traced(body, expected):
     network = TorchNetwork(netkiln.load(onnx_model((1, 2, 4, 4), body, zero=0.0, three=3.0, six=6.0)))
     x = torch.linspace(-8, 8, 64).reshape(2, 2, 4, 4).requires_grad_()
-    for actual, wanted in zip(*((y, *torch.autograd.grad(y.sum(), x)) for y in (network(x)[0], expected(x))), strict=True):
+    for actual, wanted in zip(
+        *((y, *torch.autograd.grad(y.sum(), x)) for y in (network(x)[0], expected(x))), strict=True
+    ):
         assert_close(actual.detach().numpy(), wanted.detach().numpy(), 1e-6)
     traced = {name: tensor.detach() for _, name, tensor in network.layers(x)}
     assert traced["s"].min() >= 0
