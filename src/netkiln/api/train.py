@@ -103,9 +103,9 @@ def train(
     # These import torch, which `_device` has found.
     from netkiln.training.checkpoint import read_checkpoint
     from netkiln.training.choice import choose_network
-    from netkiln.training.defaults import size_for
     from netkiln.training.prepare import require_trainable
     from netkiln.training.session import RunRequest, start_run
+    from netkiln.training.sizes import size_for
     from netkiln.training.teacher import require_able
     from netkiln.training.unlabelled import gather_photos
 
@@ -143,7 +143,7 @@ def train(
         require_trainable(dataset.task)
         audited = gather(dataset, split, val_split, skip_bad=skip_bad, progress=progress)
     if is_zoo_name(model) and options.get("size") is None:
-        subject = set_size(subject, size_for(subject, audited.photo_size))
+        subject = set_size(subject, size_for(subject, audited))
     request = RunRequest(
         model=subject,
         data=audited,

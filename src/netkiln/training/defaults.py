@@ -2,24 +2,19 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from netkiln.errors import NetkilnError, NetkilnWarning
-from netkiln.model import Model
+from netkiln.model.anchored import training_of
 from netkiln.model.graph import THINNED, name_of, shape_of
 from netkiln.model.recipe import Augmentation, LayerRule, Loss, Optimizer, Recipe, Schedule, literal
 from netkiln.ops import NORMALISATIONS
 from netkiln.ops.weights import parameters_of, real_values
 from netkiln.passes.cut import cut
 from netkiln.passes.integer import is_quantized
-from netkiln.passes.size import FIXED_SIZE, set_size
-from netkiln.tasks import task_type
-from netkiln.tasks.conventions import image_size_of, preprocessing_of
-from netkiln.tasks.placement import place
-from netkiln.training.objective import RecipeFacts, Size
+from netkiln.training.objective import RecipeFacts
+from netkiln.training.sizes import window_of_side, window_without_margins
 
 EPOCHS = 30
 _FEWEST_STEPS = 500
@@ -27,15 +22,13 @@ _FEWEST_STEPS = 500
 _LARGEST_GLYPH = 48
 # No trained layer's rate is more than this many times that of new layers.
 _FASTEST = 3.0
-# Layers are frozen only in a network with this many parameters, and at most this share of them.
+# Under a new head alone, layers are frozen only in a network of this many parameters. At most this share ever is.
 _LARGE_NETWORK, _STEM_SHARE = 5_000_000, 0.02
 # Quantized weights are learned in units of 100 steps of their grid, so one moves by up to 0.03 of a step at a time.
 _QUANTIZED_RATE = 3e-4
-# Every zoo network runs at multiples of this.
-_STRIDE = 32
-_MOST_SEGMENTED_PIXELS, _MOST_DETECTED_PIXELS = 512 * 512, 416 * 320
-# Below this, a classifier's last layers would see a single position.
-_SMALLEST_SIDE = 64
+_FOR_BOXES = Augmentation(
+    flip=0.5, zoom=(0.8, 1.25), mosaic=0.5, calm=0.2, least_shown=0.3, hue=0.02, saturation=1.3, exposure=1.2
+)
 
 
 def length(images: int, batch: int) -> dict[str, int]:
@@ -76,48 +69,53 @@ def for_classifier(facts: RecipeFacts) -> Recipe:
     # In a short run, the moving averages still hold too much of the earlier data's statistics.
     if facts.trained and not is_quantized(facts.model):
         recipe = recipe.replace(statistics_images=4 * batch)
-    return recipe.replace(augment=augment, loss=Loss(label_smoothing=0.05), freeze=_stem(facts))
+    return recipe.replace(augment=augment, loss=Loss(label_smoothing=0.05), freeze=_stem(facts, _LARGE_NETWORK))
 
 
 def for_segmenter(facts: RecipeFacts) -> Recipe:
-    crop = _crop(facts.model, 512 if facts.on_gpu else 224)
+    crop = window_of_side(facts.model, 512 if facts.on_gpu else 224)
     augment = Augmentation(flip=0.5, zoom=(0.8, 1.3), crop=crop, exposure=1.25, contrast=1.25)
     # A new decoder asks more of the trained layers than a new head does, and so does the loss of channels.
-    pace = 0.02 if len(facts.new) > 2 else 0.01 if THINNED in facts.model.graph.metadata_props else 0.005
+    has_new_decoder = len(facts.new) > 2
+    pace = 0.02 if has_new_decoder else 0.01 if THINNED in facts.model.graph.metadata_props else 0.005
+    frozen = _stem(facts, 0 if has_new_decoder else _LARGE_NETWORK)
     recipe = common(facts, batch=16 if facts.on_gpu else 6, rate=2e-3, pace=pace)
-    return recipe.replace(augment=augment, loss=Loss(class_weights="log", fade=0.8, dice=1), freeze=_stem(facts))
+    return recipe.replace(augment=augment, loss=Loss(class_weights="log", fade=0.8, dice=1), freeze=frozen)
 
 
-def for_detector(facts: RecipeFacts, heads: Sequence[str]) -> Recipe:
-    """`heads` are the tensors that the loss is taken of."""
-    trunk, quantized = cut(facts.model, outputs=heads), is_quantized(facts.model)
+def for_anchor_free(facts: RecipeFacts, heads: Sequence[str]) -> Recipe:
+    """`heads` are the tensors that the loss is taken of. The layers that give them learn as fast as new ones."""
+    trunk = cut(facts.model, outputs=heads)
     last = {name_of(value.producer()) for value in trunk.graph.outputs}
-    facts = dataclasses.replace(facts, trained=tuple(name for name in facts.trained if name not in last))
-    recipe = common(facts, batch=32 if facts.on_gpu else 8, rate=2e-3, pace=0.01)
-    augment = Augmentation(
-        flip=0.5,
-        zoom=(0.8, 1.25),
-        mosaic=0.5,
-        least_shown=0.3,
-        hue=0.02,
-        saturation=1.3,
-        exposure=1.2,
-        crop=_without_margins(facts, trunk),
-        calm=0.2,
+    paced = dataclasses.replace(facts, trained=tuple(name for name in facts.trained if name not in last))
+    recipe = common(paced, batch=32 if facts.on_gpu else 6, rate=4e-3, pace=0.025 if len(facts.new) > 2 else 0.01)
+    return recipe.replace(
+        optimizer=recipe.optimizer.replace(clip=10),
+        augment=_FOR_BOXES.replace(crop=window_without_margins(trunk, facts.data.photo_size)),
+        freeze=_stem(facts),
+        average=0 if is_quantized(facts.model) else 0.99,
     )
-    optimizer = recipe.optimizer.replace(clip=10)
-    return recipe.replace(augment=augment, optimizer=optimizer, average=0 if quantized else 0.99)
 
 
-def _without_margins(facts: RecipeFacts, trunk: Model) -> Size | None:
-    """The window that the commonest photo fills, where a letterbox would leave much of the input empty."""
-    size, preprocessing = image_size_of(trunk), preprocessing_of(facts.model)
-    placement = place(facts.data.photo_size, preprocessing, size)
-    width, height = (
-        side - _STRIDE * (max(side - axis.scaled, 0) // _STRIDE)
-        for side, axis in zip(size, (placement.x, placement.y), strict=True)
+def for_anchored(facts: RecipeFacts) -> Recipe:
+    """From the Model it takes only what its author knows about the data: mirrors, hues and frozen layers."""
+    model = facts.model
+    known, _ = training_of(model)
+    names = {node.name for node in model.graph}
+    # Dropout pays only over far more steps than fine-tuning takes.
+    dropouts = [node.name for node in model.graph if node.op_type == "Dropout"]
+    recipe = common(facts, batch=32 if facts.on_gpu else 8, rate=3e-3)
+    if not is_quantized(model):
+        recipe = recipe.replace(
+            optimizer=Optimizer(kind="adamw", rate=3e-3, momentum2=0.99, decay=0.05),
+            schedule=Schedule(policy="poly", unit="run", warmup=0.03),
+            layers=(),
+            average=0.995,
+        )
+    augment = _FOR_BOXES.replace(
+        flip=_FOR_BOXES.flip if known.flip else 0, jitter=0.1, hue=min(known.hue, _FOR_BOXES.hue)
     )
-    return (width, height) if (width, height) != size and runs_at(trunk, (width, height)) else None
+    return recipe.replace(augment=augment, freeze=(*(name for name in known.freeze if name in names), *dropouts))
 
 
 def _paced(facts: RecipeFacts, per_size: float) -> Iterator[LayerRule]:
@@ -129,13 +127,13 @@ def _paced(facts: RecipeFacts, per_size: float) -> Iterator[LayerRule]:
                 yield LayerRule(match=literal(name_of(node)), rate=float(f"{min(size * per_size, _FASTEST):.1g}"))
 
 
-def _stem(facts: RecipeFacts) -> tuple[str, ...]:
-    """The first trained layers of a large network, which find edges whatever the task, and cost a CPU most to train."""
+def _stem(facts: RecipeFacts, fewest_parameters: int = 0) -> tuple[str, ...]:
+    """The first trained layers, which find edges whatever the task, and cost a CPU most to train."""
     model = facts.model
     layers = [(node, sum(math.prod(shape_of(value)) for value in parameters_of(node))) for node in model.graph]
     total, stem = sum(count for _, count in layers), []
     must_learn = is_quantized(model) or THINNED in model.graph.metadata_props
-    if facts.on_gpu or must_learn or total < _LARGE_NETWORK or model.size is None:
+    if facts.on_gpu or must_learn or total < fewest_parameters or model.size is None:
         return ()
     budget = _STEM_SHARE * total
     for node, count in layers:
@@ -147,41 +145,3 @@ def _stem(facts: RecipeFacts) -> tuple[str, ...]:
                 break
             stem.append(literal(name_of(node)))
     return tuple(stem)
-
-
-def _crop(model: Model, side: int) -> Size | None:
-    """A window of about side x side, if the network is much larger and runs at that size."""
-    assert model.size is not None
-    if math.prod(model.size) < 1.5 * side * side:
-        return None
-    crop = min(model.size[0], side), min(model.size[1], side)
-    return crop if runs_at(model, crop) else None
-
-
-def runs_at(model: Model, size: Size) -> bool:
-    try:
-        with warnings.catch_warnings():
-            # It warns of layers that keep their size, with which a window would be learned at the wrong scale.
-            warnings.simplefilter("error", NetkilnWarning)
-            set_size(model, size)
-    except (NetkilnError, NetkilnWarning):
-        return False
-    return True
-
-
-def size_for(model: Model, photo: tuple[int, int]) -> tuple[int, int]:
-    """A segmenter takes the photos' own shape, within a limit. A classifier only shrinks, for photos that are small."""
-    assert model.size is not None
-    if FIXED_SIZE in model.graph.metadata_props:
-        return model.size
-    if task_type(model).per_pixel or model.card.decoding:
-        scale = min(
-            1, math.sqrt((_MOST_DETECTED_PIXELS if model.card.decoding else _MOST_SEGMENTED_PIXELS) / math.prod(photo))
-        )
-        return _rounded(scale * photo[0]), _rounded(scale * photo[1])
-    side = _rounded(min(photo))
-    return min(model.size[0], side), min(model.size[1], side)
-
-
-def _rounded(length: float) -> int:
-    return max(_SMALLEST_SIDE, _STRIDE * round(length / _STRIDE))

@@ -24,8 +24,8 @@ from netkiln.tasks import task_of, task_type
 from netkiln.tasks.conventions import image_size_of, preprocessing_of
 from netkiln.tasks.matching import by_name
 from netkiln.text import some
-from netkiln.training.defaults import runs_at
 from netkiln.training.objective import Objective, Size
+from netkiln.training.sizes import runs_at
 from netkiln.training.start import require_finite
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -23,6 +23,7 @@ from netkiln.training.loop.learner import Learner
 from netkiln.training.loop.loader import Photos
 from netkiln.training.optimizers import frozen_layers
 from netkiln.training.results import BEST, CHECKPOINT, LAST, RECIPE, Plan, Point, RunState, Training
+from netkiln.training.unfolding import refolded
 
 # The state is saved this often, but rarely enough that saving takes at most a hundredth of the time.
 _SAVE_SECONDS = 30
@@ -134,6 +135,9 @@ class Recorder:
 
     def model(self, *, measured: bool = True) -> Model:
         """With the weights that are scored and shipped."""
+        return refolded(self._trained_model(measured=measured))
+
+    def _trained_model(self, *, measured: bool) -> Model:
         learner, recipe = self._learner, self._learner.recipe
         model: Model = (learner.average or learner.network).to_model()
         if not (measured and recipe.statistics_images and any(True for _ in learner.network.buffers())):

@@ -18,6 +18,8 @@ from netkiln.training.detection.anchor_free.losses import cell_loss
 from netkiln.training.detection.anchor_free.resizing import fit_heads, heads_of
 from netkiln.training.detection.objective import Detection
 from netkiln.training.objective import Imitation, RecipeFacts, Size
+from netkiln.training.optimizers import frozen_layers
+from netkiln.training.unfolding import unfolded
 
 
 class AnchorFree(Detection):
@@ -29,6 +31,7 @@ class AnchorFree(Detection):
         super().__init__(model, data, recipe, max(level.stride for level in self._heads.levels))
         self.outputs = self._heads.tensors
         self._one_to_one = completed(model.card.decoding).nms == "none"
+        self.model = unfolded(model, self.outputs, data.train.samples, set(frozen_layers(model, recipe.freeze)))
 
     @classmethod
     def suits(cls, model: Model) -> bool:
@@ -40,7 +43,7 @@ class AnchorFree(Detection):
 
     @classmethod
     def default_recipe(cls, facts: RecipeFacts) -> Recipe:
-        return defaults.for_detector(facts, heads_of(facts.model).tensors)
+        return defaults.for_anchor_free(facts, heads_of(facts.model).tensors)
 
     def loss(self, outputs: Sequence[Tensor], targets: Sequence[Tensor], size: Size) -> Tensor:
         with torch.autocast(outputs[0].device.type, enabled=False):

@@ -11,9 +11,8 @@ from netkiln.auditing.boxes import TrueBoxes
 from netkiln.errors import warn
 from netkiln.keywords import Keyword
 from netkiln.model import Model
-from netkiln.model.anchored import RegionHead, TrainedHead, trained_heads, training_of
-from netkiln.model.recipe import Augmentation, Optimizer, Recipe, Schedule
-from netkiln.passes.integer import is_quantized
+from netkiln.model.anchored import RegionHead, TrainedHead, trained_heads
+from netkiln.model.recipe import Recipe
 from netkiln.tasks.conventions import image_size_of
 from netkiln.training import defaults
 from netkiln.training.data import TrainingData
@@ -46,31 +45,7 @@ class Anchored(Detection):
 
     @classmethod
     def default_recipe(cls, facts: RecipeFacts) -> Recipe:
-        """From the Model it takes only what its author knows about the data: mirrors, hues and frozen layers."""
-        model = facts.model
-        known, _ = training_of(model)
-        names = {node.name for node in model.graph}
-        # Dropout pays only over far more steps than fine-tuning takes.
-        dropouts = [node.name for node in model.graph if node.op_type == "Dropout"]
-        recipe = defaults.common(facts, batch=32 if facts.on_gpu else 8, rate=3e-3)
-        if not is_quantized(model):
-            recipe = recipe.replace(
-                optimizer=Optimizer(kind="adamw", rate=3e-3, momentum2=0.99, decay=0.05),
-                schedule=Schedule(policy="poly", unit="run", warmup=0.03),
-                layers=(),
-                average=0.995,
-            )
-        augment = Augmentation(
-            flip=0.5 if known.flip else 0,
-            zoom=(0.8, 1.25),
-            jitter=0.1,
-            mosaic=0.5,
-            least_shown=0.3,
-            hue=min(known.hue, 0.02),
-            saturation=1.3,
-            exposure=1.2,
-        )
-        return recipe.replace(augment=augment, freeze=(*(name for name in known.freeze if name in names), *dropouts))
+        return defaults.for_anchored(facts)
 
     def loss(self, outputs: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], size: Size) -> torch.Tensor:
         with torch.autocast(outputs[0].device.type, enabled=False):
