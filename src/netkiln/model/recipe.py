@@ -155,8 +155,6 @@ class Augmentation(_Record):
     noise: NonNegativeFloat = 0.0
     # Every 10 steps, the input's size is multiplied or divided by up to this factor, and grows by one stride.
     size_range: Factor = 1.0
-    # The size starts at this share of itself, and grows in whole strides until the `calm` begins.
-    first_size: float = Field(default=1.0, gt=0, le=1)
     # The last share of the run, which has no mosaic or mixup.
     calm: float = Field(default=0.0, ge=0, lt=1)
     # A box is dropped if less than this share of it is in the window. Beyond `most_boxes`, random ones are.

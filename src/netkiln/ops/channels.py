@@ -109,6 +109,9 @@ class Coupling(DisjointSets):
         elif node.op_type == "Pad" and first_only and (axis := self._padded_axis(node)) is not None:
             before, own = padded(node)[axis][0], self.along(sources[0], axis)
             self.join(self.start(node.outputs[0], axis)[before : before + len(own)], own)
+        elif first_only and rule == "kept" and operator_of(node).kind == "quantization":
+            self.numbers[node.outputs[0]] = self.numbers[sources[0]]
+            self.fixed += [(node, self.numbers[sources[0]])] * len(operator_of(node).axes(node))
         elif rule == "kept" and node.inputs[0] in sources:
             if any(self.numbers[sources[0]].shape[axis] > 1 for axis in operator_of(node).axes(node)):
                 self._restart(node, None)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import onnx_ir as ir
 
 from netkiln.model.anchored import training_of
 from netkiln.model.graph import THINNED, name_of, shape_of
@@ -73,13 +74,15 @@ def for_classifier(facts: RecipeFacts) -> Recipe:
 
 
 def for_segmenter(facts: RecipeFacts) -> Recipe:
-    crop = window_of_side(facts.model, 512 if facts.on_gpu else 224)
+    model, has_new_decoder = facts.model, len(facts.new) > 2
+    # A small encoder takes so many steps that each can show more context, and its decoder can learn faster.
+    is_light = bool(facts.trained) and has_new_decoder and sum(map(_weight_count, model.graph)) < _LARGE_NETWORK
+    crop = window_of_side(model, 512 if facts.on_gpu else 288 if is_light else 224)
     augment = Augmentation(flip=0.5, zoom=(0.8, 1.3), crop=crop, exposure=1.25, contrast=1.25)
     # A new decoder asks more of the trained layers than a new head does, and so does the loss of channels.
-    has_new_decoder = len(facts.new) > 2
-    pace = 0.02 if has_new_decoder else 0.01 if THINNED in facts.model.graph.metadata_props else 0.005
-    frozen = _stem(facts, 0 if has_new_decoder else _LARGE_NETWORK)
-    recipe = common(facts, batch=16 if facts.on_gpu else 6, rate=2e-3, pace=pace)
+    pace = 0.02 if has_new_decoder else 0.01 if THINNED in model.graph.metadata_props else 0.005
+    recipe = common(facts, batch=16 if facts.on_gpu else 6, rate=5e-3 if is_light else 2e-3, pace=pace)
+    frozen = _stem(facts, 0 if is_light else _LARGE_NETWORK)
     return recipe.replace(augment=augment, loss=Loss(class_weights="log", fade=0.8, dice=1), freeze=frozen)
 
 
@@ -130,7 +133,7 @@ def _paced(facts: RecipeFacts, per_size: float) -> Iterator[LayerRule]:
 def _stem(facts: RecipeFacts, fewest_parameters: int = 0) -> tuple[str, ...]:
     """The first trained layers, which find edges whatever the task, and cost a CPU most to train."""
     model = facts.model
-    layers = [(node, sum(math.prod(shape_of(value)) for value in parameters_of(node))) for node in model.graph]
+    layers = [(node, _weight_count(node)) for node in model.graph]
     total, stem = sum(count for _, count in layers), []
     must_learn = is_quantized(model) or THINNED in model.graph.metadata_props
     if facts.on_gpu or must_learn or total < fewest_parameters or model.size is None:
@@ -145,3 +148,7 @@ def _stem(facts: RecipeFacts, fewest_parameters: int = 0) -> tuple[str, ...]:
                 break
             stem.append(literal(name_of(node)))
     return tuple(stem)
+
+
+def _weight_count(node: ir.Node) -> int:
+    return sum(math.prod(shape_of(value)) for value in parameters_of(node))

@@ -86,14 +86,14 @@ class Objective(ABC):
     @abstractmethod
     def default_recipe(cls, facts: RecipeFacts) -> Recipe: ...
 
-    def size_at(self, step: int, done: float) -> Size:
-        """Of that step's examples, when this share of the run is done."""
+    def size_at(self, step: int) -> Size:
+        """Of that step's examples."""
         return self.recipe.augment.crop or self.input_size
 
     @property
     def largest_size(self) -> Size:
         """What memory is estimated for."""
-        return self.size_at(0, 1)
+        return self.size_at(0)
 
     @abstractmethod
     def example(self, draw: Draw, size: Size) -> tuple[Array, Any]:

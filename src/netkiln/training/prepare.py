@@ -20,9 +20,11 @@ from netkiln.model.graph import name_of
 from netkiln.model.recipe import LENGTHS, Recipe
 from netkiln.ops import PRODUCTS
 from netkiln.passes.cut import cut
+from netkiln.passes.dequantize import dequantized
+from netkiln.passes.integer import is_quantized
 from netkiln.passes.size import set_size
 from netkiln.task_names import TaskName
-from netkiln.tasks import scorer_of, task_named
+from netkiln.tasks import scorer_of, task_named, task_type
 from netkiln.tasks.conventions import PRESETS, image_size_of, preprocessing_of
 from netkiln.text import some
 from netkiln.training import defaults, memory
@@ -67,7 +69,12 @@ def fitted_model(model: Model, data: TrainingData, donor: tuple[Model, str] | No
     if model.card.preprocessing is None:
         model = model.with_card(model.card.replace(preprocessing=_preprocessing_for(model, donor and donor[0])))
     preprocessing_of(model)
-    model, notices = objective_for(data.train.task, model).fit_model(model, data)
+    count, notices = len(data.train.classes), []
+    if is_quantized(model) and count not in task_type(model).label_counts(model):
+        model = dequantized(model)
+        notices = [f"The data has other classes, so {model.name} is trained in float. Quantize the result again."]
+    model, fitted = objective_for(data.train.task, model).fit_model(model, data)
+    notices += fitted
     if donor:
         model, loaded = take_weights(model, *donor)
         notices = loaded + [notice for notice in notices if "weights" in model.missing.values()]
@@ -188,7 +195,7 @@ def make_plan(
         data=data.train.path,
         folder=setting.folder,
         size=objective.input_size,
-        crop=objective.size_at(0, 1),
+        crop=objective.size_at(0),
         labels=model.card.labels,
         train_images=len(data.train.samples),
         validation_images=len(data.validation.samples),

@@ -25,7 +25,7 @@ _SMALLEST_SIDE = 64
 
 
 def size_for(model: Model, data: TrainingData) -> Size:
-    """Segmenters and detectors take the photos' own shape, within a limit. A classifier only shrinks, for small ones."""
+    """Segmenters and detectors take the photos' own shape, within a limit. A classifier only ever shrinks."""
     own, photo = image_size_of(model), data.photo_size
     if FIXED_SIZE in model.graph.metadata_props:
         return own

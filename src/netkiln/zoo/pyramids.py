@@ -33,8 +33,8 @@ def mobilenet_v4_det(name: str, classes: int) -> Model:
     """At strides 8, 16 and 32, each cell gives the distances to a box's edges as bins, and a score for each class."""
     net, outputs = LayerBuilder(name), []
     features = mobilenet_v4_features(net, net.input("input", (1, 3, 320, 416)))[1:]
-    for number, level in enumerate(_pyramid(net, features, _separable, "nearest"), 1):
-        x = _separable(net, level, f"head{number}.blend")
+    for number, level in enumerate(_pyramid(net, features, _dense, "nearest"), 1):
+        x = _dense(net, level, f"head{number}.blend")
         outputs.append(net.conv(x, f"head{number}.box", 4 * _BINS, 1, bias=True))
         outputs.append(net.conv(x, f"head{number}.classes", classes, 1, bias=True))
     decoding = Decoding(layout="yolov8-heads", classes=classes, outputs=(("box",), ("classes",)), bins=_BINS)
@@ -63,7 +63,7 @@ def _dense(net: LayerBuilder, x: ir.Value, name: str) -> ir.Value:
 
 
 def _separable(net: LayerBuilder, x: ir.Value, name: str) -> ir.Value:
-    return _unit(net, _unit(net, x, f"{name}.depthwise", 3, groups=shape_of(x)[1]), name, 1)
+    return _unit(net, _unit(net, x, f"{name}.depthwise", 5, groups=shape_of(x)[1]), name, 1)
 
 
 def _unit(net: LayerBuilder, x: ir.Value, name: str, kernel: int, groups: int = 1) -> ir.Value:

@@ -1,6 +1,5 @@
 """What the Objectives of all detectors share: their examples, and the sizes of those."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -34,32 +33,24 @@ class Detection(Objective):
         # Sizes go up in steps of this.
         self._stride = max(_SMALLEST_STRIDE, largest_stride)
 
-    def size_at(self, step: int, done: float) -> Size:
-        augment = self.recipe.augment
+    def size_at(self, step: int) -> Size:
         rng = np.random.default_rng([self.recipe.seed, _SIZE_STREAM, step // _STEPS_PER_SIZE])
-        grown = float(np.interp(done, (0, 1 - augment.calm), (augment.first_size, 1)))
-        return self._scaled(grown * factor(rng, augment.size_range))
+        return self._scaled(factor(rng, self.recipe.augment.size_range))
 
     @property
     def largest_size(self) -> Size:
         return self._scaled(self.recipe.augment.size_range)
 
     def _scaled(self, ratio: float) -> Size:
-        """The size changes by whole strides."""
         size = self.recipe.augment.crop or self.input_size
-        if self.recipe.augment.size_range > 1:
-            width, height = (self._stride * round(ratio * side / self._stride + 1) for side in size)
-        else:
-            width, height = (side - self._stride * int((1 - ratio) * side / self._stride) for side in size)
+        if self.recipe.augment.size_range == 1:
+            return size
+        width, height = (self._stride * round(ratio * side / self._stride + 1) for side in size)
         return width, height
 
     def example(self, draw: Draw, size: Size) -> tuple[Array, Array]:
-        augment, fitted = self.recipe.augment, size
-        if augment.crop:
-            # The photo shrinks and grows with the window.
-            ratio = math.sqrt(math.prod(size) / math.prod(augment.crop))
-            fitted = round(ratio * self.input_size[0]), round(ratio * self.input_size[1])
-        pixels, boxes = ExampleMaker(self.preprocessing, augment, fitted, size)(draw)
+        augment = self.recipe.augment
+        pixels, boxes = ExampleMaker(self.preprocessing, augment, self.input_size if augment.crop else size, size)(draw)
         return normalized(pixels, self.preprocessing), boxes
 
     def collate(self, targets: Sequence[Array]) -> tuple[Array, ...]:

@@ -107,7 +107,7 @@ class Loader:
             for later in count():
                 first, done = images + later * self.objective.recipe.batch, done_at(step + later)
                 numbers = range(first + self.share.start, first + self.share.stop)
-                size = self.objective.size_at(step + later, done)
+                size = self.objective.size_at(step + later)
                 parts = (numbers[at : at + _EXAMPLES_PER_TASK] for at in range(0, len(numbers), _EXAMPLES_PER_TASK))
                 waiting.append([pool.submit(self._examples, part, size, done) for part in parts])
                 if len(waiting) > _BATCHES_AHEAD:

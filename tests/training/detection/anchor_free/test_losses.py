@@ -69,7 +69,7 @@ def test_the_loss_of_one_cell_with_bins():
     overlap, apart = 10 / 16, 3**2 / (2 * 16**2)
     scores = -overlap * math.log(1 / 4) - (2 - overlap) * math.log(3 / 4)
     assert loss_of(cells, (0, 1, -4, -4, 6, 12)) == pytest.approx(
-        scores + overlap * (8 * (1 - overlap + apart) + 1.5 * math.log(3))
+        scores + overlap * (5 * (1 - overlap + apart) + math.log(3))
     )
 
 
@@ -77,7 +77,7 @@ def test_the_loss_of_one_cell_with_objectness():
     """A box of one stride about the cell's centre, and a truth twice as wide."""
     box = torch.tensor([0.5, 0.5, 0, 0]).reshape(1, 4, 1, 1)
     cells = cells_of(box, torch.zeros(1, 3, 1, 1), "center", torch.zeros(1, 1, 1, 1))
-    boxes = 8 * 0.5 + 1.5 * (0.5 / 2 + 0.5 / 2) / 4
+    boxes = 5 * 0.5 + (0.5 / 2 + 0.5 / 2) / 4
     assert loss_of(cells, (0, 2, -4, 0, 12, 8)) == pytest.approx(math.log(2) + 0.5 * (3 * math.log(2) + boxes))
 
 

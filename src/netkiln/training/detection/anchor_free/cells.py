@@ -1,12 +1,13 @@
 """What a detector's last layers say of each cell, as tensors that a loss can be taken of."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from netkiln.model.graph import Array
 from netkiln.tasks.detect.decode import LARGEST_LOG_SIZE
 
 
@@ -85,8 +86,12 @@ class Heads:
     tensors: tuple[str, ...]
     levels: tuple[Level, ...]
     coding: Coding
+    # An INT8 Model may store each channel at a scale of its own. These factors, by tensor, give the true values.
+    gains: Mapping[int, Array] = field(default_factory=dict)
 
     def read(self, maps: Sequence[Tensor]) -> Cells:
+        maps = [x * x.new_tensor(self.gains[index]) if index in self.gains else x for index, x in enumerate(maps)]
+
         def joined(parts: Sequence[Channels]) -> Tensor:
             return torch.cat([maps[part.tensor][:, part.picked].flatten(2).mT for part in parts], 1)
 

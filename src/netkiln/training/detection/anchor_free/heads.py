@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +14,8 @@ from netkiln.model import Model
 from netkiln.model.graph import Array, computed_inputs, name_of, shape_of, sole_consumer
 from netkiln.ops import ARITHMETIC, NORMALISATIONS, QUANTIZATION, RECTIFIERS
 from netkiln.ops.channels import Coupling, couple
+from netkiln.passes.integer.grids import grid_of
+from netkiln.passes.integer.true_units import true_grids
 from netkiln.tasks.conventions import image_size_of
 from netkiln.tasks.detect import Detect
 from netkiln.tasks.detect.decode import corners_of, scores_of
@@ -28,11 +30,11 @@ _BOX_ERROR, _SCORE_ERROR = 0.25, 0.02
 
 def find_heads(model: Model) -> Heads:
     """The Model must give every cell's box and scores. Raises UnsupportedError for any other kind of detector."""
-    grids, coupling, maps = Detect.of(model).layout.grids, couple(model.graph), _last_maps(model)
-    levels = _levels(maps, coupling, model, grids)
-    tensors = tuple(map(name_of, maps))
-    readings = [Heads(tensors, tuple(levels), coding) for coding in _CODINGS]
-    if not levels or (heads := _proven(readings, model, list(maps), grids)) is None:
+    grids, strides = Detect.of(model).layout.grids, _last_convolutions(model)
+    maps = {_finished(value): stride for value, stride in strides.items()}
+    levels = _levels(maps, couple(model.graph), model, grids)
+    readings = [Heads(tuple(map(name_of, maps)), tuple(levels), coding, _gains(model, maps)) for coding in _CODINGS]
+    if not levels or (heads := _proven(readings, model, list(strides), grids)) is None:
         raise untrainable(model)
     return heads
 
@@ -52,7 +54,7 @@ def numbers_in(model: Model, coupling: Coupling, parts: Sequence[Fields | None])
     return np.concatenate([part.read(outputs) for part in parts if part] or [np.zeros((0, 1), int)])
 
 
-def _last_maps(model: Model) -> dict[ir.Value, int]:
+def _last_convolutions(model: Model) -> dict[ir.Value, int]:
     """The outputs of the last convolutions over the image, with their strides."""
     size = image_size_of(model)[::-1]
     strides = {tuple(math.ceil(side / stride) for side in size): stride for stride in reversed(_STRIDES)}
@@ -61,7 +63,7 @@ def _last_maps(model: Model) -> dict[ir.Value, int]:
         if wanted.isdisjoint(node.outputs):
             continue
         if node.op_type == "Conv" and (stride := strides.get(shape_of(node.outputs[0])[2:])):
-            found[_finished(node.outputs[0])] = stride
+            found[node.outputs[0]] = stride
         else:
             wanted.update(computed_inputs(node))
     return dict(reversed(found.items()))
@@ -69,9 +71,20 @@ def _last_maps(model: Model) -> dict[ir.Value, int]:
 
 def _finished(value: ir.Value) -> ir.Value:
     """After the layers that still belong to a convolution, such as a bias of its own or its rounding."""
-    node = sole_consumer(value)
+    # Integers may be read at several scales, and any of them will do.
+    is_rounded = value.dtype is not None and value.dtype.is_integer()
+    node = value.consumers()[0] if is_rounded else sole_consumer(value)
     is_part = node and node.op_type in ARITHMETIC | NORMALISATIONS | QUANTIZATION | RECTIFIERS
     return _finished(node.outputs[0]) if node and is_part and computed_inputs(node) == [value] else value
+
+
+def _gains(model: Model, maps: Iterable[ir.Value]) -> dict[int, Array]:
+    grids, gains = true_grids(model), {}
+    for index, value in enumerate(maps):
+        reader = value.producer()
+        if reader and reader.op_type == "DequantizeLinear" and (read := grid_of(reader)):
+            gains[index] = grids[name_of(reader.inputs[0])][1].scale / read.scale
+    return gains
 
 
 def _levels(maps: dict[ir.Value, int], coupling: Coupling, model: Model, grids: Sequence[Grid]) -> list[Level]:
@@ -97,20 +110,17 @@ def _levels(maps: dict[ir.Value, int], coupling: Coupling, model: Model, grids: 
     ]
 
 
-def _proven(readings: Sequence[Heads], model: Model, maps: Sequence[ir.Value], grids: Sequence[Grid]) -> Heads | None:
-    """The reading that gives the boxes and scores that the Card decodes, when the heads give random numbers."""
-    generator, levels = torch.Generator().manual_seed(0), readings[0].levels
-    given = [2 * torch.rand(shape_of(value), generator=generator) for value in maps]
-    if len({given[level.box.tensor][:, level.box.picked].shape[1] / 4 % 1 for level in levels} - {0}):
+def _proven(readings: Sequence[Heads], model: Model, sums: Sequence[ir.Value], grids: Sequence[Grid]) -> Heads | None:
+    """The reading that gives the boxes and scores that the Card decodes, when the last convolutions give noise."""
+    generator, (tensors, levels) = torch.Generator().manual_seed(0), (readings[0].tensors, readings[0].levels)
+    widths = {level.box.picked.stop - level.box.picked.start for level in levels}
+    if len(widths) > 1 or widths.pop() % 4:
         return None
-    for level in levels:
-        # An INT8 Model has no range for logits far above 0, if calibration showed it no object.
-        given[level.classes.tensor][:, level.classes.picked] -= 3
-    replaced = dict(zip(readings[0].tensors, given, strict=True))
+    noise = {name_of(value): 2 * torch.rand(shape_of(value), generator=generator) for value in sums}
     with torch.no_grad():
-        layers = TorchNetwork(model).eval().layers(*map(torch.zeros, model.input_shapes.values()), replace=replaced)
-        seen = {name: tensor for _, name, tensor in layers if name in model.output_shapes} | replaced
-    outputs = [seen[name].numpy().ravel() for name in model.output_shapes]
+        layers = TorchNetwork(model).eval().layers(*map(torch.zeros, model.input_shapes.values()), replace=noise)
+        seen = {name: tensor for _, name, tensor in layers if name in (*tensors, *model.output_shapes)} | noise
+    given, outputs = [seen[name] for name in tensors], [seen[name].numpy().ravel() for name in model.output_shapes]
     every = [(grid, outputs, np.arange(len(grid.box.cells))) for grid in grids]
     boxes = torch.from_numpy(np.concatenate([corners_of(*cells) for cells in every]))
     scores = torch.from_numpy(np.concatenate([scores_of(*cells, 0) for cells in every]))

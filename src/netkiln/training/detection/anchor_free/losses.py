@@ -8,7 +8,7 @@ from netkiln.training.detection.anchor_free.assignment import Positives, overlap
 from netkiln.training.detection.anchor_free.cells import Cells
 
 # Beside the scores' loss, which weighs 1.
-OVERLAP_WEIGHT, EDGE_WEIGHT = 8.0, 1.5
+OVERLAP_WEIGHT, EDGE_WEIGHT = 5.0, 1.0
 
 
 def cell_loss(cells: Cells, positives: Positives) -> Tensor:
