@@ -32,7 +32,7 @@ IMPORTED = {
     "yolo11n": ("seeded/yolo11n-nms.onnx.xz", {}),
     "yolo26n": ("tflite/yolo26n/yolo26n_int8.tflite", {}),
     "yolox-nano": ("onnx/yolox-nano/yolox_nano.onnx", {"preprocess": "raw", "channels": "bgr"} | _SMALL),
-    "picodet-s": ("onnx/picodet-s/picodet_s_320_coco.onnx", {"preprocess": "imagenet"} | _SMALL),
+    "picodet-s": ("onnx/picodet-s/picodet_s_320_coco.onnx", {"preprocess": "imagenet"}),
 }
 _IMAGES = 8
 _GOAL = 0.9

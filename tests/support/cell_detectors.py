@@ -86,7 +86,7 @@ FAMILIES = {"yolox": _yolox, "picodet": _picodet, "yolov8": _yolov8, "end-to-end
 def cell_detector(family, labels, **decoding):
     """With seeded weights, but no mark of that."""
     net, maps = LayerBuilder(family), []
-    x = net.input("image", (1, 3, 64, 64))
+    x = net.input("x", (1, 3, 64, 64))
     for channels in (8, 16, 24, 32):
         maps.append(x := net.op("Relu", net.conv(x, "conv", channels, 3, stride=2, bias=True), name="relu"))
     maps = [net.op("Relu", net.conv(x, "tower", 24, 3, bias=True), name="relu") for x in maps[2:]]

@@ -25,8 +25,8 @@ _LARGEST_GLYPH = 48
 _FASTEST = 3.0
 # Under a new head alone, layers are frozen only in a network of this many parameters. At most this share ever is.
 _LARGE_NETWORK, _STEM_SHARE = 5_000_000, 0.02
-# Quantized weights are learned in units of 100 steps of their grid, so one moves by up to 0.03 of a step at a time.
-_QUANTIZED_RATE = 3e-4
+# Quantized weights are learned in units of 100 steps of their grid, so one moves by up to 0.01 of a step at a time.
+_QUANTIZED_RATE = 1e-4
 _FOR_BOXES = Augmentation(
     flip=0.5, zoom=(0.8, 1.25), mosaic=0.5, calm=0.2, least_shown=0.3, hue=0.02, saturation=1.3, exposure=1.2
 )

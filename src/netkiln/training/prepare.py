@@ -70,7 +70,8 @@ def fitted_model(model: Model, data: TrainingData, donor: tuple[Model, str] | No
         model = model.with_card(model.card.replace(preprocessing=_preprocessing_for(model, donor and donor[0])))
     preprocessing_of(model)
     count, notices = len(data.train.classes), []
-    if is_quantized(model) and count not in task_type(model).label_counts(model):
+    # Whoever has an INT8 Model of netkiln's has its float original too, whose channels are not rescaled.
+    if is_quantized(model) and not model.card.quantization and count not in task_type(model).label_counts(model):
         model = dequantized(model)
         notices = [f"The data has other classes, so {model.name} is trained in float. Quantize the result again."]
     model, fitted = objective_for(data.train.task, model).fit_model(model, data)

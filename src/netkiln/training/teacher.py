@@ -53,10 +53,10 @@ class Teacher:
         # Eight bits of mantissa cannot tell an INT8 Model's steps apart.
         self._halves = None if is_quantized(model) else _HALVES.get(objective.recipe.precision)
         self._sizes: dict[Size, Size] = {}
-        for size in (objective.size_at(0, 0), objective.largest_size):
+        for size in (objective.size_at(0), objective.largest_size):
             self.size_for(size)
         self.notices = []
-        if (seen := self.size_for(size := objective.size_at(0, 1))) != size:
+        if (seen := self.size_for(size := objective.size_at(0))) != size:
             self.notices.append(f"The teacher sees each example at {size_text(seen)}.")
         if unused := len(task_of(model).labels) - len(classes):
             self.notices.append(f"The teacher has {unused:,} more classes, which are not learned.")

@@ -36,6 +36,12 @@ def make_network(objective: Objective) -> tuple[TorchNetwork, list[Weight]]:
             network.tensor(weight).requires_grad_(False)
     if not (trained := [weight for weight in network.weights if network.tensor(weight).requires_grad]):
         raise UsageError(f"{model.name} has no weights to train", "Every layer is frozen, or has no weights.")
+    generator = torch.Generator().manual_seed(recipe.seed)
+    for weight in trained:
+        # From the middles of their steps, Adam would bring all integers to the next one at the same moment.
+        if weight.integers and weight.role == "kernel":
+            tensor = network.tensor(weight).detach()
+            tensor += torch.empty_like(tensor).uniform_(-0.49, 0.49, generator=generator) / weight.integers.per_unit
     return network, trained
 
 

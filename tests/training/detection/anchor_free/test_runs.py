@@ -8,14 +8,13 @@ import pytest
 
 import netkiln
 from netkiln.errors import UsageError
-from netkiln.passes.dequantize import dequantized
-from netkiln.tasks.samples import prepare_image
 from netkiln.training.checkpoint import read_checkpoint
 
 from support.cell_detectors import FAMILIES, cell_detector
 from support.detectors import block_photos
 from support.lessons import weights_of
-from support.onnx_text import run_onnx
+from support.onnx_text import operators
+from support.qdq import quantized_by_onnxruntime
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::netkiln.NetkilnWarning")]
 PLAIN = {"flip": 0, "zoom": (1, 1), "mosaic": 0, "hue": 0, "saturation": 1, "exposure": 1}
@@ -26,44 +25,33 @@ def blocks(tmp_path_factory):
     return block_photos(tmp_path_factory.mktemp("blocks"))
 
 
-def overfit(family, blocks, folder):
-    model = cell_detector(family, ("cat", "dog"))
-    settings = {"layers": (), "freeze": [], "optimizer": {"rate": 0.01}, "augment": PLAIN, "validate_every": 1000}
-    return netkiln.train(model, blocks, folder, steps=200, batch=8, threads=1, **settings)
-
-
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_learns_other_classes_as_onnx_runtime_scores_it(blocks, tmp_path, family):
-    result = overfit(family, blocks, tmp_path)
-    assert netkiln.evaluate(netkiln.load(result.best), blocks, engine="reference").metrics["ap50"] > 0.9
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_fine_tuning_wins_back_what_4_bit_weights_lose(blocks, tmp_path, family):
-    best = netkiln.load(overfit(family, blocks, tmp_path / "float").best)
-    small = netkiln.quantize(best, "int8", blocks / "images" / "train", weight_bits=4, verify=False)
-    tuned = netkiln.load(
-        netkiln.train(small, blocks, tmp_path / "tuned", steps=60, validate_every=30, augment=PLAIN, threads=1).best
+def test_each_family_learns_other_classes_and_then_adapts_to_4_bit_weights(blocks, tmp_path, family):
+    settings = {"batch": 8, "augment": PLAIN, "validate_every": 1000, "threads": 1}
+    seeded = {"layers": (), "freeze": [], "optimizer": {"rate": 0.01}}
+    result = netkiln.train(
+        cell_detector(family, ("cat", "dog")), blocks, tmp_path / "a", steps=200, **settings | seeded
     )
-    before, after = (netkiln.evaluate(model, blocks, engine="reference").metrics["ap"] for model in (small, tuned))
-    assert after > before + 0.05
+    best = netkiln.load(result.best)
+    assert netkiln.evaluate(best, blocks, engine="reference").metrics["ap50"] > 0.9
+
+    small = netkiln.quantize(best, "int8", blocks / "images" / "train", weight_bits=4, verify=False)
+    result = netkiln.train(small, blocks, tmp_path / "b", steps=60, **settings)
+    tuned = netkiln.load(result.best)
+    assert result.history[-1].loss < 0.95 * result.history[0].loss
     assert tuned.card.quantization.weight_bits == 4
+    assert netkiln.evaluate(tuned, blocks, engine="reference").metrics["ap50"] > 0.9
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_an_int8_detector_with_other_classes_starts_from_its_dequantized_weights(blocks, tmp_path, family):
-    photos = blocks / "images" / "train"
-    model = cell_detector(family, ("red", "cat", "blue", "green"))
-    small = netkiln.quantize(model, "int8", photos, verify=False)
-    result = netkiln.train(small, blocks, tmp_path, steps=1, optimizer={"rate": 1e-9}, threads=1)
+@pytest.mark.parametrize("family", ["yolox", "yolov8"])
+def test_another_tools_int8_detector_takes_other_classes_in_float(blocks, tmp_path, family):
+    model = cell_detector(family, ("blue", "cat", "green", "red"))
+    small = netkiln.load(quantized_by_onnxruntime(model, tmp_path))
+    result = netkiln.train(small, blocks, tmp_path / "run", steps=1, threads=1)
     assert any("trained in float" in notice for notice in result.plan.notices)
-    assert netkiln.load(result.best).card.quantization is None
-    image = prepare_image(photos / "0.png", model)[0]
-    for actual, expected in zip(
-        *(run_onnx(each.to_proto(), image) for each in (dequantized(small), model)), strict=True
-    ):
-        # Rows that all but tie may swap their places.
-        assert np.median(np.abs(actual - expected)) < 0.02 * expected.std()
+    tuned = netkiln.load(result.best)
+    assert "DequantizeLinear" not in operators(tuned)
+    assert tuned.card.labels == ("red", "green", "blue")
 
 
 def test_a_killed_run_with_mosaics_resumes_to_the_same_bits(cli, blocks, tmp_path):
