@@ -141,6 +141,8 @@ def train(
         dataset = data if isinstance(data, Dataset) else setup.data or _opened(data, subject)
         require_fitting(dataset, subject)
         require_trainable(dataset.task)
+        # Where the Model leaves its task open, the labels tell it, and a detector's layout may follow from that.
+        subject = subject if task_type(subject).decodes else load(subject, task=dataset.task)
         audited = gather(dataset, split, val_split, skip_bad=skip_bad, progress=progress)
     if is_zoo_name(model) and options.get("size") is None:
         subject = set_size(subject, size_for(subject, audited))

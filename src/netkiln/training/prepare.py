@@ -43,7 +43,7 @@ from netkiln.training.teacher import Teacher
 _OBJECTIVES: dict[TaskName, tuple[type[Objective], ...]] = {
     "classify": (Classification,),
     "segment": (Segmentation,),
-    "detect": (AnchorFree, Anchored),
+    "detect": (Anchored, AnchorFree),
 }
 # What the user set, each with the name of where: a recipe file, then flags.
 Changes = Sequence[tuple[Mapping[str, Any], str]]

@@ -34,10 +34,6 @@ class AnchorFree(Detection):
         self.model = unfolded(model, self.outputs, data.train.samples, set(frozen_layers(model, recipe.freeze)))
 
     @classmethod
-    def suits(cls, model: Model) -> bool:
-        return model.card.decoding is not None and model.card.decoding.layout != "darknet"
-
-    @classmethod
     def fit_model(cls, model: Model, data: TrainingData) -> tuple[Model, list[str]]:
         return fit_heads(model, data.train.classes)
 

@@ -29,8 +29,7 @@ def heads_of(model: Model) -> Heads:
 
 def fit_heads(model: Model, classes: Classes) -> tuple[Model, list[str]]:
     """Boxes and objectness keep their trained weights, and so does each class that the data has by the same name."""
-    assert model.card.decoding is not None
-    count, labels = model.card.decoding.classes, model.card.labels
+    count, labels = len(Detect.of(model).labels), model.card.labels
     names = classes.names if classes.named or len(labels) != len(classes) else labels
     sources = class_sources(labels if len(labels) == count else (), names, count)
     model = model.copy()

@@ -12,6 +12,7 @@ from netkiln.errors import warn
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.anchored import RegionHead, TrainedHead, trained_heads
+from netkiln.model.graph import ANCHORED
 from netkiln.model.recipe import Recipe
 from netkiln.tasks.conventions import image_size_of
 from netkiln.training import defaults
@@ -38,6 +39,11 @@ class Anchored(Detection):
             warn(message)
         self.notices += _cautions(model, recipe, boxes)
         self._heads = trained_heads(self.model)
+
+    @classmethod
+    def suits(cls, model: Model) -> bool:
+        decoding = model.card.decoding
+        return ANCHORED in model.graph.metadata_props or (decoding is not None and decoding.layout == "darknet")
 
     @classmethod
     def fit_model(cls, model: Model, data: TrainingData) -> tuple[Model, list[str]]:
