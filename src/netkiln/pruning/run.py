@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -15,7 +16,7 @@ from netkiln.compress.prune.choice import Choose, least_harm
 from netkiln.compress.prune.costs import tile_of
 from netkiln.compress.prune.groups import Groups, find_groups
 from netkiln.data.datasets.splits import spread
-from netkiln.errors import ModelError, OutputError, UsageError
+from netkiln.errors import ModelError, NetkilnWarning, OutputError, UsageError
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.card import validation_problems
@@ -66,7 +67,9 @@ def _thinned(request: RunRequest, budget: Budget, progress: Progress, choose: Ch
     given = request.recipe or prepare.default_recipe(model, data, request.changes, device)
     recipe = prepare.chosen_recipe(model, data, given, request.changes, device)
     ranked = recipe.replace(batch=min(recipe.batch, _BATCH), precision="fp32")
-    objective = prepare.objective_for(data.train.task, model)(model, data, ranked)
+    # The run itself gives these warnings.
+    with warnings.catch_warnings(action="ignore", category=NetkilnWarning):
+        objective = prepare.objective_for(data.train.task, model)(model, data, ranked)
     # This refuses a model that has not learned the data's classes.
     teacher = Teacher(request.model, objective)
     if model.missing:
