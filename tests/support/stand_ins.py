@@ -14,6 +14,7 @@ from netkiln.data.video import VideoWriter
 
 from support import bonnet, lessons, n2d2, toys
 from support.caffe import caffemodel, conv, data, layer, noise
+from support.cell_detectors import cell_detector
 from support.detectors import block_photos, small_detector
 from support.onnx_text import onnx_model, saved, weights
 from support.tensorflow import require_tensorflow, small_unet
@@ -63,6 +64,7 @@ def _darknet(folder):
 
 
 def _detection(folder):
+    cell_detector("yolox", ("cat", "dog")).save(folder / "yolox_nano.onnx")
     for number in range(10):
         toys.save(folder / "cells" / "JPEGImages" / f"{number}.jpg", toys.noise(number, 64, 64))
         boxes = [(name, 2 + 20 * i, number, 12 + 20 * i + number // 2, 30 + i) for i, name in enumerate(LABELS)]
@@ -172,6 +174,7 @@ _MORE = {
     "caffe-commands": [_caffe],
     "cards": [_cards],
     "checking": [_checking],
+    "darknet-training": [_detection],
     "detection": [_detection],
     "distillation": [_teacher],
     "n2d2": [_n2d2],

@@ -127,7 +127,7 @@ def train(
             data, options.get("task"), splits, weights, earlier, settings.asked.minutes, on_gpu=on_gpu
         )
         model, weights, data, notices = choice.model, choice.weights, choice.data, choice.notices
-    start = _load_start(model, weights, best_weights, data, settings, options, earlier and earlier.recipe)
+    start = _load_start(model, weights, best_weights, data, settings, options, earlier.recipe if earlier else None)
     subject, setup = start.model, start.setup
     if teacher is not None:
         teacher = load(

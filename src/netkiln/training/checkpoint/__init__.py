@@ -20,7 +20,8 @@ from netkiln.model.recipe import Recipe
 from netkiln.tasks.scoring import ClassResult, Confusion, Scores
 from netkiln.training.results import Point
 
-CHECKPOINT_VERSION = 1
+# Version 2 only added fields.
+CHECKPOINT_VERSION = 2
 
 _KEY = "netkiln.checkpoint"
 _CONFUSION = "best/confusion"
@@ -93,7 +94,7 @@ class Checkpoint:
     labels: tuple[str, ...]
     state: State
     tensors: dict[str, torch.Tensor]
-    # It is optional in the file.
+    # Version 1 has none.
     inputs: Inputs | None = None
 
 
@@ -108,8 +109,6 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "recipe": checkpoint.recipe.model_dump(mode="json"),
         "fingerprint": checkpoint.fingerprint,
         "labels": checkpoint.labels,
-        # These two lie outside "state" and "recipe", where every reader of version 1 passes over them.
-        "first": {name: state.pop(name) for name in ("first_step", "first_images")},
         "inputs": checkpoint.inputs and asdict(checkpoint.inputs),
         "state": state,
     }
@@ -128,7 +127,7 @@ def read_checkpoint(path: Path, *, with_tensors: bool = True) -> Checkpoint:
                 )
             names = [name for name in file.keys() if with_tensors or name == _CONFUSION]  # noqa: SIM118 (no dict)
             tensors = {name: file.get_tensor(name).clone() for name in names}
-        state = _state(header["state"] | header.get("first", {}), tensors.pop(_CONFUSION, None))
+        state = _state(header["state"], tensors.pop(_CONFUSION, None))
         inputs = Inputs(**header["inputs"]) if header.get("inputs") else None
         recipe = Recipe().changed(header["recipe"], str(path))
         return Checkpoint(recipe, header["fingerprint"], tuple(header["labels"]), state, tensors, inputs)

@@ -1,6 +1,6 @@
 """A detector without NMS ends by picking its best rows. This takes that ending off, and puts one back."""
 
-from netkiln.model import Decoding, Model
+from netkiln.model import Model
 from netkiln.model.graph import ancestors, integers, name_of, shape_of
 from netkiln.passes.cut import cut
 from netkiln.tasks.detect.presets import completed
@@ -24,10 +24,8 @@ def with_every_row(model: Model) -> Model | None:
     table = next((value for value in values if len(shape_of(value)) == 3 and width in shape_of(value)[1:]), None)
     if table is None:
         return None
-    fields = {"layout": "custom", "outputs": (("box", "classes"),), "planar": shape_of(table)[1] == width}
-    return cut(model, outputs=[name_of(table)]).with_card(
-        model.card.replace(decoding=Decoding(**dict(decoding) | fields))
-    )
+    decoding = decoding.replace(layout="custom", outputs=(("box", "classes"),), planar=shape_of(table)[1] == width)
+    return cut(model, outputs=[name_of(table)]).with_card(model.card.replace(decoding=decoding))
 
 
 def with_best_rows(model: Model, like: Model) -> Model:

@@ -85,7 +85,7 @@ def _start_new_heads(model: Model, heads: Heads) -> bool:
 def _resized(model: Model, sources: Sequence[int | None]) -> Model:
     """A new class starts as the mean of the old ones, which answers to objects of any kind."""
     assert model.card.decoding is not None
-    model = model.copy()
+    model, decoding = model.copy(), model.card.decoding.replace(classes=len(sources))
     coupling = couple(model.graph)
     classes = numbers_in(model, coupling, [grid.classes for grid in Detect.of(model).layout.grids])
     classes, roots = np.unique(classes), coupling.roots()
@@ -109,5 +109,4 @@ def _resized(model: Model, sources: Sequence[int | None]) -> Model:
         array = np.array(constant_of(weight.node.inputs[weight.index]))
         np.moveaxis(array, weight.axis, 0)[places] = mean
         set_constant(weight.node.inputs[weight.index], array)
-    decoding = model.card.decoding.replace(classes=len(sources))
     return model.with_card(model.card.replace(labels=(), colors=(), decoding=decoding))
