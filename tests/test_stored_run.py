@@ -1,4 +1,4 @@
-"""A run folder with a version 1 checkpoint. It is never written again: every later netkiln must resume it."""
+"""Run folders of each version. They are never written again: every later netkiln must resume them."""
 
 import csv
 import json
@@ -14,6 +14,7 @@ from netkiln import Recipe
 from netkiln.training.checkpoint import read_checkpoint
 
 from support import ROOT
+from support.detectors import block_photos
 from support.lessons import logged_scalars, mask_set
 
 STORED = ROOT / "tests" / "fixtures" / "v1" / "run"
@@ -85,3 +86,14 @@ def test_a_checkpoint_from_a_later_version_is_refused_by_name_and_left_alone(run
     outcome = resume()
     assert outcome.code == 2 and f"{CHECKPOINT} is a version 99 checkpoint" in outcome.err
     assert {path: path.read_bytes() for path in run.rglob("*.*")} == files
+
+
+@pytest.mark.filterwarnings("ignore::netkiln.NetkilnWarning")
+def test_a_version_2_run_with_a_teacher_and_a_record_of_pruning_resumes(tmp_path):
+    run = shutil.copytree(STORED.parents[1] / "v2" / "run", tmp_path / "run")
+    checkpoint, recipe = read_checkpoint(run / CHECKPOINT), Recipe.read(run / "recipe.yaml")
+    assert (header_of(run)["version"], checkpoint.state.step, checkpoint.recipe) == (2, 3, recipe)
+    assert (recipe.augment.calm, recipe.distill.weight) == (0.2, 1)
+    data = block_photos(tmp_path / "data", 4)
+    result = netkiln.prune(run / "original.onnx", data, run, speedup=4, target="cortex-m4", resume=True, threads=1)
+    assert result.steps == 6 and result.thinning.after.speedup >= 4

@@ -75,7 +75,8 @@ def test_a_budget_out_of_reach_is_refused_with_one_that_works(masks, run):
     assert not run.exists()
     offered = float(re.search(r"works is `speedup=([\d.]+)`", " ".join(refusal.value.details))[1])
     result = netkiln.prune(wide_segmenter(), masks, speedup=offered, dry_run=True, **SHORT)
-    assert result.thinning.after.speedup >= offered > 20 and min(widths(result).values()) == 3
+    assert result.thinning.after.speedup >= offered > 20
+    assert max(widths(result)[name] for name in ("first", "second", "third")) <= 16
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,13 @@ def test_a_budget_out_of_reach_is_refused_with_one_that_works(masks, run):
 def test_a_budget_that_asks_for_nothing_is_refused(budget, words, masks, run):
     with pytest.raises(UsageError, match=words):
         netkiln.prune(wide_segmenter(), masks, run, **budget, **SHORT)
+
+
+def test_harmful_fine_tuning_does_not_replace_the_thinned_model(masks, tmp_path):
+    trained = netkiln.train(wide_segmenter(), masks, tmp_path / "first", steps=20, threads=1).best
+    result = netkiln.prune(trained, masks, tmp_path / "run", speedup=1.2, layers=(), optimizer={"rate": 3}, **SHORT)
+    assert result.metrics["miou"] == pytest.approx(result.thinning.metrics_thinned["miou"])
+    assert result.metrics["miou"] > result.history[-1].metrics["miou"]
 
 
 def test_an_untrained_model_is_refused(masks, run):
@@ -122,6 +130,8 @@ def test_a_pruned_detector_trains_on(family, run, tmp_path):
         del model.graph.metadata_props[SEEDED]
     pruned = netkiln.load(netkiln.prune(model, blocks, run, speedup=1.05, **SHORT).best)
     assert pruned.output_shapes == model.output_shapes and operations(pruned) < operations(model)
+    # No box here is large, so that score is NaN.
+    assert netkiln.prune(model, blocks, run, speedup=1.05, resume=True, **SHORT).steps == 2
     again = netkiln.load(netkiln.train(pruned, blocks, tmp_path / "again", steps=2, threads=1).best)
     assert any(not np.array_equal(array, weights_of(pruned)[name]) for name, array in weights_of(again).items())
     with pytest.raises(UsageError, match="Darknet"):

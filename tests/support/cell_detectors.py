@@ -10,7 +10,7 @@ from netkiln.zoo.layers import LayerBuilder
 from support.toys import UNIT
 
 STRIDES, BINS = (8, 16), 4
-_CELLS = np.array([(x + 0.5, y + 0.5, s) for s in STRIDES for y in range(64 // s) for x in range(64 // s)]).T[None]
+CELLS = np.array([(x + 0.5, y + 0.5, s) for s in STRIDES for y in range(64 // s) for x in range(64 // s)]).T[None]
 
 
 def _flat(net, x):
@@ -55,7 +55,7 @@ def _ultralytics(net, maps, classes, bins):
         edges = net.op("Conv", edges, np.arange(float(bins)).reshape(1, bins, 1, 1), name="mean")
         edges = net.op("Reshape", edges, integers(1, 4, -1), name="edges")
     edges = net.op("Mul", edges, np.array([-1.0, -1, 1, 1])[:, None], name="outwards")
-    corners = net.op("Mul", net.op("Add", edges, _CELLS[:, [0, 1, 0, 1]], name="placed"), _CELLS[:, 2], name="corners")
+    corners = net.op("Mul", net.op("Add", edges, CELLS[:, [0, 1, 0, 1]], name="placed"), CELLS[:, 2], name="corners")
     return corners, net.op("Sigmoid", scores, name="scores")
 
 

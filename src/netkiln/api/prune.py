@@ -22,6 +22,8 @@ from netkiln.passes.integer import is_quantized
 from netkiln.progress import Progress, no_progress
 from netkiln.pruning.results import Budget, Pruning, Thinning
 from netkiln.quantizing import at_precision
+from netkiln.tasks import task_type
+from netkiln.tasks.conventions import preprocessing_of
 from netkiln.training.results import BEST, Plan, Status, Training, Watch, no_watch
 from netkiln.training.start import without_seeded
 
@@ -104,6 +106,9 @@ def _trained_floats(model: Model) -> Model:
             f"{model.name} has layers that are not trained, so its channels cannot be ranked",
             f"Train it first, and prune the run's best.onnx. Or give its {Keyword('weights')}.",
         )
+    preprocessing_of(model)
+    if not task_type(model).decodes:
+        raise UsageError(f"{model.name} does not say what its task is", f"Add {Keyword('load_options.task')}.")
     if (own := precision_of(model)) == "fp32":
         return model
     floats = dequantized(model) if is_quantized(model) else at_precision(model, "fp32", (), no_progress)

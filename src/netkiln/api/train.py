@@ -16,6 +16,7 @@ from netkiln.errors import NetkilnWarning, SeededWeightsWarning, UnsupportedErro
 from netkiln.files import StrPath
 from netkiln.formats import ReadOptions
 from netkiln.formats.onnx import read as read_onnx
+from netkiln.formats.onnx.nms import without_nms
 from netkiln.formats.training import TrainingRequest, TrainingSetup
 from netkiln.keywords import Keyword
 from netkiln.loading.sources import is_zoo_name
@@ -245,7 +246,7 @@ def _load_start(
         Recipe.read(settings.foreign)
     with warnings.catch_warnings(action="ignore", category=SeededWeightsWarning):
         given: dict[str, Any] = options | {"weights": None} if setup.model else options
-        subject = _load_subject(setup.model or model, given)
+        subject = without_nms(_load_subject(setup.model or model, given))
     _require_trainable_outputs(subject)
     best = None
     if not resumed:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from statistics import median_low
 
 import numpy as np
 
@@ -62,6 +63,8 @@ class Audit:
     # The commonest sizes, and how many different ones there are.
     sizes: tuple[SizeCount, ...]
     distinct_sizes: int
+    # The median width and the median height.
+    median_size: tuple[int, int]
     passed: bool
     findings: tuple[Finding, ...]
     # The places of the samples that have a fatal finding.
@@ -117,6 +120,7 @@ def audit_dataset(dataset: Dataset, threads: int, progress: Progress) -> Audit:
                 train.add(summary.counts)
     train = train if "train" in dataset.splits else whole
     findings += _empty_classes(dataset, whole, train)
+    widths, heights = zip(*(sizes.elements() if sizes else [(0, 0)]), strict=True)
     return Audit(
         data=dataset.path,
         layout=dataset.layout,
@@ -128,6 +132,7 @@ def audit_dataset(dataset: Dataset, threads: int, progress: Progress) -> Audit:
         ignored_share=float(whole.counts[-1] / max(whole.counts.sum(), 1)),
         sizes=tuple(SizeCount(*size, count) for size, count in sizes.most_common(_COMMONEST_SIZES)),
         distinct_sizes=len(sizes),
+        median_size=(median_low(widths), median_low(heights)),
         passed=not findings,
         # A file that is listed in two splits has its faults once.
         findings=tuple(dict.fromkeys(findings)),

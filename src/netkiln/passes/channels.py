@@ -64,7 +64,7 @@ def obstacle(node: ir.Node, axis: int) -> str | None:
     if steps is not None and (steps[_sliced(node, axis)] != 1).any():
         return "it takes channels at a stride"
     follows = node.op_type in (*_REFITS, *VIEWS, "Concat", "SpaceToDepth", "Tile")
-    return None if follows and ASSIGNED not in node.metadata_props else "it takes channels by their positions"
+    return None if follows else "it takes channels by their positions"
 
 
 def _pad(editor: Editor, node: ir.Node, roots: Array, pick: Pick) -> None:
@@ -144,6 +144,8 @@ def _slice(editor: Editor, node: ir.Node, change: _Change) -> None:
         bounds = np.asarray(constant_of(node.inputs[index]))
         moved = change.edges[np.where(bounds < 0, bounds + count, bounds).clip(0, count)]
         editor.set_input(node, index, role, np.where(own, moved, bounds).astype(bounds.dtype))
+        # The bounds have followed, and channels do not change with the input's size.
+        node.metadata_props.pop(ASSIGNED, None)
 
 
 def _sliced(node: ir.Node, axis: int) -> Array:

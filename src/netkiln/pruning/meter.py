@@ -12,8 +12,9 @@ from netkiln.compiler import Goal, make_plan
 from netkiln.compiler.plan import Plan
 from netkiln.compiler.targets import find_target
 from netkiln.compress.prune import costs
-from netkiln.errors import NetkilnWarning
+from netkiln.errors import NetkilnWarning, warn
 from netkiln.inspection.cost import layer_costs
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.profiling.timing import turns
 from netkiln.pruning.results import Budget, Figures
@@ -58,6 +59,8 @@ class Meter:
             return replace(reading, is_confirmed=True)
         code = self._compiled(reading.reduced, reading.goal)
         if self.budget.flash:
+            if code.code_bytes is None:
+                warn(f"the size of the code could not be measured, so {Keyword('flash')} holds the weights alone")
             figures = replace(figures, flash=code.artifact.plan.weight_bytes + (code.code_bytes or 0))
         if is_timed and (engine := code.engine) and (original := self._baseline.engine):
             inputs = self._samples[0].inputs

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from netkiln.checking.agreement import Precision
 from netkiln.errors import UsageError
@@ -75,7 +76,7 @@ class Thinning:
     metrics_before: dict[str, float]
     metrics_thinned: dict[str, float]
     seconds: float
-    version: int = 1
+    version: Literal[1] = 1
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,7 +58,9 @@ def thinned_run(
         model, thinning = _thinned(request, budget, progress, choose)
         if folder and not request.dry_run:
             _keep(RunFolder(folder), model, thinning)
-    return replace(request, model=model, notices=(*request.notices, *notices_of(thinning))), thinning
+    # Fine-tuning has to beat the thinned Model. A run that has begun has its own best.
+    best = None if folder and (folder / CHECKPOINT).exists() else model
+    return replace(request, model=model, best=best, notices=(*request.notices, *notices_of(thinning))), thinning
 
 
 def _thinned(request: RunRequest, budget: Budget, progress: Progress, choose: Choose) -> tuple[Model, Thinning]:
@@ -66,7 +68,7 @@ def _thinned(request: RunRequest, budget: Budget, progress: Progress, choose: Ch
     model = prepare.fitted_model(request.model, data, None)[0]
     given = request.recipe or prepare.default_recipe(model, data, request.changes, device)
     recipe = prepare.chosen_recipe(model, data, given, request.changes, device)
-    ranked = recipe.replace(batch=min(recipe.batch, _BATCH), precision="fp32")
+    ranked = recipe.replace(batch=min(recipe.batch, _BATCH), passes=1, precision="fp32")
     # The run itself gives these warnings.
     with warnings.catch_warnings(action="ignore", category=NetkilnWarning):
         objective = prepare.objective_for(data.train.task, model)(model, data, ranked)
@@ -105,9 +107,9 @@ def _thinned(request: RunRequest, budget: Budget, progress: Progress, choose: Ch
     )
     widths = tuple(widths_of(groups, thinned, tile_of(meter.target, budget.precision)))
     seconds = time.monotonic() - began
-    return thinned, Thinning(
-        budget, fingerprint(request.model), before, after, widths, first.metrics, then.metrics, seconds
-    )
+    # JSON has no NaN, which is the score of a size of box that the data lacks.
+    known = [{name: x for name, x in scores.metrics.items() if math.isfinite(x)} for scores in (first, then)]
+    return thinned, Thinning(budget, fingerprint(request.model), before, after, widths, known[0], known[1], seconds)
 
 
 def _loader(objective: Objective, request: RunRequest) -> Loader:

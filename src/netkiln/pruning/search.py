@@ -39,8 +39,9 @@ def search(
     thinnest = model
     if (least := np.minimum(widths.sizes, widths.steps)).sum() < widths.sizes.sum():
         thinnest = thin(groups, weakest(widths, np.zeros(groups.count), least))
-    # The estimate is trusted only where it leaves much room.
-    if meter.excess(best := meter.estimate(thinnest)) > 0.5 and meter.excess(best := meter.confirm(best)) > 1:
+    # The estimate is trusted only where it leaves much room, and it does not know the size of the code.
+    is_close = meter.excess(best := meter.estimate(thinnest)) > 0.5 or meter.budget.flash
+    if is_close and meter.excess(best := meter.confirm(best)) > 1:
         raise _out_of_reach(groups, meter, best, tile)
 
     for turn in itertools.count():

@@ -31,11 +31,6 @@ class TrainingData:
     labelled: bool = True
 
     @property
-    def photo_size(self) -> tuple[int, int]:
-        """The commonest (width, height)."""
-        return self.audit.sizes[0].width, self.audit.sizes[0].height
-
-    @property
     def fingerprint(self) -> str:
         """Tells whether a resumed run sees the same images in the same order, wherever their folder is now."""
         names = "\n".join(f"{sample.path.name}#{sample.row}" for sample in self.train.samples)

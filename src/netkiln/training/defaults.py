@@ -61,7 +61,7 @@ def with_optimizer(recipe: Recipe, asked: Optimizer, facts: RecipeFacts) -> Reci
 
 
 def for_classifier(facts: RecipeFacts) -> Recipe:
-    if max(facts.data.photo_size) <= _LARGEST_GLYPH:
+    if max(facts.data.audit.median_size) <= _LARGEST_GLYPH:
         augment = Augmentation(zoom=(0.9, 1.1), rotate=8, shift=0.05)
     else:
         augment = Augmentation(flip=0.5, zoom=(0.9, 1.4), aspect=1.2, exposure=1.25, contrast=1.25)
@@ -94,7 +94,7 @@ def for_anchor_free(facts: RecipeFacts, heads: Sequence[str]) -> Recipe:
     recipe = common(paced, batch=32 if facts.on_gpu else 6, rate=4e-3, pace=0.025 if len(facts.new) > 2 else 0.01)
     return recipe.replace(
         optimizer=recipe.optimizer.replace(clip=10),
-        augment=_FOR_BOXES.replace(crop=window_without_margins(trunk, facts.data.photo_size)),
+        augment=_FOR_BOXES.replace(crop=window_without_margins(trunk, facts.data)),
         freeze=_stem(facts),
         average=0 if is_quantized(facts.model) else 0.99,
     )
@@ -108,7 +108,8 @@ def for_anchored(facts: RecipeFacts) -> Recipe:
     # Dropout pays only over far more steps than fine-tuning takes.
     dropouts = [node.name for node in model.graph if node.op_type == "Dropout"]
     recipe = common(facts, batch=32 if facts.on_gpu else 8, rate=3e-3)
-    if not is_quantized(model):
+    # A network that has learned this data already keeps the gentler rates.
+    if not is_quantized(model) and THINNED not in model.graph.metadata_props:
         recipe = recipe.replace(
             optimizer=Optimizer(kind="adamw", rate=3e-3, momentum2=0.99, decay=0.05),
             schedule=Schedule(policy="poly", unit="run", warmup=0.03),

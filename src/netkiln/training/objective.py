@@ -41,8 +41,6 @@ class RecipeFacts:
     # Those that start afresh.
     new: tuple[str, ...]
     on_gpu: bool
-    # The run's length, where the user gave it in minutes.
-    minutes: float | None
 
 
 class Imitation(ABC):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from netkiln.passes.size import set_size
 from netkiln.task_names import TaskName
 from netkiln.tasks import scorer_of, task_named, task_type
 from netkiln.tasks.conventions import PRESETS, image_size_of, preprocessing_of
+from netkiln.tasks.matching import by_name
 from netkiln.text import some
 from netkiln.training import defaults, memory
 from netkiln.training.data import TrainingData
@@ -69,17 +71,31 @@ def fitted_model(model: Model, data: TrainingData, donor: tuple[Model, str] | No
     if model.card.preprocessing is None:
         model = model.with_card(model.card.replace(preprocessing=_preprocessing_for(model, donor and donor[0])))
     preprocessing_of(model)
-    count, notices = len(data.train.classes), []
+    notices = []
     # Whoever has an INT8 Model of netkiln's has its float original too, whose channels are not rescaled.
-    if is_quantized(model) and not model.card.quantization and count not in task_type(model).label_counts(model):
+    if is_quantized(model) and not model.card.quantization and not _has_classes(model, data.train.classes.names):
         model = dequantized(model)
         notices = [f"The data has other classes, so {model.name} is trained in float. Quantize the result again."]
     model, fitted = objective_for(data.train.task, model).fit_model(model, data)
     notices += fitted
     if donor:
-        model, loaded = take_weights(model, *donor)
+        model, loaded = take_weights(model, _fitted_donor(donor[0], data), donor[1])
         notices = loaded + [notice for notice in notices if "weights" in model.missing.values()]
     return model, notices
+
+
+def _has_classes(model: Model, names: Sequence[str]) -> bool:
+    """Whether it has as many, and none of them in another place."""
+    places = enumerate(by_name(names, model.card.labels))
+    return len(names) in task_type(model).label_counts(model) and all(place in (-1, at) for at, place in places)
+
+
+def _fitted_donor(donor: Model, data: TrainingData) -> Model:
+    """Where it knows some of the data's classes by name, its head is given them in the data's order."""
+    if donor.card.task == data.train.task and (by_name(data.train.classes.names, donor.card.labels) >= 0).any():
+        with suppress(UnsupportedError):  # Its other layers still serve.
+            return objective_for(data.train.task, donor).fit_model(donor, data)[0]
+    return donor
 
 
 def _preprocessing_for(model: Model, donor: Model | None) -> Preprocessing | None:
@@ -99,7 +115,7 @@ def default_recipe(model: Model, data: TrainingData, changes: Changes, device: t
     new = tuple(name for name in layers if missing.get(name) == "weights")
     asked = _changed(Recipe(), changes)
     trained = tuple(name for name in layers if name not in new)
-    facts = RecipeFacts(model, data, trained, new, device.type != "cpu", asked.minutes)
+    facts = RecipeFacts(model, data, trained, new, device.type != "cpu")
     recipe = objective_for(data.train.task, model).default_recipe(facts)
     return defaults.with_optimizer(recipe, asked.optimizer, facts)
 

@@ -26,7 +26,7 @@ _SMALLEST_SIDE = 64
 
 def size_for(model: Model, data: TrainingData) -> Size:
     """Segmenters and detectors take the photos' own shape, within a limit. A classifier only ever shrinks."""
-    own, photo = image_size_of(model), data.photo_size
+    own, photo = image_size_of(model), data.audit.median_size
     if FIXED_SIZE in model.graph.metadata_props:
         return own
     if task_type(model).per_pixel:
@@ -47,10 +47,12 @@ def window_of_side(model: Model, side: int) -> Size | None:
     return crop if math.prod(size) >= 1.5 * side * side and runs_at(model, crop) else None
 
 
-def window_without_margins(model: Model, photo: Size) -> Size | None:
-    """The window that the photo fills, where a letterbox would leave much of the input empty."""
+def window_without_margins(model: Model, data: TrainingData) -> Size | None:
+    """The window that every photo fills, where a letterbox would leave much of the input empty."""
+    if data.audit.distinct_sizes > 1:
+        return None
     size = image_size_of(model)
-    placement = place(photo, preprocessing_of(model), size)
+    placement = place(data.audit.median_size, preprocessing_of(model), size)
     margins = size[0] - placement.x.scaled, size[1] - placement.y.scaled
     width, height = (side - max(margin, 0) // _STRIDE * _STRIDE for side, margin in zip(size, margins, strict=True))
     return (width, height) if (width, height) != size and runs_at(model, (width, height)) else None

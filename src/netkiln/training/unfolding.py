@@ -3,6 +3,7 @@
 Without it, the rates at which a deep network learns and at which it is wrecked lie within a factor of four.
 """
 
+import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -34,7 +35,8 @@ def unfolded(model: Model, ends: Sequence[str], samples: Sequence[Sample], froze
     wanted = {name_of(node.outputs[0]): node for node in model.graph if _lacks_norm(node, ends)}
     editor = Editor(model.graph)
     for name, (mean, variance) in _statistics(model, ends, wanted, samples).items():
-        conv, epsilon = wanted[name], _EPSILON * float(variance.mean()) + 1e-12
+        # A power of two, so that a resumed run finds the same one, however its sums are rounded.
+        conv, epsilon = wanted[name], 2.0 ** round(math.log2(_EPSILON * float(variance.mean()) + 1e-12))
         mean, variance = mean.astype(np.float32), variance.astype(np.float32)
         arrays = {"scale": np.sqrt(variance + epsilon), "shift": mean, "mean": mean, "variance": variance}
         constants = [editor.constant(f"{conv.name}.{role}", array) for role, array in arrays.items()]

@@ -59,6 +59,17 @@ def test_boxes_cover_their_blocks(fields, resize):
     assert len(seen) >= 4
 
 
+def test_the_calm_end_of_a_run_has_no_mosaics():
+    maker = ExampleMaker(Preprocessing(), Augmentation(mosaic=1, calm=0.2), SIZE, SIZE)
+
+    def others_read(done):
+        reads = []
+        maker(Draw(np.random.default_rng(0), lambda: block(0), lambda: reads.append(1) or block(1), done))
+        return len(reads)
+
+    assert [others_read(done) for done in (0, 0.79, 0.81, 1)] == [3, 3, 0, 0]
+
+
 def test_jitter_fills_with_the_mean_colour_and_moves_each_edge_on_its_own():
     photo, truth = block(0, (0, 0, 100, 80))
     photo[:, 50:] = (55, 200, 0)

@@ -19,6 +19,8 @@ from netkiln.training.objective import Draw, Size
 _CUTS = (0.2, 0.8)
 # Jitter leaves a window at least this share of its size.
 _NARROWEST = 0.1
+# A photo's mean colour is taken from at most so many of its rows and columns.
+_MEAN_SIDE = 128
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ class ExampleMaker:
         window = PhotoWindow(matrix, size)
         pixels = window.of_photo(photo, self.preprocessing, padded=False)
         outside = window.of_mask(np.zeros(photo.shape[:2], np.int16)) == IGNORE
-        pixels[outside] = np.round(cv2.mean(photo)[: photo.shape[2]], 0 if photo.dtype == np.uint8 else 6)
+        sampled = photo[:: 1 + extent[1] // _MEAN_SIDE, :: 1 + extent[0] // _MEAN_SIDE]
+        pixels[outside] = np.round(cv2.mean(sampled)[: photo.shape[2]], 0 if photo.dtype == np.uint8 else 6)
         if has_colors(self.preprocessing):
             pixels = recolored(pixels, self.augment, rng)
         if self.preprocessing.resize == "letterbox":

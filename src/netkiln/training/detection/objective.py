@@ -6,6 +6,7 @@ import numpy as np
 
 from netkiln.auditing.boxes import boxes_in, tiny_box_warnings
 from netkiln.errors import DataError, warn
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.model.recipe import Recipe
@@ -30,6 +31,8 @@ class Detection(Objective):
             raise DataError(f"{data.train.path} has no boxes to train on", "`netkiln data` shows what it holds.")
         for message in tiny_box_warnings(self.boxes, self.input_size):
             warn(message)
+        if recipe.batch == recipe.passes:
+            self.notices.append(f"Batch norm sees one image at a time. Raise {Keyword('batch')}.")
         # Sizes go up in steps of this.
         self._stride = max(_SMALLEST_STRIDE, largest_stride)
 
@@ -50,7 +53,9 @@ class Detection(Objective):
 
     def example(self, draw: Draw, size: Size) -> tuple[Array, Array]:
         augment = self.recipe.augment
-        pixels, boxes = ExampleMaker(self.preprocessing, augment, self.input_size if augment.crop else size, size)(draw)
+        # The photo shrinks and grows with its window.
+        width, height = np.multiply(self.input_size, size) // (augment.crop or self.input_size)
+        pixels, boxes = ExampleMaker(self.preprocessing, augment, (int(width), int(height)), size)(draw)
         return normalized(pixels, self.preprocessing), boxes
 
     def collate(self, targets: Sequence[Array]) -> tuple[Array, ...]:

@@ -13,6 +13,7 @@ from netkiln.ops.channels import couple
 from netkiln.ops.shapes import ShapeError
 from netkiln.passes.channels import take_channels
 from netkiln.passes.editor import values_of
+from netkiln.tasks.matching import by_name
 from netkiln.text import some
 from netkiln.training.labelling.logits import Logits, find_logits
 
@@ -27,16 +28,13 @@ def fit_head(model: Model, classes: Classes) -> tuple[Model, list[str]]:
         return model.with_card(card.replace(colors=classes.colors or card.colors)), []
     card = model.card.replace(labels=names, colors=classes.colors)
     # Where all the classes are known by name, their trained rows are kept.
-    known = [label.casefold() for label in labels] if len(labels) == count else []
-    rows = [known.index(name.casefold()) for name in names if name.casefold() in known]
-    kept = len(set(rows)) == len(names)
-    if fits and not kept and (count == 1 or rows == [at for at, name in enumerate(names) if name.casefold() in known]):
+    rows = by_name(names, labels if len(labels) == count else ())
+    kept = len(set(rows[rows >= 0])) == len(names)
+    if fits and not kept and (count == 1 or all(row in (-1, at) for at, row in enumerate(rows))):
         return model.with_card(card), [f"The classes {some(labels)} become {some(names)}."]
     resized = model.copy().with_card(card)
     try:
-        heads = _resize(
-            resized.graph, logits, np.array(rows) if kept else np.arange(len(names)) % count, fresh=not kept
-        )
+        heads = _resize(resized.graph, logits, rows if kept else np.arange(len(names)) % count, fresh=not kept)
     except ShapeError as cause:
         raise UnsupportedError(
             f"the head of {model.name} cannot be changed from {count:,} classes to the data's {len(names):,}: {cause}",

@@ -1,6 +1,6 @@
 """Batches of examples, made ahead of their use by a few threads.
 
-An example depends on nothing but the seed and its number in the run. So threads, processes and resuming change no
+An example depends only on the seed, its number and how far the run is. So threads, processes and resuming change no
 result, and the loader has no state to save.
 """
 

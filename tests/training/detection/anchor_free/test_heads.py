@@ -7,12 +7,14 @@ import pytest
 import netkiln
 from netkiln.data.datasets import Classes
 from netkiln.errors import UnsupportedError
+from netkiln.model import Model
 from netkiln.model.graph import constant_of, set_constant
+from netkiln.tasks.tail import TailBuilder
 from netkiln.training.detection.anchor_free.cells import Coding
-from netkiln.training.detection.anchor_free.resizing import fit_heads, heads_of
+from netkiln.training.detection.anchor_free.resizing import cell_heads, fit_heads
 
 from support import assert_close, shared
-from support.cell_detectors import FAMILIES, cell_detector
+from support.cell_detectors import CELLS, FAMILIES, cell_detector
 from support.onnx_text import run_onnx, weights
 
 IMAGE = weights(1, 3, 64, 64, low=0)
@@ -26,7 +28,7 @@ def outputs_of(model):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("classes", [1, 4, 16])
 def test_boxes_are_told_from_as_many_classes(family, classes):
-    heads = heads_of(cell_detector(family, tuple(map(str, range(classes)))))
+    heads = cell_heads(cell_detector(family, tuple(map(str, range(classes)))))
     assert heads.coding == (Coding("center", 0) if family == "yolox" else Coding("distances", 0.5))
     assert [(level.stride, bool(level.objectness)) for level in heads.levels] == [
         (s, family == "yolox") for s in (8, 16)
@@ -46,6 +48,12 @@ def test_known_classes_keep_their_scores_in_the_new_order_and_a_new_one_has_the_
         "The heads had 3 classes and are resized to the data's 4. "
         "They keep their trained weights for boxes and for Cow, cat, dog."
     ]
+
+
+def test_a_class_keeps_its_weights_under_another_data_sets_spelling():
+    model = cell_detector("yolov8", ("person", "motorbike", "potted plant"))
+    fitted, _ = fit_heads(model, Classes.listed(("pottedplant", "motorcycle")))
+    assert_close(outputs_of(fitted)[0][:, 4:], outputs_of(model)[0][:, [6, 5]], 1e-6)
 
 
 @pytest.mark.parametrize(("old", "new"), [(("a",), ("b", "a", "c")), (("a", "b", "c", "d"), ("c",))])
@@ -69,6 +77,30 @@ def test_a_detector_without_nms_still_gives_its_best_rows():
         assert_close(after[0, after[0, :, 5] == label, :5], before[0, :15, :5], 1e-5)
 
 
+def test_a_yolox_that_decodes_in_place_takes_other_classes():
+    """As `rows[..., :2] = ...` and `rows[..., 2:4] = ...` are exported."""
+    graph = cell_detector("yolox", ("cat", "dog")).graph
+    tail, (rows,) = TailBuilder(graph, graph.outputs, "yolox"), graph.outputs
+    points, strides = CELLS[0, :2].T - 0.5, CELLS[0, 2:].T
+    for start, decode in ((0, lambda x: tail("Add", x, points)), (2, lambda x: tail("Exp", x))):
+        places = np.stack(np.meshgrid([0], range(80), range(start, start + 2), indexing="ij"), 3)
+        decoded = tail("Mul", decode(tail.pick(rows, range(start, start + 2), axis=2)), strides)
+        rows = tail("ScatterND", rows, places, decoded)
+    graph.outputs[0] = rows
+    model = netkiln.load(Model(graph).to_proto(), layout="yolov5", labels=("cat", "dog"), preprocess="unit")
+    fitted, _ = fit_heads(model, Classes.listed(("dog", "hen", "cat")))
+    assert cell_heads(fitted).coding == Coding("center", 0)
+    assert_close(outputs_of(fitted)[0][..., [0, 1, 2, 3, 4, 7, 5]], outputs_of(model)[0], 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::netkiln.NetkilnWarning")
+def test_an_fp16_detector_is_trained_in_fp32():
+    model = cell_detector("yolov8", ("cat", "dog"))
+    fitted, _ = fit_heads(netkiln.quantize(model, "fp16", [IMAGE], verify=False), Classes.listed(("cat",)))
+    assert {node.outputs[0].dtype.name for node in fitted.graph} == {"FLOAT"}
+    assert_close(outputs_of(fitted)[0], outputs_of(model)[0][:, :5], 1e-2)
+
+
 def test_a_head_that_its_decoding_reads_otherwise_is_refused():
     doubled = cell_detector("yolov8", ("cat",))
     strides = next(node for node in doubled.graph if node.name == "corners").inputs[1]
@@ -76,7 +108,7 @@ def test_a_head_that_its_decoding_reads_otherwise_is_refused():
     rooted = cell_detector("yolox", ("cat",), exponents=(0.5, 0.5))
     for model in (doubled, rooted, cell_detector("picodet", ("cat",), axes="yx")):
         with pytest.raises(UnsupportedError, match="runs, but cannot train"):
-            heads_of(model)
+            cell_heads(model)
 
 
 @pytest.mark.slow

@@ -69,6 +69,23 @@ def test_a_killed_run_with_mosaics_resumes_to_the_same_bits(cli, blocks, tmp_pat
     np.testing.assert_equal(resumed, whole)
 
 
+def test_weights_of_a_run_give_each_class_its_own_rows(blocks, tmp_path):
+    donor = cell_detector("yolov8", ("blue", "red"))
+    donor.save(tmp_path / "donor.onnx")
+    still = {"steps": 1, "freeze": ["conv*", "tower*"], "optimizer": {"rate": 1e-9}, "threads": 1}
+    model = cell_detector("yolov8", ("a", "b", "c"))
+    result = netkiln.train(model, blocks, tmp_path / "run", weights=tmp_path / "donor.onnx", **still)
+    before, after = weights_of(donor)["head_1.weight"], weights_of(netkiln.load(result.best))["head_1.weight"]
+    np.testing.assert_allclose(after[[2, 0]], before, atol=1e-6)
+
+
+def test_a_model_that_ends_in_nms_trains_without_it(cli, blocks, tmp_path):
+    cell_detector("yolox", ("cat",)).save(tmp_path / "raw.onnx")
+    assert cli("convert", tmp_path / "raw.onnx", "--decode", "-o", tmp_path / "decoded.onnx").code == 0
+    outcome = cli("train", tmp_path / "decoded.onnx", "--data", blocks, "--dry-run")
+    assert outcome.code == 0 or "Export it without its box decoding" in outcome.err, outcome.err
+
+
 def test_there_are_no_anchors_to_fit(blocks):
     with pytest.raises(UsageError, match="has no anchors"):
         netkiln.train(cell_detector("yolox", ("cat",)), blocks, dry_run=True, fit_anchors=True)

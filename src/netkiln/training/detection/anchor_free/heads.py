@@ -24,7 +24,7 @@ from netkiln.training.detection.anchor_free.cells import Channels, Coding, Heads
 
 _STRIDES = (2, 4, 8, 16, 32, 64, 128)
 _CODINGS = (Coding("distances", 0.5), Coding("distances", 0), Coding("center", 0), Coding("center", 0.5))
-# The median error of a right reading, in strides and in score, which leaves room for decoding in INT8.
+# A level's median error in a right reading, in strides and in score, which leaves room for decoding in INT8.
 _BOX_ERROR, _SCORE_ERROR = 0.25, 0.02
 
 
@@ -131,6 +131,7 @@ def _proven(readings: Sequence[Heads], model: Model, sums: Sequence[ir.Value], g
         image = torch.zeros_like(cell)
         box_errors = (cells.corners(image, cell) - boxes) / cells.strides
         score_errors = cells.scores(image[:, None], cell[:, None], torch.arange(scores.shape[1])) - scores
-        if box_errors.abs().median() < _BOX_ERROR and score_errors.abs().median() < _SCORE_ERROR:
+        errors, strides = (box_errors.abs() / _BOX_ERROR, score_errors.abs() / _SCORE_ERROR), cells.strides[:, 0]
+        if all(part[strides == level.stride].median() < 1 for part in errors for level in levels):
             return heads
     return None

@@ -11,7 +11,7 @@ from netkiln.model import Model
 from netkiln.tasks.detect.presets import completed
 from netkiln.training.detection.anchor_free.cells import Heads
 from netkiln.training.detection.anchor_free.losses import EDGE_WEIGHT, OVERLAP_WEIGHT
-from netkiln.training.detection.anchor_free.resizing import heads_of
+from netkiln.training.detection.anchor_free.resizing import cell_heads
 from netkiln.training.detection.imitation import imitation_loss
 from netkiln.training.objective import Imitation, Size
 
@@ -48,7 +48,7 @@ def _heads_of_teacher(teacher: Model) -> Heads:
     if teacher.card.decoding is None or teacher.card.decoding.heads:
         raise refusal
     try:
-        return heads_of(teacher)
+        return cell_heads(teacher)
     except UnsupportedError as cause:
         raise refusal from cause
 

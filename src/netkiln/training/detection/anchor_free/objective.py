@@ -15,7 +15,7 @@ from netkiln.training.data import TrainingData
 from netkiln.training.detection.anchor_free.assignment import Truths, assign
 from netkiln.training.detection.anchor_free.imitation import SameCells
 from netkiln.training.detection.anchor_free.losses import cell_loss
-from netkiln.training.detection.anchor_free.resizing import fit_heads, heads_of
+from netkiln.training.detection.anchor_free.resizing import cell_heads, fit_heads
 from netkiln.training.detection.objective import Detection
 from netkiln.training.objective import Imitation, RecipeFacts, Size
 from netkiln.training.optimizers import frozen_layers
@@ -27,7 +27,7 @@ class AnchorFree(Detection):
         assert model.card.decoding is not None
         if recipe.fit_anchors:
             raise UsageError(f"{model.name} has no anchors to fit", f"Leave out {Keyword('fit_anchors', True)}.")
-        self._heads = heads_of(model)
+        self._heads = cell_heads(model)
         super().__init__(model, data, recipe, max(level.stride for level in self._heads.levels))
         self.outputs = self._heads.tensors
         self._one_to_one = completed(model.card.decoding).nms == "none"
@@ -39,7 +39,7 @@ class AnchorFree(Detection):
 
     @classmethod
     def default_recipe(cls, facts: RecipeFacts) -> Recipe:
-        return defaults.for_anchor_free(facts, heads_of(facts.model).tensors)
+        return defaults.for_anchor_free(facts, cell_heads(facts.model).tensors)
 
     def loss(self, outputs: Sequence[Tensor], targets: Sequence[Tensor], size: Size) -> Tensor:
         with torch.autocast(outputs[0].device.type, enabled=False):

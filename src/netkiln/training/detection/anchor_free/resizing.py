@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from netkiln.compress.fp16 import is_fp16, widen
 from netkiln.data.datasets import Classes
 from netkiln.errors import UnsupportedError
 from netkiln.model import Model
@@ -11,46 +12,38 @@ from netkiln.model.graph import MISSING, Array, constant_of, input_of, set_const
 from netkiln.ops.channels import couple
 from netkiln.ops.shapes import ShapeError
 from netkiln.passes.channels import take_channels
+from netkiln.passes.integer import is_quantized
 from netkiln.tasks.class_scores import logit
 from netkiln.tasks.detect import Detect
-from netkiln.text import some
 from netkiln.training.detection.anchor_free.best_rows import picks_rows, with_best_rows, with_every_row
 from netkiln.training.detection.anchor_free.cells import Heads
 from netkiln.training.detection.anchor_free.heads import find_heads, numbers_in, untrainable
-from netkiln.training.detection.classes import class_sources
+from netkiln.training.detection.classes import ClassChange
 
 # An untrained head starts this sure of each class, and with boxes that reach about this many strides each way.
 _PRIOR, _FIRST_DISTANCE = 0.01, 1.5
 
 
-def heads_of(model: Model) -> Heads:
+def cell_heads(model: Model) -> Heads:
     return find_heads(_dense(model))
 
 
 def fit_heads(model: Model, classes: Classes) -> tuple[Model, list[str]]:
     """Boxes and objectness keep their trained weights, and so does each class that the data has by the same name."""
-    count, labels = len(Detect.of(model).labels), model.card.labels
-    names = classes.names if classes.named or len(labels) != len(classes) else labels
-    sources = class_sources(labels if len(labels) == count else (), names, count)
-    model = model.copy()
-    is_trained = not _start_new_heads(model, heads_of(model))
-    notices = [f"The classes {some(labels)} become {some(names)}."] if labels and labels != names else []
-    if sources != list(range(count)):
+    change = ClassChange.of(model.card.labels, len(Detect.of(model).labels), classes)
+    model = (widen(model) if is_fp16(model) else model).copy()
+    is_trained = not _start_new_heads(model, cell_heads(model))
+    if change.moves_rows:
         try:
-            resized = _resized(_dense(model), sources)
+            resized = _resized(_dense(model), change.sources)
         except ShapeError as cause:
             raise UnsupportedError(
-                f"the heads of {model.name} cannot be given the data's {len(names):,} classes: {cause}",
-                "Train the float network on this data first.",
+                f"the heads of {model.name} cannot be given the data's {len(change.names):,} classes: {cause}",
+                "Start from its float original." if is_quantized(model) else "Export it without its box decoding.",
             ) from cause
         model = with_best_rows(resized, model) if picks_rows(model) else resized
-    if len(names) != count and is_trained:
-        known = [name for name, source in zip(names, sources, strict=True) if source is not None]
-        notices = [
-            f"The heads had {count:,} classes and are resized to the data's {len(names):,}. "
-            f"They keep their trained weights for boxes{f' and for {some(known)}' if known else ''}."
-        ]
-    return model.with_card(model.card.replace(labels=names, colors=classes.colors)), notices
+    card = model.card.replace(labels=change.names, colors=classes.colors)
+    return model.with_card(card), change.notices(is_trained=True) if is_trained else []
 
 
 def _dense(model: Model) -> Model:

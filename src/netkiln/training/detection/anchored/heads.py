@@ -9,8 +9,7 @@ from netkiln.model.anchored import training_of, with_class_count
 from netkiln.model.graph import MISSING, attribute, constant_of, input_of, name_of, set_constant, shape_of
 from netkiln.ops import infer_shapes
 from netkiln.tasks.class_scores import logit
-from netkiln.text import some
-from netkiln.training.detection.classes import class_sources
+from netkiln.training.detection.classes import ClassChange
 
 # An untrained head starts this sure of an object. At Darknet's 0.5, the first steps only learn that most cells are
 # empty, and without burn-in they wreck the layers before.
@@ -21,30 +20,21 @@ _FRESH_GAIN = 0.1
 
 def fit_heads(model: Model, classes: Classes) -> tuple[Model, list[str]]:
     """Boxes and objectness keep their trained weights, and so does each class that the data has by the same name."""
-    decoding, labels = training_of(model)[1], model.card.labels
-    count, names = decoding.classes, classes.names if classes.named or len(labels) != len(classes) else labels
-    sources = class_sources(labels if len(labels) == count else (), names, count)
-    fitted = model.copy().with_card(model.card.replace(labels=names, colors=classes.colors))
+    decoding = training_of(model)[1]
+    change = ClassChange.of(model.card.labels, decoding.classes, classes)
+    fitted = model.copy().with_card(model.card.replace(labels=change.names, colors=classes.colors))
     changed, trained = [], False
     for output, head in zip(fitted.graph.outputs, decoding.heads, strict=True):
         chain = _scorer(output)
         is_fresh = MISSING in chain[-1].metadata_props
-        if is_fresh or sources != list(range(count)):
-            _rebuild(model, chain, head, count, sources, is_fresh=is_fresh)
+        if is_fresh or change.moves_rows:
+            _rebuild(model, chain, head, change.count, change.sources, is_fresh=is_fresh)
             changed.append(chain[-1])
             trained |= not is_fresh
-    if len(names) == count:
-        renamed = trained or (labels and labels != names)
-        return with_class_count(fitted, count), [f"The classes {some(labels)} become {some(names)}."] if renamed else []
-
-    for node in fitted.graph:
+    for node in fitted.graph if len(change.names) != change.count else ():
         infer_shapes(node)
     filters = ", ".join(f"{node.name} has filters={shape_of(node.outputs[0])[1]}" for node in changed)
-    notice = f"The heads had {count:,} classes and are resized to the data's {len(names):,}: {filters}."
-    if trained:
-        known = [name for name, source in zip(names, sources, strict=True) if source is not None]
-        notice += f" They keep their trained weights for boxes{f' and for {some(known)}' if known else ''}."
-    return with_class_count(fitted, len(names)), [notice]
+    return with_class_count(fitted, len(change.names)), change.notices(is_trained=trained, detail=f": {filters}")
 
 
 def _scorer(output: ir.Value) -> list[ir.Node]:

@@ -72,8 +72,6 @@ def _cautions(model: Model, recipe: Recipe, boxes: TrueBoxes) -> Iterator[str]:
     if untrained := [name for name in recipe.freeze if name in model.missing]:
         frozen = f"{len(untrained):,} frozen layers, from {untrained[0]} on,"
         yield f"{frozen} have no trained weights. Add {Keyword('weights')}."
-    if recipe.batch == recipe.passes:
-        yield f"Batch norm sees one image at a time, as in a cfg that is set for testing. Raise {Keyword('batch')}."
     if (images := (recipe.steps or 0) * recipe.batch) > _LONG_RUN_IMAGES:
         yield (
             f"This schedule is {images:,} images long. {Keyword('steps')} or {Keyword('epochs')} fits it to a shorter "
