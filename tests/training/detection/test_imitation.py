@@ -14,7 +14,7 @@ from netkiln.tasks.base import Limits
 from netkiln.tasks.class_scores import logit
 from netkiln.training.detection.anchor_free.cells import Channels, Coding, Heads, Level
 from netkiln.training.detection.anchor_free.imitation import SameCells
-from netkiln.training.detection.anchor_free.resizing import heads_of
+from netkiln.training.detection.anchor_free.resizing import cell_heads
 from netkiln.training.detection.anchored.imitation import SameSlots, _Candidates, _candidates
 from netkiln.training.detection.imitation import imitation_loss
 
@@ -66,12 +66,12 @@ def test_scores_with_and_without_an_objectness_agree_where_their_products_do():
 def test_the_bins_of_a_sure_cell_are_imitated_too():
     """Both give the same box, from 1 stride each way, but the teacher's bins are less sure of that."""
     level = Level(8, Channels(0, slice(0, 12)), Channels(0, slice(12, 13)), None)
-    imitation = SameCells(heads_of(model := cell_detector("yolov8", ("cat",))), model, [0], one_to_one=False)
+    imitation = SameCells(cell_heads(model := cell_detector("yolov8", ("cat",))), model, [0], one_to_one=False)
     imitation._own = imitation._theirs = Heads(("map",), (level,), Coding("distances", 0.5))
     own, theirs = (
         [torch.tensor([*np.log(bins * 4), logit(0.5)]).reshape(1, 13, 1, 1)] for bins in ([1, 8, 1], [1, 2, 1])
     )
-    wanted = 1.5 * 0.5 * (0.5 * math.log(0.25 / 0.1) + 0.5 * math.log(0.5 / 0.8))
+    wanted = 0.5 * (0.5 * math.log(0.25 / 0.1) + 0.5 * math.log(0.5 / 0.8))
     assert float(imitation.loss(own, theirs, (8, 8), hard=False)) == pytest.approx(wanted, 1e-5)
 
 
@@ -114,7 +114,8 @@ def test_a_teacher_with_other_grids_is_refused(tmp_path):
 def test_one_anchor_free_family_learns_the_blocks_from_another_alone(tmp_path):
     blocks = block_photos(tmp_path / "blocks")
     still = {"flip": 0, "zoom": (1, 1), "mosaic": 0, "hue": 0, "saturation": 1, "exposure": 1}
-    options = {"steps": 150, "layers": (), "optimizer": {"rate": 5e-3}, "augment": still, "threads": 1}
+    options = {"steps": 200, "batch": 8, "layers": (), "freeze": [], "optimizer": {"rate": 0.01}}
+    options |= {"augment": still, "validate_every": 1000, "threads": 1}
     teacher = netkiln.train(cell_detector("yolov8", ("cat",)), blocks, tmp_path / "teacher", **options).best
     student, photos = cell_detector("picodet", ("cat",)), blocks / "images" / "train"
     result = netkiln.train(student, out=tmp_path / "run", images=photos, teacher=teacher, **options)

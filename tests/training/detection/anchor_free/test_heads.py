@@ -87,7 +87,9 @@ def test_a_yolox_that_decodes_in_place_takes_other_classes():
         decoded = tail("Mul", decode(tail.pick(rows, range(start, start + 2), axis=2)), strides)
         rows = tail("ScatterND", rows, places, decoded)
     graph.outputs[0] = rows
-    model = netkiln.load(Model(graph).to_proto(), layout="yolov5", labels=("cat", "dog"), preprocess="unit")
+    proto = Model(graph).to_proto()
+    del proto.metadata_props[:]
+    model = netkiln.load(proto, layout="yolov5", labels=("cat", "dog"), preprocess="unit")
     fitted, _ = fit_heads(model, Classes.listed(("dog", "hen", "cat")))
     assert cell_heads(fitted).coding == Coding("center", 0)
     assert_close(outputs_of(fitted)[0][..., [0, 1, 2, 3, 4, 7, 5]], outputs_of(model)[0], 1e-6)

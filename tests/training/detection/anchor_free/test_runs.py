@@ -75,15 +75,15 @@ def test_weights_of_a_run_give_each_class_its_own_rows(blocks, tmp_path):
     still = {"steps": 1, "freeze": ["conv*", "tower*"], "optimizer": {"rate": 1e-9}, "threads": 1}
     model = cell_detector("yolov8", ("a", "b", "c"))
     result = netkiln.train(model, blocks, tmp_path / "run", weights=tmp_path / "donor.onnx", **still)
-    before, after = weights_of(donor)["head_1.weight"], weights_of(netkiln.load(result.best))["head_1.weight"]
+    before, after = weights_of(donor)["head.weight_1"], weights_of(netkiln.load(result.best))["head.weight_1"]
     np.testing.assert_allclose(after[[2, 0]], before, atol=1e-6)
 
 
-def test_a_model_that_ends_in_nms_trains_without_it(cli, blocks, tmp_path):
+def test_a_model_with_decoding_added_is_refused_by_name(cli, blocks, tmp_path):
     cell_detector("yolox", ("cat",)).save(tmp_path / "raw.onnx")
     assert cli("convert", tmp_path / "raw.onnx", "--decode", "-o", tmp_path / "decoded.onnx").code == 0
     outcome = cli("train", tmp_path / "decoded.onnx", "--data", blocks, "--dry-run")
-    assert outcome.code == 0 or "Export it without its box decoding" in outcome.err, outcome.err
+    assert outcome.code == 2 and "runs, but cannot train" in outcome.err
 
 
 def test_there_are_no_anchors_to_fit(blocks):

@@ -78,7 +78,8 @@ def _start_new_heads(model: Model, heads: Heads) -> bool:
 def _resized(model: Model, sources: Sequence[int | None]) -> Model:
     """A new class starts as the mean of the old ones, which answers to objects of any kind."""
     assert model.card.decoding is not None
-    model, decoding = model.copy(), model.card.decoding.replace(classes=len(sources))
+    decoding = model.card.decoding.replace(classes=len(sources))
+    model = model.copy()
     coupling = couple(model.graph)
     classes = numbers_in(model, coupling, [grid.classes for grid in Detect.of(model).layout.grids])
     classes, roots = np.unique(classes), coupling.roots()
