@@ -33,7 +33,7 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
         ("optimizer: {rate: .nan}", "optimizer.rate"),
         ("steps: 3\nminutes: 1", "as steps and as minutes"),
         ("augment: {zoom: [2, 1]}", "zoom is"),
-        ("version: 2", "Upgrade"),
+        ("version: 3", "Upgrade"),
         ("epochs: 3\nloss: [", "line 2"),
         ("- a", "is not a recipe"),
         ("epochs: !!python/object/apply:os.getcwd []", "not valid YAML"),
