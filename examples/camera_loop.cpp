@@ -1,4 +1,4 @@
-// Prints the objects in each frame of a camera, whose raw frames come on stdin. docs/frames.md shows how to run it.
+// Prints the objects in each frame of a camera, whose raw frames come on stdin. docs/guides/frames.md shows how to run it.
 #include <cstdio>
 #include <cstdlib>
 #include <map>

@@ -1,4 +1,4 @@
-/* Finds the objects in a photo, and has a second network classify each. docs/frames.md shows how to run it. */
+/* Finds the objects in a photo, and has a second network classify each. docs/guides/frames.md shows how to run it. */
 #include <stdio.h>
 #include <stdlib.h>
 

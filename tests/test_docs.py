@@ -16,7 +16,7 @@ from netkiln.formats.tensorflow import conversion, worker
 from support import ROOT
 from support.stand_ins import names_for, write_files_for
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Their flags are checked, and they are not run.
 NEEDS_A_DEVICE = re.compile(r"--engine cuda|\"cuda\"|camera:|rtsp:|rpicam-vid|torchrun|--install-completion")
 INSTALLS_OR_MEASURES = re.compile(r"(pip|npm) install|make (demo|test|bench)|python -m benchmarks|\. \.venv")
@@ -55,7 +55,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text(encoding="utf-8")] == []
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,6 +1,6 @@
 """How large an input may be, so that a damaged or hostile one is refused before it takes the memory.
 
-docs/limits.md lists these.
+docs/reference/limits.md lists these.
 """
 
 from dataclasses import dataclass

@@ -63,6 +63,6 @@ def test_each_shell_gets_a_script_that_calls_netkiln(cli, monkeypatch, shell):
 
 
 def test_the_reference_pages_list_every_verb_and_public_name():
-    commands, python = ((ROOT / "docs" / name).read_text("utf-8") for name in ("commands.md", "python.md"))
+    commands, python = ((ROOT / "docs/reference" / name).read_text("utf-8") for name in ("commands.md", "python.md"))
     assert [verb for verb in get_command(app).commands if f"`{verb}`" not in commands] == []
     assert [name for name in netkiln.__all__ if not re.search(rf"`{name}[`(]", python)] == []

@@ -180,7 +180,7 @@ def shown(part, lines):
     """The lines all of whose names the user docs have as code. `--help` and the header are docs themselves."""
     if part not in ("python", "json"):
         return set(lines)
-    pages = [page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if page.name != "architecture.md"]
+    pages = [page for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")) if page.name != "architecture.md"]
     code = (span for page in pages for span in re.findall(r"(?s)```.*?```|`[^`]+`", page.read_text("utf-8")))
     names = _names(" ".join(code))
     return {line for line in lines if _names(line.partition("=")[0]) <= names}

@@ -63,7 +63,7 @@ def build(
     folder: where to write; by default build/<name>. Without `force`, only this model's earlier build is replaced.
     samples: photos or arrays to calibrate on, of which up to 16 check the code. Else `data`, or input from `seed`.
     precision: "fp16", "bf16" or "int8" quantizes first, with `quantization` as further arguments of `quantize`.
-    package: what to ship, such as "shared" or "wheel". docs/packages.md has the kinds.
+    package: what to ship, such as "shared" or "wheel". docs/guides/packages.md has the kinds.
     target: a CPU or a family, as `netkiln targets` lists. By default the package's own: for a folder, "host".
     platform: the system that a package's binaries are for, such as "linux-aarch64"; by default this one.
     threads: how many the arena is sized for, and the code is checked and timed with.
