@@ -72,3 +72,8 @@ def whole_number(text: str) -> int | None:
 
 def some(names: Sequence[str], count: int = 5) -> str:
     return ", ".join(names[:count]) + (f" and {len(names) - count:,} more" if len(names) > count else "")
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """As in "1 thread" and "2,048 images". Give `plural` where it is not the noun with an s."""
+    return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"

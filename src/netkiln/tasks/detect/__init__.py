@@ -177,7 +177,7 @@ def _no_layout(model: Model) -> NetkilnError:
     shapes = ", ".join("x".join(map(str, shape)) for shape in model.output_shapes.values())
     labels = f" with {len(model.card.labels)} labels" if model.card.labels else ""
     otherwise = (
-        f"Describe any other family as the `decoding` of a Card ({Keyword('card')}); docs/reference/detectors.md says how.",
+        f"Describe another family as the `decoding` of a Card ({Keyword('card')}): see docs/reference/detectors.md.",
         f"{Keyword('task', 'raw')} gives its outputs as they are.",
     )
     if names := fitting_layouts(model, len(model.card.labels))[0]:
