@@ -10,7 +10,12 @@ if TYPE_CHECKING:
 
 
 class NetkilnError(Exception):
-    """Bad input or usage. The first line names the file, the place and the fault; the others say what to do."""
+    """Bad input or usage. All of netkiln's errors derive from it.
+
+    Attributes:
+        message (str): One line that names the file, the place in it and the fault.
+        details (tuple[str, ...]): Further lines, which say what to do.
+    """
 
     def __init__(self, message: str, *details: str) -> None:
         self.message = without_passwords(message)
@@ -55,7 +60,12 @@ class NotRunError(NetkilnError):
 
 
 class QuantizationError(NetkilnError):
-    """The answers of a quantized Model do not hold. The Model is `model`, and the figures are in `report`."""
+    """The answers of a quantized Model are too far from those of its float original.
+
+    Attributes:
+        model (Model): The quantized Model, should you want it all the same.
+        report (QuantizeReport): The figures that it was judged by, in `agreement` and `accuracy`.
+    """
 
     def __init__(self, report: "QuantizeReport") -> None:
         super().__init__(
@@ -71,7 +81,7 @@ class TrainingError(NetkilnError):
 
 
 class NetkilnWarning(UserWarning):
-    """Work goes on, but the user should know."""
+    """Work goes on, but there is something that you should know. It comes through Python's `warnings`."""
 
 
 class SeededWeightsWarning(NetkilnWarning):

@@ -24,9 +24,30 @@ def audit(
     threads: int = 2,
     progress: Progress = no_progress,
 ) -> Audit:
-    """Decodes every image and label of every split, or of one. `task` chooses where there are boxes and masks.
+    """Decodes every image and label of a data set, counts its classes and sizes, and lists each problem.
 
-    With `anchors`, that many are fitted to the training boxes, in the pixels of an input of `size` (width, height).
+    Args:
+        data: The data set's folder, or the file that describes it.
+        split: The one split to audit, such as "val". None audits them all.
+        task: Which labels to read where the data has several kinds: "detect" for boxes, or "segment" for masks.
+        anchors: How many anchors to fit to the boxes of `split`, or else of the training split. None fits none.
+        size: The (width, height) of the network's input that the anchors are for. They are in its pixels.
+        letterbox: Whether photos are letterboxed to that input. Otherwise they are stretched.
+        threads: The threads that decode images.
+        progress: Called as `progress(stage, done, total)` while it works.
+
+    Returns:
+        A report with each problem in `findings`, and `passed` if there is none. It also has the statistics of the
+            `classes`, the commonest image `sizes`, and any fitted `anchors`.
+
+    Raises:
+        DataError: No data set can be read at that path. A faulty image or label is a finding, and raises nothing.
+
+    Example:
+        ```python
+        for finding in netkiln.audit("labelled/").findings:
+            print(finding)
+        ```
     """
     task = task or ("detect" if anchors is not None else None)
     dataset = data if isinstance(data, Dataset) else open_dataset(data, task=task)

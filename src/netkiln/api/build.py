@@ -58,27 +58,60 @@ def build(
     force: bool = False,
     progress: Progress = no_progress,
 ) -> BuildReport:
-    """Writes the model as C or as a package of that C, compiles it, checks it and times it.
+    """Writes a Model as a folder of C or as a package of that C, and then checks and times the code.
 
-    folder: where to write; by default build/<name>. Without `force`, only this model's earlier build is replaced.
-    samples: photos or arrays to calibrate on, of which up to 16 check the code. Else `data`, or input from `seed`.
-    precision: "fp16", "bf16" or "int8" quantizes first, with `quantization` as further arguments of `quantize`.
-    package: what to ship, such as "shared" or "wheel". docs/guides/packages.md has the kinds.
-    target: a CPU or a family, as `netkiln targets` lists. By default the package's own: for a folder, "host".
-    platform: the system that a package's binaries are for, such as "linux-aarch64"; by default this one.
-    threads: how many the arena is sized for, and the code is checked and timed with.
-    batch: how many samples the tensor entry takes in one call.
-    sizes: several input sizes on one set of weights, as in [(320, 320), (640, 480)], the first under the plain names.
-        Where loading fixes a network's size, give the Model as loaded at each.
-    optimize: "size" gives the smallest arena, and the weights as they are, in constant arrays.
-    ram, flash: budgets in bytes, for the arena, and for weights and code.
-    tune: times kernels here, and keeps the choices in the folder's tuning.json. `tuning` reads such a file instead.
-    name: the prefix of C symbols and files; by default the model's name.
-    c_arrays: writes the weights as C text, for toolchains without .incbin.
-    weights_section: the linker section for the weights.
-    test_vectors: how many labelled photos of `data`, from its `split`, to store for `make test` to score.
-    original: the ONNX file that the model came from. ONNX Runtime then runs that very file as the reference.
-    progress: is called with a stage's name, the count done and the total.
+    The arena is the one block of working memory that a program gives to the generated C.
+
+    Args:
+        model: The Model to compile. It must have all its weights.
+        folder: Where to write. None is `build/NAME`, with the NAME that `name` gives.
+        samples: A folder or a list file of photos, their paths, or preprocessed arrays. Up to 16 of them check the
+            code, and quantizing calibrates on them. None takes the training images of `data`, or else seeded input.
+        precision: "fp16", "bf16" or "int8" quantizes the model first. None keeps its own precision.
+        quantization: Keywords of `quantize` for that step: `calibration`, `rescale`, `weight_bits`, `keep_float`,
+            `integer_only` or `verify`.
+        package: What to ship: "folder", "shared", "wheel", "npm", "ros2", "arduino" or "zephyr".
+        target: A CPU or a family of CPUs, as `netkiln targets` lists them. None takes the package's default, which for
+            a folder is "host", this machine's CPU.
+        platform: The system that a package's binaries are for, such as "linux-aarch64". None is this system.
+        threads: The threads that the arena is sized for, and that the code is checked and timed with.
+        batch: How many samples the C function for tensors takes in one call.
+        sizes: Input sizes that share one set of weights, as in `[(320, 320), (640, 480)]`. The first size's functions
+            get the plain names. Where loading fixes a network's size, list the Model as loaded at each size.
+            None builds the model's own size.
+        optimize: "speed" gives the fastest code. "size" gives the smallest arena, and keeps the weights as they are,
+            in constant arrays.
+        ram: The most bytes that the arena may take. None sets no limit.
+        flash: The most bytes that weights and code may take together. None sets no limit.
+        tune: Times the kernels on this machine, takes the fastest, and keeps the choices in the folder's tuning.json.
+        tuning: An earlier build's tuning.json to take the choices from, in place of `tune`.
+        name: The prefix of the C symbols and files. None takes the model's name.
+        c_arrays: Writes the weights as C text, for toolchains without `.incbin`.
+        weights_section: The linker section to put the weights in. None leaves them with the other constants.
+        data: A labelled data set, for `test_vectors`, and for the samples if `samples` is None.
+        split: The split of `data` that the test vectors come from. None takes val, or else test, or else all of a data
+            set that has no splits.
+        test_vectors: How many labelled photos of `data` to store in the folder, for `make test` to score.
+        original: The ONNX file that the model was loaded from. An FP32 build is then checked against ONNX Runtime on
+            that very file. None checks against the loaded Model.
+        seed: The seed of the input that checks the code where there are no samples.
+        force: Replaces any files that are in the way. Otherwise it replaces only this model's earlier, unedited build.
+        progress: Called as `progress(stage, done, total)` while it works.
+
+    Returns:
+        A report with the `folder`, and its `arena_bytes` and `weight_bytes`. `passed` says whether the code gives the
+            right answers. It is None where the code cannot run here, or the images are too few to tell.
+
+    Raises:
+        UnsupportedError: A layer cannot be compiled.
+        ToolchainError: The C compiler is missing, or failed.
+        OutputError: The folder cannot be written, or holds files that only `force` replaces.
+
+    Example:
+        ```python
+        report = netkiln.build(model, "firmware/model", "photos/", precision="int8", target="cortex-m7")
+        print(report.passed, report.arena_bytes)
+        ```
     """
     model = without_nms(checked_model(model, "build"))
     if tune and tuning is not None:

@@ -27,6 +27,7 @@ from netkiln.model.half_sums import HalfSums
 from netkiln.progress import Progress, no_progress
 from netkiln.quantizing import at_precision
 from netkiln.tasks.samples import Sample, SampleSource, open_samples, picked, seeded_samples
+from netkiln.text import counted
 
 _SEEDED_SAMPLES = 2
 _SEEDED_NOTES = {
@@ -61,13 +62,39 @@ def check(
     force: bool = False,
     progress: Progress = no_progress,
 ) -> CheckReport:
-    """Compares every layer of a Model (run by `engine`, by default the compiled C) or of a ready Engine.
+    """Compares every layer of a network with its FP32 reference, and names the first that goes wrong.
 
-    `reference` is the FP32 original, by default the model itself. `precision` converts the model first: "fp16" as a
-    plain device would, with no repair and with sums of type `accumulate`; "bf16" as `quantize` does; "int8" by
-    calibrating on half the samples.
-    Without `samples` the input is seeded; `limit` takes that many, evenly spaced. `repeat` runs each sample that often.
-    `dump` is a folder to write each tensor to, and `against_dump` one to read the subject's tensors from.
+    Args:
+        model: The Model to check, or a ready Engine. An Engine keeps its own precision and target.
+        samples: A folder or a list file of photos, their paths, or preprocessed arrays. None takes seeded input, which
+            cannot show that a reduced precision is accurate enough.
+        reference: The FP32 original to compare with. None takes the model itself.
+        precision: Converts the model first. "fp16" converts as a plain device would, with no repair of overflow.
+            "bf16" converts as `quantize` does. "int8" calibrates on half the samples and checks on the other half.
+            None keeps the model's own precision.
+        accumulate: The type in which an FP16 network keeps its sums. "fp16" simulates a device with no wider type.
+        engine: The engine that runs the model, named as in `compile`. None takes "native", the generated C.
+        target: The CPU to compile for, as `netkiln targets` lists them. "host" is this machine's.
+        threads: The CPU threads that the networks run on.
+        limit: Takes only this many of the samples, evenly spaced. None takes them all.
+        repeat: How many times to run each sample. More than 1 shows whether the results vary between runs.
+        dump: A folder to write each of the model's tensors to, as .npy files.
+        against_dump: A folder of such files, as a device wrote them. They are checked in place of an engine's tensors.
+        seed: The seed of the input where there are no samples.
+        force: Lets `dump` replace files that were edited or came from another model.
+        progress: Called as `progress(stage, done, total)` while it works.
+
+    Returns:
+        A report with each layer's error in `layers`, the `first_failure`, and the `agreement` of the task's answers.
+            `passed` is None where the target's code cannot run here, or where it takes `images_needed` real images to
+            tell. A failed check raises nothing.
+
+    Example:
+        ```python
+        report = netkiln.check(model, "photos/", precision="fp16")
+        if report.passed is False:
+            print(report.first_failure)
+        ```
     """
     given = model_of(model, "check")
     reference = reference and checked_model(reference, "check")
@@ -107,7 +134,7 @@ def check(
         if engine in (None, "native"):
             require_compilable(given)
         calibration, inputs = inputs[::2], inputs[1::2]
-        notes.append(f"It was calibrated on {len(calibration):,} other image(s).")
+        notes.append(f"It was calibrated on {counted(len(calibration), 'other image')}.")
     subject = at_precision(given, precision or own, calibration, progress)
     side = side_of(subject)
     progress("Compiling", 0, None)

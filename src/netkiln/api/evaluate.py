@@ -30,11 +30,41 @@ def evaluate(
     cuda_graph: bool | None = None,
     progress: Progress = no_progress,
 ) -> Evaluation:
-    """Scores a Model (compiled with `engine` and `threads`) or a ready Engine.
+    """Scores a Model on a labelled data set.
 
-    `split` defaults to val, else test, else everything. `limit` scores that many images, evenly spaced. An image with
-    a fault that would corrupt the score is skipped, with a finding. `ultralytics` keeps a detector's boxes as that
-    tool's `val` does: each class of a box counts, and `score`, `iou` and `max_boxes` default to 0.001, 0.7 and 300.
+    An image with a fault that would corrupt the score is skipped, and the report has a finding about it.
+
+    Args:
+        model: The Model to score, or a ready Engine, for which `engine`, `threads` and `cuda_graph` are not needed.
+        data: The data set's folder, or the file that describes it.
+        split: The split to score, or "all". None takes val, or else test, or else all of a data set that has no splits.
+        limit: Scores only this many images, evenly spaced. None scores them all.
+        score: The score, from 0 to 1, that a box or a pixel of a one-map segmenter must exceed. None is 0.005 for a
+            box and 0.5 for a pixel.
+        iou: The overlap, from 0 to 1, above which one box suppresses another. None takes the Card's, or else 0.45.
+        max_boxes: The most boxes for one image. None is 100.
+        ultralytics: Keeps a detector's boxes as Ultralytics' `val` does. Each class of a box counts, and `score`,
+            `iou` and `max_boxes` default to 0.001, 0.7 and 300.
+        find_preprocessing: Tries the usual channel orders, scalings and ways of resizing, and scores the best one.
+            The report's `preprocessing` says which it was.
+        engine: The engine that runs the model, named as in `compile`.
+        threads: The CPU threads that the network runs on.
+        cuda_graph: For the "cuda" engine, whether to replay CUDA graphs, as in `compile`.
+        progress: Called as `progress(stage, done, total)` while it works.
+
+    Returns:
+        A report with the scores by name in `metrics`, where shares are fractions of 1. `headline` names the task's
+            main score. It also has the scores of the `classes`, their `confusion`, the `worst` images, and `findings`
+            about the data.
+
+    Raises:
+        DataError: The data set cannot be read, or lacks the split.
+
+    Example:
+        ```python
+        report = netkiln.evaluate(model, "labelled/", limit=500)
+        print(report.headline, report.metrics[report.headline])
+        ```
     """
     if limit is not None and limit < 1:
         raise UsageError(f"{Keyword('limit', limit)} must be at least 1")

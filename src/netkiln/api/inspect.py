@@ -10,7 +10,22 @@ from netkiln.model import Model
 
 
 def inspect(model: Model) -> Inspection:
-    """Describes a model as it was loaded, before any folding. Its weights may be missing."""
+    """Describes a Model's layers, their cost and the health of its weights, without running it.
+
+    Args:
+        model: The Model, which is described as it was loaded, before any layers are folded. It may lack weights.
+
+    Returns:
+        A report with the `layers`, and their `parameters`, `flops` and `weight_bytes` in all. `findings` lists what is
+            wrong with the weights, and `healthy` is True if no finding is an error. `unsupported` says why the model
+            cannot be compiled to C, and is None if it can.
+
+    Example:
+        ```python
+        report = netkiln.inspect(model)
+        print(report.flops, report.healthy, report.unsupported)
+        ```
+    """
     layers, found = layer_costs(model), findings(model)
     return Inspection(
         name=model.name,

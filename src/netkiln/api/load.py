@@ -50,13 +50,53 @@ def load(
     images: StrPath | None = None,
     progress: Progress = no_progress,
 ) -> Model:
-    """Loads a model file, a zoo network, an ONNX message or a PyTorch module.
+    """Loads a network from a file, the zoo, an ONNX message or a PyTorch module.
 
-    `size` is (width, height). `inputs` and `outputs` cut the graph at tensors or layers. `card` adds to what the
-    source says about itself, and `task`, `layout` (a detector's family), `labels` and the preprocessing arguments
-    override both. `preprocess` names a usual scaling of pixels, and `mean` and `std`, in 0-255 units, override it.
-    Missing batch-norm statistics are measured on `images`, and with `random_weights` whatever is still missing is
-    seeded.
+    It also fills the Model's Card. The arguments from `task` to `resize` override `card`, which overrides what the
+    source says about itself. An argument that is None leaves its field to those two.
+
+    Args:
+        model: A model file, a zoo name such as "resnet18", an `onnx.ModelProto` or a `torch.nn.Module`. Given a Model,
+            it returns a changed one.
+        weights: The file of weights, where the format keeps them apart. None takes the one obvious file beside the
+            model. If there is none, `Model.missing` lists the layers that lack weights.
+        size: The input's (width, height) in pixels, or one number for a square. None keeps the model's own size.
+            A PyTorch module has none, so it needs this argument.
+        inputs: The names of tensors or layers at which to start the graph. None keeps its inputs.
+        outputs: The names of tensors or layers at which to end the graph. None keeps its outputs.
+        task: What the outputs mean, such as "classify", "segment" or "detect". "raw" turns decoding off.
+        layout: A detector's family, such as "yolox", which says how its outputs become boxes.
+        labels: The class names in the order of the outputs, or a file with one on each line.
+        preprocess: A usual scaling of a pixel x: "unit" is x / 255, "signed" is x / 127.5 - 1 and "raw" is x.
+            "imagenet" is torchvision's mean and std, and "caffe" subtracts Caffe's mean, in BGR order.
+        mean: What is subtracted from a pixel, in 0-255 units: one value, or one for each channel in the network's
+            order. It overrides `preprocess`.
+        std: What a pixel is then divided by, given in the same way as `mean`.
+        channels: The channels that the network takes, in their order.
+        white_level: For 16-bit and float photos, the value that becomes 255. "auto" takes the file's own white, and
+            "keep" leaves the values as they are stored.
+        resize: How a photo is fitted to the input. `Preprocessing` explains the choices.
+        card: A Card, or a JSON or YAML file that holds one. Only the fields that it sets are taken.
+        dialect: The variant of the format, where variants compute differently: "alexeyab" (the default), "redmon" or
+            "opencv" for Darknet, "tanh" for older N2D2 networks, and "tflite" or "tflite-micro" for INT8 rounding.
+        random_weights: Fills whatever is still missing with seeded weights, to try a network that is not trained.
+        seed: The seed of those weights.
+        images: A folder or a list file of photos. If the model lacks only batch-norm statistics, they are measured on
+            these photos.
+        progress: Called as `progress(stage, done, total)` while it measures those statistics.
+
+    Returns:
+        The Model, at one input size. Its `card` says what is known about it.
+
+    Raises:
+        ModelError: The file is missing, damaged or inconsistent.
+        UnsupportedError: The model is valid, but needs something that netkiln lacks.
+
+    Example:
+        ```python
+        model = netkiln.load("model.onnx", size=(640, 480), preprocess="unit", labels="labels.txt")
+        print(model.card.task, model.output_shapes)
+        ```
     """
     options = ReadOptions(
         weights=None if weights is None else Path(weights).expanduser(),

@@ -24,10 +24,29 @@ def profile(
     seed: int = 0,
     progress: Progress = no_progress,
 ) -> Profile:
-    """Compiles the model, and times its layers for about `seconds` on the first sample, or on a seeded input.
+    """Compiles a Model to C, and times each of its layers and the stages around it.
 
-    Where the samples are image files, up to 16 of them also time the stages around the network. Weights that are
-    missing are seeded, because placeholders can drive values to subnormals, which some CPUs compute slowly.
+    Args:
+        model: The Model to time. Weights that it lacks are seeded, because placeholders can drive values to
+            subnormals, which some CPUs compute slowly.
+        samples: A folder or a list file of photos, their paths, or preprocessed arrays. The layers are timed on the
+            first sample, and the stages on up to 16 image files. None takes a seeded input.
+        target: The CPU to compile for, as `netkiln targets` lists them. "host" is this machine's.
+        threads: The CPU threads that the network runs on.
+        seconds: About how long to spend timing the layers.
+        seed: The seed of missing weights, and of the input where there are no samples.
+        progress: Called as `progress(stage, done, total)` while it works.
+
+    Returns:
+        A report with the network's `total_ms` and each layer's time in `layers`. `stages` has the milliseconds to
+            read, preprocess, run, decode and draw a photo, and is empty without image files. `disturbed` is True if
+            other programs held up the timing.
+
+    Example:
+        ```python
+        report = netkiln.profile(model, "photos/", threads=2)
+        print(report.total_ms, report.stages)
+        ```
     """
     model = without_nms(checked_model(model, "profile"))
     subject, inputs, paths = what_to_time(model, samples, seconds, seed)

@@ -21,7 +21,32 @@ def profile_cuda(
     seed: int = 0,
     progress: Progress = no_progress,
 ) -> CudaProfile:
-    """As `profile`, on a GPU. With `fp16`, the Model is first repaired on the samples, and runs in halves."""
+    """Times a Model on an NVIDIA GPU, both run eagerly and replayed as a CUDA graph.
+
+    Args:
+        model: The Model to time. Weights that it lacks are seeded.
+        samples: A folder or a list file of photos, their paths, or preprocessed arrays. The network is timed on the
+            first sample, and the stages around it on up to 16 image files. None takes a seeded input.
+        fp16: Runs the model in FP16, after repairing any overflow that the samples show.
+        cuda_graph: Whether to time the replay too. None does, unless the model's Darknet cfg has `use_cuda_graph=0`.
+        gpu: The GPU's number. None takes torch's current one.
+        seconds: About how long to spend timing each of the two ways.
+        seed: The seed of missing weights, and of the input where there are no samples.
+        progress: Called as `progress(stage, done, total)` while it works.
+
+    Returns:
+        A report with the `eager` and `replay` times, and each layer's time in `layers`. `replay` is None where CUDA
+            graphs are off or could not be captured. `total_ms` is the network's time, by replay where there is one.
+
+    Raises:
+        UnsupportedError: PyTorch is not installed, or finds no NVIDIA GPU.
+
+    Example:
+        ```python
+        report = netkiln.profile_cuda(model, "photos/", fp16=True)
+        print(report.device, report.total_ms)
+        ```
+    """
     from netkiln.engines.cuda import CudaEngine, Gpu
 
     device = Gpu(gpu)

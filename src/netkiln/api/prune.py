@@ -49,18 +49,40 @@ def prune(
     progress: Progress = no_progress,
     **training: Any,
 ) -> Pruning:
-    """Removes channels until the model's C meets a budget, then fine-tunes it with the original as teacher.
+    """Removes channels until a model's C meets a budget, and then fine-tunes it with the original as teacher.
 
-    The result is `out`/best.onnx, in FP32. A budget that cannot be met raises before any training.
+    Give at least one of `speedup`, `flash` and `ram`. The result meets every budget that is given. Pruning needs the
+    `[train]` extra.
 
-    model: a trained model, or a run's folder.
-    data: a labelled data set of the model's classes. Or else `images`: photos, on which the original alone teaches.
-    speedup: how many times as fast as the original it must be, on one thread.
-    flash, ram: budgets in bytes, as `build` takes them. Every budget that is given must hold.
-    target, precision: what the budgets are for. The precision is by default the model's own.
-    mixed_precision: the arithmetic of training, which `train` calls `precision`.
-    weights, load_options: go to `load`.
-    training: any other keyword of `train`, such as `minutes`, which includes the thinning, `resume` or `dry_run`.
+    Args:
+        model: A trained Model, model file or zoo name, or a run folder.
+        data: A labelled data set of the model's classes.
+        out: The run folder, as in `train`. Its best.onnx is the pruned model, in FP32.
+        images: Photos without labels, in place of `data`. The original's answers alone then teach the pruned model.
+        speedup: How many times as fast as the original the C must be, on one thread. 2 is twice as fast.
+        flash: The most bytes that weights and code may take together, as in `build`.
+        ram: The most bytes that the arena may take, as in `build`.
+        target: The CPU that the budgets are for, as `netkiln targets` lists them. "host" is this machine's.
+        precision: The precision that the budgets are for. None takes the model's own.
+        mixed_precision: The arithmetic of the fine-tuning, which `train` calls `precision`. None keeps the Recipe's.
+        weights: The model's file of weights, as in `load`.
+        load_options: Other keywords of `load` for the model.
+        watch: Called with the run's plan, statuses and results, as in `train`.
+        progress: Called as `progress(stage, done, total)` while it works.
+        **training: Other keywords of `train`, such as `resume`, `dry_run` or `minutes`. The minutes include the time
+            to remove the channels.
+
+    Returns:
+        What `train` returns, and `thinning`: the layers' widths, the times and the scores before fine-tuning.
+
+    Raises:
+        UsageError: The budget cannot be met, or the model meets it already. This is raised before any training.
+
+    Example:
+        ```python
+        result = netkiln.prune("run", "camvid", "thin", speedup=2, minutes=15)
+        print(result.metrics["miou"], result.best)
+        ```
     """
     if isinstance(model, str | os.PathLike) and (best := Path(model).expanduser() / BEST).is_file():
         model = best

@@ -30,17 +30,48 @@ def quantize(
     verify: bool = True,
     progress: Progress = no_progress,
 ) -> Model:
-    """An "int8" or "fp16" Model, calibrated on a folder of photos, their paths, or preprocessed arrays.
+    """Makes an INT8, FP16 or BF16 Model from a float one, and checks that its answers hold.
 
-    A "bf16" Model needs no calibration, so its samples only judge it. It also takes `keep_float`.
+    Every fifth sample, up to 100, is kept out of calibration, and the answers on those samples are compared with
+    FP32's. BF16 needs no calibration, so its samples serve only for that comparison. If the samples are too few to
+    tell, a warning says so.
 
-    With `max_drop`, the most sensitive layers stay in float until the score on `data`, run by `engine`, falls by no
-    more than that. The Card's `quantization.kept_float` lists them. Without `samples`, `data` gives the images.
-    The first layers of a network that unpools, and the last weights before a TopK, stay in float unless `integer_only`.
+    Args:
+        model: The float Model.
+        precision: "int8", "fp16" or "bf16".
+        samples: A folder or a list file of photos, their paths, or preprocessed arrays. Give 20 to 1,000 like those
+            that the model will see. None takes up to 500 training images of `data`.
+        calibration: For INT8, how each tensor's range is clipped: "minmax", "percentile", "mse" or "kl". "auto"
+            chooses for each tensor, by the error that it measures.
+        rescale: For INT8, how sums are scaled back to 8 bits. "fixed" allows any multiplier. "shift" and
+            "double-shift" allow those with one or two bits set, for hardware without a wide multiplier.
+        weight_bits: For INT8, the width of the weights, from 4 to 8 bits.
+        keep_float: For INT8 and BF16, the names of layers to leave in float.
+        integer_only: For INT8, also quantizes the layers that would stay in float for accuracy's sake, such as the
+            first layers of a network that unpools and the last weights before a TopK.
+        max_drop: The most that the task's main score on `data` may worsen, where 0.01 is one point of accuracy. In
+            INT8 the most sensitive layers stay in float until that holds, and `card.quantization.kept_float` lists
+            them. None scores nothing.
+        data: A labelled data set, for `max_drop`, and for the samples if `samples` is None.
+        split: The split of `data` that `max_drop` is scored on. None takes val, or else test, or else all of a data
+            set that has no splits.
+        engine: The engine that scores `data`, named as in `compile`. An FP16 Model is always scored by "reference".
+        threads: The CPU threads for scoring and for comparing the answers.
+        verify: False calibrates on every sample and judges nothing but `max_drop`. It then also takes a Model that
+            cannot be compiled.
+        progress: Called as `progress(stage, done, total)` while it works.
 
-    Every fifth sample is kept out of calibration. If the answers on those are too far from FP32's, it raises
-    QuantizationError, which holds the Model. With `verify=False` it calibrates on every sample, judges nothing but
-    `max_drop`, and also takes a Model that cannot be compiled.
+    Returns:
+        A new Model in that precision.
+
+    Raises:
+        QuantizationError: The answers are too far from FP32's, or `max_drop` is missed. The error holds the Model.
+
+    Example:
+        ```python
+        small = netkiln.quantize(model, "int8", "photos/")
+        small.save("small.onnx")
+        ```
     """
     report = quantize_and_judge(
         model,

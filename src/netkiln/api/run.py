@@ -44,13 +44,47 @@ def run(
     cuda_graph: bool | None = None,
     progress: Progress = no_progress,
 ) -> Generator[Result, None, None]:
-    """A Result for each image or frame, in order. The work is done as they are taken.
+    """Runs a Model on images, video or a camera, and yields each answer in order.
 
-    `inputs` are images, .npy or .npz files, folders, list files, videos, "camera:N", RTSP or HTTP streams, or "-" for
-    MJPEG on standard input. One that cannot be read gives a Result with an `error`, and the rest go on. With `output`,
-    the files are complete once the generator ends or is closed. After an error, its video and JSON Lines are named
-    NAME.unfinished.* instead. `serve` is a port on this machine, or "ADDRESS:PORT", where a browser sees the results.
-    Without `annotate`, nothing is drawn on the pictures and video that are written or served.
+    The model is compiled at once, but the inputs are run only as you iterate. The files in `output` are complete once
+    the generator ends or is closed. After an error, the video and JSON Lines are named `NAME.unfinished.*` instead.
+
+    Args:
+        model: The Model to run, or a ready Engine, for which `engine`, `threads` and `cuda_graph` are not needed.
+        inputs: One input or several: images, .npy or .npz files, folders, list files, videos, "camera:N", RTSP or HTTP
+            streams, or "-" for MJPEG on standard input.
+        output: A folder for the results, or one .jpg, .png, .mp4, .npz or .jsonl file. None writes nothing.
+        score: The score, from 0 to 1, that a box or a pixel of a one-map segmenter must exceed. None takes the Card's
+            value, or else 0.25 for a box and 0.5 for a pixel.
+        iou: The overlap, from 0 to 1, above which one box suppresses another. None takes the Card's, or else 0.45.
+        max_boxes: The most boxes for one image. None takes the Card's value, or else 300.
+        tile: Has a segmenter or an image-to-image network take each photo at full resolution, in overlapping tiles of
+            the network's size.
+        samples: For a segmenter with dropout, how many times to run each photo with the dropout on: 2 or more. Each
+            result then has the mean mask and an `uncertainty`. None runs once, without dropout.
+        seed: The seed of that dropout.
+        max_frames: Stops each video or stream after this many answers. None runs it to its end.
+        keep_frames: Runs every frame of a live source. Otherwise the frames that arrive while the network is busy are
+            dropped.
+        serve: Shows the results in a browser, at a port such as 8080 for this machine alone, or at "ADDRESS:PORT".
+            There is no password.
+        annotate: Whether the answers are drawn on the pictures and video that are written or served.
+        force: Replaces results in `output` that were edited, or came from another model or input.
+        engine: The engine that runs the model, named as in `compile`.
+        threads: The CPU threads that the network runs on.
+        cuda_graph: For the "cuda" engine, whether to replay CUDA graphs, as in `compile`.
+        progress: Called as `progress(stage, done, total)` while it works.
+
+    Yields:
+        A result for each image or frame, with the name of its `image`, its `frame` number in a stream, its
+            `prediction`, and the `files` written for it. An input that cannot be read has an `error` in place of a
+            prediction, and the other inputs go on.
+
+    Example:
+        ```python
+        for result in netkiln.run(model, "photos/", "answers"):
+            print(result.image, result.error or result.prediction.boxes)
+        ```
     """
     model = as_run_by(model, engine)
     subject = model_of(model, "run")

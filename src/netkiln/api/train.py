@@ -66,29 +66,58 @@ def train(
     progress: Progress = no_progress,
     **changes: Any,
 ) -> Training:
-    """Trains or fine-tunes `model` on `data`, and leaves best.onnx, last.onnx, a checkpoint and logs in `out`.
+    """Trains or fine-tunes a network on labelled data, or on the answers of a teacher.
 
-    With no `model`, a zoo network is chosen for the data's task, the device and the `minutes`, and a notice of the Plan
-    says which. A resumed run keeps its network, and `weights` that are an ONNX file or a run folder bring their own.
+    The settings are a Recipe: the one in the model's own files, or else netkiln's. `recipe` changes it first, and any
+    other keywords change it last. Training needs the `[train]` extra.
 
-    The Recipe is the one in the model's own files, else netkiln's. A `Recipe` object replaces it; a recipe file changes
-    the fields that it sets; another tool's settings file is read by the model's format. Any other keyword is a field
-    of the Recipe, and changes it last: `minutes=15`, `freeze=["layer1.*"]`, `optimizer={"rate": 1e-4}`.
+    Args:
+        model: A model file, a zoo name or a Model. None chooses a zoo network for the data's task, the device and the
+            `minutes`, and a notice in the run's plan says which. But a resumed run keeps its network, and `weights`
+            that are an ONNX file or a run folder bring their own.
+        data: The labelled data set's folder, or the file that describes it. Leave it out with `images`, or where the
+            model's own files name their data.
+        out: The run folder, which gets best.onnx, last.onnx, a checkpoint and logs. Only a dry run needs none.
+        weights: The weights to start from: the format's own file, or an ONNX file or a run folder, whose layers are
+            taken by name. None takes the weights that `load` finds.
+        teacher: A trained Model, model file, zoo name or run folder, whose answers are learned too.
+        images: Photos without labels, in place of `data`. They need a `model` and a `teacher`. The classes are then the
+            teacher's, and the scores measure agreement with it.
+        recipe: A `Recipe` replaces all the settings. A recipe file changes only the fields that it sets. Another
+            tool's settings file is read by the model's format.
+        split: The split to train on. None takes train, or else the images that are not val or test.
+        val_split: The split to score on. None takes val, or else test, or else holds out every tenth training image.
+        resume: Goes on from the checkpoint in `out`. Without it, a folder that holds a run is refused.
+        first_step: To go on with a run of which only weights are left: the steps that they have had.
+        best_weights: For such a run, the file of its best weights. They stay the best until they are beaten.
+        save_every: Writes the checkpoint and the last weights at least every so many steps. None lets netkiln choose.
+        skip_bad: Leaves out faulty files, and lists them. Otherwise a faulty file stops the run.
+        dry_run: Audits the data, plans the run and estimates its memory, but trains nothing.
+        memory: The memory that training may use, in GB. None allows what is free.
+        threads: The CPU threads to train on. None keeps PyTorch's setting.
+        device: "cpu", "cuda", "cuda:N" or just N, or "mps" for Apple's GPU. "auto" takes an NVIDIA GPU if there is
+            one, and otherwise the CPU.
+        load_options: Keywords of `load` for the model, such as `{"size": (320, 320)}`.
+        revise: Internal, so leave it out. Through it, `prune` thins the model once the data has been audited.
+        watch: Called with one argument: the run's plan, then a status after each step, and the result so far after
+            each scoring.
+        progress: Called as `progress(stage, done, total)` while it works.
+        **changes: Fields of the Recipe, such as `minutes=15`, `freeze=["layer1.*"]` or `optimizer={"rate": 1e-4}`.
 
-    `weights` are the format's own, or an ONNX file or run folder whose layers are taken by name. `load_options` go to
-    `load`. `memory` is what training may use, in GB. `watch` is given the Plan, a Status after each step, and the
-    Training after each scoring. Ctrl-C saves the state and then raises KeyboardInterrupt.
+    Returns:
+        The result, with the path of best.onnx in `best`, and its validation scores in `metrics` and `classes`.
+            `steps`, `epochs` and `seconds` say how long the run was.
 
-    `teacher` is a trained model or a run folder, whose answers are learned too. With `images` in place of `data` there
-    are no labels: the classes are the teacher's, and the scores are agreement with it.
+    Raises:
+        DataError: A file of the data set is faulty, and `skip_bad` is not set.
+        TrainingError: The run cannot go on, as when its loss keeps turning to NaN.
+        KeyboardInterrupt: Ctrl-C was pressed. The state is saved first, so `resume` can go on.
 
-    `device` is "cpu", "cuda", "cuda:N" or just N, or "mps" for Apple's GPU. "auto" takes an NVIDIA GPU if there is one.
-
-    `resume` goes on from the checkpoint in `out`. Where only weights are left of a run, `first_step` is the number of
-    steps that they have had, and `best_weights` are that run's best, which stay so until they are beaten.
-    `save_every` writes the checkpoint and the last weights at least every so many steps.
-
-    `revise` is for `prune`, which thins the model once the data has been audited.
+    Example:
+        ```python
+        result = netkiln.train("resnet18-seg", "camvid", "run", minutes=15)
+        print(result.metrics["miou"], result.best)
+        ```
     """
     began = time.monotonic()
     if images is not None and (teacher is None or model is None):

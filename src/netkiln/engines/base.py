@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 
 
 class Engine(ABC):
+    """A Model that is ready to run, as `compile` returns it. Every kind of engine has these members.
+
+    Attributes:
+        model (Model): The Model that it runs.
+    """
+
     # How many it keeps busy, where it says.
     threads = 1
 
@@ -29,7 +35,20 @@ class Engine(ABC):
         self.remake: Callable[[Model], Engine] = type(self)
 
     def __call__(self, *inputs: Array) -> list[Array]:
-        """Runs the network on preprocessed inputs. A Model of batch 1 takes any batch, one sample at a time."""
+        """Runs the network on preprocessed arrays.
+
+        Args:
+            *inputs: An array for each input, in the order and shapes of `model.input_shapes`. An image is float32 NCHW.
+                A Model of batch 1 takes any batch, and runs it one sample at a time.
+
+        Returns:
+            An array for each output, in the order of `model.output_shapes`.
+
+        Example:
+            ```python
+            (logits,) = engine(np.zeros((1, 3, 224, 224), np.float32))
+            ```
+        """
         if self._is_batch(inputs):
             runs = [self(*(array[index : index + 1] for array in inputs)) for index in range(len(inputs[0]))]
             return [np.concatenate(parts) for parts in zip(*runs, strict=True)]
@@ -44,9 +63,28 @@ class Engine(ABC):
         max_boxes: int | None = None,
         tile: bool = False,
     ) -> Prediction:
-        """The task's answer for a photo (a file, or height x width x channels, RGB), in its own pixels.
+        """Preprocesses a photo, runs the network, and decodes its answer, all as the Model's Card says.
 
-        With `tile`, a segmenter or an image-to-image network takes it in overlapping tiles of the network's size.
+        Args:
+            image: An image file, or an RGB array of height x width x channels: uint8, 16-bit or float.
+            score: The score, from 0 to 1, that a box or a pixel of a one-map segmenter must exceed. None takes the
+                Card's value, or else 0.25 for a box and 0.5 for a pixel.
+            iou: The overlap, from 0 to 1, above which one box suppresses another. None takes the Card's, or else 0.45.
+            max_boxes: The most boxes to return. None takes the Card's value, or else 300.
+            tile: Has a segmenter or an image-to-image network take the photo at full resolution, in overlapping tiles
+                of the network's size.
+
+        Returns:
+            The task's answer, in the photo's own pixels.
+
+        Raises:
+            DataError: The image cannot be read.
+
+        Example:
+            ```python
+            for box in engine.predict("street.jpg", score=0.4).boxes:
+                print(box.label, box.score, box.xyxy)
+            ```
         """
         # Imported here so that running on tensors does not load the image libraries.
         from netkiln.tasks.samples import photo_pixels, prepare_image
@@ -63,10 +101,22 @@ class Engine(ABC):
         return None
 
     def trace(self, *inputs: Array, replace: Mapping[str, Array] | None = None) -> Iterator[tuple[str, Array]]:
-        """Yields (value name, array) for each tensor that the engine stores, in the order of computing.
+        """Runs the network on preprocessed arrays, and shows the tensors inside it.
 
-        A tensor named in `replace` is yielded as computed, but later layers read the given array instead. With a
-        reference's tensors there, each layer shows its own error and not that of the layers before it.
+        Args:
+            *inputs: An array for each input, in the order and exact shapes of `model.input_shapes`.
+            replace: Arrays by tensor name. Such a tensor is yielded as computed, but later layers read the given array.
+                With a reference's tensors here, each layer shows its own error and not that of the layers before it.
+
+        Yields:
+            The name and array of each tensor that the engine stores, in the order of computing. The native engine
+                stores none inside fused layers, unless it was compiled with `fuse=False`.
+
+        Example:
+            ```python
+            for name, array in engine.trace(np.zeros((1, 3, 224, 224), np.float32)):
+                print(name, array.max())
+            ```
         """
         return self._trace(self._checked(inputs), replace or {})
 
@@ -86,7 +136,7 @@ class Engine(ABC):
         values = self.model.graph.inputs
         if len(inputs) != len(values):
             names = ", ".join(self.model.input_shapes)
-            raise UsageError(f"{self.model.name} takes {len(values)} input(s) ({names}), and got {len(inputs)}")
+            raise UsageError(f"{self.model.name} takes one array for each input ({names}), and got {len(inputs)}")
         for value, array in zip(values, inputs, strict=True):
             if np.shape(array) != shape_of(value):
                 raise UsageError(

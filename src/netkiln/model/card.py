@@ -47,29 +47,45 @@ class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def replace(self, **changes: Any) -> Self:
-        """A validated copy with some fields changed."""
+        """Makes a copy with some fields changed.
+
+        Args:
+            **changes: The new values by field name. They are validated as in a new object.
+
+        Returns:
+            The copy.
+        """
         return type(self)(**{**dict(self), **changes})
 
 
 class Preprocessing(_Record):
-    """From an image to the input tensor: resize, order the channels, then (pixel - mean) / std."""
+    """How a photo becomes the input tensor: resize it, order its channels, and then take (pixel - mean) / std.
 
-    # rgba: a file's four channels, in their stored order.
+    Attributes:
+        channels: The channels that the network takes. "rgba" is a file's four channels, in their stored order.
+        mean: In 0-255 units and the network's channel order. One value stands for every channel.
+        std: In the same units and order as `mean`.
+        resize: "stretch" ignores the photo's shape. "letterbox" fits the photo inside the input and pads it. "crop"
+            fills the input and cuts out the centre. "stretch-crop" takes the middle of the stretched photo, as Caffe
+            and N2D2 do.
+        interpolation: "linear" is OpenCV's bilinear. "darknet" is bilinear on floats, with the corners aligned. "area"
+            is the mean of the covered pixels.
+        crop_fraction: The share of the photo's short side that "crop" keeps, or of each side for "stretch-crop".
+        pad_value: What "letterbox" fills with, from 0 to 255.
+        pad_anchor: Where "letterbox" puts the photo.
+        white_level: For 16-bit and float photos, the value that becomes 255. "auto" takes the file's own white. "keep"
+            leaves the values as stored, and `mean` and `std` are then in their units. With None, `mean` and `std`
+            show which is meant.
+    """
+
     channels: Literal["rgb", "bgr", "gray", "rgba"] = "rgb"
-    # In 0-255 units and the network's channel order; one value stands for every channel.
     mean: tuple[float, ...] = (0.0,)
     std: tuple[PositiveFloat, ...] = (1.0,)
-    # stretch-crop: the middle of the stretched photo, as Caffe and N2D2 take it.
     resize: Literal["stretch", "letterbox", "crop", "stretch-crop"] = "stretch"
-    # linear: OpenCV's bilinear. darknet: bilinear on floats with corners aligned. area: the mean of covered pixels.
     interpolation: Literal["linear", "darknet", "area"] = "linear"
-    # The share of the image's short side that `crop` keeps, or of each side for `stretch-crop`.
     crop_fraction: float = Field(default=1.0, gt=0, le=1)
-    # What `letterbox` fills with (0-255), and where it puts the image.
     pad_value: float = 127.5
     pad_anchor: Literal["center", "top-left"] = "center"
-    # For 16-bit and float photos. A number: that value becomes 255. auto: so does the file's own white. keep: values
-    # stay as stored, and mean and std are in their units. None: mean and std show which.
     white_level: PositiveFloat | Literal["auto", "keep"] | None = None
 
     @property
@@ -107,73 +123,95 @@ class Head(_Record):
 
 
 class Decoding(_Record):
-    """From a detector's raw outputs to boxes, at any input size. The `layout`'s preset fills what is left open."""
+    """How a detector's raw outputs become boxes, at any input size. The manual's page on detectors has the details.
+
+    Attributes:
+        layout: The detector's family. Its preset fills the fields that are left open.
+        classes: How many classes there are. 0 is as many as the outputs hold.
+        heads: For the "darknet" layout, a head for each output, in place of the fields from `outputs` to `first_class`.
+        outputs: For each output, its columns in order. With a grid, each stride may have its own outputs.
+        keypoints: How many keypoints, and 2 if each has x and y alone, or 3 if it has a score too.
+        by_anchor: Whether a stride's rows go anchor by anchor, not cell by cell.
+        planar: Whether a table is stored column by column, where its shape fits both ways.
+        channels_last: Whether maps are NHWC, where their shape fits both ways.
+        grid: Whether cells lie a stride apart, or are spread evenly over the input. Without a grid, there are none.
+        strides: The stride of each grid, in input pixels.
+        cell_offset: Where in its cell a box is measured from. 0.5 is the centre.
+        anchors: For each stride, the (width, height) of each box of a cell.
+        anchor_units: The units of `anchors`.
+        clip_anchors: Whether anchors are cut to the input's size.
+        priors: In place of a grid, the centre and size of each row's anchor, as fractions of the input.
+        boxes: Whether a box is a centre and a size, two corners, or the distances to its four edges.
+        bins: How many bins code each of those four numbers, where they are coded as bins.
+        axes: Whether x or y comes first.
+        units: The units of an offset, which is `units * offset_scale * offset_activation(x)`.
+        keypoint_units: The units of keypoints, if they differ. Keypoints are offsets without the activation.
+        offset_activation: The activation of an offset.
+        offset_scale: The factor on an offset.
+        size_activation: The activation of a size.
+        size_scale: The factor on a size.
+        sizes: A size is `sizes(size_scale * size_activation(x))`, times its anchor or else the units.
+        activation: The activation of the class scores.
+        objectness_activation: The activation of the objectness.
+        exponents: The score is `objectness ** exponents[0] * class ** exponents[1]`, each after its activation.
+        background: Which score, if any, belongs to no class.
+        first_class: The number of the first class that has a score. `classes` also counts the numbers below it.
+        best_class_only: Whether a box gets its best class alone.
+        clip: Whether boxes are clipped to the photo.
+        nms: The measure of overlap by which boxes suppress each other. "probiou" is for rotated boxes.
+        nms_beta: For "diou", the overlap is `IoU - (d^2 / c^2) ** nms_beta`.
+        across_classes: Whether boxes of different classes suppress each other too.
+        max_candidates: How many of the best boxes enter NMS in all.
+        max_class_candidates: How many of each class enter NMS.
+        max_class_boxes: How many of each class leave NMS.
+        score: The score that a box must exceed, unless the caller gives another.
+        iou: The overlap above which one box suppresses another, unless the caller gives another.
+        max_boxes: The most boxes for one image, unless the caller gives another number.
+    """
 
     layout: LayoutName
-    # 0: as many as the outputs hold.
     classes: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    # For darknet, in place of the four groups below.
     heads: tuple[Head, ...] = ()
 
-    # Where the fields lie. For each output, its columns in order; with a grid, each stride may have its own outputs.
     outputs: tuple[tuple[Part, ...], ...] | None = None
-    # How many keypoints, and whether each has x and y alone or a score too.
     keypoints: tuple[Count, Literal[2, 3]] | None = None
-    # Whether a stride's rows go anchor by anchor, not cell by cell.
     by_anchor: bool | None = None
-    # Where a shape fits both ways: whether a table is stored column by column, and whether maps are NHWC.
     planar: bool | None = None
     channels_last: bool | None = None
 
-    # The anchors. Cells lie a stride apart, or are spread evenly over the input. Without a grid, there are none.
     grid: Literal["strides", "even"] | None = None
     strides: tuple[PositiveInt, ...] = ()
-    # Where a box is measured from in its cell: 0.5 is the centre.
     cell_offset: float | None = None
-    # For each stride, the (width, height) of each box of a cell, and whether those are cut to the input's size.
     anchors: tuple[tuple[tuple[PositiveFloat, PositiveFloat], ...], ...] | None = None
     anchor_units: Literal["pixels", "fractions", "strides"] | None = None
     clip_anchors: bool | None = None
-    # In place of a grid: the centre and size of each row's anchor, as fractions of the input.
     priors: tuple[tuple[float, float, float, float], ...] | None = None
 
-    # How a box is coded: a centre and a size, two corners, or distances to its four edges; perhaps each as bins.
     boxes: BoxCoding | None = None
     bins: Count | None = None
     axes: Literal["xy", "yx"] | None = None
-    # An offset is units * offset_scale * offset_activation(x). Keypoints are offsets without the activation.
     units: Units | None = None
     keypoint_units: Units | None = None
     offset_activation: Activation | None = None
     offset_scale: PositiveFloat | None = None
-    # A size is sizes(size_scale * size_activation(x)), times its anchor or else the units.
     size_activation: Activation | None = None
     size_scale: PositiveFloat | None = None
     sizes: Literal["plain", "exp", "square"] | None = None
 
-    # The score is objectness ** exponents[0] * class ** exponents[1], each after its activation.
     activation: Literal["none", "sigmoid", "softmax"] | None = None
     objectness_activation: Literal["none", "sigmoid"] | None = None
     exponents: tuple[PositiveFloat, PositiveFloat] | None = None
-    # A score that belongs to no class, and the number of the first class that has a score. `classes` also counts the
-    # numbers below that one.
     background: Literal["first", "last"] | None = None
     first_class: NonNegativeInt | None = None
 
-    # Whether a box gets its best class alone, and is clipped to the photo.
     best_class_only: bool | None = None
     clip: bool | None = None
-    # Boxes suppress each other when IoU, or for `diou` IoU - (d^2 / c^2) ** nms_beta, exceeds the limit. `probiou` is
-    # for rotated boxes.
     nms: Nms | None = None
     nms_beta: PositiveFloat = 0.6
-    # Whether they do so even where their classes differ.
     across_classes: bool | None = None
-    # How many of the best boxes enter NMS, in all and of each class, and how many of each class leave it.
     max_candidates: Count | None = None
     max_class_candidates: Count | None = None
     max_class_boxes: Count | None = None
-    # The limits that hold unless the caller gives others.
     score: Fraction | None = None
     iou: Fraction | None = None
     max_boxes: Count | None = None
@@ -235,24 +273,39 @@ class Quantization(_Record):
 
 
 class Card(_Record):
+    """What a graph cannot say about itself. A field that is None is unknown, and never a guess.
+
+    Attributes:
+        version: The version of the Card's format. Version 1 is read too.
+        task: What the outputs mean, such as "classify", "segment" or "detect".
+        labels: The class names, in the order of the outputs.
+        colors: An RGB colour to draw each label in. Without them, a built-in palette is used.
+        preprocessing: How a photo becomes the input tensor.
+        decoding: How a detector's outputs become boxes.
+        pose: How a pose network's coordinates are coded: `fields`, `units` and `offset`.
+        depth: What a depth network's numbers mean: `kind` and `truth_scale`.
+        image: How an output becomes an image: `range`, `channels` and `resolution`.
+        blank: Which of a text reader's classes writes nothing.
+        scores: Whether the scores, as of a classifier, a one-map segmenter or a matting network, are logits or
+            probabilities. None reads that from the graph's last layers.
+        undecodable: What the outputs are, in words, where they are known to be no task's answer.
+        quantization: How an INT8 Model was made. Its `kept_float` lists the layers that stayed in float.
+        origins: Where each field came from, under a name such as "task" or "preprocessing.std".
+    """
+
     version: Literal[2] = 2
     task: TaskName | None = None
     labels: tuple[Text, ...] = ()
-    # RGB, one per label.
     colors: tuple[tuple[Byte, Byte, Byte], ...] = ()
     preprocessing: Preprocessing | None = None
     decoding: Decoding | None = None
     pose: PoseCoding | None = None
     depth: DepthOutput | None = None
     image: ImageOutput | None = None
-    # Which of a text reader's classes writes nothing.
     blank: Literal["first", "last"] | None = None
-    # What a classifier, a one-map segmenter or a matting network gives. None: read it from the graph's last layers.
     scores: Literal["logits", "probabilities"] | None = None
-    # What the outputs are, where they are known not to be classes, a mask or plain boxes.
     undecodable: Text | None = None
     quantization: Quantization | None = None
-    # By the names of `claims`.
     origins: dict[str, Origin] = Field(default={}, repr=False)
 
     @field_validator("version", mode="before")
@@ -290,7 +343,14 @@ class Card(_Record):
         return cls(**fields, origins={name: origins.get(name, "default") for name in card.claims()})
 
     def replace(self, **changes: Any) -> Self:
-        """A validated copy with some fields changed. Those no longer have their earlier origin."""
+        """Makes a copy with some fields changed.
+
+        Args:
+            **changes: The new values by field name. They are validated as in a new Card.
+
+        Returns:
+            The copy. The fields that changed are no longer listed in its `origins`.
+        """
         card, before = super().replace(**changes), self.claims()
         same = {name for name, value in card.claims().items() if before.get(name) == value}
         return card.model_copy(update={"origins": {name: at for name, at in card.origins.items() if name in same}})

@@ -39,14 +39,18 @@ class Source:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A network at one working size.
+    """A network at one input size, as `load` returns it. No function changes the Model that it is given.
 
-    The graph is sorted and uses one opset. Every node and value has a unique name, every value has a type and a
-    static shape, and constants are initializers. A value that keeps its name through a pass keeps its meaning.
+    Attributes:
+        graph: The ONNX graph, as an `onnx_ir.Graph`. It is sorted and uses one opset. Every node and value has a unique
+            name, every value has a type and a static shape, and constants are initializers. A value that keeps its
+            name through a rewrite of the graph keeps its meaning.
+        card: What the graph cannot say about itself: its task, labels, preprocessing and decoding.
     """
 
     graph: ir.Graph = field(repr=False)
     card: Card = field(default_factory=Card, repr=False)
+    # The text that it was read from, for the formats that can be written back.
     source: Source | None = field(default=None, repr=False)
     # The files that it was loaded from. It is never saved.
     origin: Job | None = field(default=None, repr=False)
@@ -56,6 +60,7 @@ class Model:
 
     @property
     def name(self) -> str:
+        """The graph's name, or "model" if it has none."""
         return self.graph.name or "model"
 
     @property
@@ -65,31 +70,55 @@ class Model:
 
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each input by its name, in the graph's order. An image is NCHW."""
         return {name_of(value): shape_of(value) for value in self.graph.inputs}
 
     @property
     def output_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each output by its name, in the graph's order."""
         return {name_of(value): shape_of(value) for value in self.graph.outputs}
 
     @property
     def size(self) -> tuple[int, int] | None:
-        """(width, height) of the first input, if that is an image."""
+        """The (width, height) of the first input, or None if that is not an image."""
         shape = next(iter(self.input_shapes.values()), ())
         return (shape[3], shape[2]) if len(shape) == 4 else None
 
     @property
     def missing(self) -> dict[str, str]:
-        """The layers that hold placeholders, each with what it lacks: "weights" or "statistics"."""
+        """The layers that hold only placeholders, each with what it lacks: "weights" or batch-norm "statistics"."""
         return {name_of(node): node.metadata_props[MISSING] for node in self.graph if MISSING in node.metadata_props}
 
     def copy(self) -> "Model":
-        """A Model whose graph can be edited. The weight arrays are shared: replace them, never change them."""
+        """Makes a copy whose graph can be edited.
+
+        Returns:
+            The copy. It shares its weight arrays with this Model, so replace an array and never change it in place.
+        """
         return dataclasses.replace(self, graph=self.graph.clone())
 
     def with_card(self, card: Card) -> "Model":
+        """Pairs the same graph with another Card.
+
+        Args:
+            card: The Card that replaces the present one, as a whole.
+
+        Returns:
+            A new Model, which shares this one's graph.
+
+        Example:
+            ```python
+            named = model.with_card(model.card.replace(labels=["cat", "dog"]))
+            ```
+        """
         return dataclasses.replace(self, card=card)
 
     def to_proto(self) -> onnx.ModelProto:
+        """Converts the Model to an ONNX message.
+
+        Returns:
+            A standard ONNX model, with the Card as JSON in its metadata under `netkiln.card`.
+        """
         metadata = {CARD_KEY: self.card.to_json()}
         if self.source:
             metadata[SOURCE_KEY] = json.dumps(dataclasses.asdict(self.source))
@@ -104,7 +133,22 @@ class Model:
         )
 
     def save(self, path: StrPath, *, force: bool = False) -> None:
-        """Writes one ONNX file. Without `force`, it replaces only a file that was made from the same source."""
+        """Writes the Model and its Card as one ONNX file.
+
+        Args:
+            path: The file to write. End its name with .onnx: another format's suffix is refused.
+            force: Replaces any file at `path`. Otherwise it replaces only an unedited file that was made from the same
+                source, and never the file that the Model came from.
+
+        Raises:
+            OutputError: The file cannot be written, or only `force` replaces it.
+            UnsupportedError: The weights exceed the 2 GB that one ONNX file holds.
+
+        Example:
+            ```python
+            netkiln.load("yolov4-tiny.cfg").save("yolov4-tiny.onnx")
+            ```
+        """
         _require_onnx_name(Path(path))
         weights = sum(value.const_value.nbytes for value in self.graph.initializers.values() if value.const_value)
         if weights >= onnx.checker.MAXIMUM_PROTOBUF:

@@ -184,46 +184,70 @@ class LayerRule(_Record):
 
 
 class Recipe(_Record):
+    """The settings of a training run. The manual's pages on training have the details.
+
+    The defaults here are neutral: no augmentation, and a constant rate. A Recipe that is given to `train` replaces
+    netkiln's own choices as a whole, so to change only a few fields, give those to `train` as keywords.
+
+    Attributes:
+        version: The version of the recipe's format. Version 1 is read too.
+        steps: The run's length in steps. Give at most one of the three lengths. With none, netkiln chooses.
+        epochs: The run's length in passes over the data.
+        minutes: The run's length in minutes.
+        batch: The images in a step, over all processes.
+        passes: How many parts a batch goes through the network in. Batch norm sees one part at a time.
+        order: Whether images are shuffled anew each epoch, taken as listed, or drawn with replacement.
+        seed: The seed of the run's random choices.
+        precision: The arithmetic of training. Weights stay float32. "auto" takes bf16 where the hardware has it.
+        optimizer: The optimizer's kind, learning rate, momentum and weight decay.
+        schedule: How the learning rate changes over the run.
+        loss: A classifier's or segmenter's loss.
+        distill: How the run learns from its teacher, if it has one.
+        augment: The random changes to each training photo.
+        freeze: Layers, by name or pattern, whose weights and statistics stay as they are and whose dropout is off.
+        keep_placeholders: Whether untrained layers start from the values that their format's own tool gives them,
+            which that tool's rates are made for.
+        fit_anchors: Whether a detector's anchors are fitted to the training boxes before step one.
+        hold: Layers whose weights stay as they are at the start of the run.
+        hold_steps: The number of steps that `hold` lasts.
+        layers: Rules that set the rate, decay, momentum or limits of some layers.
+        average: The weights that are scored and saved are a moving average that keeps this share of itself per step.
+            0 takes no average.
+        statistics_images: Before each scoring, batch-norm statistics are measured on this many whole training photos.
+            0 keeps the moving averages of training.
+        validate_every: The time between scorings. None lets netkiln choose.
+        snapshot_every: The time between snapshots in the model's own format. None keeps only the best and the last.
+        every_unit: The unit of those two times.
+        metric: The metric that picks best.onnx. None takes "top1", "miou" or "ap".
+        unscored: Classes left out of a segmenter's scores, both where they are true and where they are predicted.
+    """
+
     version: Literal[2] = 2
-    # The run's length: at most one of the three. With none, netkiln chooses.
     steps: PositiveInt | None = None
     epochs: PositiveFloat | None = None
     minutes: PositiveFloat | None = None
-    # Images per step, over all processes, and the passes that they go through the network in. Batch norm sees one.
     batch: PositiveInt = 8
     passes: PositiveInt = 1
-    # shuffled anew each epoch, as listed, or drawn with replacement.
     order: Literal["shuffled", "listed", "drawn"] = "shuffled"
     seed: NonNegativeInt = 0
-    # Of the training arithmetic; weights stay float32. auto: bf16 where the hardware has it.
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
     loss: Loss = Loss()
     distill: Distillation = Distillation()
     augment: Augmentation = Augmentation()
-    # Layers, by name or pattern, whose weights and statistics stay as they are and whose dropout is off.
     freeze: tuple[str, ...] = ()
-    # Untrained layers start from the values that their format's own tool gives them, which its rates are made for.
     keep_placeholders: bool = False
-    # A detector's anchors are fitted to the training boxes before step one.
     fit_anchors: bool = False
-    # Layers whose weights stay as they are for the first `hold_steps` alone.
     hold: tuple[str, ...] = ()
     hold_steps: NonNegativeInt = 0
     layers: tuple[LayerRule, ...] = ()
-    # The weights that are scored and saved are a moving average that keeps this share of itself per step. 0: none.
     average: float = Field(default=0.0, ge=0, lt=1)
-    # Before each scoring, batch norm's statistics are measured on this many whole training photos. 0: the moving
-    # averages of training are kept.
     statistics_images: NonNegativeInt = 0
-    # In `every_unit`s. None: netkiln chooses when to score, and a format's own snapshots are only best and last.
     validate_every: PositiveFloat | None = None
     snapshot_every: PositiveFloat | None = None
     every_unit: Literal["step", "image", "epoch"] = "step"
-    # The metric that picks best.onnx. None: top1, miou or ap.
     metric: str | None = None
-    # Classes left out of a segmenter's scores, both where they are true and where they are predicted.
     unscored: tuple[NonNegativeInt, ...] = ()
 
     @field_validator("version", mode="before")
