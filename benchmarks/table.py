@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.measure import Row, Timing
 from netkiln.compiler import cc
 from netkiln.compiler.targets import find_target
+from netkiln.text import counted
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def markdown(results: Results) -> str:
         lines.append(_line(row.network, _number(row.gflop), str(row.threads), *cells, _number(row.lead)))
     lines += ["", "Lead is the fastest peer's time over netkiln's.", ""]
     for mean in results.means:
-        scope = f"{mean.group} networks ({mean.measured} of {mean.networks}), {mean.threads} thread(s)"
+        scope = f"{mean.group} networks ({mean.measured} of {mean.networks}), {counted(mean.threads, 'thread')}"
         lines.append(f"- Geometric mean, {scope}: **{mean.lead:.2f}**; worst {mean.worst:.2f}.")
     notes = (
         f"- {name} on {row.network}: {timing.reason}"

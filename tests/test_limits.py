@@ -199,7 +199,7 @@ def test_every_limit_is_tested_and_documented():
     known = {limit for limit in vars(limits).values() if isinstance(limit, limits.Limit)}
     assert known == {limit for limit, *_ in CASES}
     stated = re.findall(
-        r"^\|[^|]+\| ([\d,]+) \|", (ROOT / "docs" / "limits.md").read_text(encoding="utf-8"), re.MULTILINE
+        r"^\|[^|]+\| ([\d,]+) \|", (ROOT / "docs/reference/limits.md").read_text(encoding="utf-8"), re.MULTILINE
     )
     assert sorted(stated) == sorted(f"{limit.most:,}" for limit in known)
 

@@ -1,7 +1,9 @@
-"""Text that is not Unicode does no harm in comments and paths, and is never misread as a name."""
+"""Text that is not Unicode does no harm in comments and paths, and is never misread as a name. Counts are English."""
 
+import ast
 import json
 import os
+import re
 
 import pytest
 
@@ -10,7 +12,9 @@ from netkiln import formats
 from netkiln.data.datasets import open_dataset
 from netkiln.data.images import find_images
 from netkiln.errors import DataError, NetkilnError
+from netkiln.text import counted
 
+from support import ROOT
 from support.toys import noise, save, stripes, voc_xml
 
 ROW = "1 0.5 0.5 0.5 0.5"
@@ -88,3 +92,22 @@ def test_a_description_with_such_a_comment_is_stored_and_written_back(tmp_path, 
 def test_a_layers_name_in_another_encoding_is_refused(tmp_path, name):
     with pytest.raises(NetkilnError, match=r"(?s)line \d.*save as UTF-8"):
         netkiln.load(save(tmp_path / name, DESCRIPTIONS[name].replace("LAYER", "行人").encode("gbk")))
+
+
+def test_only_one_takes_the_singular():
+    assert [counted(count, "image") for count in (0, 1, 2048)] == ["0 images", "1 image", "2,048 images"]
+    assert [counted(count, "box", "boxes") for count in (1, 2)] == ["1 box", "2 boxes"]
+
+
+def texts_in(path):
+    """Of Python only the strings, since code may call len(s)."""
+    text = path.read_text("utf-8")
+    if path.suffix != ".py":
+        return [text]
+    return [str(node.value) for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Constant)]
+
+
+def test_no_message_leaves_its_plural_to_the_reader():
+    paths = [path for path in (ROOT / "src" / "netkiln").rglob("*") if path.suffix in (".py", ".jinja", ".js")]
+    texts = [(path.name, text) for path in paths for text in texts_in(path)]
+    assert texts and [(name, word) for name, text in texts for word in re.findall(r"\w+\(e?s\)", text)] == []

@@ -77,7 +77,7 @@ def test_files_may_be_few_and_named_after_layers(tmp_path):
             np.save(opened, traced[name])
     report = netkiln.check(chain(), [x], against_dump=tmp_path)
     assert statuses(report) == {"act": "passed", "second/Relu": "failed"} and report.agreement is None
-    assert "lacks 5 tensor(s)" in report.notes[0] and "notes.npy" in report.notes[1]
+    assert "lacks 5 tensors" in report.notes[0] and "notes.npy" in report.notes[1]
 
 
 @pytest.mark.parametrize(("limit", "cause"), [(np.inf, "overflow"), (65504, "saturation")])

@@ -48,7 +48,7 @@ def test_a_dump_is_written_and_read_back(cli, folder):
     written = cli("check", "sound.onnx", "--images", "my photos", "--dump", "layers", "--repeat", 2, "--ncsdk", *FLAGS)
     assert "2 runs of each sample give the same bits" in written.out and written.out.count("second/Relu") == 2
     read = cli("check", "sound.onnx", "--against-dump", "layers")
-    assert read.code == 0 and "on 3 image(s)" in read.out
+    assert read.code == 0 and "on 3 images" in read.out
 
 
 def test_a_missing_reference_is_bad_input(cli, folder):

@@ -14,8 +14,6 @@ from support.onnx_text import batch_norm, onnx_model, weights
 from support.qdq import inputs, network
 from support.toys import PRIMARIES, UNIT, noise, plain, save
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*dead channels")
-
 
 def classifier(faint=False):
     """Class 0, 1 or 2 by the strongest channel. If `faint`, that is the small difference of two large sums."""

@@ -15,7 +15,7 @@ from support.compiling import side_by_side
 from support.onnx_suite import node_cases
 from support.onnx_text import run_onnx, weights
 
-DOCS = (ROOT / "docs" / "operators.md").read_text(encoding="utf-8")
+DOCS = (ROOT / "docs/reference/operators.md").read_text(encoding="utf-8")
 # The package's other networks are made of the same operators, and hold far more weights.
 LIGHT = [
     Path(onnx.__file__).parent / "backend" / "test" / "data" / "light" / f"light_{name}.onnx"

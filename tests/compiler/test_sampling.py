@@ -67,7 +67,7 @@ def test_wild_coordinates_stay_inside_the_image():
     [
         (sampler((1, 3, 5, 7), padding="wrap"), "padding_mode must be one of"),
         (onnx_model("float[1,3,5,7] x, float[1,4,4,3] g", "y = GridSample(x, g)"), "1x3x5x7, 1x4x4x3"),
-        (onnx_model((1, 2, 2), "y = AffineGrid(x, s)", s=[1, 3, 4, 4]), r"1 map\(s\) of 2x3"),
+        (onnx_model((1, 2, 2), "y = AffineGrid(x, s)", s=[1, 3, 4, 4]), "1 matrix of 2x3"),
     ],
 )
 def test_operands_that_do_not_fit_are_named(proto, reason):

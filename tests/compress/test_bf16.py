@@ -24,7 +24,7 @@ from support.compiling import make_test, run
 from support.onnx_text import batch_norm, onnx_model, run_onnx, weights
 from support.toys import PRIMARIES, UNIT, plain, save
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(dead channels|looks untrained)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*looks untrained")
 
 
 def nearest(array):

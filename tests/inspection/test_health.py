@@ -6,7 +6,7 @@ import pytest
 
 import netkiln
 from netkiln import zoo
-from netkiln.errors import ModelError, UnsupportedError
+from netkiln.errors import ModelError, NetkilnWarning, UnsupportedError
 from netkiln.inspection.health import findings, looks_drawn, require_healthy
 from netkiln.model.graph import MISSING
 from netkiln.ops.builder import GraphBuilder
@@ -135,6 +135,19 @@ def test_ranges_are_findings_but_no_warnings_before_their_cure():
     assert ("conv0", "fp16-range", "warning") in found(model)
     with warnings.catch_warnings(action="error"):
         require_healthy(model)
+
+
+@pytest.mark.parametrize("weights", [changed(WEIGHTS, 3, 0), WEIGHTS * 1e-30])
+def test_what_training_killed_is_a_finding_but_no_warning(weights):
+    model = network(weights=weights, variances=(changed(ONES, 3, 0), ONES))
+    assert ("bn0", "zero-variance", "warning") in found(model)
+    with warnings.catch_warnings(action="error"):
+        require_healthy(model)
+
+
+def test_a_layer_of_zeros_gets_a_warning():
+    with pytest.warns(NetkilnWarning, match="every weight is zero in conv0\n"):
+        require_healthy(network(weights=0 * WEIGHTS))
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def test_every_table_is_complete():
 
 
 def test_the_docs_follow_the_records():
-    script = runpy.run_path(str(ROOT / "docs" / "operators.py"))
+    script = runpy.run_path(str(ROOT / "docs/reference/operators.py"))
     assert script["PAGE"].read_text("utf-8") == script["page"](), "Run `python docs/reference/operators.py`."
 
 

@@ -12,6 +12,7 @@ from netkiln.report.pictures import picture
 from netkiln.report.terminal import print_table, say
 from netkiln.tasks import scorer_of, task_named
 from netkiln.tasks.draw import palette, short_label
+from netkiln.text import counted
 
 _MOST_CLASS_ROWS = 100
 _MOST_EMPTY_CLASSES = 20
@@ -51,14 +52,13 @@ def print_audit(audit: Audit) -> None:
 
 def description(audit: Audit) -> str:
     splits = ", ".join(f"{name} {count:,}" for name, count in audit.splits.items())
-    classes = f", {len(audit.classes):,} classes" if audit.classes else ""
+    classes = f", {counted(len(audit.classes), 'class', 'classes')}" if audit.classes else ""
     extras = f" with {audit.extras}" if audit.extras else ""
-    return f"{audit.data}: {audit.layout}{extras}, {audit.samples:,} images ({splits}){classes}"
+    return f"{audit.data}: {audit.layout}{extras}, {counted(audit.samples, 'image')} ({splits}){classes}"
 
 
 def verdict(audit: Audit) -> str:
-    count = len(audit.findings)
-    return "No problems found." if audit.passed else f"{count:,} problem{'s' if count > 1 else ''} found."
+    return "No problems found." if audit.passed else f"{counted(len(audit.findings), 'problem')} found."
 
 
 def _print_classes(audit: Audit) -> None:
@@ -71,31 +71,31 @@ def _print_classes(audit: Audit) -> None:
 
 
 def class_table(audit: Audit, classes: Sequence[ClassStatistics]) -> tuple[list[str], list[list[str]]]:
-    counted = list({f">{scorer_of(audit.task).counted}"} - {">Images"})
+    units = list({f">{scorer_of(audit.task).counted}"} - {">Images"})
     rows = [
         [
             "" if row.id is None else str(row.id),
             row.name,
             f"{row.images:,}",
-            *(f"{row.count:,}" for _ in counted),
+            *(f"{row.count:,}" for _ in units),
             f"{row.share:.2%}",
             f"{row.log_weight:.3f}",
             f"{row.median_frequency_weight:.3f}",
         ]
         for row in classes
     ]
-    return [">Id", "Class", ">Images", *counted, ">Share", ">Log weight", ">Median-frequency weight"], rows
+    return [">Id", "Class", ">Images", *units, ">Share", ">Log weight", ">Median-frequency weight"], rows
 
 
 def data_page(audit: Audit) -> Page:
     kinds = Counter(finding.kind for finding in audit.findings)
     details = [", ".join(f"{kind}: {count:,}" for kind, count in kinds.most_common())] if kinds else []
-    counted, total = scorer_of(audit.task).counted, sum(row.count for row in audit.classes)
+    unit, total = scorer_of(audit.task).counted, sum(row.count for row in audit.classes)
     figures = {"Images": f"{audit.samples:,}"} | ({"Classes": f"{len(audit.classes):,}"} if audit.classes else {})
     if task_named(audit.task).per_pixel:
         figures["Pixels of no class"] = f"{audit.ignored_share:.1%}"
     else:
-        figures.setdefault(counted, f"{total:,}")
+        figures.setdefault(unit, f"{total:,}")
     commonest = sorted(audit.classes, key=lambda row: -row.count)
     shares = [
         Bar(short_label(row.name), row.share, f"{row.count:,} ({row.share:.1%})") for row in at_both_ends(commonest)
@@ -116,7 +116,7 @@ def data_page(audit: Audit) -> Page:
             Section(
                 "Share by class",
                 [Bars(shares)] if shares else [],
-                f"{counted}, and their share{which}.",
+                f"{unit}, and their share{which}.",
             ),
             Section("Examples", [Gallery(examples)] if examples else [], "Evenly spaced, with their labels as read."),
             Section("Image sizes", [Bars(sizes)] if sizes else [], more_sizes),

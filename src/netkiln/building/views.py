@@ -15,12 +15,13 @@ from netkiln.report.page import Bar, Bars, Facts, Page, Section, Table, Tone
 from netkiln.report.terminal import VERDICT_STYLES, say
 from netkiln.report.text import shell_line
 from netkiln.tasks.agreement import all_hold
+from netkiln.text import counted
 
 _ENTRIES = {
     "tensors": "tensors in and out",
     "integers": "bytes in and out",
     "int8": "int8 in and out",
-    "pixels": "from pixels",
+    "pixels": "pixels in, answers out",
 }
 _TONES: dict[bool | None, Tone] = {True: "good", False: "bad", None: "warn"}
 
@@ -67,7 +68,7 @@ def _verdict(report: BuildReport) -> str:
         return f"NOT RUN: {report.not_run}. With Node 18 or later and a compiler, `build` checks the code."
     if check is None:
         return f"NOT RUN: {report.not_run}. Run the folder's own test on the device, as its README.md says."
-    inputs = f"{report.samples} image(s)" if report.inputs == "images" else f"{report.samples} seeded photo-like inputs"
+    inputs = counted(report.samples, "image" if report.inputs == "images" else "seeded photo-like input")
     scope = "each step's largest value" if report.precision in IN_STEPS else "the largest output"
     closeness = f"to {check.error:.1e} of {scope} (limit {check.tolerance:.0e})" if check.tolerance else "bit for bit"
     if check.reference_error is not None:
@@ -94,7 +95,8 @@ def print_build(report: BuildReport) -> None:
 
 def _facts(report: BuildReport) -> list[tuple[str, str]]:
     weights = " (seeded weights)" if report.seeded_weights else ""
-    how = f"{report.precision.upper()}, {report.steps} steps, {report.target}, {report.threads} thread(s)"
+    steps, threads = counted(report.steps, "step"), counted(report.threads, "thread")
+    how = f"{report.precision.upper()}, {steps}, {report.target}, {threads}"
 
     def for_each_size(label: str, describe: Callable[[BuildReport], str | None]) -> list[tuple[str, str]]:
         texts = ((f"{_label(size)}: " * bool(report.sizes), describe(size)) for size in report.sizes or (report,))
@@ -104,9 +106,9 @@ def _facts(report: BuildReport) -> list[tuple[str, str]]:
     facts += [("variant", _variant(own)) for own in report.variants]
     facts += for_each_size("answers", lambda size: size.quantized.finding if size.quantized else None)
     if report.without_winograd:
-        facts += [("kernels", "direct only: this network amplifies the rounding of Winograd's, which are faster")]
+        facts += [("kernels", "no Winograd: it is faster, but this network amplifies its rounding errors")]
     if report.quantized and report.quantized.fp16 and (kept := report.quantized.fp16.kept_in_fp32):
-        facts += [("FP32", ", ".join(layer.name for layer in kept))]
+        facts += [("in FP32", ", ".join(layer.name for layer in kept))]
     facts += for_each_size("time", _time)
     if report.emulated:
         layers = ": the folder's program `layers` times each step on the device"
@@ -120,7 +122,7 @@ def _facts(report: BuildReport) -> list[tuple[str, str]]:
     facts += [*for_each_size("RAM", _ram), ("flash", f"weights {report.weight_bytes:,} bytes{shared}{code}")]
     entries = "; ".join(_ENTRIES[entry] for entry in report.entries)
     if "pixels" not in report.entries:
-        entries += f", only: the pixel entry needs {Keyword('preprocess')}, or {Keyword('card')}"
+        entries += f" (the pixel entry needs {Keyword('preprocess')} or {Keyword('card')})"
     return [
         *facts,
         ("entries", entries),
@@ -145,8 +147,8 @@ def _batch_and_sizes(report: BuildReport) -> list[tuple[str, str]]:
     facts = []
     if report.batch > 1:
         checked = report.verification and report.passed is not False
-        alone = "; each equals that sample alone, bit for bit" if checked else ""
-        facts += [("batch", f"{report.batch} samples to a call{alone}")]
+        alone = "; each gives the same bits as when it runs alone" if checked else ""
+        facts += [("batch", f"{report.batch} samples per call{alone}")]
     if report.sizes:
         facts += [("sizes", ", ".join(f"{_label(size)} as {size.prefix}_run" for size in report.sizes))]
     return facts
@@ -167,8 +169,8 @@ def _time(report: BuildReport) -> str | None:
 def _ram(report: BuildReport) -> str:
     tensors = f"input {report.input_bytes:,}, output {report.output_bytes:,}, stack at most {report.stack_bytes:,}"
     if report.pixels_arena_bytes is None:
-        return f"arena {report.arena_bytes:,} bytes, {tensors}"
-    return f"arena {report.pixels_arena_bytes:,} bytes from pixels; from tensors {report.arena_bytes:,}, {tensors}"
+        return f"arena {report.arena_bytes:,} bytes; {tensors}"
+    return f"arena {report.pixels_arena_bytes:,} bytes from pixels, {report.arena_bytes:,} from tensors; {tensors}"
 
 
 def _sizes_section(report: BuildReport) -> Section:
@@ -211,7 +213,7 @@ def build_page(report: BuildReport) -> Page:
     facts = {
         "folder": str(report.folder),
         "C prefix": report.name,
-        "target": f"{report.target}, {report.threads} thread{'s' if report.threads > 1 else ''}",
+        "target": f"{report.target}, {counted(report.threads, 'thread')}",
         "entries": "; ".join(_ENTRIES[entry] for entry in report.entries),
         **dict(_batch_and_sizes(report) + _package(report)),
     }

@@ -52,7 +52,7 @@ def diagnose(
 
 
 def diagnose_inexact(count: int) -> Diagnosis:
-    return Diagnosis("mismatch", f"{count:,} of its values are not those of the integer reference")
+    return Diagnosis("mismatch", f"it differs from the integer reference in {count:,} of its values")
 
 
 def diagnose_weights(tally: LayerTally, other: ir.Node | None, tolerance: float) -> Diagnosis | None:
@@ -67,7 +67,7 @@ def diagnose_weights(tally: LayerTally, other: ir.Node | None, tolerance: float)
     # Where most differ and the results do not, they were scaled and something else makes up for it.
     if not 0 < count < ours.size / 2:
         return None
-    return Diagnosis("mismatch", f"{count:,} of its weights differ from the reference's; these images hide that")
+    return Diagnosis("mismatch", f"it differs from the reference in {count:,} of its weights; these images hide that")
 
 
 def diagnose_loss(tally: LayerTally, precision: str) -> Diagnosis:

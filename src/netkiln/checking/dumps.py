@@ -19,6 +19,7 @@ from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import Array, dtype_of, name_of, shape_of, unique_name
 from netkiln.tasks.samples import Sample
+from netkiln.text import counted
 
 # In bytes.
 _LONGEST_STEM = 120
@@ -111,7 +112,7 @@ class DumpReader:
         """The inputs in the dump. `given` supplies those that it lacks, and the photos."""
         if given is not None and len(given) != len(self):
             raise DataError(
-                f"{self.folder} holds {len(self)} sample(s), and there are {len(given)} image(s)",
+                f"{self.folder} holds {counted(len(self), 'sample')}, for {counted(len(given), 'image')}",
                 "Give the images that the dump was made from, or put each input into the dump.",
             )
         for index, folder in enumerate(self._folders):

@@ -26,7 +26,7 @@ from netkiln.model.graph import name_of
 from netkiln.model.half_sums import HalfSums, half_sums_in
 from netkiln.progress import Progress
 from netkiln.tasks.samples import Sample
-from netkiln.text import some
+from netkiln.text import counted, some
 
 # Quantizing and converting leave up to this share of tensors that stand for nothing in the original.
 _FEW = 0.1
@@ -81,9 +81,10 @@ def check_dump(
     report = _compare(observer, reader.samples(photos), len(reader), progress)
     notes = []
     if absent := len(observer.comparison.tallies) - len(report.layers):
-        notes.append(f"The dump lacks {absent} tensor(s), so a fault there shows in the next layer that it has.")
+        tensors = counted(absent, "tensor")
+        notes.append(f"The dump lacks {tensors}, so a fault there shows in the next layer that it has.")
     if unknown := reader.unknown_files():
-        notes.append(f"{len(unknown)} file(s) have the name of no tensor, and were passed over: {some(unknown)}")
+        notes.append(f"Skipped {counted(len(unknown), 'file')} with the name of no tensor: {some(unknown)}")
     if reader.other_inputs:
         notes.append(
             f"The dump's input is not what netkiln makes of {some(reader.other_inputs)}: check the preprocessing."

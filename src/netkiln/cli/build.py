@@ -34,23 +34,29 @@ class CodeOptions:
 
     package: Annotated[str, Option(metavar="KIND", help=f"What to ship: {', '.join(PACKAGES)}.")] = "folder"
     target: Annotated[
-        str | None, Option(help="The CPU to compile for; `netkiln targets` lists them. Default: the package's own.")
+        str | None,
+        Option(help="The CPU to compile for; `netkiln targets` lists them. For a folder, the default is host."),
     ] = None
     platform: Annotated[
-        str | None, Option(help="The system that binaries are for, such as linux-aarch64. Default: this one.")
+        str | None, Option(help="The system for a package's binaries, such as linux-aarch64. Default: this one.")
     ] = None
     threads: Threads = 1
-    batch: Annotated[int, Option(min=1, metavar="N", help="Samples that the tensor entry takes in one call.")] = 1
+    batch: Annotated[int, Option(min=1, metavar="N", help="The batch size of the C's NAME_run.")] = 1
     optimize: Annotated[
-        Literal["speed", "size"], Option(help="size: the smallest arena, and weights as they are, in constant arrays.")
+        Literal["speed", "size"], Option(help="size uses the least RAM and flash, and may be slower.")
     ] = "speed"
-    ram: Annotated[str | None, Option(metavar="BYTES", help="The most for the arena, such as 49152, 48K or 2M.")] = None
-    flash: Annotated[str | None, Option(metavar="BYTES", help="The most for weights and code.")] = None
-    tune: Annotated[bool, Option("--tune", help="Time kernels here, and keep the choices in DIR/tuning.json.")] = False
-    tuning: Annotated[Path | None, Option(metavar="FILE", help="Take the choices of an earlier --tune.")] = None
+    ram: Annotated[
+        str | None,
+        Option(metavar="BYTES", help="The limit on the C's working memory (its arena), such as 49152, 48K or 2M."),
+    ] = None
+    flash: Annotated[str | None, Option(metavar="BYTES", help="The limit on weights plus code.")] = None
+    tune: Annotated[
+        bool, Option("--tune", help="Choose kernels by timing them here, and save the choices in DIR/tuning.json.")
+    ] = False
+    tuning: Annotated[Path | None, Option(metavar="FILE", help="Use the tuning.json of an earlier --tune.")] = None
     name: Annotated[str | None, Option(help="The prefix of C symbols and files. Default: the model's name.")] = None
     c_arrays: Annotated[
-        bool, Option("--c-arrays", help="Write the weights as C text, for toolchains without .incbin.")
+        bool, Option("--c-arrays", help="Write the weights as C arrays, for toolchains without .incbin.")
     ] = False
     weights_section: Annotated[str | None, Option(metavar="NAME", help="The linker section for the weights.")] = None
 
@@ -102,7 +108,9 @@ def build(
     ] = 0,
     as_json: Json = False,
 ) -> None:
-    """Compile a model to a folder of C or a package, check it against the reference, and time it.
+    """Compile a model to C, check the code, and time it.
+
+    The result is a folder of C, or with --package a library or another package. It exits with 1 if the check fails.
 
     Example: netkiln build model.onnx -o firmware/model --precision int8 --images photos/
     """

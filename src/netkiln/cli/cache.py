@@ -7,8 +7,10 @@ from typer import Option
 from netkiln.cli.options import Json
 
 
-def cache(clear: Annotated[bool, Option("--clear", help="Empty it first.")] = False, as_json: Json = False) -> None:
-    """Show or clear the cache of compiled C and converted TensorFlow models.
+def cache(clear: Annotated[bool, Option("--clear", help="Empty the cache.")] = False, as_json: Json = False) -> None:
+    """Show or clear the cache.
+
+    It holds compiled C and converted TensorFlow models.
 
     Example: netkiln cache --clear
     """

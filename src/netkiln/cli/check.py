@@ -21,23 +21,27 @@ def check(
     images: Images = None,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Check only N images, evenly spaced.")] = None,
     precision: Precision = None,
-    accumulate: Annotated[Literal["fp32", "fp16"], Option(help="The type of an FP16 device's sums.")] = "fp32",
-    against: Annotated[str | None, Option(metavar="OTHER", help="The reference, such as the FP32 original.")] = None,
+    accumulate: Annotated[Literal["fp32", "fp16"], Option(help="With FP16: the type that sums are kept in.")] = "fp32",
+    against: Annotated[
+        str | None, Option(metavar="OTHER", help="Another model to compare with, such as the FP32 original.")
+    ] = None,
     against_weights: Annotated[Path | None, Option(metavar="FILE", help="The weights of --against.")] = None,
     dump: Annotated[Path | None, Option(metavar="DIR", help="Write each layer's output as a .npy file.")] = None,
     against_dump: Annotated[
-        Path | None, Option(metavar="DIR", help="Check the .npy files that a device wrote, in place of an engine.")
+        Path | None, Option(metavar="DIR", help="Check the layer outputs that a device wrote as .npy files.")
     ] = None,
     repeat: Annotated[int, Option(min=1, metavar="N", help="Run each image N times, to see if results vary.")] = 1,
     engine: EngineName = "native",
     target: Target = "host",
     threads: Threads = 1,
-    ncsdk: Annotated[bool, Option("--ncsdk", help="Print NCSDK's five figures for every layer.")] = False,
+    ncsdk: Annotated[bool, Option("--ncsdk", help="Print NCSDK's five error figures for every layer.")] = False,
     json: Json = False,
 ) -> None:
-    """Compare every layer with the FP32 reference, and name the first that goes wrong.
+    """Find the first layer that gives wrong results, and why.
 
-    --precision fp16 shows what a plain FP16 device would do with the model, without repairing it.
+    Every layer is compared with the FP32 reference. It exits with 1 if one is at fault.
+
+    --precision fp16 shows what a plain FP16 device would do with the model. `netkiln quantize` repairs overflow.
 
     Example: netkiln check model.onnx --precision fp16 --images photos/
     """

@@ -5,21 +5,27 @@ from typing import Annotated
 
 from typer import Option
 
-from netkiln.cli.options import Force, Images, Iou, Json, MaxBoxes, ModelOptions, Score
+from netkiln.cli.options import Force, Iou, Json, MaxBoxes, ModelOptions, Score, StatisticsImages
 from netkiln.errors import UsageError
 
 
 def convert(
     source: ModelOptions,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="FILE", help="A .onnx file; or .cfg or .prototxt, as the model came.")
+        Path,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A .onnx file. A Darknet model can also be .cfg, and a Caffe model .prototxt.",
+        ),
     ],
     fold: Annotated[bool, Option("--fold", help="Fold batch norm and scales into the layers beside them.")] = False,
     decode: Annotated[bool, Option("--decode", help="Put decoding, and a detector's NMS, into the graph.")] = False,
     score: Score = None,
     iou: Iou = None,
     max_boxes: MaxBoxes = None,
-    images: Images = None,
+    images: StatisticsImages = None,
     force: Force = False,
     json: Json = False,
 ) -> None:

@@ -13,18 +13,20 @@ def data(
     path: Annotated[Path, Argument(metavar="DATA", help="A data set's folder, or its .data, YAML, JSON or list file.")],
     page: PageOptions,
     split: Split = None,
-    task: Annotated[LabelledTask | None, Option(help="Which labels to read, where it has several.")] = None,
+    task: Annotated[LabelledTask | None, Option(help="Which labels to read, if there are several kinds.")] = None,
     anchors: Annotated[
         int | None, Option(min=1, max=100, metavar="N", help="Also fit N anchors to the training boxes.")
     ] = None,
-    size: Annotated[str, Option(metavar="WxH", help="The input that the anchors are for.")] = "416x416",
-    resize: Annotated[Literal["stretch", "letterbox"], Option(help="How a photo is fitted to that input.")] = "stretch",
+    size: Annotated[str, Option(metavar="WxH", help="For --anchors: the network's input size.")] = "416x416",
+    resize: Annotated[
+        Literal["stretch", "letterbox"], Option(help="For --anchors: how a photo is fitted to the input.")
+    ] = "stretch",
     threads: Annotated[int, Option(min=1, max=64, help="Threads that decode images.")] = 2,
     json: Json = False,
 ) -> None:
-    """Count a data set's classes and sizes, and list every problem in it.
+    """Audit a data set: its classes, image sizes and problems.
 
-    Exits with 1 if it finds one.
+    It exits with 1 if it finds a problem.
 
     Example: netkiln data datasets/camvid
     """

@@ -6,7 +6,6 @@ from typer import Option
 from netkiln.cli.options import (
     CudaGraph,
     EngineName,
-    Images,
     Iou,
     Json,
     MaxBoxes,
@@ -14,6 +13,7 @@ from netkiln.cli.options import (
     PageOptions,
     Score,
     Split,
+    StatisticsImages,
     Threads,
 )
 
@@ -25,16 +25,21 @@ def eval(
     split: Split = None,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Score only N images, evenly spaced.")] = None,
     find_preprocessing: Annotated[
-        bool, Option("--find-preprocessing", help="Try the usual conventions, and print the flags of the best.")
+        bool,
+        Option("--find-preprocessing", help="Try the usual kinds of preprocessing, and print the flags of the best."),
     ] = False,
     score: Score = None,
     iou: Iou = None,
     max_boxes: MaxBoxes = None,
     ultralytics: Annotated[
         bool,
-        Option("--ultralytics", help="Count boxes as Ultralytics' val does: every label of a box, 0.001, 0.7, 300."),
+        Option(
+            "--ultralytics",
+            help="Score as Ultralytics' val does: a box may have several classes, and the defaults are "
+            "--score 0.001 --iou 0.7 --max-boxes 300.",
+        ),
     ] = False,
-    images: Images = None,
+    images: StatisticsImages = None,
     engine: EngineName = "native",
     threads: Threads = 1,
     cuda_graph: CudaGraph = None,
@@ -42,7 +47,7 @@ def eval(
 ) -> None:
     """Score a model on a labelled data set.
 
-    The split is val, else test, else everything. Boxes count from a score of 0.005, at most 100 in an image.
+    The default split is val, else test, else all the data. For boxes, the defaults are --score 0.005 --max-boxes 100.
 
     Example: netkiln eval yolov4-tiny.cfg --data coco.data
     """

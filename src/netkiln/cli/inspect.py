@@ -4,10 +4,10 @@ from netkiln.cli.options import Json, ModelOptions, PageOptions
 
 
 def inspect(source: ModelOptions, page: PageOptions, json: Json = False) -> None:
-    """Show layers, shapes, cost, memory and the health of the weights.
+    """Show a model's layers, cost, memory and weight problems.
 
-    The weights may be missing. The exit code is 1 if the model cannot be compiled to C. Findings about the weights do
-    not change it; `healthy` in the JSON says if any is an error.
+    It also works without weights. It exits with 1 only if the model cannot be compiled to C. To test the weights in a
+    script, read `healthy` in the JSON.
 
     Example: netkiln inspect resnet18 --size 320x240
     """

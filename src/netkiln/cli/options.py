@@ -20,10 +20,11 @@ if TYPE_CHECKING:
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write the result as one web page.")]
-Force = Annotated[
-    bool, Option("--force", help="Replace files that were not made from the same source, or were edited.")
-]
+Force = Annotated[bool, Option("--force", help="Also replace files that were edited, or made from another source.")]
 Images = Annotated[Path | None, Option("--images", help="Real images: a folder, a list file or one image.")]
+StatisticsImages = Annotated[
+    Path | None, Option("--images", help="Only for a model that lacks batch-norm statistics: photos to measure them.")
+]
 Data = Annotated[Path | None, Option("--data", help="A labelled data set.")]
 Split = Annotated[str | None, Option("--split", help="The part of the data set to use, such as val.")]
 Precision = Annotated[
@@ -35,13 +36,17 @@ EngineName = Annotated[
 ]
 CudaGraph = Annotated[
     bool | None,
-    Option("--cuda-graph/--no-cuda-graph", help="For --engine cuda. Default: on, unless a cfg has use_cuda_graph=0."),
+    Option("--cuda-graph/--no-cuda-graph", help="For --engine cuda. On, unless a Darknet cfg has use_cuda_graph=0."),
 ]
 Target = Annotated[str, Option("--target", help="The CPU to compile for; `netkiln targets` lists them.")]
 Threads = Annotated[int, Option("--threads", min=1, max=64, help="Threads to run the network on.")]
-Score = Annotated[float | None, Option("--score", min=0, max=1, help="The lowest score that a box may have.")]
-Iou = Annotated[float | None, Option("--iou", min=0, max=1, help="The overlap at which one box suppresses another.")]
-MaxBoxes = Annotated[int | None, Option("--max-boxes", min=1, help="The most boxes per image.")]
+Score = Annotated[
+    float | None, Option("--score", min=0, max=1, help="The lowest score of a box, or of a pixel in a one-class mask.")
+]
+Iou = Annotated[
+    float | None, Option("--iou", min=0, max=1, help="The IoU above which NMS drops the weaker of two boxes.")
+]
+MaxBoxes = Annotated[int | None, Option("--max-boxes", min=1, help="Keep at most this many boxes per image.")]
 
 
 @dataclass(frozen=True)
@@ -49,36 +54,51 @@ class ModelOptions:
     """The MODEL argument, and the options that say how to load it."""
 
     model: Annotated[str, Argument(metavar="MODEL", help="A model file, or a zoo name such as resnet18.")]
-    weights: Annotated[Path | None, Option(help="Default: the one obvious file beside the model.")] = None
+    weights: Annotated[Path | None, Option(help="The weights file. Default: the matching one beside the model.")] = None
     size: Annotated[
         str | None, Option(metavar="WxH", help="The input's width and height. `build` takes several: 320x320,640x480.")
     ] = None
-    inputs: Annotated[list[str] | None, Option(metavar="NAMES", help="Start the graph at these tensors.")] = None
-    outputs: Annotated[list[str] | None, Option(metavar="NAMES", help="End the graph at these layers.")] = None
-    task: Annotated[TaskName | None, Option(help="What the network does. raw: no decoding.")] = None
+    inputs: Annotated[
+        list[str] | None, Option(metavar="NAMES", help="Start the graph at these tensors, as in a,b.")
+    ] = None
+    outputs: Annotated[list[str] | None, Option(metavar="NAMES", help="End the graph at these layers, as in a,b.")] = (
+        None
+    )
+    task: Annotated[TaskName | None, Option(help="What the network does. raw leaves its outputs undecoded.")] = None
     layout: Annotated[
-        LayoutName | None, Option(metavar="NAME", help="A detector's family. --task detect lists those that fit.")
+        LayoutName | None,
+        Option(metavar="NAME", help="A detector's family, such as yolov8. To list those that fit, use --task detect."),
     ] = None
     labels: Annotated[Path | None, Option(metavar="FILE", help="Class names, one per line.")] = None
     preprocess: Annotated[
         Literal["imagenet", "unit", "signed", "raw", "caffe"] | None,
-        Option(help="How pixels are scaled. unit: x/255. signed: x/127.5 - 1. raw: x."),
+        Option(
+            help="How pixels are scaled. imagenet: by ImageNet's mean and std. unit: x/255. signed: x/127.5 - 1. "
+            "raw: x. caffe: BGR minus ImageNet's mean."
+        ),
     ] = None
-    mean: Annotated[str | None, Option(metavar="A[,B,C]", help="Subtracted from 0-255 pixels.")] = None
-    std: Annotated[str | None, Option(metavar="A[,B,C]", help="Divides pixels after the mean, in 0-255 units.")] = None
+    mean: Annotated[str | None, Option(metavar="A[,B,C]", help="The mean to subtract, in 0-255 units.")] = None
+    std: Annotated[str | None, Option(metavar="A[,B,C]", help="What to divide by next, in 0-255 units.")] = None
     channels: Annotated[Literal["rgb", "bgr", "gray", "rgba"] | None, Option(help="The input's channel order.")] = None
     white_level: Annotated[
         str | None,
-        Option(metavar="N|auto|keep", help="For 16-bit or float photos: the value that becomes 255, or keep for none."),
+        Option(metavar="N|auto|keep", help="For 16-bit or float photos: the value of white. keep: no scaling."),
     ] = None
     resize: Annotated[
         Literal["stretch", "letterbox", "crop", "stretch-crop"] | None,
         Option(help="How a photo is fitted to the input."),
     ] = None
-    card: Annotated[Path | None, Option(metavar="FILE", help="A Card as JSON or YAML; flags override it.")] = None
-    dialect: Annotated[str | None, Option(help="The fork that made the model, where forks differ.")] = None
-    random_weights: Annotated[bool, Option("--random-weights", help="Seed the weights that are missing.")] = False
-    seed: Annotated[int, Option(min=0, help="Seeds random weights and inputs.")] = 0
+    card: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The task, labels and preprocessing, as JSON or YAML. Flags override it."),
+    ] = None
+    dialect: Annotated[str | None, Option(help="The variant of Darknet, N2D2 or TFLite to follow, such as redmon.")] = (
+        None
+    )
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Fill missing weights with random ones, to measure speed.")
+    ] = False
+    seed: Annotated[int, Option(min=0, help="The seed of random weights and inputs.")] = 0
 
     def load(self, *, need_weights: bool = True, images: Path | None = None) -> "Model":
         """Missing batch-norm statistics are measured on `images`, where the verb has them."""
@@ -142,15 +162,18 @@ def _numbers(flag: str, text: str | None) -> tuple[float, ...] | None:
 class PrecisionOptions:
     calibration: Annotated[
         Literal["auto", "minmax", "percentile", "mse", "kl"],
-        Option(help="INT8: how ranges are clipped. auto chooses for each tensor, by measured error."),
+        Option(help="INT8: how each tensor's range is chosen. auto takes the method with the least error."),
     ] = "auto"
     rescale: Annotated[
-        Literal["fixed", "shift", "double-shift"], Option(help="INT8: shifts serve hardware without a wide multiplier.")
+        Literal["fixed", "shift", "double-shift"],
+        Option(help="INT8: how sums are rescaled. Shifts suit hardware without a wide multiplier."),
     ] = "fixed"
-    weight_bits: Annotated[int, Option(min=4, max=8, help="INT8: narrower weights. 4 bits are stored packed.")] = 8
-    keep_float: Annotated[list[str] | None, Option(metavar="NAMES", help="INT8, BF16: layers left in float.")] = None
+    weight_bits: Annotated[int, Option(min=4, max=8, help="INT8: the bits per weight. 4 are stored packed.")] = 8
+    keep_float: Annotated[list[str] | None, Option(metavar="NAMES", help="INT8, BF16: layers to leave in float.")] = (
+        None
+    )
     integer_only: Annotated[
-        bool, Option("--integer-only", help="INT8: also quantize the layers that decide an unpooling or a TopK.")
+        bool, Option("--integer-only", help="INT8: also quantize the layers that would stay in float for accuracy.")
     ] = False
 
     @property

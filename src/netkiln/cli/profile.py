@@ -19,19 +19,19 @@ def profile(
     trace: Annotated[Path | None, Option(metavar="FILE", help="Also write a Chrome trace.")] = None,
     engine: Annotated[
         Literal["native", "cuda", "torch"],
-        Option(help="native is the compiled C; cuda compares eager runs with graph replays; torch times training."),
+        Option(help="native is the compiled C; cuda is a GPU, with and without CUDA graphs; torch times training."),
     ] = "native",
     batch: Annotated[int, Option(min=1, help="For --engine torch: the images in a batch.")] = 1,
     iterations: Annotated[int, Option(min=1, help="For --engine torch: the batches to time.")] = 10,
     cuda_graph: CudaGraph = None,
     precision: Annotated[
-        Literal["fp16"] | None, Option(help="For --engine cuda: repair the model, and run it in halves.")
+        Literal["fp16"] | None, Option(help="For --engine cuda: run in FP16, after repairing any overflow.")
     ] = None,
     json: Json = False,
 ) -> None:
-    """Time each layer of the compiled C, and with --images each stage from file to drawing.
+    """Time each layer of a model.
 
-    The weights may be missing.
+    With --images it also times reading, preprocessing, decoding and drawing. It also works without weights.
 
     Example: netkiln profile yolov4-tiny.cfg --images photos/ --html profile.html
     """

@@ -14,15 +14,20 @@ def prune(
     run: RunOptions,
     data: Data = None,
     images: Annotated[Path | None, Option(help="Photos without labels, in place of --data.")] = None,
-    output: Annotated[Path | None, Option("--output", "-o", metavar="RUN", help="Default: runs/pruned-N.")] = None,
-    speedup: Annotated[float | None, Option(metavar="X", help="How many times as fast its C must be.")] = None,
-    flash: Annotated[str | None, Option(metavar="BYTES", help="The most for weights and code, such as 512K.")] = None,
-    ram: Annotated[str | None, Option(metavar="BYTES", help="The most for the arena.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="RUN", help="The run's folder. Default: runs/pruned-N.")
+    ] = None,
+    speedup: Annotated[float | None, Option(metavar="X", help="Make the compiled C X times as fast.")] = None,
+    flash: Annotated[str | None, Option(metavar="BYTES", help="The limit on weights plus code, such as 512K.")] = None,
+    ram: Annotated[str | None, Option(metavar="BYTES", help="The limit on the C's working memory (its arena).")] = None,
     target: Target = "host",
     precision: Precision = None,
     json: Json = False,
 ) -> None:
-    """Remove channels until a trained model meets a budget, and fine-tune it. The result is RUN/best.onnx.
+    """Make a model faster or smaller by removing channels.
+
+    Channels are removed until the model meets --speedup, --flash and --ram for --target and --precision. It is then
+    fine-tuned. The result is RUN/best.onnx, in FP32.
 
     Example: netkiln prune run/best.onnx --data camvid --speedup 2 --minutes 15 -o pruned
     """

@@ -18,17 +18,17 @@ def quantize(
     split: Split = None,
     max_drop: Annotated[
         float | None,
-        Option(metavar="X", help="The most that top-1, mean IoU or AP50 may fall on --data; 0.01 is one point."),
+        Option(metavar="X", help="The most that the main score, such as top-1, may fall on --data; 0.01 is one point."),
     ] = None,
     engine: EngineName = "native",
     threads: Threads = 1,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Make an INT8 or FP16 model, calibrated on real images, or a BF16 one, which they only judge.
+    """Make an INT8, FP16 or BF16 model, and check its answers.
 
-    Every fifth image is kept out of calibration, to check that the answers stay the same. With --max-drop, the most
-    sensitive layers stay in float.
+    INT8 and FP16 are calibrated on --images or --data, and every fifth image is kept back for the check. BF16 needs no
+    calibration. With --max-drop, INT8 leaves the most sensitive layers in float. It exits with 1 if the check fails.
 
     Example: netkiln quantize model.onnx -o small.onnx --images photos/
     """

@@ -5,7 +5,17 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from netkiln.cli.options import CudaGraph, EngineName, Force, Images, Iou, MaxBoxes, ModelOptions, Score, Threads
+from netkiln.cli.options import (
+    CudaGraph,
+    EngineName,
+    Force,
+    Iou,
+    MaxBoxes,
+    ModelOptions,
+    Score,
+    StatisticsImages,
+    Threads,
+)
 
 
 def run(
@@ -13,7 +23,8 @@ def run(
     media: Annotated[
         list[str],
         Argument(
-            metavar="INPUT...", help="Images, .npy files, folders, lists, videos, camera:N, URLs, or - for MJPEG."
+            metavar="INPUT...",
+            help="Images, .npy files, folders, lists, videos, camera:N, URLs, or - for MJPEG on stdin.",
         ),
     ],
     output: Annotated[
@@ -22,17 +33,19 @@ def run(
     score: Score = None,
     iou: Iou = None,
     max_boxes: MaxBoxes = None,
-    tile: Annotated[bool, Option("--tile", help="Take photos at full resolution, in overlapping tiles.")] = False,
+    tile: Annotated[bool, Option("--tile", help="Run at full resolution, in overlapping tiles.")] = False,
     samples: Annotated[
-        int | None, Option(metavar="N", help="Sample the dropout N times, for a mean mask and its uncertainty.")
+        int | None, Option(metavar="N", help="Run a segmenter N times with dropout on, to show its uncertainty.")
     ] = None,
     max_frames: Annotated[int | None, Option(min=1, metavar="N", help="Stop each stream after N frames.")] = None,
-    keep_frames: Annotated[bool, Option("--keep-frames", help="Drop no frames of a live source.")] = False,
+    keep_frames: Annotated[
+        bool, Option("--keep-frames", help="Run every frame of a live source, even when it falls behind.")
+    ] = False,
     serve: Annotated[
         str | None,
         Option(metavar="[ADDRESS:]PORT", help="Show the results in a browser; by default only on this machine."),
     ] = None,
-    images: Images = None,
+    images: StatisticsImages = None,
     engine: EngineName = "native",
     threads: Threads = 1,
     cuda_graph: CudaGraph = None,
@@ -41,7 +54,7 @@ def run(
 ) -> None:
     """Run a model on images, video, a camera or a stream.
 
-    An image that cannot be read is reported and the rest go on; the exit code is then 2.
+    An image that cannot be read is reported and skipped, and the exit code is then 2.
 
     Example: netkiln run yolov4-tiny.cfg photos/ clip.mp4 -o results
     """

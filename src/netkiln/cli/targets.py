@@ -4,7 +4,9 @@ from netkiln.cli.options import Json
 
 
 def targets(as_json: Json = False) -> None:
-    """List the CPUs that --target takes, and how this machine can run their code.
+    """List the CPUs that --target takes.
+
+    It also says whether this machine can run the code for each.
 
     Example: netkiln targets
     """

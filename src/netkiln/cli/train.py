@@ -18,10 +18,10 @@ class StartOptions(ModelOptions):
 
     model: Annotated[
         str | None,
-        Argument(metavar="MODEL", help="A model file or a zoo name. Default: chosen for the data and the minutes."),
+        Argument(metavar="MODEL", help="A model file or a zoo name. Default: chosen for --data and --minutes."),
     ] = None  # type: ignore[assignment]
     weights: Annotated[
-        Path | None, Option(help="The model's own file, an ONNX file or an earlier RUN. The last two need no MODEL.")
+        Path | None, Option(help="Start from a weights file, an ONNX file or a RUN. The last two need no MODEL.")
     ] = None
     random_weights: Annotated[
         bool, Option("--random-weights", help="Train from scratch if the zoo's weights cannot be fetched.")
@@ -32,33 +32,40 @@ class StartOptions(ModelOptions):
 class RecipeOptions:
     """The Recipe's commonest fields. A recipe file can set them all."""
 
-    epochs: Annotated[float | None, Option(metavar="N", help="The run's length in passes over the data.")] = None
-    steps: Annotated[int | None, Option(metavar="N", help="The run's length in steps.")] = None
-    minutes: Annotated[float | None, Option(metavar="N", help="The run's length in time, scoring included.")] = None
+    epochs: Annotated[float | None, Option(metavar="N", help="Train for N passes over the data.")] = None
+    steps: Annotated[int | None, Option(metavar="N", help="Train for N steps.")] = None
+    minutes: Annotated[float | None, Option(metavar="N", help="Train for N minutes, scoring included.")] = None
     batch: Annotated[int | None, Option(metavar="N", help="Images per step, over all processes.")] = None
-    passes: Annotated[int | None, Option(metavar="N", help="Split each batch, and accumulate its gradients.")] = None
+    passes: Annotated[int | None, Option(metavar="N", help="Split each batch into N parts, to save memory.")] = None
     rate: Annotated[float | None, Option("--rate", "--lr", metavar="R", help="The highest learning rate.")] = None
-    optimizer: Annotated[Literal["adamw", "adam", "sgd", "nesterov"] | None, Option(help="Default: adamw.")] = None
-    loss: Annotated[Literal["cross-entropy", "focal", "dice"] | None, Option(help="Of a classifier or segmenter.")] = (
-        None
-    )
-    class_weights: Annotated[Literal["none", "log", "median-frequency"] | None, Option(help="Favour rare classes.")] = (
-        None
-    )
-    crop: Annotated[str | None, Option(metavar="WxH", help="Train on windows of this size.")] = None
-    freeze: Annotated[
-        list[str] | None, Option(metavar="NAMES", help="Layers to leave as they are: names, patterns with *, or none.")
+    optimizer: Annotated[
+        Literal["adamw", "adam", "sgd", "nesterov"] | None, Option(help="Default: the recipe's, else adamw.")
     ] = None
-    average: Annotated[float | None, Option(metavar="D", help="Save a moving average of the weights, as 0.99.")] = None
+    loss: Annotated[
+        Literal["cross-entropy", "focal", "dice"] | None, Option(help="The loss of a classifier or segmenter.")
+    ] = None
+    class_weights: Annotated[
+        Literal["none", "log", "median-frequency"] | None,
+        Option(help="How to give rare classes more weight in the loss."),
+    ] = None
+    crop: Annotated[str | None, Option(metavar="WxH", help="Train on crops of this size.")] = None
+    freeze: Annotated[
+        list[str] | None, Option(metavar="NAMES", help="Layers not to train: names, patterns with *, or none.")
+    ] = None
+    average: Annotated[
+        float | None, Option(metavar="D", help="Save a moving average of the weights, with a decay such as 0.99.")
+    ] = None
     fit_anchors: Annotated[bool, Option("--fit-anchors", help="Fit a detector's anchors to the boxes first.")] = False
     teacher_weight: Annotated[
-        float | None, Option(metavar="W", help="What imitating the teacher counts for beside the labels. Default: 1.")
+        float | None,
+        Option(metavar="W", help="The weight of the teacher's loss, beside that of the labels. Default: 1."),
     ] = None
     temperature: Annotated[
         float | None, Option(metavar="T", help="Softens the teacher's class probabilities. Default: 2.")
     ] = None
     mixed_precision: Annotated[
-        Literal["auto", "fp32", "bf16", "fp16"] | None, Option(help="The arithmetic; weights stay float32.")
+        Literal["auto", "fp32", "bf16", "fp16"] | None,
+        Option(help="The precision of training's arithmetic. Weights stay FP32."),
     ] = None
 
     def changes(self) -> dict[str, Any]:
@@ -96,15 +103,20 @@ class RunOptions:
     """As the keywords of `netkiln.train`."""
 
     recipe: Annotated[
-        Path | None, Option(metavar="FILE", help="A recipe in YAML, or the settings file of the model's own tool.")
+        Path | None,
+        Option(
+            metavar="FILE", help="Training settings: a YAML recipe, or an older tool's file, such as a Caffe solver."
+        ),
     ] = None
     split: Annotated[str | None, Option(help="The part of the data to train on. Default: train.")] = None
     val_split: Annotated[str | None, Option(help="The part to score on. Default: val, else test.")] = None
     resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint in RUN.")] = False
     skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out faulty files, and list them.")] = False
-    dry_run: Annotated[bool, Option("--dry-run", help="Audit, plan and estimate the memory; train nothing.")] = False
-    memory: Annotated[float | None, Option(metavar="GB", help="What training may use. Default: what is free.")] = None
-    threads: Annotated[int | None, Option(min=1, help="Default: all cores.")] = None
+    dry_run: Annotated[bool, Option("--dry-run", help="Check the data, show the plan and its memory, and stop.")] = (
+        False
+    )
+    memory: Annotated[float | None, Option(metavar="GB", help="The memory limit. Default: what is free.")] = None
+    threads: Annotated[int | None, Option(min=1, help="CPU threads. Default: all cores.")] = None
     device: Annotated[
         str, Option(metavar="NAME", help="cpu, cuda, cuda:N, or mps for Apple's GPU. auto prefers cuda to cpu.")
     ] = "auto"
@@ -128,17 +140,18 @@ def train(
     data: Data = None,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", metavar="RUN", help="Default: runs/MODEL-N, or with no model runs/DATA-N."),
+        Option("--output", "-o", metavar="RUN", help="The run's folder. Default: runs/MODEL-N or runs/DATA-N."),
     ] = None,
     teacher: Annotated[
-        str | None, Option(metavar="MODEL", help="A trained model or a run's folder, whose answers are learned too.")
+        str | None, Option(metavar="MODEL", help="A trained model, or a run's folder, to distil from.")
     ] = None,
     images: Annotated[Path | None, Option(help="Photos without labels, in place of --data. Needs --teacher.")] = None,
     json: Json = False,
 ) -> None:
-    """Train or fine-tune a model on a labelled data set, or from a teacher. The result is RUN/best.onnx.
+    """Train or fine-tune a model.
 
-    With no MODEL, a trained network of the zoo is chosen, and a note says which.
+    It learns from a labelled data set, from a --teacher, or from both. The result is RUN/best.onnx. With no MODEL,
+    netkiln chooses a pretrained network from its zoo, and says which.
 
     Example: netkiln train --data camvid --minutes 15 -o run
     """

@@ -18,6 +18,7 @@ from netkiln.data.photo import Photo
 from netkiln.errors import DataError
 from netkiln.files import StrPath, read_bytes
 from netkiln.model.graph import Array
+from netkiln.text import counted
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".jp2", ".avif"}
@@ -141,7 +142,7 @@ def require_some_image(source: Path, images: Sequence[Path]) -> None:
     """Raises if `source` lists images and none is there, which is one fault and not one for each."""
     if images and all(is_image(image) and not exists(image) for image in images):
         raise DataError(
-            f"{source} lists {len(images):,} image(s), and none can be found, such as {images[0]}",
+            f"{source} lists {counted(len(images), 'image')}, and none can be found, such as {images[0]}",
             "Leading folders may differ, but the rest of each path must exist beside the list or just above it.",
         )
 

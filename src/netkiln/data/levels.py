@@ -7,6 +7,7 @@ from netkiln.errors import DataError
 from netkiln.keywords import Keyword
 from netkiln.model import Preprocessing
 from netkiln.model.graph import Array
+from netkiln.text import counted
 
 # Networks for bytes divide by 256 at most, and those for deeper sensors by 1,000 or more.
 _LARGEST_BYTE_STD, _SMALLEST_SENSOR_STD = 256, 1000
@@ -24,7 +25,9 @@ def pixels_for(image: Photo | Array, preprocessing: Preprocessing) -> Array:
     photo = Photo.of(image)
     channels = photo.pixels.shape[2]
     if preprocessing.channels == "rgba" and channels != 4:
-        raise DataError(f"{photo.name} has {channels} channel(s), and the network takes 4", "Save it with all four.")
+        raise DataError(
+            f"{photo.name} has {counted(channels, 'channel')}, and the network takes 4", "Save it with all four."
+        )
     if photo.pixels.dtype.kind == "f" and not np.isfinite(photo.pixels).all():
         raise DataError(f"{photo.name} holds NaN or infinity", "Fill those pixels as the network's training did.")
     white = _white(photo, preprocessing)

@@ -21,6 +21,7 @@ from netkiln.data.video import USUAL_FPS, VIDEO_SUFFIXES, read_video
 from netkiln.errors import DataError, UsageError, warn
 from netkiln.files import StrPath
 from netkiln.model.graph import Array
+from netkiln.text import counted
 
 _MJPEG_SUFFIXES = frozenset({".mjpeg", ".mjpg"})
 _CAMERA = re.compile(r"camera|(?:camera:|/dev/video)?(\d{1,3})")
@@ -138,7 +139,8 @@ def _files_in(folder: Path, is_result: Callable[[Path], bool]) -> list[Path]:
         raise DataError(f"{folder} holds no images, videos or arrays")
     images, videos, arrays = ([file for file in files if file.suffix.lower() in kind] for kind in kinds)
     if images and videos:
-        warn(f"{folder} also holds {len(videos):,} video(s), such as {videos[0].name}; name a video to run on it")
+        held = counted(len(videos), "video")
+        warn(f"{folder} also holds {held}, such as {videos[0].name}; name a video to run on it")
     return sorted(images or videos or arrays, key=lambda file: natural_order(str(file)))
 
 

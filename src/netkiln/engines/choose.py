@@ -12,7 +12,7 @@ from netkiln.formats.evidence import settle
 from netkiln.formats.onnx.nms import without_nms
 from netkiln.keywords import Keyword
 from netkiln.model import Model
-from netkiln.text import some
+from netkiln.text import counted, some
 
 
 def create_engine(
@@ -123,7 +123,7 @@ def require_weights(model: Model) -> None:
     """Raises, naming the layers, if any holds placeholders."""
     if not (missing := model.missing):
         return
-    layers = f"{len(missing)} layer(s): {some(list(missing), 8)}"
+    layers = f"{counted(len(missing), 'layer')}: {some(list(missing), 8)}"
     if set(missing.values()) == {"statistics"}:
         raise ModelError(
             f"{model.name} has no batch-norm statistics for {layers}",

@@ -48,7 +48,7 @@ class NativeEngine(Engine):
     def run_batch(self, samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
         """Each sample's outputs, from one call of the tensor entry of code that was emitted for this many."""
         if len(samples) != self.batch:
-            raise UsageError(f"{self.model.name} was compiled for {self.batch} sample(s), and got {len(samples)}")
+            raise UsageError(f"{self.model.name} was compiled for batches of {self.batch}, and got {len(samples)}")
         inputs = [np.stack(arrays) for arrays in zip(*map(self._checked, samples), strict=True)]
         outputs = [np.zeros((self.batch, *port.tensor.shape), port.tensor.dtype) for port in self.plan.outputs]
         with self._lock:

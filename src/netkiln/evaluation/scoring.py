@@ -130,7 +130,7 @@ def score_samples(
         prepared.close()
     if not tallies[0].scored:
         reasons = [*map(str, tallies[0].findings[:3])] or [f"None {tallies[0].scorer.scorable}."]
-        raise DataError(f"{dataset.path}: none of the {len(samples):,} images can be scored", *reasons)
+        raise DataError(f"{dataset.path}: no image can be scored, out of {len(samples):,}", *reasons)
     return tallies
 
 

@@ -41,7 +41,7 @@ _LARGEST_MATRIX = 13
 _MOST_CONFUSIONS = 8
 _LARGEST_MATRIX_ON_PAGE = 24
 _MOST_MISTAKES = 10
-_MATRIX_NOTE = "Each row is a true class. Its cells give the percentage that was taken for each column's class."
+_MATRIX_NOTE = "Each row is a true class. Its cells give the percentage that was predicted as each column's class."
 
 
 def print_evaluation(result: Evaluation) -> None:
@@ -109,10 +109,10 @@ def _print_confusion(confusion: Confusion, counted: str) -> None:
             for number, label in enumerate(labels)
         )
         # Columns are numbered like the rows, so that the table fits a terminal.
-        print_table(["% taken for", *(f">{number}" for number in range(len(labels)))], rows)
+        print_table(["% predicted as", *(f">{number}" for number in range(len(labels)))], rows)
         say()
     elif mistakes := commonest_mistakes(confusion, _MOST_CONFUSIONS):
-        print_table(["Most confused", "Taken for", f">{counted}"], mistakes)
+        print_table(["Most confused", "Predicted as", f">{counted}"], mistakes)
         say()
 
 
@@ -170,7 +170,7 @@ def confusion_section(confusion: Confusion, counted: str = "Count") -> Section:
     cells = np.argwhere(counts - np.diag(counts.diagonal()))
     ranked = cells[np.argsort(-counts[cells[:, 0], cells[:, 1]], kind="stable")].ravel().tolist()
     shown = sorted(list(dict.fromkeys([*ranked, *range(classes)]))[:_LARGEST_MATRIX_ON_PAGE])
-    mistakes = Table(["Most confused", "Taken for", f">{counted}"], commonest_mistakes(confusion, _MOST_MISTAKES))
+    mistakes = Table(["Most confused", "Predicted as", f">{counted}"], commonest_mistakes(confusion, _MOST_MISTAKES))
     note = f"{_MATRIX_NOTE} These are the {len(shown)} most confused of {classes:,}; the JSON has them all."
     return Section("Confusion matrix", [_matrix(confusion, shown), *([mistakes] if ranked else [])], note)
 
@@ -184,7 +184,7 @@ def _matrix(confusion: Confusion, shown: Sequence[int]) -> Matrix:
                 MatrixCell(
                     share=count / total,
                     text=f"{100 * count / total:.0f}" if count / total > 0.005 else "",
-                    tooltip=f"{truth} taken for {names[column]}: {count:,}",
+                    tooltip=f"{truth} predicted as {names[column]}: {count:,}",
                     tone="good" if row == column else "bad",
                 )
                 for column, count in zip(shown, confusion.matrix[row, list(shown)].tolist(), strict=True)

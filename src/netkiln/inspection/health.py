@@ -91,20 +91,28 @@ def findings(model: Model) -> list[WeightFinding]:
 
 
 def require_healthy(model: Model) -> None:
-    """Raises ModelError if any finding is an error, and otherwise warns at most twice.
+    """Raises ModelError if any finding is an error, and warns of weights that look untrained or left blank.
 
-    It does not warn of ranges: the FP16 repair and INT8's equalising are their cures.
+    It does not warn of ranges: the FP16 repair and INT8's equalising are their cures. Nor does it warn of dead channels
+    and their zero variances, which weight decay leaves in sound networks.
     """
-    groups = grouped(findings(model))
+    found = findings(model)
+    groups = grouped(found)
     if errors := [group for group in groups if group[0].severity == "error"]:
         options = Keyword("weights"), Keyword("random_weights", True)
         details = [line for group in errors for line in (summary(group), _ADVICE[group[0].kind].format(*options))]
         raise ModelError(f"{model.name} cannot be used: {details[0]}", *details[1:])
-    by_kind = {group[0].kind: summary(group) for group in groups}
-    topics: list[list[Kind]] = [["untrained"], ["zero-variance", "dead-channels"]]
-    for kinds in topics:
-        if lines := [by_kind[kind] for kind in kinds if kind in by_kind]:
-            warn(f"{model.name}: " + "\n  ".join(lines))
+    for group in groups:
+        if group[0].kind == "untrained":
+            warn(f"{model.name}: {summary(group)}")
+    dead = {finding.layer for finding in found if finding.kind == "dead-channels"}
+    if blank := [name_of(node) for node in model.graph if node.name in dead and _is_blank(node)]:
+        warn(f"{model.name}: every weight is zero in {some(blank)}\n  Check that the trained weights were saved whole.")
+
+
+def _is_blank(node: ir.Node) -> bool:
+    filters = filters_of(node)
+    return filters is not None and not filters.any()
 
 
 def grouped(found: Sequence[WeightFinding]) -> list[list[WeightFinding]]:

@@ -9,6 +9,7 @@ from netkiln.inspection.results import Inspection
 from netkiln.report.charts import Columns, bar_chart, log_scale, spell_bytes
 from netkiln.report.page import Facts, Notes, Page, Section, Table, Tone
 from netkiln.report.terminal import print_table, say
+from netkiln.text import counted
 
 HEADINGS = (">#", "Layer", "Operator", "Output", ">Parameters", ">MFLOPs", ">Output size")
 HEALTHY = "The weights look healthy."
@@ -18,7 +19,7 @@ _TONES: dict[str, Tone] = {"error": "bad", "warning": "warn"}
 def print_inspection(result: Inspection) -> None:
     print_table(HEADINGS[1:], (layer_cells(result, number)[1:] for number in range(len(result.layers))), one_line=True)
     say()
-    say(f"{result.name}: {len(result.layers):,} layers" + (f", task {result.task}" if result.task else ""), "bold")
+    say(f"{result.name}: {_extent(result)}", "bold")
     for heading, shapes in (("Input", result.inputs), ("Output", result.outputs)):
         for name, shape in shapes.items():
             say(f"{heading:<12}{name}  {spell_shape(shape)}")
@@ -41,6 +42,10 @@ def print_inspection(result: Inspection) -> None:
     if result.unsupported:
         for line in f"It cannot be compiled to C: {result.unsupported}".splitlines():
             say(line, "red")
+
+
+def _extent(result: Inspection) -> str:
+    return counted(len(result.layers), "layer") + (f", task {result.task}" if result.task else "")
 
 
 def layer_cells(result: Inspection, number: int) -> list[str]:
@@ -72,7 +77,7 @@ def inspect_page(result: Inspection) -> Page:
     arithmetic = bar_chart(names, [(layer.flops or 0) / 1e6 for layer in layers], "{:,g}".format, "MFLOPs by layer")
     weights = bar_chart(names, [layer.weight_bytes for layer in layers], spell_bytes, "Weights by layer")
     outputs = bar_chart(names, [layer.output_bytes for layer in layers], spell_bytes, "Output size by layer")
-    warned = f"The weights can be used, with {len(groups)} warning{'s' if len(groups) > 1 else ''}."
+    warned = f"The weights can be used, with {counted(len(groups), 'warning')}."
     health = HEALTHY if not groups else warned if result.healthy else f"It cannot be used: {summary(groups[0])}"
     refusal, *reasons = (result.unsupported or "").split("\n  ")
     return Page(
@@ -80,7 +85,7 @@ def inspect_page(result: Inspection) -> Page:
         subject=result.name,
         verdict=f"It cannot be compiled to C: {refusal}." if refusal else health,
         tone="bad" if refusal else notes[0][1] if notes else "good",
-        details=[*reasons, f"{len(layers):,} layers" + (f", task {result.task}." if result.task else ".")],
+        details=[*reasons, f"{_extent(result)}."],
         figures={
             "Parameters": f"{result.parameters:,}",
             "MFLOPs": f"{result.flops / 1e6:,.1f}",

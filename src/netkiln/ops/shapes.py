@@ -14,6 +14,7 @@ from netkiln import limits
 from netkiln.model.graph import IR_VERSION, OPSET, attribute, constant_of, input_of, shape_of
 from netkiln.model.windows import window_of
 from netkiln.ops.recurrent import DIRECTIONS, GATES
+from netkiln.text import counted
 
 # Inference reads the values of shapes, axes and scales; copying weights to it would only cost time.
 _LARGEST_CONSTANT_READ = 1024
@@ -120,7 +121,7 @@ def convolution(node: ir.Node) -> None:
         shape = (*shape[:2], *(min(count, size * stride) for count, size, stride in sides))
     _settle(node, shape)
     channels = weight[0] if transposed else weight[1] * groups
-    _require(node, image[1] == channels, f"its weights are for {channels} input channel(s)")
+    _require(node, image[1] == channels, f"its weights are for {counted(channels, 'input channel')}")
     _require(node, groups > 0 and not weight[0] % groups, f"{weight[0]} channels do not divide into {groups} groups")
     _require(node, bias in ([], [shape[1:2]]), f"its bias needs one value for each of {shape[1]} channels")
     window = window_of(node)
@@ -202,7 +203,8 @@ def grid_sample(node: ir.Node) -> None:
 
 def affine_grid(node: ir.Node) -> None:
     batch, *_, rank = shape_of(node.outputs[0])
-    _require(node, shape_of(node.inputs[0]) == (batch, rank, rank + 1), f"it needs {batch} map(s) of {rank}x{rank + 1}")
+    needs = f"it needs {counted(batch, 'matrix', 'matrices')} of {rank}x{rank + 1}"
+    _require(node, shape_of(node.inputs[0]) == (batch, rank, rank + 1), needs)
 
 
 def recurrent(node: ir.Node) -> None:

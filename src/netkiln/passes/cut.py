@@ -13,6 +13,7 @@ from netkiln.keywords import Keyword
 from netkiln.model import Card, Model
 from netkiln.model.graph import ANCHORED, name_of
 from netkiln.passes.editor import Editor, is_used, remove_dead, values_of, with_nested
+from netkiln.text import counted
 
 _NAMES_SHOWN = 12
 
@@ -109,8 +110,7 @@ def refuse_unsupported(graph: ir.Graph, reasons: Mapping[ir.Node, str], origin: 
         lines.append(f"To keep the part before them, add: {Keyword('outputs', ends)}")
     else:
         lines.append(f"No layer comes before them, so {Keyword('outputs')} cannot leave them out.")
-    count = f"{len(reasons)} layers" if len(reasons) > 1 else "1 layer"
-    raise UnsupportedError(f"{origin} has {count} that netkiln does not support", *lines)
+    raise UnsupportedError(f"{origin} has {counted(len(reasons), 'layer')} that netkiln does not support", *lines)
 
 
 def _last_supported(graph: ir.Graph, unsupported: Mapping[ir.Node, str]) -> list[str]:

@@ -32,6 +32,7 @@ from netkiln.ops import PRODUCTS, QUANTIZATION
 from netkiln.ops.weights import outputs_first, per_input, per_output
 from netkiln.passes.editor import Editor, values_of
 from netkiln.passes.integer.products import linear_step, per_channel
+from netkiln.text import counted
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ def affine_of(node: ir.Node, axis: int) -> Affine | None:
         epsilon = float(np.float32(attribute(node, "epsilon", 1e-5)))
         if (broken := np.flatnonzero(variance + epsilon <= 0)).size:
             raise ModelError(
-                f"layer {node.name} (BatchNormalization) would give NaN or infinity in {broken.size} channel(s)",
+                f"layer {node.name} (BatchNormalization) would give NaN or infinity in "
+                f"{counted(broken.size, 'channel')}",
                 f"Channel {broken[0]} has variance {variance[broken[0]]:g} and epsilon is {epsilon:g}; "
                 "their sum must be above zero.",
                 "The weights are untrained or damaged, or belong to another network.",

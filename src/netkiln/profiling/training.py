@@ -18,6 +18,7 @@ from netkiln.model import Model
 from netkiln.model.graph import name_of
 from netkiln.progress import Progress, no_progress
 from netkiln.report.terminal import print_table, say
+from netkiln.text import counted
 from netkiln.tasks.samples import seeded_samples
 
 
@@ -107,4 +108,4 @@ def print_training_profile(result: TrainingProfile) -> None:
     print_table(["Layer", "Operator", ">Forward ms", ">Backward ms"], rows)
     say()
     passes = f"{result.forward_ms:,.2f} ms forward and {result.backward_ms:,.2f} ms backward"
-    say(f"{result.model}: {passes}, for a batch of {result.batch} on {result.threads} thread(s)", "bold")
+    say(f"{result.model}: {passes}, for a batch of {result.batch} on {counted(result.threads, 'thread')}", "bold")

@@ -16,6 +16,7 @@ from netkiln.profiling.layers import LayerProfile, Profile
 from netkiln.report.charts import Columns, bar_chart, linear_scale
 from netkiln.report.page import Bar, Bars, Chart, Facts, Notes, Page, Section, Table, Tone
 from netkiln.report.terminal import plain, print_table, say
+from netkiln.text import counted
 
 HEADINGS = (">#", "Layers", "Kernel", ">MFLOPs", ">Bytes", ">ms", ">Time", ">GFLOP/s", ">Of peak", ">GB/s", ">Arena")
 # The share by which the layers' sum may miss the whole run's time before the report warns.
@@ -65,7 +66,7 @@ def layer_cells(result: Profile, number: int) -> list[str]:
 
 
 def verdict(result: Profile) -> str:
-    threads = f"{result.threads} thread{'s' if result.threads > 1 else ''}"
+    threads = counted(result.threads, "thread")
     return f"{result.model}: {result.total_ms:.3f} ms on {result.target}, {threads}"
 
 
@@ -76,8 +77,8 @@ def summary(result: Profile) -> dict[str, str]:
     return {
         "slowest": f"{group_name(slowest)}, {slowest.ms / result.layers_ms:.0%} of the network's time",
         "stages": _bottleneck(result),
-        "layers": f"sum to {result.layers_ms:.3f} ms, {result.layers_ms / result.total_ms:.1%} of the unprofiled time "
-        f"(the fastest quarter of {result.runs:,} runs)",
+        "layers": f"sum to {result.layers_ms:.3f} ms, {result.layers_ms / result.total_ms:.1%} of a run without timers "
+        f"(the fastest quarter of {counted(result.runs, 'run')})",
         "work": f"{result.mflops:,.1f} MFLOPs at {rate:.1f} GFLOP/s, {rate / peaks.gflops_per_second:.0%} of the peak",
         "peaks": f"{peaks.gflops_per_second:.1f} GFLOP/s in FP32; {peaks.cache_gb_per_second:.1f} GB/s from cache, "
         f"{peaks.memory_gb_per_second:.1f} GB/s from memory",
@@ -90,11 +91,11 @@ def cautions(result: Profile) -> list[str]:
     above = [layer for layer in result.layers if _is_above_peak(layer, result)]
     if savings := [layer.winograd_saving for layer in above if layer.winograd_saving > 1]:
         lines.append(
-            f"* Winograd puts {len(savings)} layer(s) above the peak: MFLOPs count a direct convolution, and "
-            f"Winograd multiplies up to {max(savings):.1f} times less."
+            f"* Winograd puts {counted(len(savings), 'layer')} above the peak: MFLOPs count a direct convolution, "
+            f"which has up to {max(savings):.1f} times as many multiplications."
         )
     if any(layer.integer for layer in above):
-        lines.append("* Integer layers can pass the peak, which is that of FP32.")
+        lines.append("* Integer layers can exceed the peak, which is that of FP32.")
     if any(
         not layer.integer and (layer.gflops_per_second or 0) / layer.winograd_saving > result.peaks.gflops_per_second
         for layer in above
@@ -107,8 +108,8 @@ def cautions(result: Profile) -> list[str]:
         lines.append("Other programs held up even the fastest runs, so these times are too long.")
     elif abs(result.layers_ms / result.total_ms - 1) > _AGREEMENT:
         lines.append(
-            f"The layers' sum is over {_AGREEMENT:.0%} from the unprofiled time. Either the machine's speed varies, or "
-            "the steps are too short to be timed one by one."
+            f"The layers' sum is over {_AGREEMENT:.0%} off the time without timers. Either the machine's speed varies, "
+            "or the steps are too short to be timed one by one."
         )
     if result.seeded_weights:
         decoding = ", but decode and draw depend on the answers" if "decode" in result.stages else ""
@@ -124,7 +125,8 @@ def _bottleneck(result: Profile) -> str:
     if not result.stages:
         return f"add {Keyword('samples')} to time reading, preprocessing, decoding and drawing too"
     whole, slowest = sum(result.stages.values()), max(result.stages, key=result.stages.__getitem__)
-    share = f"{result.stages[slowest] / whole:.0%} of {whole:.2f} ms an image (medians of {result.images})"
+    images = counted(result.images, "image")
+    share = f"{result.stages[slowest] / whole:.0%} of {whole:.2f} ms per image (medians over {images})"
     if slowest == "network":
         return f"the network is the bottleneck, with {share}"
     return f"the network is not the bottleneck: {slowest} takes {share}"

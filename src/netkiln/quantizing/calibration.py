@@ -13,6 +13,7 @@ from netkiln.tasks import extras_wanted, labels_wanted
 from netkiln.tasks.agreement import ENOUGH, FEWEST
 from netkiln.tasks.conventions import preprocessing_of
 from netkiln.tasks.samples import Sample, SampleSource, open_samples, picked, prepare_image
+from netkiln.text import counted
 
 _MOST_FROM_DATA = 500
 HELD_OUT_EVERY = 5
@@ -61,7 +62,7 @@ def warn_if_few(samples: Sequence[Sample]) -> None:
         if len(different) >= _FEW:
             return
     if len(different) == len(samples):
-        fault = f"only {len(samples)} calibration image(s)"
+        fault = f"only {counted(len(samples), 'calibration image')}"
     elif len(different) == 1:
         fault = f"all {len(samples)} calibration images are identical"
     else:

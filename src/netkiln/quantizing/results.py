@@ -8,6 +8,7 @@ from netkiln.compress.fp16 import Repair
 from netkiln.compress.int8 import Summary
 from netkiln.keywords import Keyword
 from netkiln.model import Model
+from netkiln.text import counted
 
 # Scores are ratios of counts, so a drop of exactly the limit may come out a rounding error over it.
 SLACK = 1e-9
@@ -60,5 +61,5 @@ class QuantizeReport:
         if agreement is None:
             return f"its answers were not compared with FP32's, which takes real images: give {Keyword('samples')}"
         where = " kept out of calibration" if self.held_out else " that it was calibrated on"
-        found = f"{agreement}, on {agreement.samples:,} image(s){where * bool(self.calibration_samples)}"
+        found = f"{agreement}, on {counted(agreement.samples, 'image')}{where * bool(self.calibration_samples)}"
         return f"it takes about {self.images_needed} different images to tell; {found}" if self.images_needed else found

@@ -11,7 +11,7 @@ from netkiln.quantizing.half_sums import summing_in_fp32
 from netkiln.quantizing.results import Accuracy, QuantizeReport
 from netkiln.report.terminal import VERDICT_STYLES, plain, print_table, say
 from netkiln.report.text import shell_line
-from netkiln.text import some
+from netkiln.text import counted, some
 
 
 def quantized_as_json(report: QuantizeReport, output: Path) -> dict[str, Any]:
@@ -26,12 +26,12 @@ def verdict(report: QuantizeReport) -> str:
 def print_quantized(report: QuantizeReport, output: Path) -> None:
     say(verdict(report), VERDICT_STYLES[report.passed])
     if report.passed is False:
-        say(f"  A check of {shell_line(output)}, with {Keyword('reference', 'MODEL')}, shows the loss by layer.")
+        say(f"  To see the loss by layer, check {shell_line(output)} with {Keyword('reference', 'MODEL')}.")
         if report.int8:
             ways = f"{Keyword('max_drop')} with {Keyword('data')}, or {Keyword('keep_float')}"
-            say(f"  {ways}, leaves the most sensitive layers in float.")
+            say(f"  To leave the most sensitive layers in float, use {ways}.")
     say()
-    calibrated = f", calibrated on {report.calibration_samples:,} image(s)" * bool(report.calibration_samples)
+    calibrated = f", calibrated on {counted(report.calibration_samples, 'image')}" * bool(report.calibration_samples)
     say(f"  model     {report.model.name}{calibrated}")
     if report.accuracy:
         say(f"  accuracy  {_accuracy_line(report.accuracy, report.precision)}")
@@ -43,30 +43,31 @@ def print_quantized(report: QuantizeReport, output: Path) -> None:
 
 
 def _accuracy_line(accuracy: Accuracy, precision: str) -> str:
-    limit = "" if accuracy.max_drop is None else f" (may worsen by {accuracy.max_drop:g})"
+    limit = "" if accuracy.max_drop is None else f" (allowed to worsen by {accuracy.max_drop:g})"
     scores = f"{accuracy.fp32:.4f} in FP32, {accuracy.quantized:.4f} in {precision.upper()}"
-    return f"{accuracy.metric} {scores}{limit}, on {accuracy.samples:,} image(s)"
+    return f"{accuracy.metric} {scores}{limit}, on {counted(accuracy.samples, 'image')}"
 
 
 def _print_summary(summary: Summary) -> None:
-    methods = ", ".join(f"{method} {count}" for method, count in summary.methods.items())
+    methods = ", ".join(f"{method} for {counted(count, 'tensor')}" for method, count in summary.methods.items())
     say(f"  weights   {summary.weight_bits} bits, {summary.rescale} rescaling")
-    say(f"  tensors   clipped by {methods}; {summary.equalised} with a range for each channel")
-    say(f"  in float  {len(summary.float_layers) or 'no'} layer(s)")
+    say(f"  ranges    {methods}; {summary.equalised} with a range for each channel")
+    say(f"  in float  {counted(len(summary.float_layers), 'layer')}")
     for layer in summary.float_layers:
         say(f"    {layer.name} ({layer.operator}){': kept' * layer.kept}")
 
 
 def _print_repair(repair: Repair) -> None:
-    seen = f"on {repair.samples:,} image(s)"
+    seen = f"on {counted(repair.samples, 'image')}"
     if repair.overflowing:
-        say(f"  overflow  {len(repair.overflowing)} layer(s) passed 65,504 {seen}, first {repair.overflowing[0]}")
+        layers = counted(len(repair.overflowing), "layer")
+        say(f"  overflow  before the repair, {layers} exceeded 65,504 {seen}, first {repair.overflowing[0]}")
     else:
         say(f"  overflow  none {seen}")
-    say(f"  scaled    {len(repair.scaled)} tensor(s), by powers of two")
+    say(f"  scaled    {counted(len(repair.scaled), 'tensor')}, by powers of two")
     if repair.headroom is not None:
-        say(f"  headroom  other images may give values {repair.headroom:,.0f} times as large")
-    say(f"  in FP32   {len(repair.kept_in_fp32)} layer(s)")
+        say(f"  headroom  values can grow {repair.headroom:,.0f} times as large before one overflows")
+    say(f"  in FP32   {counted(len(repair.kept_in_fp32), 'layer')}")
     for kept in repair.kept_in_fp32:
         say(f"    {kept.name}: {kept.reason}")
     wide = summing_in_fp32(repair.model)

@@ -11,6 +11,7 @@ from pathlib import Path
 from netkiln.keywords import Keyword
 from netkiln.report.text import error_text, printable
 from netkiln.running.pipeline import Result
+from netkiln.text import counted
 
 
 def print_results(results: Iterable[Result], output: Path | None, *, as_json: bool) -> int:
@@ -37,9 +38,9 @@ def print_results(results: Iterable[Result], output: Path | None, *, as_json: bo
         # The usual way to end a camera, but a folder or a video that was cut short must not look done.
         if not is_live:
             raise
-    parts = [f"{done:,} image{'' if done == 1 else 's'}"]
+    parts = [counted(done, "image")]
     parts += [f"{done / (time.perf_counter() - start):.1f} a second"] if done > 1 else []
-    parts += [f"{dropped:,} stale frames dropped"] if dropped else []
+    parts += [f"{counted(dropped, 'stale frame')} dropped"] if dropped else []
     parts += [f"{failed:,} unreadable"] if failed else []
     kept = "the arrays" if is_raw else "pictures and JSON Lines"
     where = f"Results are in {printable(str(output))}" if output else f"Add {Keyword('output', 'DIR')} for {kept}"

@@ -6,6 +6,7 @@ from typing import Any
 from netkiln.errors import UnsupportedError, UsageError
 from netkiln.keywords import Keyword
 from netkiln.model import Model, Preprocessing
+from netkiln.text import counted
 
 _IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 _CHANNELS = {1: ("gray",), 3: ("rgb", "bgr"), 4: ("rgba",)}
@@ -38,7 +39,7 @@ def preprocessing_of(model: Model) -> Preprocessing:
         raise unknown_scale(model)
     if given.channel_count != channels:
         raise UsageError(
-            f"{model.name} takes {channels} channel(s), but its preprocessing gives {given.channels}",
+            f"{model.name} takes {counted(channels, 'channel')}, but its preprocessing gives {given.channels}",
             f"Use {' or '.join(str(Keyword('channels', order)) for order in _CHANNELS[channels])}.",
         )
     if given.white_level != "keep":

@@ -28,6 +28,7 @@ from netkiln.tasks.conventions import image_size_of, preprocessing_of
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.preprocess import to_input
 from netkiln.tasks.tiles import mirrored
+from netkiln.text import counted
 
 _DATA_SUFFIXES = (".ini", ".data", ".yaml", ".yml")
 # One array for each input of a Model.
@@ -177,7 +178,7 @@ def split_batch(item: Array | Sequence[Array], model: Model) -> list[Tensors]:
     """The samples in one array for each input; an array holds one sample, with or without a batch axis, or many."""
     arrays, values = [item] if isinstance(item, np.ndarray) else list(item), model.graph.inputs
     if len(arrays) != len(values):
-        raise UsageError(f"{model.name} takes {len(values)} input(s), and a sample has {len(arrays)}")
+        raise UsageError(f"{model.name} takes {counted(len(values), 'input')}, and a sample has {len(arrays)}")
     batches = []
     for array, value in zip(map(np.asarray, arrays), values, strict=True):
         shape, dtype = shape_of(value), dtype_of(value)

@@ -11,7 +11,7 @@ from netkiln.data.datasets.splits import narrowed, select
 from netkiln.errors import DataError
 from netkiln.keywords import Keyword
 from netkiln.progress import Progress
-from netkiln.text import storable
+from netkiln.text import counted, storable
 
 _FAULTS_SHOWN = 10
 # Where the data has no validation split, one image in so many is held out, up to a limit.
@@ -93,7 +93,7 @@ def divide(
             notices = [] if name == "val" else ["The test split picks best.onnx, so its score there is a little high."]
             return train, select(dataset, name).samples, notices
     if len(train) < _HOLD_OUT_ONE_IN:
-        return train, train, [f"With only {len(train)} images, the training images are also those that are scored."]
+        return train, train, [f"With only {counted(len(train), 'image')}, scoring uses the training images."]
     # Evenly spaced, because data sets are sorted by class or by scene.
     every = max(_HOLD_OUT_ONE_IN, len(train) // _MOST_HELD_OUT)
     validation = train[every // 2 :: every]

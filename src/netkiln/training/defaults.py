@@ -1,4 +1,4 @@
-"""The Recipes that netkiln uses where nobody gives one. docs/guides/training.md says what they were measured on."""
+"""The Recipes that netkiln uses where nobody gives one. docs/reference/recipes.md says what they were measured on."""
 
 import dataclasses
 import math

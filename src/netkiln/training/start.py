@@ -12,7 +12,7 @@ from netkiln.ops import PRODUCTS
 from netkiln.ops.weights import parameters_of, real_values
 from netkiln.passes.seed import SEEDED, seed_missing
 from netkiln.tasks import task_type
-from netkiln.text import some
+from netkiln.text import counted, some
 
 # A new head starts quiet, so that its first errors do not tear at the trained layers before it.
 _HEAD_GAIN = 0.1
@@ -75,7 +75,7 @@ def take_weights(model: Model, donor: Model, origin: str) -> tuple[Model, list[s
         )
     skipped = {"Their shapes differ": misfits, "It lacks them": absent, f"{model.name} lacks them": list(offered)}
     notices = [f"Not loaded from {origin}: {some(names)}. {why}." for why, names in skipped.items() if names]
-    return model, [f"Loaded {loaded:,} layers from {origin}.", *notices]
+    return model, [f"Loaded {counted(loaded, 'layer')} from {origin}.", *notices]
 
 
 def initialised(model: Model, seed: int) -> Model:

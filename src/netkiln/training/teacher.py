@@ -23,7 +23,7 @@ from netkiln.passes.size import size_text
 from netkiln.tasks import task_of, task_type
 from netkiln.tasks.conventions import image_size_of, preprocessing_of
 from netkiln.tasks.matching import by_name
-from netkiln.text import some
+from netkiln.text import counted, some
 from netkiln.training.objective import Objective, Size
 from netkiln.training.sizes import runs_at
 from netkiln.training.start import require_finite
@@ -59,7 +59,7 @@ class Teacher:
         if (seen := self.size_for(size := objective.size_at(0))) != size:
             self.notices.append(f"The teacher sees each example at {size_text(seen)}.")
         if unused := len(task_of(model).labels) - len(classes):
-            self.notices.append(f"The teacher has {unused:,} more classes, which are not learned.")
+            self.notices.append(f"The teacher has {counted(unused, 'class', 'classes')} that will not be learned.")
         if objective.preprocessing.channels == "gray" != preprocessing_of(model).channels:
             self.notices.append(f"The teacher takes colour, and is shown the grey images of {objective.model.name}.")
 

@@ -34,6 +34,7 @@ from netkiln.report.pictures import beside_truth
 from netkiln.report.terminal import make_console, print_table, say
 from netkiln.report.text import printable
 from netkiln.tasks import scorer_of
+from netkiln.text import counted
 from netkiln.training.results import PAGE, SKIPPED, Plan, Point, Status, Training
 
 # Where stderr is not a terminal, a line is written this often.
@@ -64,16 +65,16 @@ def metric_name(plan: Plan, key: str) -> str:
 
 
 def plan_facts(plan: Plan) -> dict[str, str]:
-    crop = f", on windows of {size_text(plan.crop)}" if plan.crop != plan.size else ""
+    crop = f", on crops of {size_text(plan.crop)}" if plan.crop != plan.size else ""
     frozen = f"{plan.trained_parameters:,} of {plan.parameters:,} parameters are trained"
     passes = f" in {plan.passes} passes" if plan.passes > 1 else ""
     processes = f"{plan.processes} processes, " if plan.processes > 1 else ""
-    length = f"{plan.minutes:g} minutes" if plan.minutes else f"{plan.steps:,} steps"
+    length = f"{plan.minutes:g} minute{'s' * (plan.minutes != 1)}" if plan.minutes else counted(plan.steps, "step")
+    classes, images = counted(len(plan.labels), "class", "classes"), counted(plan.train_images, "image")
     lesson = "beside the labels" if plan.labelled else "with no labels, so scores are agreement with it"
     return {
         "Model": f"{plan.model} at {size_text(plan.size)}{crop}; {frozen}",
-        "Data": f"{plan.data}: {len(plan.labels):,} classes, {plan.train_images:,} images to train on, "
-        f"{plan.validation_images:,} to score",
+        "Data": f"{plan.data}: {classes}, {images} to train on, {plan.validation_images:,} to score",
         **({"Teacher": f"{plan.teacher}, {lesson}"} if plan.teacher else {}),
         "Run": f"{length}, batch {plan.batch}{passes}, {processes}{plan.device.upper()}, {plan.precision}",
         "Memory": f"about {decimal(plan.memory.needed)} of {decimal(plan.memory.available)}",
@@ -185,7 +186,7 @@ def print_training(result: Training) -> None:
 
 def effort(result: Training) -> str:
     return (
-        f"{result.steps:,} steps, {result.epochs:,.1f} epochs in {duration(result.seconds)}, "
+        f"{counted(result.steps, 'step')}, {result.epochs:,.1f} epochs in {duration(result.seconds)}, "
         f"{result.images_per_second:,.1f} images/s"
     )
 

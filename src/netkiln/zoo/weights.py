@@ -13,6 +13,7 @@ from netkiln.files import read_bytes
 from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import MISSING, Array, name_of, shape_of
+from netkiln.text import counted
 
 _PROBE_SECONDS = 5
 # timm's repositories have no class names; this one lists the same 1,000 classes in the same order.
@@ -82,7 +83,8 @@ def fill_weights(model: Model, tensors: dict[str, Array], path: Path) -> Model:
     advice = "Name the architecture that these weights were trained with."
     # A deeper network of the same family holds every tensor of a shallower one, so extra ones cannot be passed over.
     if extra := sorted(tensors.keys() - constants.keys()):
-        raise ModelError(f"{path} has {len(extra)} tensor(s) that {model.name} lacks, such as {extra[0]}", advice)
+        surplus = counted(len(extra), "tensor")
+        raise ModelError(f"{path} has {surplus} that {model.name} lacks, such as {extra[0]}", advice)
     for name, array in tensors.items():
         if array.shape != shape_of(constants[name]):
             needed = shape_of(constants[name])

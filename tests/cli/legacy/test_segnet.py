@@ -49,7 +49,7 @@ def test_the_test_script_draws_and_scores_the_first_images(segnet):
     assert "--skip-bad" in segnet(f"test {FILES}").err and segnet(f"test {FILES} --skip-bad").code == 0
     assert "is no table of colours" in segnet(f"test {FILES} --colours CamVid/test/0.png").err
     save(Path("CamVid/testannot/0.png"), b"broken")
-    assert "none of the 1 images can be scored" in segnet(f"test {FILES} --iter 1 --skip-bad").err
+    assert "no image can be scored, out of 1" in segnet(f"test {FILES} --iter 1 --skip-bad").err
 
 
 @pytest.mark.slow

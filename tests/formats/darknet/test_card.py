@@ -117,7 +117,7 @@ def test_labels_are_found_beside_the_model(files, tmp_path):
     ("files", "warning"),
     [
         ({"a.names": NAMES, "b.names": "a\nb"}, "several lists of 2 names .*a.names, b.names"),
-        ({"net.names": "a", "b.names": "a\nb"}, "net.names gives 1 names and .* has 2 classes"),
+        ({"net.names": "a", "b.names": "a\nb"}, "net.names gives 1 name and .* has 2 classes"),
     ],
 )
 def test_doubtful_labels_are_not_guessed(files, warning, tmp_path):

@@ -72,7 +72,7 @@ def dynamic_file(path, per_channel=False):
 
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_the_dynamic_form_loads_with_float_weights_and_says_so(tmp_path, per_channel):
-    with pytest.warns(NetkilnWarning, match="dynamically quantized, so 3 layer"):
+    with pytest.warns(NetkilnWarning, match="dynamically quantized, .* in 3 layers"):
         model = netkiln.load(dynamic_file(tmp_path / "d.onnx", per_channel))
     assert not [name for name in operators(model) if "Quantize" in name or "Integer" in name or name == "Cast"]
     x = weights(*SHAPE)

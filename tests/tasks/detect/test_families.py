@@ -211,7 +211,7 @@ def test_a_description_that_is_not_whole_says_what_it_lacks(fields, message):
 
 
 def test_the_docs_describe_retinaface_with_no_code(tmp_path):
-    page = (ROOT / "docs" / "detectors.md").read_text()
+    page = (ROOT / "docs/reference/detectors.md").read_text()
     (tmp_path / "card.yaml").write_text(re.search(r"```yaml\n(# RetinaFace.*?)```", page, re.DOTALL)[1])
     sides = {8: (16, 32), 16: (64, 128), 32: (256, 512)}
     priors = [((cell + 0.5) * stride, side) for stride, cell in cells(*sides) for side in sides[stride]]
@@ -226,6 +226,6 @@ def test_the_docs_describe_retinaface_with_no_code(tmp_path):
 
 
 def test_every_layout_and_field_has_its_row_in_the_docs():
-    page = (ROOT / "docs" / "detectors.md").read_text()
+    page = (ROOT / "docs/reference/detectors.md").read_text()
     assert set(PRESETS) == set(get_args(LayoutName))
     assert [name for name in (*PRESETS, *Decoding.model_fields) if f"`{name}`" not in page] == []

@@ -8,6 +8,7 @@ from itertools import compress
 
 from netkiln.checking.results import CheckReport, LayerCheck
 from netkiln.report.terminal import VERDICT_STYLES, print_table, say
+from netkiln.text import counted
 
 # A longer table scrolls the verdict out of sight.
 _ROWS_IN_SIGHT = 25
@@ -20,13 +21,13 @@ def verdict(report: CheckReport) -> str:
         return f"NOT RUN: {report.notes[0]}."
     if failure := report.first_failure:
         return f"FAILED: {failure.cause} in layer {failure.name}: {failure.detail}."
-    inputs = f"{report.samples:,} {'image(s)' if report.real_images else 'seeded input(s)'}"
+    inputs = counted(report.samples, "image" if report.real_images else "seeded input")
     if report.passed is None:
         needed = f"it takes about {report.images_needed} different real images to tell whether the answers hold"
         return f"CANNOT TELL: no layer is at fault on {inputs}, but {needed}."
     if report.tolerance is not None:
-        return f"PASSED: no layer of {len(report.layers):,} is at fault, on {inputs}."
-    held = ["every bit is the integer reference's"] * bool(report.bit_exact)
+        return f"PASSED: no fault in {counted(len(report.layers), 'layer')}, on {inputs}."
+    held = ["every bit equals the integer reference's"] * bool(report.bit_exact)
     held += ["the answers agree with the reference's"] * (report.agreement is not None)
     return f"PASSED: {' and '.join(held or ['every value is finite'])}, on {inputs}."
 
@@ -42,6 +43,7 @@ def print_check(report: CheckReport, *, ncsdk: bool = False) -> None:
         say(f"  {label:<10} {text}")
     say()
     _print_layers(report)
+    say("A layer's own figures leave out the error that earlier layers pass on to it.")
     say()
     first = next((layer for layer in report.layers if layer.status == "failed"), None)
     _print_ncsdk([layer for layer in report.layers if ncsdk or layer is first or layer is report.layers[-1]])
@@ -79,7 +81,10 @@ def _facts(report: CheckReport) -> Iterator[tuple[str, str]]:
         outputs = f"differ by {gap:.1e}" if math.isfinite(gap) else "cannot be compared"
         yield "fused (*)", f"read from an unfused build of the same kernels, whose outputs {outputs}"
     if ties := sum(layer.near_ties for layer in report.layers):
-        yield "near-ties", f"{ties:,} indices differ between values that are all but equal, which is no fault"
+        yield (
+            "near-ties",
+            f"{counted(ties, 'index', 'indices')} chose another of nearly equal values, which is no fault",
+        )
     if runs := report.repeatability:
         varied = f"vary by up to {runs.largest_difference:.1e} of the largest output, first on {runs.image}"
         yield "repeats", f"{runs.runs} runs of each sample {'give the same bits' if runs.identical else varied}"
@@ -87,7 +92,7 @@ def _facts(report: CheckReport) -> Iterator[tuple[str, str]]:
 
 def _print_layers(report: CheckReport) -> None:
     clips = any(layer.clipping for layer in report.layers)
-    headings = ("layer", ">true peak", ">lowest", ">highest", ">clipped" if clips else ">NaN/inf")
+    headings = ("layer", ">ref. peak", ">lowest", ">highest", ">clipped" if clips else ">NaN/inf")
     rows = (
         (
             layer.name + "*" * layer.fused,

@@ -10,11 +10,11 @@ TOOLS: tuple[tuple[str, str, str], ...] = (
     ("caffe", "caffe.main", "Take Caffe's train, test and time command lines."),
     ("segnet", "segnet.main", "Take the command lines of SegNet's test and webcam scripts."),
     ("n2d2", "n2d2.main", "Take N2D2's command line: learn, test and export."),
-    ("bonnet", "bonnet.main", "Take the command lines of Bonnet's train, use, video and freeze scripts."),
+    ("bonnet", "bonnet.main", "Take Bonnet's train, use, video and freeze command lines."),
     ("darknet", "darknet.main", "Take Darknet's detector and classifier command lines."),
     ("mvNCCheck", "ncsdk.check", "Take NCSDK's mvNCCheck command line: FP16 against FP32."),
     ("mvNCProfile", "ncsdk.profile", "Take NCSDK's mvNCProfile command line: time per layer."),
-    ("mvNCCompile", "ncsdk.compile", "Take NCSDK's mvNCCompile command line: a repaired FP16 ONNX file."),
+    ("mvNCCompile", "ncsdk.compile", "Take NCSDK's mvNCCompile command line: write FP16 ONNX."),
 )
 
 

@@ -12,6 +12,7 @@ from netkiln.data.images import image_size, is_image
 from netkiln.data.masks import IGNORE, MaskCode, read_stored
 from netkiln.data.paths import children, locate, subfolders
 from netkiln.errors import DataError
+from netkiln.text import counted
 
 _VOID = 255
 _DUMMY_SHAPE = (100, 100)
@@ -45,7 +46,7 @@ def read_dataset(file: Path, root: Path | None = None, *, keep_void: bool = Fals
     pairs = [(image, mask, split_of(image, root)) for image, mask in pairing.pairs]
     findings = list(pairing.findings("mask"))
     if dummies := {entry for entry in pairs if _is_dummy(entry)}:
-        problem = f"holds {len(dummies):,} dummy label(s), as for Cityscapes' test images, which are left out"
+        problem = f"holds {counted(len(dummies), 'dummy label')}, as for Cityscapes' test images, which are left out"
         findings.append(Finding(min(dummies)[1].parent, "missing", problem, fatal=False))
     return mask_dataset(file, "Bonnet", [entry for entry in pairs if entry not in dummies], findings, meaning)
 

@@ -18,6 +18,7 @@ from netkiln.errors import DataError
 from netkiln.files import read_bytes
 from netkiln.limits import LABEL_FILE
 from netkiln.model.graph import Array
+from netkiln.text import counted
 
 _NAME = re.compile(r"(.*)(images|labels)[-.]idx[13][-.]ubyte(\.gz)?", re.IGNORECASE)
 _UNSIGNED_BYTES = b"\0\0\x08"
@@ -70,7 +71,7 @@ def _read_array(file: Path, rank: int) -> Array:
     try:
         header = stream.read(start)
         if header[:4] != _UNSIGNED_BYTES + bytes([rank]) or len(header) < start:
-            raise DataError(f"{file} is not an IDX file of bytes with {rank} dimension(s)")
+            raise DataError(f"{file} is not an IDX file of bytes with {counted(rank, 'dimension')}")
         shape = np.frombuffer(header, ">u4", rank, offset=4).tolist()
         size = math.prod(shape)
         LABEL_FILE.check(size, f"{file}, by its header,", error=DataError)

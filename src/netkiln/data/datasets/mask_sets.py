@@ -9,7 +9,7 @@ from netkiln.data.datasets.base import Classes, Dataset, Finding, Sample, Size, 
 from netkiln.data.datasets.names import CAMVID, COLOR_FILES, find_classes, find_file, read_colored_classes, voc_color
 from netkiln.data.masks import IGNORE, Color, MaskCode, Shade, StoredMask, read_mask, read_stored
 from netkiln.errors import DataError
-from netkiln.text import some
+from netkiln.text import counted, some
 
 Pair = tuple[Path, Path, str]  # image, mask, split
 
@@ -185,7 +185,7 @@ def _stray_problem(file: Path, unknown: list[Shade], code: MaskCode) -> str:
     by_color = code.by_color or any(shade.value is None for shade in unknown)
     shown = some([str(shade.color if by_color else shade.value) for shade in unknown])
     pixels = sum(shade.pixels for shade in unknown)
-    extent = f"{pixels:,} pixel{'s' if pixels > 1 else ''}"
+    extent = counted(pixels, "pixel")
     problem = f"holds {'colours' if by_color else 'values'} that are no class: {shown} ({extent})"
     if file.suffix.lower() in (".jpg", ".jpeg"):
         return f"{problem}; JPEG changes values, so save masks as PNG"

@@ -33,6 +33,7 @@ from netkiln.passes.cut import cut
 from netkiln.passes.editor import is_used, values_of
 from netkiln.passes.seed import SEEDED
 from netkiln.passes.size import set_size
+from netkiln.text import counted
 
 # An object of torch.backends, the name of its attribute, and a value.
 Setting = tuple[Any, str, object]
@@ -153,7 +154,7 @@ class TorchNetwork(torch.nn.Module):  # type: ignore[misc]
     def _start(self, inputs: Sequence[torch.Tensor], *, traced: bool) -> tuple[Program, dict[str, torch.Tensor]]:
         names = [name_of(value) for value in self.model.graph.inputs]
         if len(inputs) != len(names):
-            raise UsageError(f"{self.model.name} takes {len(names)} input(s), and got {len(inputs)}")
+            raise UsageError(f"{self.model.name} takes {counted(len(names), 'input')}, and got {len(inputs)}")
         device = inputs[0].device if inputs else torch.device("cpu")
         mode = Mode(tuple(tuple(x.shape) for x in inputs), device, self.training, self._frozen, traced, self._halves)
         live = {name: getattr(self, key) for name, key in self._keys.items()}

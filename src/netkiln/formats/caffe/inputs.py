@@ -20,6 +20,7 @@ from netkiln.formats.caffe.schema import Message, new
 from netkiln.keywords import Keyword
 from netkiln.model import Preprocessing
 from netkiln.model.graph import Array
+from netkiln.text import counted
 
 LISTS = {"ImageData": "image_data_param", "DenseImageData": "dense_image_data_param"}
 # These decode images with OpenCV, so they give BGR from 0 to 255 even without a transform_param.
@@ -194,7 +195,7 @@ def _preprocessing(
         return None
     means = list(transform.mean_value) if mean_image is None else mean_image.mean(axis=(1, 2), dtype=float).tolist()
     if len(means) not in (0, 1, channels) or not all(map(math.isfinite, means)):
-        raise spec.error(f"has the mean {means}, for an input of {channels} channel(s)")
+        raise spec.error(f"has the mean {means}, for an input of {counted(channels, 'channel')}")
     if not 0 < transform.scale < math.inf:
         raise spec.error(f"has the scale {transform.scale:g}, which must be positive")
     # Caffe's tools stretch each photo to the stored size. One that is not square is taken for the photos' own shape.

@@ -14,6 +14,7 @@ from netkiln.formats.caffe.schema import Message
 from netkiln.model.graph import MISSING, Array, shape_of
 from netkiln.ops.builder import GraphBuilder, Operand
 from netkiln.passes.size import FIXED_SIZE
+from netkiln.text import counted
 
 Shape = tuple[int, ...]
 
@@ -78,7 +79,8 @@ class Layer:
         return {} if self.spec.name in self.weights.blobs else {MISSING: "weights"}
 
     def bottoms(self, *counts: int) -> Sequence[ir.Value]:
-        self.require(len(self.inputs) in counts, f"has {len(self.inputs)} bottom(s), and takes {_either(counts)}")
+        given = len(self.inputs)
+        self.require(given in counts, f"has {counted(given, 'bottom')}, and takes {_either(counts)}")
         return self.inputs
 
     def require(self, condition: object, problem: str, *advice: str) -> None:

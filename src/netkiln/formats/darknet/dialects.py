@@ -6,6 +6,7 @@ from netkiln.errors import UsageError, warn
 from netkiln.formats.darknet.network import DarknetNetwork
 from netkiln.keywords import Keyword
 from netkiln.model.graph import Array, constant_of
+from netkiln.text import counted
 
 # Redmon divides by sqrt(variance) + 1e-6. Under one root that is 1e-12 as epsilon, and a cross term that joins the
 # variance.
@@ -49,7 +50,7 @@ def warn_of_tiny_variances(network: DarknetNetwork, origin: str) -> None:
             counts[layer.name] = int(np.count_nonzero(live & (variance < _TINY_VARIANCE)))
     if total := sum(counts.values()):
         warn(
-            f"{origin}: {total:,} batch-norm channel(s), most in {max(counts, key=lambda name: counts[name])}, have a "
-            f"variance below {_TINY_VARIANCE:g}, where Darknet's forks give different answers. Using AlexeyAB's "
+            f"{origin} has {counted(total, 'batch-norm channel')}, mainly in {max(counts, key=counts.__getitem__)}, "
+            f"with a variance below {_TINY_VARIANCE:g}, where Darknet's forks give different answers. Using AlexeyAB's "
             f"epsilon; {Keyword('dialect')} chooses among alexeyab, redmon and opencv."
         )

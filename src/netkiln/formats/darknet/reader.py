@@ -22,7 +22,7 @@ from netkiln.model import Model, Source
 from netkiln.model.anchored import AnchoredTraining, Refusal
 from netkiln.model.graph import MISSING
 from netkiln.model.names import read_labels
-from netkiln.text import read_text, some
+from netkiln.text import counted, read_text, some
 
 FORMAT = "darknet"
 
@@ -165,7 +165,8 @@ def find_labels(cfg: Path, weights: Path | None, classes: int) -> tuple[str, ...
         )
     elif len(own or lists) == 1 or own:
         path, names = next(iter((own or lists).items()))
-        warn(f"{path} gives {len(names)} names and {cfg} has {classes} classes, so they are not used")
+        given, needed = counted(len(names), "name"), counted(classes, "class", "classes")
+        warn(f"{path} gives {given} and {cfg} has {needed}, so its names are not used")
     return ()
 
 

@@ -19,6 +19,7 @@ from netkiln.formats.darknet.weights import FLOAT, HEADER, SEEN, VERSION
 from netkiln.jobs import blank_stamp, write_outputs
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, constant_of, layer_names, name_of, shape_of
+from netkiln.text import counted
 
 _NORMALIZING_KEYS = ("batch_normalize", "cbn")
 # OpenCV has other defaults for these, or none, so they are spelt out.
@@ -77,7 +78,7 @@ def _network_of(model: Model, nodes: dict[str, ir.Node], path: Path) -> DarknetN
     if not is_darknet(model):
         raise UnsupportedError(f"{path}: only a model that came from Darknet can be written as one", "Write ONNX.")
     if model.missing:
-        raise UsageError(f"{path}: {len(model.missing)} layers of {model.name} have no weights to write")
+        raise UsageError(f"{path}: {model.name} has no weights to write for {counted(len(model.missing), 'layer')}")
     if (decoding := model.card.decoding) and not decoding.heads:
         raise UnsupportedError(f"{path}: a cfg cannot hold the layout {decoding.layout}", "Write ONNX.")
     with already_reported():

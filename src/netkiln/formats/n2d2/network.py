@@ -24,6 +24,7 @@ from netkiln.keywords import Keyword
 from netkiln.model.graph import name_of
 from netkiln.ops.builder import GraphBuilder
 from netkiln.ops.shapes import ShapeError
+from netkiln.text import some
 
 CELLS: dict[str, Callable[[Cell], ir.Value]] = {
     "Conv": weighted.convolution,
@@ -86,7 +87,7 @@ def build(ini: Ini, stimuli: Stimuli, options: ReadOptions, folder: Path | None 
     _refuse_unsupported(ini, order)
     needed = set(order)
     if not options.outputs and (idle := [name for name, section in cells.items() if section not in needed]):
-        warn(f"{ini.path}: {len(idle)} cell(s) lead to no target and are left out, such as [{idle[0]}]")
+        warn(f"{ini.path}: cells that lead to no target are left out: {some([f'[{name}]' for name in idle])}")
 
     network, random = CellNetwork(GraphBuilder(ini.path.stem)), np.random.default_rng(options.seed)
     image = rounded_input(with_config(stimuli.section), network.builder, stimuli.add_input(network.builder))

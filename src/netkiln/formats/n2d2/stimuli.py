@@ -17,6 +17,7 @@ from netkiln.model import Preprocessing
 from netkiln.model.graph import Array, integers
 from netkiln.ops.builder import GraphBuilder
 from netkiln.tasks.preprocess import preprocess
+from netkiln.text import counted
 
 IMAGE_NAMES = ("sp", "env")
 
@@ -241,7 +242,7 @@ def _range_affine(section: Section, affine: _Affine, channels: int) -> None:
         )
         values = np.array(section.numbers(key))
         if len(values) not in (1, channels):
-            raise section.error(f"has {len(values)} values in {key}, for {channels} channel(s)", key=key)
+            raise section.error(f"has {len(values)} values in {key}, for {counted(channels, 'channel')}", key=key)
         if operator == "Divides" and not values.all():
             raise section.error("divides by zero", key=key)
         affine.then(operator, values)

@@ -19,6 +19,7 @@ from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import ABSORBED, constant_of, name_of
 from netkiln.ops.weights import connection_mask
+from netkiln.text import counted
 
 # Holds the stamp of the folder's files, whose format has no place for one.
 CHECKSUMS = "netkiln-checksums.txt"
@@ -38,7 +39,7 @@ def write_weights(
 ) -> list[Path]:
     """Writes a weights folder and the files `beside` it, all or nothing."""
     if model.missing:
-        raise UsageError(f"{folder}: {len(model.missing)} layers of {model.name} have no weights to write")
+        raise UsageError(f"{folder}: {model.name} has no weights to write for {counted(len(model.missing), 'layer')}")
     cells = list(stored_cells(model.graph))
     if len({cell.stem.lower() for cell in cells}) < len(cells):
         raise UnsupportedError(f"{folder}: two cells of {model.name} would share a file's name", _AS_ONNX)

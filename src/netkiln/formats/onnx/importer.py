@@ -30,6 +30,7 @@ from netkiln.passes.cut import card_of_part, cut, cut_inputs, cut_outputs, refus
 from netkiln.passes.editor import Editor, remove_dead, values_of
 from netkiln.passes.idioms import follows_size
 from netkiln.passes.size import FIXED_SIZE, Size, require_same_batch, set_size, size_error, warn_of_fixed_resizes
+from netkiln.text import counted
 
 # The input in which each of these operators holds the shape of its output.
 _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "Resize": 3}
@@ -83,8 +84,8 @@ def _standard_quantization(graph: ir.Graph, origin: str) -> bool:
     """Rewrites ONNX Runtime's forms of quantization, and says whether there were any."""
     if count := dynamic_to_float(graph):
         warn(
-            f"{origin} is dynamically quantized, so {count} layer(s) were loaded with float weights, and do not round "
-            f"their inputs. For INT8, build it with {Keyword('precision', 'int8')} and some images"
+            f"{origin} is dynamically quantized, so it was loaded with float weights and unrounded inputs in "
+            f"{counted(count, 'layer')}. For INT8, build it with {Keyword('precision', 'int8')} and some images"
         )
     return qoperators_to_qdq(graph) or count > 0
 

@@ -24,6 +24,7 @@ from netkiln.passes.editor import Editor, is_used, make_identity, remove_dead
 from netkiln.passes.idioms import forget_size, refit, restore_idioms
 from netkiln.passes.integer.rewriter import Rewriter, shift_to_unsigned
 from netkiln.passes.size import FIXED_SIZE
+from netkiln.text import counted
 
 # Attributes and inputs come from the file, and may be of any wrong kind.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, AssertionError, ir.serde.SerdeError)
@@ -72,7 +73,7 @@ def resolve(graph: ir.Graph, origin: str) -> dict[ir.Node, str]:
 
 def _resolve_node(editor: Editor, node: ir.Node, schema: onnx.defs.OpSchema, origin: str) -> None:
     if not schema.min_input <= len(node.inputs) <= schema.max_input:
-        raise ShapeError(node, f"{node.op_type} does not take {len(node.inputs)} input(s)")
+        raise ShapeError(node, f"{node.op_type} does not take {counted(len(node.inputs), 'input')}")
     if node.op_type == "Constant":
         _lift_constant(editor, node, origin)
     elif node.op_type == "If":

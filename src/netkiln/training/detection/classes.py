@@ -5,7 +5,7 @@ from typing import Self
 
 from netkiln.data.datasets import Classes
 from netkiln.tasks.matching import by_name
-from netkiln.text import some
+from netkiln.text import counted, some
 
 
 @dataclass(frozen=True)
@@ -34,5 +34,6 @@ class ClassChange:
             return [f"The classes {some(self.labels)} become {some(self.names)}."] if is_renamed else []
         known = [name for name, source in zip(self.names, self.sources, strict=True) if source is not None]
         kept = f" They keep their trained weights for boxes{f' and for {some(known)}' if known else ''}."
-        resized = f"The heads had {self.count:,} classes and are resized to the data's {len(self.names):,}{detail}."
+        before = counted(self.count, "class", "classes")
+        resized = f"The heads had {before} and are resized to the data's {len(self.names):,}{detail}."
         return [resized + kept * is_trained]

@@ -14,7 +14,7 @@ from netkiln.ops.shapes import ShapeError
 from netkiln.passes.channels import take_channels
 from netkiln.passes.editor import values_of
 from netkiln.tasks.matching import by_name
-from netkiln.text import some
+from netkiln.text import counted, some
 from netkiln.training.labelling.logits import Logits, find_logits
 
 
@@ -43,7 +43,8 @@ def fit_head(model: Model, classes: Classes) -> tuple[Model, list[str]]:
     if all(name in model.missing for name in heads):
         return resized, []
     fate = "keeps the trained weights of those classes" if kept else "starts afresh"
-    return resized, [f"The head ({some(heads)}) had {count:,} classes, has the data's {len(names):,}, and {fate}."]
+    before = counted(count, "class", "classes")
+    return resized, [f"The head ({some(heads)}) had {before}, has the data's {len(names):,}, and {fate}."]
 
 
 def _resize(graph: ir.Graph, logits: Logits, rows: Array, *, fresh: bool) -> list[str]:

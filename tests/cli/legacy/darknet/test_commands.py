@@ -309,7 +309,7 @@ def test_a_score_leaves_out_a_broken_image_only_if_asked(darknet, verb):
     assert darknet(f"detector {verb} {MODEL} --skip-bad").code == 0
     for photo in Path("obj").glob("*.png"):
         photo.write_bytes(b"broken")
-    assert "images can be scored" in darknet(f"detector {verb} {MODEL} --skip-bad").err
+    assert "no image can be scored" in darknet(f"detector {verb} {MODEL} --skip-bad").err
 
 
 def test_recall_and_anchors(darknet):

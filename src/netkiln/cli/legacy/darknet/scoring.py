@@ -31,6 +31,7 @@ from netkiln.tasks.detect.average_precision import darknet_ap, darknet_verdicts
 from netkiln.tasks.detect.overlap import overlaps_of
 from netkiln.tasks.detect.scoring import BoxScorer
 from netkiln.tasks.results import Box, Prediction
+from netkiln.text import counted
 
 # COCO numbers its 80 categories from 1 to 90.
 _COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
@@ -55,7 +56,7 @@ def _answers(project: Project, task: TaskName, **limits: Any) -> tuple[Engine, I
                 scored += 1
                 yield engine.predict(photo, **limits), truth
         if not scored:
-            raise DataError(f"{dataset.path}: none of the {len(dataset.samples):,} images can be scored")
+            raise DataError(f"{dataset.path}: no image can be scored, out of {len(dataset.samples):,}")
 
     return engine, each()
 
@@ -152,7 +153,7 @@ def valid(given: Arguments) -> None:
         with replacing(folder / name, job, force="--force" in given) as partial:
             text = "[\n" + ",\n".join(rows) + "\n]\n" if kind == "coco" else "".join(rows)
             partial.write_text(text, encoding="utf-8", errors="surrogateescape")
-    note(f"the boxes of {len(images):,} images are in {folder / names[0] if len(files) == 1 else folder}")
+    note(f"the boxes of {counted(len(images), 'image')} are in {folder / names[0] if len(files) == 1 else folder}")
 
 
 def _coco_id(image: Path) -> int:

@@ -120,7 +120,7 @@ def _score(given: Arguments, phase: Phase, samples: int | None) -> None:
         pictures.write(sample, prediction.mask, truth.mask, variance)
         print(f"Processed:  {printable(sample.name)}", flush=True)
     if not scorer.counts.any():
-        raise DataError(f"{data.path}: none of the {len(listed):,} images can be scored")
+        raise DataError(f"{data.path}: no image can be scored, out of {len(listed):,}")
     scores = scorer.scores()
     print_class_scores(scores.classes, "segment")
     print_metrics(scores.metrics, scorer.headline)

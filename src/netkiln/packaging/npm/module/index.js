@@ -161,7 +161,7 @@ function checkedLimits(options) {
 
 function checkInputs(inputs, ports) {
   if (!Array.isArray(inputs) || inputs.length !== ports.length) {
-    throw new TypeError(`${description.name} takes a list of ${ports.length} typed array(s)`);
+    throw new TypeError(`${description.name} takes a list of typed arrays, of length ${ports.length}`);
   }
   ports.forEach(({ name, array, shape }, index) => {
     if (kindOf(inputs[index]) !== array.name || inputs[index].length !== countOf(shape)) {

@@ -80,7 +80,7 @@ class Model:
         """The network's outputs for its inputs, with no preprocessing or decoding. Images are float NCHW."""
         ports = self._size["inputs"]
         if len(inputs) != len(ports):
-            raise TypeError(f"{MODEL['name']} takes {len(ports)} input(s), and got {len(inputs)}")
+            raise TypeError(f"{MODEL['name']} takes {len(ports)} input{'s' * (len(ports) != 1)}, and got {len(inputs)}")
         arrays = [_checked(inputs[index], port) for index, port in enumerate(ports)]
         outputs = [np.empty(_shape_of(port), port["type"]) for port in self._size["outputs"]]
         with self._workspace() as space:

@@ -15,6 +15,7 @@ from netkiln.model.anchored import RegionHead, TrainedHead, trained_heads
 from netkiln.model.graph import ANCHORED
 from netkiln.model.recipe import Recipe
 from netkiln.tasks.conventions import image_size_of
+from netkiln.text import counted
 from netkiln.training import defaults
 from netkiln.training.data import TrainingData
 from netkiln.training.detection.anchored.heads import fit_heads
@@ -66,12 +67,12 @@ def _cautions(model: Model, recipe: Recipe, boxes: TrueBoxes) -> Iterator[str]:
     most = recipe.augment.most_boxes
     if most and (crowded := int((np.bincount(boxes.images) > most).sum())):
         yield (
-            f"{crowded:,} images have more than {most:,} boxes, and the rest are learnt as background. "
-            "Raise max= in the cfg's last head."
+            f"There are more than {most:,} boxes in {counted(crowded, 'image')}, and the rest are learnt as "
+            "background. Raise max= in the cfg's last head."
         )
     if untrained := [name for name in recipe.freeze if name in model.missing]:
-        frozen = f"{len(untrained):,} frozen layers, from {untrained[0]} on,"
-        yield f"{frozen} have no trained weights. Add {Keyword('weights')}."
+        frozen = f"{counted(len(untrained), 'frozen layer')}, from {untrained[0]} on"
+        yield f"There are no trained weights for {frozen}. Add {Keyword('weights')}."
     if (images := (recipe.steps or 0) * recipe.batch) > _LONG_RUN_IMAGES:
         yield (
             f"This schedule is {images:,} images long. {Keyword('steps')} or {Keyword('epochs')} fits it to a shorter "
