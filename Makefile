@@ -20,6 +20,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build
+
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.speed --networks today main --threads 1 2
 	$(BIN)/python -m benchmarks.speed --networks today main --precision int8
@@ -41,4 +44,4 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[$*]"
 	touch $@ $(VENV)/.installed
 
-.PHONY: demo test test-slow lint bench replay
+.PHONY: demo test test-slow lint docs bench replay

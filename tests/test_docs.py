@@ -1,11 +1,8 @@
 """The docs' links lead somewhere, and their examples run, on small stand-ins for the files that they name."""
 
-import contextlib
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 
 import pytest
 import typer
@@ -14,9 +11,12 @@ from netkiln.cli import app
 from netkiln.formats.tensorflow import conversion, worker
 
 from support import ROOT
+from support.pages import commands, run_command, shortened
 from support.stand_ins import names_for, write_files_for
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# test_tutorials.py runs the rest.
+MANUAL = [page for page in PAGES if page.parent.name != "tutorials"]
 # Their flags are checked, and they are not run.
 NEEDS_A_DEVICE = re.compile(r"--engine cuda|\"cuda\"|camera:|rtsp:|rpicam-vid|torchrun|--install-completion")
 INSTALLS_OR_MEASURES = re.compile(r"(pip|npm) install|make (demo|test|bench)|python -m benchmarks|\. \.venv")
@@ -35,10 +35,6 @@ NEW_RUNS = {
 
 def blocks(page):
     return re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", page.read_text(encoding="utf-8"))
-
-
-def commands(block):
-    return [shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines() if line.strip()]
 
 
 def anchors(page):
@@ -69,33 +65,8 @@ def test_examples_use_flags_that_exist(page):
             assert {word for word in rest if word.startswith("--")} <= known | {"--help", "--debug"}, words
 
 
-def shortened(text):
-    """Training is cut short, and starts from a stand-in in place of the zoo's segmenter."""
-    text = text.replace("resnet18-seg", "unet.onnx")
-    # A target that does not run here is not timed.
-    text = re.sub(r"prune run\b(?!.*--target)", "prune run --target cortex-m4", text).replace(
-        "prune run", "prune wide.onnx"
-    )
-    text = re.sub(r"--minutes \d+", "--minutes 0.02", re.sub(r"--steps \d+", "--steps 2", text))
-    return re.sub(r"minutes=\d+", "steps=2", text)
-
-
-def run_command(words, cli, monkeypatch):
-    if words[0] != "netkiln":
-        line = shlex.join(words).replace("'&&'", "&&")
-        done = subprocess.run(line, shell=True, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return
-    with contextlib.ExitStack() as stack:
-        if "<" in words:
-            monkeypatch.setattr(sys, "stdin", stack.enter_context(open(words[-1])))  # noqa: PTH123
-            words = words[:-2]
-        outcome = cli(*words[1:])
-    assert outcome.code == 0, f"{shlex.join(words)}\n{outcome.out}{outcome.err}"
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # TensorFlow starts once, and not for each example.

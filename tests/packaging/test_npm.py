@@ -3,10 +3,6 @@
 import json
 import re
 import shutil
-import threading
-from contextlib import contextmanager
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import get_args
 
@@ -21,7 +17,7 @@ from netkiln.task_names import TaskName
 from netkiln.tasks.results import Box, Prediction
 
 from support import ROOT, require, toys
-from support.browser import tab
+from support.browser import served, tab
 from support.compiling import run
 from support.every_task import KINDS, network_for
 from support.onnx_text import onnx_model, weights
@@ -161,16 +157,6 @@ def test_build_fails_where_the_module_is_wrong_and_cannot_tell_without_node(tmp_
     monkeypatch.setenv("PATH", str(tmp_path))
     report = netkiln.build(model, tmp_path, package="npm")
     assert report.passed is None and "needs node" in report.package_check.finding
-
-
-@contextmanager
-def served(folder):
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 @pytest.mark.slow

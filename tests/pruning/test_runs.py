@@ -100,6 +100,11 @@ def test_an_untrained_model_is_refused(masks, run):
         netkiln.prune("unet-8", masks, run, speedup=2, load_options={"size": 32})
 
 
+def test_another_teacher_is_refused(masks, run):
+    with pytest.raises(UsageError, match="the original model is the teacher"):
+        netkiln.prune(wide_segmenter(), masks, run, speedup=2, teacher=wide_segmenter())
+
+
 def test_photos_alone_serve_from_the_command_line(masks, run, tmp_path, cli):
     wide_segmenter().save(path := tmp_path / "wide.onnx")
     words = "prune", path, "--images", masks / "train", "--speedup", 2, "--target", "cortex-m4", "--steps", 2, "-o", run

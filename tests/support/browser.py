@@ -7,7 +7,10 @@ import re
 import shutil
 import subprocess
 import tempfile
+import threading
 from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from support import lacking
@@ -51,6 +54,16 @@ def browse(*pages, width=1100):
         reader.write_text(f"<!doctype html><meta charset=utf-8><script>{_READER}</script>{''.join(frames)}", "utf-8")
         dom = chromium(f"--user-data-dir={folder}", "--dump-dom", reader.as_uri())
     return json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
+
+
+@contextmanager
+def served(folder):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from netkiln.api.load import load
@@ -24,7 +23,7 @@ from netkiln.pruning.results import Budget, Pruning, Thinning
 from netkiln.quantizing import at_precision
 from netkiln.tasks import task_type
 from netkiln.tasks.conventions import preprocessing_of
-from netkiln.training.results import BEST, Plan, Status, Training, Watch, no_watch
+from netkiln.training.results import Plan, Status, Training, Watch, no_watch, or_best
 from netkiln.training.start import without_seeded
 
 if TYPE_CHECKING:
@@ -84,8 +83,10 @@ def prune(
         print(result.metrics["miou"], result.best)
         ```
     """
-    if isinstance(model, str | os.PathLike) and (best := Path(model).expanduser() / BEST).is_file():
-        model = best
+    if "teacher" in training:
+        raise UsageError("pruning takes no teacher, because the original model is the teacher")
+    if isinstance(model, str | os.PathLike):
+        model = or_best(model)
     with warnings.catch_warnings(action="ignore", category=SeededWeightsWarning):
         loaded = without_nms(load(model, weights, **(load_options or {})))
     budget = Budget(speedup, flash, ram, find_target(target).name, precision or precision_of(loaded))

@@ -27,7 +27,7 @@ from netkiln.progress import Progress, no_progress
 from netkiln.tasks import extras_wanted, labels_wanted, require_fitting, task_type
 from netkiln.tasks.conventions import preprocessing_of
 from netkiln.training.data import gather
-from netkiln.training.results import BEST, CHECKPOINT, Training, Watch, no_watch
+from netkiln.training.results import CHECKPOINT, Training, Watch, no_watch, or_best
 from netkiln.training.settings import Settings, read_settings
 from netkiln.training.start import require_finite
 from netkiln.zoo import OfflineError
@@ -144,7 +144,8 @@ def train(
         raise UsageError(f"{Keyword('memory', memory)} is not a number of gigabytes")
     if first_step < 0 or (save_every is not None and save_every < 1):
         raise UsageError("first_step must be 0 or more, and save_every 1 or more")
-    settings, weights, options = read_settings(recipe, changes), _weights_file(weights), dict(load_options or {})
+    settings, options = read_settings(recipe, changes), dict(load_options or {})
+    weights = None if weights is None else Path(or_best(weights)).expanduser()
     earlier = None
     if resume and folder and (folder / CHECKPOINT).exists():
         earlier = read_checkpoint(folder / CHECKPOINT, with_tensors=False)
@@ -160,9 +161,7 @@ def train(
     start = _load_start(model, weights, best_weights, data, settings, options, earlier.recipe if earlier else None)
     subject, setup = start.model, start.setup
     if teacher is not None:
-        teacher = load(
-            teacher if isinstance(teacher, Model) or is_zoo_name(teacher) else _weights_file(teacher) or teacher
-        )
+        teacher = load(teacher if isinstance(teacher, Model) or is_zoo_name(teacher) else or_best(teacher))
         require_able(teacher, subject)
     if teacher and images is not None:
         require_trainable(task_type(teacher).name)
@@ -228,12 +227,6 @@ def _run_folder(out: StrPath | None, *, resume: bool, dry_run: bool) -> Path | N
             raise UsageError("training needs a folder for its results", f"Add {Keyword('out', 'RUN')}.")
         RunFolder(folder).require_usable(resume=resume)
     return folder
-
-
-def _weights_file(weights: StrPath | None) -> Path | None:
-    """A run's folder stands for its best weights."""
-    path = None if weights is None else Path(weights).expanduser()
-    return path / BEST if path and (path / BEST).is_file() else path
 
 
 def _full_name(model: object) -> str | None:

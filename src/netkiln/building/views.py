@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from netkiln.building.faster import faster_precisions
 from netkiln.building.results import BuildReport, VariantReport
 from netkiln.checking.verify import IN_STEPS
+from netkiln.compiler.targets import TARGETS
 from netkiln.keywords import Keyword
 from netkiln.passes.size import size_text
 from netkiln.profiling.arena import arena_section, arena_use
@@ -127,8 +128,14 @@ def _facts(report: BuildReport) -> list[tuple[str, str]]:
         *facts,
         ("entries", entries),
         *_package(report),
-        ("folder", f"{report.folder}; try: {shell_line(*report.command)}"),
+        ("folder", f"{report.folder}; {'on the device, ' * _needs_device(report)}try: {shell_line(*report.command)}"),
     ]
+
+
+def _needs_device(report: BuildReport) -> bool:
+    """The Makefiles for a microcontroller and for WebAssembly bring their own cross compiler and emulator."""
+    is_self_contained = (target := TARGETS.get(report.target)) is not None and (target.is_bare_metal or target.is_wasm)
+    return bool(report.emulated or report.not_run) and not is_self_contained
 
 
 def _package(report: BuildReport) -> list[tuple[str, str]]:

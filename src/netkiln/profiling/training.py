@@ -18,8 +18,8 @@ from netkiln.model import Model
 from netkiln.model.graph import name_of
 from netkiln.progress import Progress, no_progress
 from netkiln.report.terminal import print_table, say
-from netkiln.text import counted
 from netkiln.tasks.samples import seeded_samples
+from netkiln.text import counted
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,8 @@ def choices_for(model: Model, tasks: Iterable[type[Task]]) -> list[str]:
     ]
     lines = ["Its outputs fit these. Use the one that it was trained for:", *choices]
     if not choices:
-        lines = [
-            f"Its outputs fit no task as they are. A Card ({Keyword('card')}) can describe them: docs/reference/tasks.md."
-        ]
+        advice = f"A Card ({Keyword('card')}) can describe them: docs/reference/tasks.md."
+        lines = [f"Its outputs fit no task as they are. {advice}"]
     if len(model.graph.outputs) > 1:
         lines.append(f"{Keyword('outputs')} chooses among {', '.join(model.output_shapes)}.")
     return lines

@@ -7,6 +7,7 @@ from typing import Literal
 
 from netkiln.data.datasets import Finding
 from netkiln.data.masks import Color
+from netkiln.files import StrPath
 from netkiln.model.graph import Array
 from netkiln.task_names import TaskName
 from netkiln.tasks.results import Prediction
@@ -17,6 +18,12 @@ BEST, LAST, CHECKPOINT, RECIPE = "best.onnx", "last.onnx", "checkpoint.safetenso
 LOG, TENSORBOARD, SKIPPED, PAGE = "log.csv", "tensorboard", "skipped.txt", "report.html"
 
 RunState = Literal["planned", "running", "finished", "interrupted", "failed"]
+
+
+def or_best(source: StrPath) -> StrPath:
+    """A run's folder stands for its best weights."""
+    best = Path(source).expanduser() / BEST
+    return best if best.is_file() else source
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def plan_facts(plan: Plan) -> dict[str, str]:
     frozen = f"{plan.trained_parameters:,} of {plan.parameters:,} parameters are trained"
     passes = f" in {plan.passes} passes" if plan.passes > 1 else ""
     processes = f"{plan.processes} processes, " if plan.processes > 1 else ""
-    length = f"{plan.minutes:g} minute{'s' * (plan.minutes != 1)}" if plan.minutes else counted(plan.steps, "step")
+    length = f"{plan.minutes:g} minute{'s' * (plan.minutes != 1)}" if plan.minutes else counted(plan.steps or 0, "step")
     classes, images = counted(len(plan.labels), "class", "classes"), counted(plan.train_images, "image")
     lesson = "beside the labels" if plan.labelled else "with no labels, so scores are agreement with it"
     return {

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import pytest
 
-from netkiln.cli.legacy.darknet import running
+from netkiln.cli.legacy.darknet import demo
 from netkiln.data.mjpeg import split_jpegs
 
 from support.cameras import camera, endless, free_port, mjpeg, viewer
@@ -207,7 +207,7 @@ def test_demo_writes_json_and_a_video_without_boxes_on_a_gpu(darknet, stand_in_g
 def stop_at_second_frame(monkeypatch):
     """As a service manager or `timeout` does."""
     frames = iter(range(100))
-    monkeypatch.setattr(running, "_print_boxes", lambda *_, **__: next(frames) and signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(demo, "print_boxes", lambda *_, **__: next(frames) and signal.raise_signal(signal.SIGTERM))
 
 
 def test_a_demo_of_a_video_that_is_cut_short_does_not_look_whole(darknet, stand_in_gpus, monkeypatch):

@@ -105,8 +105,8 @@ _PREDICT = (*_RUNNING, Flag("-t", "How many classes to print. Default: top= of t
 _Verb = tuple[str, tuple[Flag, ...], str]
 _MODEL = "DATA CFG [WEIGHTS]"
 _DETECTOR: dict[str, _Verb] = {
-    "test": (f"{_MODEL} [IMAGE]", _TEST, "running.test"),
-    "demo": (f"{_MODEL} [VIDEO]", _DEMO, "running.demo"),
+    "test": (f"{_MODEL} [IMAGE]", _TEST, "stills.test"),
+    "demo": (f"{_MODEL} [VIDEO]", _DEMO, "demo.demo"),
     "train": (_MODEL, _TRAIN_DETECTOR, "training.train"),
     "map": (_MODEL, _MAP, "scoring.mean_ap"),
     "recall": (_MODEL, (*_ALL_BOXES, SKIP_BAD), "scoring.recall"),
@@ -114,7 +114,7 @@ _DETECTOR: dict[str, _Verb] = {
     "calc_anchors": ("DATA", _ANCHORS, "scoring.calc_anchors"),
 }
 _CLASSIFIER: dict[str, _Verb] = {
-    "predict": (f"{_MODEL} [IMAGE]", _PREDICT, "running.predict"),
+    "predict": (f"{_MODEL} [IMAGE]", _PREDICT, "stills.predict"),
     "train": (_MODEL, _TRAIN, "training.train"),
     "valid": (_MODEL, (*_RUNNING, SKIP_BAD), "scoring.accuracy"),
 }
@@ -124,7 +124,7 @@ _PARTIAL: _Verb = ("CFG WEIGHTS OUTPUT LAYERS", (*_DEVICES, FORCE), "first_layer
 def main(words: list[str]) -> None:
     verbs: dict[str, Callable[[list[str]], None]] = {
         "detector": partial(_choose, "darknet detector", _DETECTOR),
-        "detect": partial(_run, "darknet detect", ("CFG WEIGHTS [IMAGE]", _TEST, "running.detect")),
+        "detect": partial(_run, "darknet detect", ("CFG WEIGHTS [IMAGE]", _TEST, "stills.detect")),
         "classifier": partial(_choose, "darknet classifier", _CLASSIFIER),
         "partial": partial(_run, "darknet partial", _PARTIAL),
     }

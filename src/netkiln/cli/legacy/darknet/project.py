@@ -20,6 +20,8 @@ from netkiln.tasks import require_task
 
 # Darknet has no limit on an image's boxes. This one is far above what a trained network gives.
 MOST_BOXES = 1000
+# The IoU at which its `test` and `demo` suppress a box.
+NMS = 0.45
 
 
 @dataclass(frozen=True)
