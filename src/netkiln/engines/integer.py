@@ -13,7 +13,8 @@ from netkiln.engines.base import Engine
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, name_of, shape_of
 from netkiln.model.integer import ATTENTION_CHUNK, added, rescale, rounding_of, shares_of
-from netkiln.model.windows import convolve, convolve_transposed, fixed_weights, padded, resize_taps, taps, window_of
+from netkiln.model.resize import fixed_weights, resize_taps
+from netkiln.model.windows import convolve, convolve_transposed, padded, taps, window_of
 from netkiln.ops import QUANTIZATION
 from netkiln.ops.evaluate import evaluate
 from netkiln.ops.weights import to_rows

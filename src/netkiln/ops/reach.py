@@ -7,7 +7,8 @@ from fractions import Fraction
 import onnx_ir as ir
 
 from netkiln.model.graph import attribute, constant_of, input_of, shape_of
-from netkiln.model.windows import resize_taps, window_of
+from netkiln.model.resize import resize_taps
+from netkiln.model.windows import window_of
 from netkiln.ops import CONVOLUTIONS, OPERATORS
 
 _SLIDING = {"Conv", "MaxPool", "AveragePool", "LpPool"}

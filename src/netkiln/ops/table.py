@@ -9,7 +9,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from netkiln.model.graph import attribute, lengths_of, shape_of
-from netkiln.model.windows import resize_taps
+from netkiln.model.resize import resize_taps
 from netkiln.ops import axes, shapes
 
 # A function takes one tensor, element by element. Arithmetic and logic broadcast several.

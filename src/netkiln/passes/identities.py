@@ -7,7 +7,7 @@ Never removes a Dropout that is in training mode or whose mask is read. An outpu
 import onnx_ir as ir
 
 from netkiln.model.graph import absorb, computed_inputs, constant_of, input_of, shape_of
-from netkiln.model.windows import resize_taps
+from netkiln.model.resize import resize_taps
 from netkiln.passes.editor import Editor, is_used
 
 

@@ -12,7 +12,7 @@ from netkiln.compiler.plan import ByRows, Call
 from netkiln.compiler.structs import Loop
 from netkiln.compiler.tensor import Tensor, channels_last, constant
 from netkiln.model.graph import shape_of, sole_consumer
-from netkiln.model.windows import Taps
+from netkiln.model.resize import Taps
 from netkiln.ops import ADDITIONS
 
 # With fewer, a pass along each axis is faster: its runs are whole rows.

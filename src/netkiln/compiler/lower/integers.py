@@ -19,7 +19,7 @@ from netkiln.compiler.plan import Call, Operands
 from netkiln.compiler.tensor import Tensor, constant, with_item
 from netkiln.model.graph import Array, attribute, constant_of, shape_of
 from netkiln.model.integer import TERM_BITS
-from netkiln.model.windows import RESIZE_BITS, fixed_weights, resize_taps
+from netkiln.model.resize import RESIZE_BITS, fixed_weights, resize_taps
 from netkiln.ops.axes import reduced
 from netkiln.ops.weights import channel_axis, to_rows
 

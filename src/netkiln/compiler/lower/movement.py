@@ -16,7 +16,7 @@ from netkiln.compiler.plan import Call
 from netkiln.compiler.tensor import Order, Tensor, channels_last, constant, row_major, temporary, with_item
 from netkiln.model.bfloat16 import BFLOAT16
 from netkiln.model.graph import Array, attribute, shape_of
-from netkiln.model.windows import Taps, resize_taps
+from netkiln.model.resize import Taps, resize_taps
 from netkiln.ops.axes import padded, permutation
 
 # From the output, the input, the axis and the indices along it.

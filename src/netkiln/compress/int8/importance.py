@@ -17,7 +17,8 @@ from netkiln.compress.int8.units import has_weights, is_real
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute, computed_inputs, constant_of, shape_of
-from netkiln.model.windows import convolve, convolve_transposed, resize_taps, window_of
+from netkiln.model.resize import resize_taps
+from netkiln.model.windows import convolve, convolve_transposed, window_of
 from netkiln.ops import ADDITIONS, CONVOLUTIONS, INDEXING, SELECTING, TABULATED, operator_of
 from netkiln.ops.evaluate import Evaluator
 from netkiln.ops.weights import to_rows

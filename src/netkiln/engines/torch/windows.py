@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from netkiln.engines.torch.layer import CannotRun, Function, Layer
 from netkiln.model.graph import shape_of
-from netkiln.model.windows import Taps, Window, resize_taps, window_of
+from netkiln.model.resize import Taps, resize_taps
+from netkiln.model.windows import Window, window_of
 
 _MODES: tuple[dict[str, Any], ...] = (
     {"mode": "nearest"},

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.model.graph import Array, absorb, attribute, computed_inputs, constant_of, input_of, shape_of
-from netkiln.model.windows import resize_taps
+from netkiln.model.resize import resize_taps
 from netkiln.passes.economy.products import pointwise_weights
 from netkiln.passes.economy.views import private_producer, set_length
 from netkiln.passes.editor import Editor, set_inputs

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from netkiln.model.graph import Array, attribute, constant_of, shape_of
 from netkiln.model.integer import SIGNED, Rounding, rounding_of
-from netkiln.model.windows import RESIZE_BITS, resize_taps
+from netkiln.model.resize import RESIZE_BITS, resize_taps
 from netkiln.ops import ARITHMETIC, operator_of, where
 from netkiln.passes.integer import tflite
 from netkiln.passes.integer.grids import Grid, Stored, activation, fixed_point, multiplier_bits, require_fits, stored

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from netkiln.model.graph import attribute, constant_of, dtype_of, input_of, set_attributes, sole_consumer
 from netkiln.model.integer import ROUNDING, SIGNED
-from netkiln.model.windows import resize_taps
+from netkiln.model.resize import resize_taps
 from netkiln.ops import SELECTING, operator_of, where
 from netkiln.passes.editor import is_used
 from netkiln.passes.integer.grids import Grid, real_constant, stored
