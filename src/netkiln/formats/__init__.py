@@ -99,8 +99,8 @@ def read_training(request: "TrainingRequest") -> "TrainingSetup":
     row = _format_of(request.model)
     reader = getattr(import_module(f"{__name__}.{row.name}"), "read_training", None) if row else None
     with _naming(request.model):
-        setup: TrainingSetup | None = reader(request) if reader else None
-    return setup or TrainingSetup()
+        setup: TrainingSetup = reader(request) if reader else TrainingSetup()
+    return setup
 
 
 def write(model: Model, path: Path, force: bool = False, *, fold: bool = False) -> list[Path]:

@@ -38,8 +38,7 @@ def from_module(module: Any, options: ReadOptions) -> Model:
     if options.size is None:
         raise UsageError(f"{name} is a PyTorch module, which does not know its size", "Add size=(width, height).")
     exported = io.BytesIO()
-    with _ready_for_export(module), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with _ready_for_export(module), warnings.catch_warnings(action="ignore"):
         example, count = _example(module, options.size)
         try:
             # The tracing exporter needs no further package. These settings keep it from folding batch norm,

@@ -2,7 +2,7 @@
 
 A format that has any gives its module a function
 
-    def read_training(request: TrainingRequest) -> TrainingSetup | None
+    def read_training(request: TrainingRequest) -> TrainingSetup
 """
 
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 import json
 from pathlib import Path
 
-import numpy as np
-import onnx_ir as ir
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
@@ -12,7 +10,7 @@ from netkiln.errors import ModelError, NetkilnError, warn
 from netkiln.files import read_bytes
 from netkiln.keywords import Keyword
 from netkiln.model import Model
-from netkiln.model.graph import MISSING, Array, name_of, shape_of
+from netkiln.model.graph import MISSING, Array, name_of, set_constant, shape_of
 from netkiln.text import counted
 
 _PROBE_SECONDS = 5
@@ -89,7 +87,7 @@ def fill_weights(model: Model, tensors: dict[str, Array], path: Path) -> Model:
         if array.shape != shape_of(constants[name]):
             needed = shape_of(constants[name])
             raise ModelError(f"{path}: {name} has shape {array.shape}, and {model.name} needs {needed}", advice)
-        constants[name].const_value = ir.Tensor(np.asarray(array, np.float32), name=name)
+        set_constant(constants[name], array)
     for node in model.graph:
         if all(name_of(value) in tensors for value in node.inputs[1:] if value is not None):
             node.metadata_props.pop(MISSING, None)

@@ -16,7 +16,7 @@ from netkiln.errors import DataError, UnsupportedError, UsageError, warn
 from netkiln.formats.caffe.caffemodel import read_binaryproto
 from netkiln.formats.caffe.network import CaffeNetwork, Spec, Top
 from netkiln.formats.caffe.prototxt import Prototxt
-from netkiln.formats.caffe.schema import Message, new
+from netkiln.formats.caffe.schema import Message, as_written, new
 from netkiln.keywords import Keyword
 from netkiln.model import Preprocessing
 from netkiln.model.graph import Array
@@ -202,9 +202,8 @@ def _preprocessing(
     is_stretched = transform.crop_size and stored and stored[0] == stored[1]
     return Preprocessing(
         channels="bgr" if channels == 3 else "gray",
-        # Seven digits are all that the file's float32 holds.
-        mean=tuple(float(f"{mean:.7g}") for mean in means) or (0.0,),
-        std=(float(f"{1 / transform.scale:.7g}"),),
+        mean=tuple(map(as_written, means)) or (0.0,),
+        std=(as_written(1 / transform.scale),),
         resize="stretch-crop" if is_stretched else "crop" if transform.crop_size else "stretch",
         crop_fraction=min(1.0, transform.crop_size / min(stored)) if transform.crop_size and stored else 1.0,
     )

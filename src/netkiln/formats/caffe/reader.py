@@ -21,6 +21,7 @@ from netkiln.formats.caffe.layers import LAYERS, WITH_BLOBS
 from netkiln.formats.caffe.layers.detection import decoding_of
 from netkiln.formats.caffe.network import CaffeNetwork, Spec, Top, inference_network, is_active
 from netkiln.formats.caffe.prototxt import Prototxt, SolverFile, parse
+from netkiln.formats.caffe.schema import as_written
 from netkiln.formats.caffe.snapshot_check import check_for_snapshot
 from netkiln.formats.labels import with_labels_beside
 from netkiln.keywords import Keyword
@@ -225,7 +226,7 @@ def _note_multipliers(layer: Layer) -> None:
     """Keeps each blob's lr_mult and decay_mult on the node that reads it."""
     for (_, value), rates in zip(layer.stored, layer.message.param, strict=False):
         for node, index in value.uses():
-            set_multipliers(node, index, float(f"{rates.lr_mult:.7g}"), float(f"{rates.decay_mult:.7g}"))
+            set_multipliers(node, index, as_written(rates.lr_mult), as_written(rates.decay_mult))
 
 
 def _bottoms(spec: Spec, values: dict[Top, ir.Value]) -> list[ir.Value]:

@@ -135,3 +135,8 @@ def new(kind: str, /, **fields: Any) -> Message:
 def choice(message: Message, field: str) -> str:
     """The name of an enum field's value."""
     return str(message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number[getattr(message, field)].name)
+
+
+def as_written(number: float) -> float:
+    """To the seven digits that a float32 field holds, so that 0.1 stays 0.1."""
+    return float(f"{number:.7g}")

@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from netkiln.errors import ModelError, UnsupportedError, warn
+from netkiln.formats.darknet.beside import find_weights
 from netkiln.formats.darknet.cfg import Section, read_cfg
 from netkiln.formats.darknet.freezing import frozen
 from netkiln.formats.darknet.layer import HEADS, layer_name
-from netkiln.formats.darknet.reader import already_reported, find_weights, read_with_other_classes
+from netkiln.formats.darknet.reader import already_reported, read_with_other_classes
 from netkiln.formats.darknet.weights import SEEN
 from netkiln.formats.darknet.writer import write
 from netkiln.formats.training import TrainingRequest, TrainingSetup

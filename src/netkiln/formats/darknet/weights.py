@@ -17,7 +17,7 @@ from netkiln.formats.darknet.layer import WIDTH_KEYS, Layer
 from netkiln.formats.darknet.network import DarknetNetwork
 from netkiln.formats.darknet.sections import STATISTICS
 from netkiln.keywords import Keyword
-from netkiln.model.graph import MISSING, Array, shape_of
+from netkiln.model.graph import MISSING, Array, set_constant, shape_of
 
 # Graph metadata: how many images the weights were trained on. Darknet resumes its schedule from it.
 SEEN = "netkiln.darknet.seen"
@@ -71,7 +71,7 @@ def fill(network: DarknetNetwork, file: WeightsFile | None, dialect: str, seed: 
                 node.metadata_props[MISSING] = "weights"
         for role, value in {} if layer.shares else layer.parameters.items():
             array = stored[value] if value in stored else _placeholder(role, value, [seed, layer.section.index])
-            value.const_value = ir.Tensor(array, name=value.name)
+            set_constant(value, array)
 
 
 def first_layers(network: DarknetNetwork, file: WeightsFile, count: int) -> bytes:

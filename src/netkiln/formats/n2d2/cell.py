@@ -23,6 +23,8 @@ CELL = "netkiln.n2d2.cell"
 # The range of a key that counts channels or pixels.
 MOST_CHANNELS = 2**20
 MOST_PIXELS = 2**15
+# The types of cell that have weights.
+WEIGHTED = ("Conv", "Deconv", "Fc", "BatchNorm")
 
 # Read only for training, or shared through a ConfigSection with cells of other types.
 _PASSED_OVER = re.compile(

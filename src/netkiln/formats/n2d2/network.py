@@ -16,7 +16,7 @@ from netkiln.data.ini import Ini, Section
 from netkiln.errors import ModelError, UnsupportedError, UsageError, warn
 from netkiln.formats import ReadOptions
 from netkiln.formats.n2d2 import unweighted, weighted
-from netkiln.formats.n2d2.cell import Cell, image_shape, refuse_unread, with_config
+from netkiln.formats.n2d2.cell import WEIGHTED, Cell, image_shape, refuse_unread, with_config
 from netkiln.formats.n2d2.onnx_cell import splice
 from netkiln.formats.n2d2.quantizers import rounded_activation, rounded_input
 from netkiln.formats.n2d2.stimuli import IMAGE_NAMES, Stimuli
@@ -41,7 +41,6 @@ CELLS: dict[str, Callable[[Cell], ir.Value]] = {
     "Dropout": unweighted.dropout,
     "LRN": unweighted.local_response,
 }
-WEIGHTED = ("Conv", "Deconv", "Fc", "BatchNorm")
 # Until May 2021, a cell with weights and no ActivationFunction had Tanh.
 OLD_DIALECT = "tanh"
 

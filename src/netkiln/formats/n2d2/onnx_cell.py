@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from netkiln.data.ini import Section
 from netkiln.formats import ReadOptions
-from netkiln.formats.n2d2.cell import Cell, Mark, with_config
+from netkiln.formats.n2d2.cell import WEIGHTED, Cell, Mark, with_config
 from netkiln.formats.n2d2.quantizers import rounded_activation
 from netkiln.formats.onnx import from_proto
 from netkiln.formats.onnx.parse import parse
@@ -122,7 +122,7 @@ def _copied(cell: Cell, model: Model, x: ir.Value) -> tuple[dict[ir.Value, ir.Va
             continue
         op_type, operands, attributes, results = _as_cell(node)
         name, kind = name_of(node.outputs[0]), _TYPES.get(op_type)
-        weighted = kind in ("Conv", "Deconv", "Fc", "BatchNorm")
+        weighted = kind in WEIGHTED
         if weighted and (any(isinstance(operand, ir.Value) for operand in operands[1:]) or "transA" in attributes):
             kind, weighted = None, False
         is_turned = weighted and kind != "BatchNorm" and cell.settings.flag("Transpose")

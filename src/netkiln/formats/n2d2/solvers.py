@@ -142,6 +142,5 @@ def _schedule(settings: Section, batch: int, notices: list[str]) -> tuple[Schedu
         return Schedule(policy="poly", power=power), length or None
     # Its two lengths count periods of LearningRateStepSize images, or steps where there is none.
     steps = period / batch if "LearningRateStepSize" in settings else 1
-    return Schedule(policy="cosine", warmup=settings.integer("WarmUpDuration", 0) * steps), round(
-        length * steps
-    ) or None
+    warmup = settings.integer("WarmUpDuration", 0) * steps
+    return Schedule(policy="cosine", warmup=warmup), round(length * steps) or None

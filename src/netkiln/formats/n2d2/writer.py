@@ -85,9 +85,8 @@ def _text_of(model: Model, path: Path) -> str:
     """The Model's INI text at its present size and number of classes, once it is sure to give the Model's graph."""
     if model.source is None or model.source.format != FORMAT:
         raise UnsupportedError(f"{path}: only a model that came from N2D2 can be written as one", _AS_ONNX)
-    with warnings.catch_warnings():
-        # The file's faults were reported when it was read.
-        warnings.simplefilter("ignore", NetkilnWarning)
+    # The file's faults were reported when it was read.
+    with warnings.catch_warnings(action="ignore", category=NetkilnWarning):
         ini = parse_ini(model.source.text, Path(f"{model.name}.ini"))
         if any(section.text("Type", "") == "ONNX" for section in ini.sections.values() if "Input" in section):
             raise UnsupportedError(f"{path}: a network with an ONNX cell cannot be written as an INI file", _AS_ONNX)

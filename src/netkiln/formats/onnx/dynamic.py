@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.formats.onnx.qoperators import MICROSOFT, stored_array
+from netkiln.formats.onnx.parse import stored_array
+from netkiln.formats.onnx.qoperators import MICROSOFT
 from netkiln.model.graph import Array, input_of, name_of, sole_consumer
 from netkiln.passes.editor import Editor, remove_dead
 
@@ -33,11 +34,8 @@ def _real(
     source = integers.producer() if integers is not None else None
     if source is not None and source.op_type == "DynamicQuantizeLinear":
         return source.inputs[0] if tuple(source.outputs) == (integers, scale, zero) else None
-    weights, scales, zeros = (
-        stored_array(integers),
-        stored_array(scale),
-        np.zeros(()) if zero is None else stored_array(zero),
-    )
+    weights, scales = stored_array(integers), stored_array(scale)
+    zeros = np.zeros(()) if zero is None else stored_array(zero)
     if weights is None or scales is None or zeros is None:
         return None
     if is_kernel:

@@ -1,10 +1,8 @@
 """From a protobuf message to a Model."""
 
 import json
-import math
 from collections.abc import Mapping
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -12,6 +10,7 @@ from netkiln.errors import ModelError, UnsupportedError, UsageError, warn
 from netkiln.formats import ReadOptions
 from netkiln.formats.evidence.ultralytics import card_from_metadata
 from netkiln.formats.onnx import inputs
+from netkiln.formats.onnx.batch import single_batch
 from netkiln.formats.onnx.composites import is_composite
 from netkiln.formats.onnx.dynamic import dynamic_to_float
 from netkiln.formats.onnx.nms import fix_paddle_inputs, has_nms, lift_nms
@@ -21,21 +20,15 @@ from netkiln.formats.onnx.resolve import resolve
 from netkiln.formats.onnx.ultralytics_nms import cut_ultralytics_nms
 from netkiln.keywords import Keyword
 from netkiln.model import Card, Model, Source
-from netkiln.model.graph import ANCHORED, OPSET, constant_of, dtype_of, input_of, name_of, shape_of
+from netkiln.model.graph import ANCHORED, OPSET, name_of
 from netkiln.model.model import CARD_KEY, SOURCE_KEY
 from netkiln.ops import infer_shapes
-from netkiln.ops.evaluate import open_session
 from netkiln.ops.shapes import ShapeError
 from netkiln.passes.cut import card_of_part, cut, cut_inputs, cut_outputs, refuse_unsupported
-from netkiln.passes.editor import Editor, remove_dead, values_of
+from netkiln.passes.editor import values_of
 from netkiln.passes.idioms import follows_size
 from netkiln.passes.size import FIXED_SIZE, Size, require_same_batch, set_size, size_error, warn_of_fixed_resizes
 from netkiln.text import counted
-
-# The input in which each of these operators holds the shape of its output.
-_SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "Resize": 3}
-# The trial runs the whole batch, which loading must not spend many gigabytes on.
-_MOST_VALUES = 2**29
 
 
 def from_proto(proto: onnx.ModelProto, options: ReadOptions, origin: str, name: str) -> Model:
@@ -68,7 +61,7 @@ def from_proto(proto: onnx.ModelProto, options: ReadOptions, origin: str, name: 
     resolved, lifted = sized.graph, sized.card.decoding
     if not options.inputs:
         inputs.wrap_images(resolved, channels_last)
-    model = _single_batch(Model(resolved))
+    model = single_batch(Model(resolved))
 
     whole = bool(lifted) or [value.name for value in resolved.outputs] == ends
     if card and lifted:
@@ -173,57 +166,3 @@ def _migrated(model: Model) -> Model:
     from netkiln.formats.darknet.reader import is_darknet, with_training
 
     return with_training(model) if is_darknet(model) else model
-
-
-def _single_batch(model: Model) -> Model:
-    """The Model at batch 1, if that gives each image the answer that it gets in a batch; else the Model as it is."""
-    batches = {shape[:1] for shape in (*model.input_shapes.values(), *model.output_shapes.values())}
-    convolutions = sum(node.op_type == "Conv" for node in model.graph)
-    # A lone operator is a function of tensors, whose first axis need not be a batch.
-    if len(batches) != 1 or max(batches) <= (1,) or model.size is None or not convolutions or len(model.graph) == 1:
-        return model
-    if any(math.prod(shape_of(value)) > _MOST_VALUES for value in values_of(model.graph)):
-        return model
-    single = model.copy()
-    try:
-        _divide_batch(single.graph, max(batches)[0])
-    except ShapeError:
-        return model
-    return single if _agree(model, single) else model
-
-
-def _divide_batch(graph: ir.Graph, batch: int) -> None:
-    editor = Editor(graph)
-    for value in graph.inputs:
-        value.shape = ir.Shape([1, *shape_of(value)[1:]])
-    for node in graph:
-        index = _SHAPE_INPUT.get(node.op_type)
-        target = None if index is None else constant_of(input_of(node, index))
-        whole = target is not None and len(target) == len(shape_of(node.outputs[0])) > 0
-        if index and target is not None and whole and target[0] > 0 and target[0] % batch == 0:
-            editor.set_input(node, index, "shape", np.array([target[0] // batch, *target[1:]], np.int64))
-        infer_shapes(node)
-    remove_dead(graph)
-
-
-def _agree(batched: Model, single: Model) -> bool:
-    """Whether the first and last sample of a random batch get the same outputs when run alone."""
-    random = np.random.default_rng(0)
-    feeds = {
-        value.name: random.uniform(0, 255 if dtype_of(value).kind in "iu" else 1, shape_of(value)).astype(
-            dtype_of(value)
-        )
-        for value in batched.graph.inputs
-    }
-    try:
-        together = open_session(batched.to_proto()).run(None, feeds)
-        session = open_session(single.to_proto())
-        ends = {end: session.run(None, {name: array[[end]] for name, array in feeds.items()}) for end in (0, -1)}
-    except Exception:  # ONNX Runtime's exceptions share no other base class.
-        return False
-    for end, outputs in ends.items():
-        for alone, among in zip(outputs, together, strict=True):
-            tolerance = 1e-4 * float(np.abs(among.astype(np.float64)).max(initial=0))
-            if alone.shape != among[[end]].shape or not np.allclose(alone, among[[end]], rtol=0, atol=tolerance):
-                return False
-    return True

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from netkiln.model.graph import OPSET, Array, attribute, constant_of, dtype_of, input_of, set_attributes, shape_of
 from netkiln.model.windows import window_of
 from netkiln.ops.shapes import is_padded_same
-from netkiln.passes.editor import Editor, is_used
+from netkiln.passes.editor import Editor, is_used, rewire, set_inputs
 from netkiln.passes.identities import is_live_dropout
 from netkiln.passes.size import FIXED_SIZE
 
@@ -56,9 +56,7 @@ def _resize(editor: Editor, node: ir.Node, opset: int) -> None:
         scales = _constant(node, 1)
         mode = attribute(node, "mode", "nearest").lower().removeprefix("bi")
         node.op_type = "Resize"
-        node.resize_inputs(3)
-        node.replace_input_with(2, node.inputs[1])
-        node.replace_input_with(1, None)
+        set_inputs(node, [node.inputs[0], None, node.inputs[1]])
         set_attributes(node, mode=mode, coordinate_transformation_mode="asymmetric")
         if mode == "nearest":
             # The old definition leaves rounding open. ONNX Runtime rounds down to enlarge and up to shrink.
@@ -86,9 +84,7 @@ def _batch_norm(editor: Editor, node: ir.Node, opset: int) -> None:
         gamma, beta, mean, variance = (_constant(node, index).astype(np.float64) for index in range(1, 5))
         scale = gamma / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
         dtype = dtype_of(node.inputs[0])
-        node.op_type = "Mul"
-        node.attributes.clear()
-        node.resize_inputs(2)
+        rewire(node, "Mul", node.inputs[:2])
         editor.set_input(node, 1, "scale", scale.astype(dtype))
         _follow(editor, node, "Add", editor.constant(f"{node.name}.shift", (beta - mean * scale).astype(dtype)))
 
@@ -173,8 +169,7 @@ def _following(editor: Editor, node: ir.Node) -> Callable[..., ir.Value]:
         follower = editor.node(op_type, [None] * len(inputs), name, **attributes)
         editor.graph.insert_after(last, follower)
         editor.take_over(last.outputs[0], follower.outputs[0])
-        for index, value in enumerate(inputs):
-            follower.replace_input_with(index, value)
+        set_inputs(follower, inputs)
         last = follower
         return follower.outputs[0]
 
@@ -238,9 +233,7 @@ def _gemm(editor: Editor, node: ir.Node, opset: int) -> None:
     if input_of(node, 2) is not None:
         bias = (beta * _constant(node, 2)).astype(weight.dtype)
         _follow(editor, node, "Add", editor.constant(f"{node.name}.bias", bias))
-    node.op_type = "MatMul"
-    node.attributes.clear()
-    node.resize_inputs(2)
+    rewire(node, "MatMul", node.inputs[:2])
 
 
 def _fourier(editor: Editor, node: ir.Node, opset: int) -> None:

@@ -15,7 +15,7 @@ from netkiln.data.paths import is_file
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.files import read_bytes
 from netkiln.formats.identify import starts_like_onnx
-from netkiln.model.graph import OPSET, unique_name
+from netkiln.model.graph import OPSET, Array, unique_name
 from netkiln.passes.editor import remove_dead, values_of
 from netkiln.text import whole_number
 
@@ -147,6 +147,12 @@ def decode(value: ir.Value, origin: str) -> None:
     except (ValueError, TypeError, AssertionError) as cause:
         raise ModelError(f"{origin}: tensor {value.name} is damaged: {cause}") from cause
     value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.numpy().shape)
+
+
+def stored_array(value: ir.Value | None) -> Array | None:
+    """A constant's array, be it an initializer or a Constant node."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
 
 
 def _check_layer_count(proto: onnx.ModelProto, origin: str) -> None:

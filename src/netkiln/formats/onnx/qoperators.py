@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.formats.onnx.parse import FILE_OPSET
+from netkiln.formats.onnx.parse import FILE_OPSET, stored_array
 from netkiln.model.graph import OPSET, Array, attribute, input_of, set_attributes
 from netkiln.ops import INDEXING, OPERATORS, QUANTIZATION
 from netkiln.passes.editor import Editor, remove_dead, set_inputs
@@ -50,12 +50,6 @@ def qoperators_to_qdq(graph: ir.Graph) -> bool:
             _wrap_mover(editor, node)
     remove_dead(graph)
     return True
-
-
-def stored_array(value: ir.Value | None) -> Array | None:
-    """A constant's array, be it an initializer or a Constant node."""
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()
 
 
 def _grid_at(node: ir.Node, index: int) -> _Grid | None:

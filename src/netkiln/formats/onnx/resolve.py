@@ -14,7 +14,7 @@ from netkiln.formats.onnx.composites import decompose, is_composite
 from netkiln.formats.onnx.inline import expand, slice_instead_of_sequence, take_branch
 from netkiln.formats.onnx.opset_rules import NotConvertible
 from netkiln.formats.onnx.opsets import convert, schema_of
-from netkiln.formats.onnx.parse import decode
+from netkiln.formats.onnx.parse import decode, stored_array
 from netkiln.model.bfloat16 import is_bfloat_cast
 from netkiln.model.graph import OPSET, WEIGHT_COUNT, Array, attribute, constant_of, count_weights, name_of, shape_of
 from netkiln.ops import infer_shapes
@@ -152,10 +152,7 @@ def _reads_image_size(node: ir.Node) -> bool:
 
 def _gathered(node: ir.Node) -> Array | None:
     """The indices that a Gather takes, if they are a constant or come from a Constant node still to be lifted."""
-    if node.op_type != "Gather" or len(node.inputs) != 2 or node.inputs[1] is None:
-        return None
-    tensor = ir.convenience.get_const_tensor(node.inputs[1])
-    return None if tensor is None else tensor.numpy()
+    return stored_array(node.inputs[1]) if node.op_type == "Gather" and len(node.inputs) == 2 else None
 
 
 def _lift_constant(editor: Editor, node: ir.Node, origin: str) -> None:

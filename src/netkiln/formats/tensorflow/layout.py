@@ -10,10 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.formats.tensorflow.layout_rules import Order, Sinker, inverse, order_of
-from netkiln.model.graph import Array, attribute, constant_of, input_of, set_attributes, shape_of, sole_consumer
+from netkiln.model.graph import Array, attribute, constant_of, input_of, shape_of, sole_consumer
 from netkiln.ops.evaluate import evaluate
 from netkiln.passes.constants import fold_constant
-from netkiln.passes.editor import Editor, remove_dead
+from netkiln.passes.editor import Editor, remove_dead, rewire
 from netkiln.passes.identities import remove_identities
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -70,8 +70,7 @@ def _reshape_instead(sinker: Sinker, transpose: ir.Node, order: Order) -> None:
     moved = [axis for axis in order if shape_of(source)[axis] != 1]
     beside = [node.op_type for node in (source.producer(), sole_consumer(output)) if node]
     if moved == sorted(moved) and (len(moved) <= 1 or "Reshape" in beside):
-        transpose.op_type = "Reshape"
-        transpose.attributes.clear()
+        rewire(transpose, "Reshape", [source])
         sinker.set_input(transpose, 1, "shape", np.array(shape_of(output), np.int64))
 
 
@@ -87,11 +86,8 @@ def _repeat_as_resize(sinker: Sinker, merge: ir.Node) -> bool:
         shapes = [(*before[: axis + 1], extent, *before[axis + 1 :]) for extent in (1, count)]
         scales = np.where(np.arange(4) == axis, count, 1)
         if [shape_of(split.outputs[0]), shape_of(tile.outputs[0])] == shapes and after == tuple(scales * before):
-            merge.op_type = "Resize"
-            merge.attributes.clear()
-            set_attributes(merge, mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-            merge.replace_input_with(0, split.inputs[0])
-            merge.replace_input_with(1, None)
+            nearest = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+            rewire(merge, "Resize", [split.inputs[0]], **nearest)
             sinker.set_input(merge, 2, "scales", scales.astype(np.float32))
             return True
     return False
@@ -142,12 +138,7 @@ def _move_before_dequantize(editor: Editor, node: ir.Node) -> None:
         if (axis := next(fitting, None)) is None:
             return
     moved = editor.constant(f"{dequantize.name}.integers", _rearranged(node, integers))
-    node.op_type = "DequantizeLinear"
-    node.attributes.clear()
-    set_attributes(node, axis=axis)
-    node.resize_inputs(3)
-    for index, value in enumerate((moved, dequantize.inputs[1], input_of(dequantize, 2))):
-        node.replace_input_with(index, value)
+    rewire(node, "DequantizeLinear", [moved, dequantize.inputs[1], input_of(dequantize, 2)], axis=axis)
 
 
 def _rearranged(node: ir.Node, array: Array) -> Array:

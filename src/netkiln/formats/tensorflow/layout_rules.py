@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.formats.tensorflow.exchange import UNNAMED
-from netkiln.model.graph import Array, attribute, constant_of, input_of, set_attributes, shape_of
+from netkiln.model.graph import Array, attribute, computed_inputs, constant_of, input_of, set_attributes, shape_of
 from netkiln.ops import ELEMENTWISE, infer_shapes
 from netkiln.passes.editor import Editor
 
@@ -76,7 +76,7 @@ class Sinker(Editor):
 
     def _order_to_work_in(self, node: ir.Node) -> Order | None:
         shape = shape_of(node.outputs[0])
-        computed = [value for value in node.inputs if value is not None and value.const_value is None]
+        computed = computed_inputs(node)
         if node.op_type in _BROADCASTING or node.op_type == "Concat":
             # The largest operand decides, so that only small ones are transposed to match.
             full = [value for value in computed if len(shape_of(value)) == len(shape)]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from netkiln.formats.tensorflow.exchange import UNNAMED
-from netkiln.model.graph import ABSORBED, name_of, shape_of, unique_name
+from netkiln.model.graph import ABSORBED, computed_inputs, name_of, shape_of, unique_name
 
 _ROLES = {"QuantizeLinear": "quantized", "DequantizeLinear": "dequantized"}
 
@@ -26,7 +26,7 @@ def restore_names(graph: ir.Graph, inputs: Sequence[str], outputs: Sequence[str]
     layers: dict[ir.Node, str] = {}
     wanted: dict[ir.Node, str] = {}
     for node in graph:
-        source = next((value for value in node.inputs if value is not None and value.const_value is None), None)
+        source = next(iter(computed_inputs(node)), None)
         leader = source.producer() if source is not None else None
         if _is_named(node):
             layers[node] = wanted[node] = name_of(node)

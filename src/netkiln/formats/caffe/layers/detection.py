@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from netkiln.errors import UnsupportedError
 from netkiln.formats.caffe.layer import Layer, spelled
-from netkiln.formats.caffe.schema import choice
+from netkiln.formats.caffe.schema import as_written, choice
 from netkiln.keywords import Keyword
 from netkiln.model import Decoding
 from netkiln.model.graph import Array, attribute, constant_of, integers, shape_of
@@ -97,8 +97,8 @@ def decoding_of(layer: Layer) -> Decoding:
         first_class=int(background == 0),
         clip=settings.clip,
         max_class_candidates=nms.top_k if nms.top_k > 0 else None,
-        score=float(f"{max(settings.confidence_threshold, 0):.7g}"),
-        iou=float(f"{nms.nms_threshold:.7g}"),
+        score=as_written(max(settings.confidence_threshold, 0)),
+        iou=as_written(nms.nms_threshold),
         max_boxes=settings.keep_top_k if settings.keep_top_k > 0 else None,
     )
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.formats.caffe.prototxt import parse_solver
-from netkiln.formats.caffe.schema import Message, choice
+from netkiln.formats.caffe.schema import Message, as_written, choice
 from netkiln.formats.caffe.training.phase import Phase
 from netkiln.model.recipe import Recipe
 from netkiln.text import read_text
@@ -109,8 +109,7 @@ def _loss(phase: Phase) -> dict[str, Any]:
             f"{phase.path}: layer {phase.loss.name} has normalization: {normalization}",
             "BATCH_SIZE, with base_lr times the batch size and weight_decay divided by it, trains alike.",
         )
-    # Seven digits are all that the file's float32 holds.
-    weights = tuple(float(f"{weight:.7g}") for weight in settings.class_weighting if settings.weight_by_label_freqs)
+    weights = tuple(as_written(weight) for weight in settings.class_weighting if settings.weight_by_label_freqs)
     return {"class_weights": weights or "none", "divide_by": _DIVISORS[normalization]}
 
 

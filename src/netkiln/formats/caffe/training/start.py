@@ -4,14 +4,13 @@ import math
 from collections.abc import Collection
 
 import numpy as np
-import onnx_ir as ir
 
 from netkiln.errors import UnsupportedError
 from netkiln.formats.caffe.layer import Layer, Shape
 from netkiln.formats.caffe.layers.linear import bilinear
 from netkiln.formats.caffe.schema import Message, choice
 from netkiln.formats.caffe.training.phase import Phase
-from netkiln.model.graph import FROZEN, MISSING, Array, set_multipliers, shape_of
+from netkiln.model.graph import FROZEN, MISSING, Array, set_constant, set_multipliers, shape_of
 
 _LINEAR = {"weight": "weight_filler", "bias": "bias_filler"}
 # By layer type: its settings, and the filler of each blob. Any other type with blobs is a convolution.
@@ -35,7 +34,7 @@ def start_layers(layers: Collection[Layer], phase: Phase, seed: int) -> None:
         for blob, value in layer.stored:
             if layer.marks and blob.role in fields and settings.HasField(fields[blob.role]):
                 array = _filled(layer, getattr(settings, fields[blob.role]), blob.shape, random)
-                value.const_value = ir.Tensor(array.astype(np.float32).reshape(shape_of(value)), name=value.name)
+                set_constant(value, array.reshape(shape_of(value)))
         if layer.spec.type == "BatchNorm":
             _hold_batch_norm(layer, keeps_statistics=layer.message.name in fixed and not layer.marks)
     started = {layer.spec.name for layer in layers if layer.stored}

@@ -52,22 +52,25 @@ def data_operand(layer: NodeDef) -> Port:
 
 def find_outputs(nodes: Nodes, starts: Collection[str], origin: str) -> tuple[list[str], bool]:
     """The outputs, and whether they were picked from a training graph. `starts` are the nodes asked for as inputs."""
+
+    def sources(name: str) -> list[str]:
+        return [source for source, _ in operands(nodes[name])]
+
     forward = {name: node for name, node in nodes.items() if not _BACKWARD.search(name)}
     readers = readers_of(forward, _carries_data)
     layers = [name for name, node in forward.items() if node.op in LAYERS]
     placeholders = {name for name, node in forward.items() if node.op == "Placeholder"}
-    before_layers = reach(layers, lambda name: (source for source, _ in operands(nodes[name])))
-    labels = placeholders - before_layers if layers else set()
-    computed = reach(layers or starts or placeholders, readers.__getitem__) - reach(labels, readers.__getitem__)
+    labels = placeholders - reach(layers, sources) if layers else set()
+    after_labels = reach(labels, readers.__getitem__)
+    computed = reach(layers or starts or placeholders, readers.__getitem__) - after_labels
 
     read = {reference.lstrip("^").partition(":")[0] for node in nodes.values() for reference in node.input}
     loose = [name for name in forward if name in computed and name not in read and _is_answer(nodes[name])]
-    labelled = any(name in computed for user in reach(labels, readers.__getitem__) for name, _ in operands(nodes[user]))
+    labelled = any(name in computed for user in after_labels for name in sources(user))
     if loose and len(forward) == len(nodes) and not labelled:
         return loose, False
 
-    deeper = reach([name for layer in computed.intersection(layers) for name, _ in operands(nodes[layer])],
-                   lambda name: (source for source, _ in operands(nodes[name])))  # fmt: skip
+    deeper = reach([name for layer in computed.intersection(layers) for name in sources(layer)], sources)
     last = [name for name in layers if name in computed and name not in deeper]
     heads = {name for layer in last for name in _head_ends(nodes, layer, readers, computed)}
     # A loose end is there to be fetched. But the scores say more than their ArgMax, and a scalar is a metric.
