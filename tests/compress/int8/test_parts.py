@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import netkiln
+from netkiln.compress.int8.clipping import METHODS
 from netkiln.compress.int8.importance import pass_back
 from netkiln.compress.int8.quantizer import ErrorSource, rank
 from netkiln.compress.int8.rounding import Patches, positions_of, round_filters
-from netkiln.compress.int8.statistics import BINS, METHODS, Statistics
+from netkiln.compress.int8.statistics import BINS, Statistics
 from netkiln.engines.reference import ReferenceEngine
 from netkiln.model.graph import constant_of
 from netkiln.ops.evaluate import Evaluator

@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.compress.int8.channels import Channels
-from netkiln.compress.int8.statistics import STEPS, Statistics
+from netkiln.compress.int8.clipping import STEPS
+from netkiln.compress.int8.statistics import Statistics
 from netkiln.compress.int8.units import Unit
 from netkiln.model.graph import Array, constant_of
 from netkiln.ops.weights import input_channels, to_rows

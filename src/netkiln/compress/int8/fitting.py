@@ -17,7 +17,7 @@ import onnx_ir as ir
 from netkiln.compress.int8.pairs import excess_of, finest_units
 from netkiln.compress.int8.ranges import Encoding
 from netkiln.compress.int8.rounding import Patches, borne_out, halves_of, positions_of, round_filters
-from netkiln.compress.int8.statistics import Runner
+from netkiln.compress.int8.runner import Runner
 from netkiln.compress.int8.units import Tensors, Unit, bias_slot
 from netkiln.model.card import Quantization
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, shape_of, sole_consumer
@@ -124,7 +124,8 @@ def _fit_layer(
     assert weights_value is not None and bias_value is not None
     groups, rows = input_channels(node), to_rows(node, np.asarray(constant_of(weights_value)))
     steps = channel_steps(node, source, encodings[source].grid.scale)[groups]
-    steps = np.repeat(steps, rows.shape[1] // groups.shape[1], axis=1).astype("f4")[:, None]
+    taps = rows.shape[1] // groups.shape[1]
+    steps = np.repeat(steps, taps, axis=1).astype("f4")[:, None]
     filters = rows.reshape(len(groups), -1, rows.shape[1]) * steps
     bias = np.asarray(constant_of(bias_value), np.float64).reshape(len(groups), -1)
     if output in encodings:
@@ -140,7 +141,6 @@ def _fit_layer(
     high = 2 ** (settings.weight_bits - 1) - 1
     low = -high if settings.weight_bits == 8 else -high - 1
     whole = np.maximum(filters.max(axis=2) / high, filters.min(axis=2) / low)
-    taps = rows.shape[1] // groups.shape[1]
     whole = np.maximum(whole, finest_units(filters, taps))
     clippings = (1,) if shares_units(node) else _CLIPPINGS.get(settings.weight_bits, (1,))
     offered = np.stack([_workable(node, whole * part, filters, bias, output_steps, settings) for part in clippings])

@@ -23,8 +23,9 @@ from netkiln.compress.int8.floats import find_units
 from netkiln.compress.int8.importance import measure_importance
 from netkiln.compress.int8.known_ranges import find_ends, separate_mixed_outputs
 from netkiln.compress.int8.ranges import Encoding, Ranges
+from netkiln.compress.int8.runner import Runner
 from netkiln.compress.int8.sizes import encodings_at, require_same_layers
-from netkiln.compress.int8.statistics import Runner, Statistics, in_a_row, measure
+from netkiln.compress.int8.statistics import Statistics, in_a_row, measure
 from netkiln.compress.int8.units import Unit, has_weights, is_norm, prepare
 from netkiln.compress.kept import require_layers
 from netkiln.errors import UnsupportedError

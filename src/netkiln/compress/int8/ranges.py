@@ -9,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from netkiln.compress.int8.channels import Channels, Family, clipping_of
+from netkiln.compress.int8.clipping import METHODS, STEPS, squared_errors
 from netkiln.compress.int8.equalisation import Equaliser, steps_for
 from netkiln.compress.int8.known_ranges import Ends
-from netkiln.compress.int8.statistics import METHODS, STEPS, Statistics, squared_errors
+from netkiln.compress.int8.statistics import Statistics
 from netkiln.compress.int8.units import Bounds, Unit
 from netkiln.model import Model
 from netkiln.model.card import Calibration, Quantization

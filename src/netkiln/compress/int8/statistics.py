@@ -4,20 +4,18 @@ Even and odd samples are counted apart, so that a range fitted to one half can b
 """
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from netkiln.compress.int8.channels import ComputedTensor
+from netkiln.compress.int8.clipping import STEPS
 from netkiln.compress.int8.known_ranges import read_only_by, useful_range
-from netkiln.compress.int8.units import Bounds, Tensors, Unit
+from netkiln.compress.int8.runner import Runner, trace
 from netkiln.errors import DataError
-from netkiln.model.graph import IR_VERSION, OPSET, Array, constant_of, dtype_of, name_of, shape_of
-from netkiln.ops.evaluate import open_session
+from netkiln.model.graph import Array
 from netkiln.progress import Progress
 from netkiln.tasks.samples import Sample
 
@@ -27,11 +25,6 @@ _EDGES = np.linspace(0, 1, BINS + 1)
 _COUNTED, _COUNTED_EACH = 2**22, 2**15
 # A channel that was never active in calibration may be on other photos.
 _LEAST_ACTIVE = 0.02
-STEPS = 255
-_TAIL = 1e-4
-# The parts of the whole range that are tried.
-_FRACTIONS = np.linspace(1, 0.15, 35)
-_LARGEST_COPIED = 1024
 
 
 @dataclass(frozen=True)
@@ -101,42 +94,6 @@ def in_a_row(parts: Sequence[Statistics]) -> Statistics:
     return Statistics(*(np.concatenate([getattr(p, key) for p in parts], axis=1) for key in ("low", "high", "shares")))
 
 
-class Runner:
-    """Runs a unit in float, through ONNX Runtime."""
-
-    def __init__(self, unit: Unit, constants: Tensors | None = None, also: ir.Value | None = None) -> None:
-        """`constants` stand in for the unit's own. It `also` gives a tensor from inside the unit."""
-        self.unit, self.inputs = unit, unit.inputs
-        self.outputs = list(dict.fromkeys([*unit.outputs, *filter(None, [also])]))
-        own = ((value, constant_of(value)) for node in unit.nodes for value in node.inputs if value)
-        weights = {value: array for value, array in own if array is not None} | dict(constants or {})
-        # Large weights are fed like inputs, so that the session holds no copy. Shapes and axes must be constants.
-        # So must a convolution's weights, for its own layout, which is 1.5 to 8 times as fast.
-        convolves = unit.kind == "product" and unit.head.op_type == "Conv"
-        large = [value for value, array in weights.items() if array.size > _LARGEST_COPIED and array.dtype == "f4"]
-        fed = [] if convolves else large
-        self._weights = {name_of(value): weights.pop(value) for value in fed}
-        graph = onnx.helper.make_graph(
-            [ir.serde.serialize_node(node) for node in unit.nodes],
-            f"layer {unit.name}",
-            [_declared(value) for value in (*self.inputs, *fed)],
-            [_declared(value) for value in self.outputs],
-            [onnx.numpy_helper.from_array(array, name_of(value)) for value, array in weights.items()],
-        )
-        opsets = [onnx.helper.make_opsetid("", OPSET)]
-        proto = onnx.helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets)
-        self._session = open_session(proto, optimize=convolves, lean=True)
-
-    def __call__(self, tensors: Mapping[ir.Value, Array]) -> Tensors:
-        feeds = {name_of(value): tensors[value] for value in self.inputs}
-        return dict(zip(self.outputs, self._session.run(None, feeds | self._weights), strict=True))
-
-
-def _declared(value: ir.Value) -> onnx.ValueInfoProto:
-    element = onnx.helper.np_dtype_to_tensor_dtype(dtype_of(value))
-    return onnx.helper.make_tensor_value_info(name_of(value), element, [None] * len(shape_of(value)))
-
-
 def measure(
     inputs: Sequence[ir.Value],
     runners: Sequence[Runner],
@@ -189,73 +146,3 @@ def _not_finite(sample: Sample, source: ComputedTensor) -> DataError:
         f"layer {source.unit.name} gives NaN or infinity in FP32, on calibration sample {sample.name}",
         "`netkiln check` traces it. Check the preprocessing first.",
     )
-
-
-def minmax(shares: Array, edges: Array) -> Bounds:
-    return float(edges[0]), float(edges[-1])
-
-
-def percentile(shares: Array, edges: Array) -> Bounds:
-    """Leaves out 0.01% of the values at each end."""
-    below = np.concatenate([[0], np.cumsum(shares) / shares.sum()])
-    low, high = edges[np.searchsorted(below, _TAIL, "right") - 1], edges[np.searchsorted(below, 1 - _TAIL)]
-    return min(0, float(low)), max(0, float(high))
-
-
-def mse(shares: Array, edges: Array) -> Bounds:
-    """The least squared error, of clipping and rounding together."""
-    lows, highs = edges[0] * _FRACTIONS, edges[-1] * _FRACTIONS
-    errors = squared_errors((edges[1:] + edges[:-1]) / 2, shares, lows, highs)
-    low, high = np.unravel_index(errors.argmin(), errors.shape)
-    return float(lows[low]), float(highs[high])
-
-
-def squared_errors(values: Array, weights: Array, lows: Array, highs: Array, clipping_weight: float = 1.0) -> Array:
-    """The error for each pair of a lower and an upper bound."""
-
-    def beyond(sign: int, bounds: Array) -> Array:
-        outside = sign * values > (sign * bounds).min()
-        return np.asarray(np.square(np.maximum(sign * (values[outside] - bounds[:, None]), 0)) @ weights[outside])
-
-    rounding = weights.sum() * np.square((highs - lows[:, None]) / STEPS) / 12
-    return np.asarray(rounding + clipping_weight * (beyond(-1, lows)[:, None] + beyond(1, highs)))
-
-
-def kl(shares: Array, edges: Array) -> Bounds:
-    """The least Kullback-Leibler divergence between the clipped histogram and its 256 levels."""
-    limits = max(-edges[0], edges[-1]) * _FRACTIONS
-    starts, stops = np.searchsorted(edges, -limits * (1 + 1e-9)), np.searchsorted(edges, limits * (1 + 1e-9)) - 1
-    best = int(np.argmin([_divergence(shares, start, stop) for start, stop in zip(starts, stops, strict=True)]))
-    return min(0, float(edges[starts[best]])), max(0, float(edges[stops[best]]))
-
-
-def _divergence(shares: Array, start: int, stop: int) -> float:
-    kept = shares[start:stop]
-    if len(kept) <= STEPS or not kept.any():
-        return np.inf
-    clipped = kept.copy()
-    clipped[[0, -1]] += shares[:start].sum(), shares[stop:].sum()
-    levels, filled = np.arange(len(kept)) * (STEPS + 1) // len(kept), clipped > 0
-    coarse = (np.bincount(levels, kept) / np.maximum(1, np.bincount(levels, filled)))[levels]
-    p, q = clipped[filled] / clipped.sum(), np.maximum(coarse[filled] / kept.sum(), 1e-12)
-    return float(p @ np.log(p / q))
-
-
-# The four ways to choose where a histogram is clipped. Each takes the bins' shares and edges, and gives two bounds.
-METHODS: dict[str, Callable[[Array, Array], Bounds]] = {
-    "minmax": minmax,
-    "percentile": percentile,
-    "mse": mse,
-    "kl": kl,
-}
-
-
-def trace(runners: Sequence[Runner], given: Mapping[ir.Value, Array]) -> Iterator[tuple[ir.Value, Array]]:
-    """Yields what is given, then each unit's outputs. Holds only what is still to be read."""
-    yield from given.items()
-    live, readers = dict(given), Counter(value for runner in runners for value in runner.inputs)
-    for runner in runners:
-        results = runner(live)
-        yield from results.items()
-        readers.subtract(runner.inputs)
-        live = {value: array for value, array in (live | results).items() if readers[value]}
