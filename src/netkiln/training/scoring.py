@@ -13,7 +13,7 @@ from netkiln.data.objects import Extras
 from netkiln.data.photo import Photo
 from netkiln.engines.base import Engine
 from netkiln.engines.torch import TorchNetwork
-from netkiln.engines.torch.network import full_float32
+from netkiln.engines.torch.engine import full_float32
 from netkiln.evaluation.scoring import ScoringSetup, score_samples
 from netkiln.model import Model
 from netkiln.model.graph import Array, attribute

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netkiln.engines.torch.network import full_float32
+from netkiln.engines.torch.engine import full_float32
 from netkiln.errors import UnsupportedError, UsageError
 from netkiln.keywords import Keyword
 from netkiln.model.graph import Array

@@ -10,7 +10,8 @@ except ModuleNotFoundError as cause:
         install_hint("train"),
     ) from cause
 
-from netkiln.engines.torch.network import TorchEngine, TorchNetwork
+from netkiln.engines.torch.engine import TorchEngine
+from netkiln.engines.torch.network import TorchNetwork
 from netkiln.engines.torch.weights import Weight
 
 __all__ = ["TorchEngine", "TorchNetwork", "Weight"]

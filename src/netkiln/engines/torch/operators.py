@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from netkiln.engines.torch import indexing, movement, recurrent, sampling, windows
-from netkiln.engines.torch.layer import Function, Layer
+from netkiln.engines.torch.layer import Function, Layer, with_gradient_of
 from netkiln.model.graph import dtype_of
 from netkiln.ops import RESHAPES, of_kind, operator_of
 
@@ -80,7 +80,7 @@ _FUNCTIONS: dict[str, Operator] = {
     "Not": _plain(torch.logical_not),
     "Relu": lambda layer: torch.relu_ if layer.may_overwrite else torch.relu,
     # Gradients pass straight through, so that a network which rounds its activations can learn.
-    "Round": _plain(lambda x: x.round() + (x - x.detach()) if x.requires_grad else x.round()),
+    "Round": _plain(lambda x: with_gradient_of(x, x.round())),
     "Selu": _selu,
     "Swish": _plain(functional.silu),
     "ThresholdedRelu": lambda layer: partial(functional.threshold, threshold=layer.get("alpha", 1.0), value=0.0),

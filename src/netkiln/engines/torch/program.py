@@ -147,7 +147,6 @@ def _batched(layer: Layer, stacked: Collection[ir.Value]) -> Function:
     def run(*operands: torch.Tensor) -> list[torch.Tensor]:
         results = mapped(*(x.reshape(shape) if shape else x for x, shape in zip(operands, shapes, strict=True)))
         # Copied, because a later layer may write in place.
-        parts = [results] if isinstance(results, torch.Tensor) else results
-        return [part.flatten(0, min(1, part.ndim - 1)).clone() for part in parts]
+        return [part.flatten(0, min(1, part.ndim - 1)).clone() for part in _listed(results)]
 
     return run
