@@ -34,8 +34,9 @@ def prune(
     from netkiln.api.prune import prune
     from netkiln.pruning.views import print_pruning, prune_page
     from netkiln.report.terminal import print_json
+    from netkiln.training.processes import is_first_process
     from netkiln.training.run_names import default_folder
-    from netkiln.training.views import is_first_process, training_display
+    from netkiln.training.views import training_display
 
     options, changes = source.arguments(), settings.changes()
     weights, seed, mixed_precision = options.pop("weights"), options.pop("seed"), changes.pop("precision", None)

@@ -157,8 +157,9 @@ def train(
     """
     from netkiln.api.train import train
     from netkiln.report.terminal import print_json
+    from netkiln.training.processes import is_first_process
     from netkiln.training.run_names import default_folder
-    from netkiln.training.views import is_first_process, print_training, training_display
+    from netkiln.training.views import print_training, training_display
 
     options = source.arguments()
     weights, seed = options.pop("weights"), options.pop("seed")

@@ -30,6 +30,7 @@ from netkiln.quantizing.calibration import calibration_samples
 from netkiln.tasks.samples import picked
 from netkiln.text import read_text
 from netkiln.training import prepare, scoring
+from netkiln.training.checkpoint.resuming import REPEAT
 from netkiln.training.folder import RunFolder
 from netkiln.training.hardware import accelerator_for, batch_memory
 from netkiln.training.loop.loader import Batch, Loader, Photos
@@ -141,15 +142,15 @@ def _keep(folder: RunFolder, model: Model, thinning: Thinning) -> None:
 
 
 def _kept(folder: Path, request: RunRequest, budget: Budget) -> tuple[Model, Thinning]:
-    original, path, repeat = request.model, folder / RECORD, "Resume with the command that started the run."
+    original, path = request.model, folder / RECORD
     if not path.exists():
-        raise UsageError(f"{folder} holds a run that was not pruned", repeat)
+        raise UsageError(f"{folder} holds a run that was not pruned", REPEAT)
     try:
         thinning = _RECORD.validate_python(parse_json(read_text(path, ModelError), str(path), ModelError))
     except ValidationError as cause:
         raise ModelError(f"{path} is damaged, or from a newer netkiln", *validation_problems(cause)) from cause
     if thinning.budget != budget:
-        raise UsageError(f"the run in {folder} was pruned to {thinning.budget}", f"{repeat} Or choose another folder.")
+        raise UsageError(f"the run in {folder} was pruned to {thinning.budget}", f"{REPEAT} Or choose another folder.")
     if thinning.original != fingerprint(original):
-        raise UsageError(f"the run in {folder} was pruned from another model than {original.name} is now", repeat)
+        raise UsageError(f"the run in {folder} was pruned from another model than {original.name} is now", REPEAT)
     return request.read_saved(folder / THINNED_MODEL), thinning

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 import platform
 import re
 from collections.abc import Iterator
@@ -22,6 +21,7 @@ from netkiln.model.graph import Array, shape_of
 from netkiln.model.recipe import Recipe
 from netkiln.ops import CONVOLUTIONS, flops
 from netkiln.passes.integer import is_quantized
+from netkiln.training.processes import process_count
 
 # While the first process scores the Model, the others wait.
 _LONGEST_WAIT = timedelta(hours=2)
@@ -33,7 +33,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 def choose_device(asked: str) -> torch.device:
     """`auto` is an NVIDIA GPU if there is one, else the CPU. A bare number is that NVIDIA GPU."""
-    named, is_shared = Keyword("device", asked), _processes() > 1
+    named, is_shared = Keyword("device", asked), process_count() > 1
     if re.fullmatch(r"(cuda:)?\d+(,(cuda:)?\d+)+", asked):
         numbers = asked.replace("cuda:", "")
         raise UsageError(
@@ -66,10 +66,6 @@ def _missing(named: Keyword, reason: str) -> UnsupportedError:
     )
 
 
-def _processes() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
-
-
 def choose_precision(asked: str, model: Model, device: torch.device) -> str:
     """`auto` is bf16 only where the hardware computes in it. Elsewhere torch emulates it, slowly."""
     if asked == "fp16" and device.type != "cuda":
@@ -93,7 +89,7 @@ def choose_precision(asked: str, model: Model, device: torch.device) -> str:
 def accelerator_for(device: torch.device, recipe: Recipe, threads: int | None) -> Iterator[Accelerator]:
     """Afterwards, the process's threads, random numbers and settings are as they were, and another run may start."""
     handlers, on_cpu = [DistributedDataParallelKwargs(gradient_as_bucket_view=True)], device.type == "cpu"
-    if _processes() > 1:
+    if process_count() > 1:
         handlers.append(InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=_LONGEST_WAIT))
     torch_threads, opencv_threads, tuning = torch.get_num_threads(), cv2.getNumThreads(), torch.backends.cudnn.benchmark
     try:
@@ -116,7 +112,7 @@ def accelerator_for(device: torch.device, recipe: Recipe, threads: int | None) -
         cv2.setNumThreads(opencv_threads)
         torch.backends.cudnn.benchmark = tuning
         # Accelerate keeps its first precision and device for the whole process, and has no public way to forget them.
-        AcceleratorState._reset_state(reset_partial_state=_processes() == 1)
+        AcceleratorState._reset_state(reset_partial_state=process_count() == 1)
 
 
 def batch_memory(device: torch.device, shape: tuple[int, ...]) -> Array:

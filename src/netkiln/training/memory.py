@@ -1,7 +1,6 @@
 """Estimates, from the graph alone, how much memory a training step takes."""
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -86,10 +85,6 @@ def available_bytes(device: torch.device) -> int:
 
 def host_bytes() -> int:
     return min([int(psutil.virtual_memory().available), *_container_headroom()])
-
-
-def local_processes() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def _container_headroom() -> Iterator[int]:

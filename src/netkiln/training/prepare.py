@@ -1,11 +1,10 @@
 """All that is settled before step one: the Model, the Recipe, the memory that they need."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -37,8 +36,10 @@ from netkiln.training.hardware import choose_precision
 from netkiln.training.labelling.objective import Classification, Segmentation
 from netkiln.training.objective import Objective, RecipeFacts
 from netkiln.training.optimizers import frozen_layers
+from netkiln.training.processes import local_processes
 from netkiln.training.results import BatchMemory, Memory, Plan
 from netkiln.training.schedule import steps_of, stretched
+from netkiln.training.settings import Changes, with_changes
 from netkiln.training.start import initialised, take_weights, weighted_layers, without_seeded
 from netkiln.training.teacher import Teacher
 
@@ -47,8 +48,6 @@ _OBJECTIVES: dict[TaskName, tuple[type[Objective], ...]] = {
     "segment": (Segmentation,),
     "detect": (Anchored, AnchorFree),
 }
-# What the user set, each with the name of where: a recipe file, then flags.
-Changes = Sequence[tuple[Mapping[str, Any], str]]
 
 
 def require_trainable(task: TaskName) -> None:
@@ -113,7 +112,7 @@ def default_recipe(model: Model, data: TrainingData, changes: Changes, device: t
     layers = [name_of(node) for node in weighted_layers(model)]
     missing = model.missing
     new = tuple(name for name in layers if missing.get(name) == "weights")
-    asked = _changed(Recipe(), changes)
+    asked = with_changes(Recipe(), changes)
     trained = tuple(name for name in layers if name not in new)
     facts = RecipeFacts(model, data, trained, new, device.type != "cpu")
     recipe = objective_for(data.train.task, model).default_recipe(facts)
@@ -123,7 +122,7 @@ def default_recipe(model: Model, data: TrainingData, changes: Changes, device: t
 def chosen_recipe(model: Model, data: TrainingData, given: Recipe, changes: Changes, device: torch.device) -> Recipe:
     """The `given` Recipe, with the user's changes."""
     images = len(data.train.samples)
-    recipe = _changed(given, changes)
+    recipe = with_changes(given, changes)
     if not any(getattr(recipe, name) for name in LENGTHS):
         recipe = recipe.changed(defaults.length(images, recipe.batch))
     recipe = stretched(given, recipe, images)
@@ -139,12 +138,6 @@ def _require_scorable(recipe: Recipe, data: TrainingData) -> None:
         scorer = scorer_of(task)(classes, np.arange(len(classes)))
         if recipe.metric not in (metrics := scorer.scores().metrics) and scorer.extra_metric(recipe.metric) is None:
             raise UsageError(f"{recipe.metric} is not a metric of this task", f"Those are: {', '.join(metrics)}.")
-
-
-def _changed(recipe: Recipe, changes: Changes) -> Recipe:
-    for fields, origin in changes:
-        recipe = recipe.changed(fields, origin)
-    return recipe
 
 
 def started(model: Model, recipe: Recipe) -> tuple[Model, list[str]]:
@@ -186,7 +179,7 @@ def make_plan(
         need = memory.with_teacher(need, set_size(teacher.model, teacher.size_for(objective.largest_size)))
         notices += teacher.notices
     # Processes on CPUs share one machine's memory.
-    sharing = 1 if accelerator.device.type == "cuda" else memory.local_processes()
+    sharing = 1 if accelerator.device.type == "cuda" else local_processes()
     available = setting.memory_limit or memory.available_bytes(accelerator.device) // sharing
     share, largest = math.ceil(recipe.batch / processes), need.largest_batch(available)
     if not largest and not setting.dry_run:

@@ -1,18 +1,18 @@
 """Where a run goes when the user names no folder."""
 
-import os
 import re
 from pathlib import Path
 
 from netkiln.errors import UsageError
 from netkiln.keywords import Keyword
+from netkiln.training.processes import process_count
 
 _HOME = Path("runs")
 
 
 def default_folder(model: str, *, resume: bool) -> Path:
     """runs/MODEL-N: the next N, or to resume, the latest."""
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    if process_count() > 1:
         raise UsageError("several processes must be told their run's folder", f"Add {Keyword('out', 'RUN')}.")
     latest = max(_numbers(model), default=0)
     return _HOME / f"{_name(model)}-{latest if resume and latest else latest + 1}"

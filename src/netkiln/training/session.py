@@ -27,9 +27,10 @@ from netkiln.training.loop import Loop
 from netkiln.training.loop.learner import Learner, make_network
 from netkiln.training.loop.loader import Loader, Photos
 from netkiln.training.loop.recorder import Recorder, Saving
-from netkiln.training.memory import host_bytes, local_processes
-from netkiln.training.prepare import objective_for
+from netkiln.training.memory import host_bytes
+from netkiln.training.processes import local_processes
 from netkiln.training.results import CHECKPOINT, Training, Watch, no_watch
+from netkiln.training.settings import Changes
 from netkiln.training.teacher import Teacher, fingerprint
 
 # The share of the memory that training leaves free which decoded photos may fill.
@@ -45,7 +46,7 @@ class RunRequest:
     donor: tuple[Model, str] | None
     # None: netkiln's own.
     recipe: Recipe | None
-    changes: prepare.Changes
+    changes: Changes
     # Those of the changes that a recipe file makes, and the name of the starting weights that the user gave.
     recipe_file: dict[str, Any] | None
     weights: str | None
@@ -83,7 +84,7 @@ def start_run(request: RunRequest, watch: Watch, progress: Progress) -> Training
         given = resuming.edited_recipe(checkpoint, inputs, given, len(data.train.samples))
     recipe = prepare.chosen_recipe(model, data, given, request.changes, device)
     model, fresh = prepare.started(model, recipe)
-    objective = objective_for(data.train.task, model)(model, data, recipe)
+    objective = prepare.objective_for(data.train.task, model)(model, data, recipe)
     network, trained = make_network(objective)
     teacher = Teacher(request.teacher, objective) if request.teacher else None
     notices = [*request.notices, *notices, *fresh]

@@ -8,6 +8,9 @@ from typing import Any
 from netkiln.files import StrPath
 from netkiln.model.recipe import Recipe, is_recipe_file, read_changes
 
+# A recipe file's fields and then the keywords, each with the name of where they stand.
+Changes = Sequence[tuple[Mapping[str, Any], str]]
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -17,8 +20,7 @@ class Settings:
     written: dict[str, Any] | None
     # Another tool's settings file, which the model's format reads.
     foreign: Path | None
-    # The recipe file's fields and then the keywords, each with the name of where they stand.
-    changes: Sequence[tuple[Mapping[str, Any], str]]
+    changes: Changes
     # All of these as one Recipe, in which the fields that nobody set are neutral.
     asked: Recipe
 
@@ -31,7 +33,10 @@ def read_settings(recipe: Recipe | StrPath | None, keywords: Mapping[str, Any]) 
     written = read_changes(file) if file and not foreign else None
     changes = [(written, str(file))] if written else []
     changes.append(({name: value for name, value in keywords.items() if value is not None}, "the command"))
-    asked = whole or Recipe()
+    return Settings(whole, written, foreign, changes, with_changes(whole or Recipe(), changes))
+
+
+def with_changes(recipe: Recipe, changes: Changes) -> Recipe:
     for fields, origin in changes:
-        asked = asked.changed(fields, origin)
-    return Settings(whole, written, foreign, changes, asked)
+        recipe = recipe.changed(fields, origin)
+    return recipe

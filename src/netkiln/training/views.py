@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,6 +34,7 @@ from netkiln.report.terminal import make_console, print_table, say
 from netkiln.report.text import printable
 from netkiln.tasks import scorer_of
 from netkiln.text import counted
+from netkiln.training.processes import is_first_process
 from netkiln.training.results import PAGE, SKIPPED, Plan, Point, Status, Training
 
 # Where stderr is not a terminal, a line is written this often.
@@ -49,10 +49,6 @@ _STATES: dict[str, tuple[str, Tone]] = {
 }
 
 Curve = Sequence[tuple[float, float]]  # step, value
-
-
-def is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 def duration(seconds: float) -> str:

@@ -19,7 +19,7 @@ Fields = Mapping[str, Any]
 # The fields of a Preprocessing that trained weights depend on.
 SCALING = ("channels", "mean", "std")
 
-_REPEAT = "Resume with the command that started the run."
+REPEAT = "Resume with the command that started the run."
 
 
 def edited_recipe(checkpoint: Checkpoint, now: Inputs, base: Recipe, images: int) -> Recipe:
@@ -71,23 +71,23 @@ def require_same_run(checkpoint: Checkpoint, path: Path, now: Inputs, network: T
         saved, shape = checkpoint.tensors.get(f"weights/{weight.name}"), tuple(network.tensor(weight).shape)
         if saved is None or tuple(saved.shape) != shape:
             found = "is not there" if saved is None else f"has shape {tuple(saved.shape)}, not {shape}"
-            raise UsageError(f"{path} is of another network: {weight.name} {found}", _REPEAT)
+            raise UsageError(f"{path} is of another network: {weight.name} {found}", REPEAT)
     if checkpoint.labels != (labels := network.model.card.labels):
-        raise UsageError(f"{path} was trained on other classes: {some(checkpoint.labels)}, not {some(labels)}", _REPEAT)
+        raise UsageError(f"{path} was trained on other classes: {some(checkpoint.labels)}, not {some(labels)}", REPEAT)
     # netkiln's own rates and decay are made for the kind that the run began with.
     if recipe.optimizer.kind != (kind := checkpoint.recipe.optimizer.kind) and not now.own_recipe:
-        raise UsageError(f"{path} holds the state of {kind}, not {recipe.optimizer.kind}", _REPEAT)
+        raise UsageError(f"{path} holds the state of {kind}, not {recipe.optimizer.kind}", REPEAT)
     if checkpoint.recipe.metric not in (None, recipe.metric):
-        raise UsageError(f"{path} picked its best weights by another metric than {recipe.metric}", _REPEAT)
+        raise UsageError(f"{path} picked its best weights by another metric than {recipe.metric}", REPEAT)
     if (then := checkpoint.inputs) is None:
         return
     if changes := list(_changes(then.preprocessing, {name: now.preprocessing[name] for name in SCALING})):
         raise UsageError(
             f"{path} was trained with another preprocessing, and this command changes {'; '.join(changes)}",
-            f"{_REPEAT} For the new preprocessing, start another run from these weights.",
+            f"{REPEAT} For the new preprocessing, start another run from these weights.",
         )
     if then.labelled != now.labelled:
-        raise UsageError(f"{path} was trained {'with' if then.labelled else 'without'} labels", _REPEAT)
+        raise UsageError(f"{path} was trained {'with' if then.labelled else 'without'} labels", REPEAT)
     if then.teacher and not now.teacher and recipe.distill.weight:
         raise UsageError(
             f"{path} was trained with a teacher, and this command names none",

@@ -1,1 +1,1 @@
-"""Training Darknet's detectors."""
+"""Training detectors, with anchors and without."""

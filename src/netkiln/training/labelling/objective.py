@@ -38,9 +38,8 @@ class _Labelling(Objective):
         pixels = window.of_photo(photo, preprocessing, padded=preprocessing.resize == "letterbox")
         pixels = recolored(pixels, augment, draw.rng) if has_colors(preprocessing) else pixels
         pixels = blurred(pixels, augment, draw.rng)
-        return normalized(pixels, preprocessing), self._target(truth, window) if self.data.labelled else np.empty(
-            0, np.float32
-        )
+        target = self._target(truth, window) if self.data.labelled else np.empty(0, np.float32)
+        return normalized(pixels, preprocessing), target
 
     @abstractmethod
     def _target(self, truth: Truth, window: PhotoWindow) -> Array: ...

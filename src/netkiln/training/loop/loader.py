@@ -64,9 +64,7 @@ class Photos:
             assert fault is not None
             self.faults[place] = fault
             if not self.skip_bad:
-                raise DataError(
-                    f"{fault}, though it was sound when the run began", f"Mend it, or add {Keyword('skip_bad', True)}."
-                )
+                raise broken_since_audit(fault)
         raise DataError(f"none of the training images can be read any more; the first is {self.faults[0]}")
 
     def _keep(self, place: int, stamp: object, photo: Photo, truth: Truth) -> None:
@@ -74,6 +72,11 @@ class Photos:
         if size <= self._budget:
             self._budget -= size
             self._kept[place] = stamp, photo, truth
+
+
+def broken_since_audit(fault: Finding) -> DataError:
+    advice = f"Mend it, or add {Keyword('skip_bad', True)}."
+    return DataError(f"{fault}, though it was sound when the run began", advice)
 
 
 def _stamp(sample: Sample) -> object:

@@ -8,8 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from netkiln.data.datasets import Finding
-from netkiln.errors import DataError, ModelError, OutputError, UsageError, warn
-from netkiln.keywords import Keyword
+from netkiln.errors import ModelError, OutputError, UsageError, warn
 from netkiln.model import Model
 from netkiln.model.snapshots import Snapshot, SnapshotKind, SnapshotWriter
 from netkiln.progress import Progress, no_progress
@@ -17,10 +16,10 @@ from netkiln.tasks.draw import palette
 from netkiln.tasks.scoring import Scores
 from netkiln.training import scoring
 from netkiln.training.checkpoint import Checkpoint, Inputs, State, write_checkpoint
-from netkiln.training.checkpoint.resuming import SCALING
+from netkiln.training.checkpoint.resuming import REPEAT, SCALING
 from netkiln.training.folder import Board, RunFolder
 from netkiln.training.loop.learner import Learner
-from netkiln.training.loop.loader import Photos
+from netkiln.training.loop.loader import Photos, broken_since_audit
 from netkiln.training.optimizers import frozen_layers
 from netkiln.training.results import BEST, CHECKPOINT, LAST, RECIPE, Plan, Point, RunState, Training
 from netkiln.training.unfolding import refolded
@@ -117,9 +116,7 @@ class Recorder:
         except ModelError as cause:
             raise Diverged from cause
         if faults and not self._photos.skip_bad:
-            raise DataError(
-                f"{faults[0]}, though it was sound when the run began", f"Mend it, or add {Keyword('skip_bad', True)}."
-            )
+            raise broken_since_audit(faults[0])
         self.note_faults(faults)
         self.log(rate, scores.metrics)
         self.write(model, "last")
@@ -209,9 +206,7 @@ class Recorder:
         except ModelError as cause:
             raise OutputError(cause.message, advice) from cause
         if any(getattr(card.preprocessing, name) != getattr(own.preprocessing, name) for name in SCALING):
-            raise UsageError(
-                f"{path} was trained with another preprocessing", "Resume with the command that started the run."
-            )
+            raise UsageError(f"{path} was trained with another preprocessing", REPEAT)
         if state.best is None or abs(self._worth(scores) - self._worth(state.best)) > _SAME_SCORE:
             state.best_step = None
         state.best = scores
