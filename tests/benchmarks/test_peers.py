@@ -1,20 +1,15 @@
 """The files that the benchmarks write for peers give the network's outputs."""
 
-import sys
 from importlib.util import find_spec
 
 import pytest
 
 import netkiln
-
-from support import ROOT
-from support.onnx_text import onnx_model, weights
-
-sys.path.append(str(ROOT))
-
 from benchmarks import workload
 from benchmarks.engines import ENGINES
 from benchmarks.measure import measure
+
+from support.onnx_text import onnx_model, weights
 
 pytestmark = pytest.mark.skipif(
     not all(map(find_spec, ["ai_edge_litert", "ncnn", "pnnx"])), reason="needs the bench extra"

@@ -1,18 +1,14 @@
 """The replay shows a change of the generated C, and misses no file that netkiln carries."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
 
 import netkiln.compiler
+from benchmarks import replay
 
 from support import ROOT
-
-sys.path.append(str(ROOT))
-
-from benchmarks import replay
 
 
 def test_a_change_that_folders_share_is_shown_once_and_an_equal_file_not_at_all():

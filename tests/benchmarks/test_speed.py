@@ -8,17 +8,14 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from netkiln.ops.builder import GraphBuilder
-
-from support import ROOT, assert_close
-
-sys.path.append(str(ROOT))
-
 from benchmarks import measure, workload
 from benchmarks.engines import ENGINES, Engine
 from benchmarks.measure import Row, Timing
 from benchmarks.pnnx_rewrites import for_pnnx
 from benchmarks.table import Results, markdown, means_of
+from netkiln.ops.builder import GraphBuilder
+
+from support import ROOT, assert_close
 
 
 def scaling(factor):
