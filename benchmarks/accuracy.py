@@ -21,6 +21,7 @@ import onnx
 
 import netkiln
 from benchmarks import networks
+from benchmarks.engines import quantize_with_onnxruntime
 from benchmarks.networks import Network
 from benchmarks.workload import Workload
 from netkiln.data.images import find_images
@@ -39,6 +40,12 @@ class Case:
     # The least agreement with FP32, and the largest drop of the metric.
     goal: tuple[float, float]
     preprocessing: dict = field(default_factory=dict)
+
+    def load(self) -> netkiln.Model:
+        model = networks.load(self.network)
+        preprocessing = model.card.preprocessing.replace(**self.preprocessing)
+        task = "detect" if self.metric == "ap50" else model.card.task
+        return model.with_card(model.card.replace(preprocessing=preprocessing, task=task))
 
 
 _ROWS = {network.name: network for network in networks.NETWORKS}
@@ -66,21 +73,11 @@ def _netkiln(model: netkiln.Model, samples: Sequence[Sample], **options: int) ->
 
 
 def _onnxruntime(model: netkiln.Model, samples: Sequence[Sample], *, tuned: bool) -> netkiln.Model:
-    from onnxruntime import quantization
-
-    feeds = (Workload(model).feeds(sample.inputs) for sample in samples)
-
-    class Reader(quantization.CalibrationDataReader):
-        def get_next(self) -> dict | None:
-            return next(feeds, None)
-
-    options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8} if tuned else {}
-    with tempfile.TemporaryDirectory() as name:
-        given, folded, made = (Path(name, f"{stage}.onnx") for stage in ("given", "folded", "made"))
-        given.write_bytes(Workload(model).onnx)
-        quantization.quant_pre_process(given, folded, skip_symbolic_shape=True)
-        quantization.quantize_static(folded, made, Reader(), **options)
-        return netkiln.load(made).with_card(model.card)
+    workload = Workload(model)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "model.onnx").write_bytes(workload.onnx)
+        feeds = (workload.feeds(sample.inputs) for sample in samples)
+        return netkiln.load(quantize_with_onnxruntime(Path(folder), feeds, tuned=tuned)).with_card(model.card)
 
 
 def _nncf(model: netkiln.Model, samples: Sequence[Sample]) -> netkiln.Model:
@@ -138,11 +135,7 @@ def _score(case: Case, model: netkiln.Model) -> tuple[np.ndarray, float | None]:
 
 def _rows(case: Case, tools: Sequence[str]) -> Iterator[tuple[list[str], bool]]:
     """Each row's cells, and whether it misses a goal."""
-    model = networks.load(case.network)
-    preprocessing = model.card.preprocessing.replace(**case.preprocessing)
-    model = model.with_card(
-        model.card.replace(preprocessing=preprocessing, task="detect" if case.metric == "ap50" else model.card.task)
-    )
+    model = case.load()
     samples, name = open_samples(_photos(*case.calibration), model), case.network.name
     expected, fp32 = _score(case, model)
 

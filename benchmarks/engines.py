@@ -3,7 +3,7 @@
 import re
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -54,27 +54,24 @@ def _onnxruntime(workload: Workload, threads: int, source: Path | None = None) -
     return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))
 
 
+def quantize_with_onnxruntime(folder: Path, feeds: Iterator[dict], *, tuned: bool) -> Path:
+    """Writes int8.onnx from the folder's model.onnx, with the quantizer's defaults unless it is `tuned`."""
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> dict | None:
+            return next(feeds, None)
+
+    options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8} if tuned else {}
+    # This folds batch norm, which would otherwise stay between the integer convolutions.
+    quantization.quant_pre_process(folder / "model.onnx", folder / "model.folded.onnx", skip_symbolic_shape=True)
+    quantization.quantize_static(folder / "model.folded.onnx", folder / "int8.onnx", Reader(), **options)
+    return folder / "int8.onnx"
+
+
 def _onnxruntime_int8(workload: Workload, threads: int) -> Run:
     def convert(folder: Path) -> None:
-        from onnxruntime import quantization
-
-        feeds = map(workload.feeds, workload.calibration)
-
-        class Reader(quantization.CalibrationDataReader):
-            def get_next(self) -> dict | None:
-                return next(feeds, None)
-
-        # This folds batch norm, which would otherwise stay between the integer convolutions.
-        quantization.quant_pre_process(folder / "model.onnx", folder / "model.folded.onnx", skip_symbolic_shape=True)
-        quantization.quantize_static(
-            folder / "model.folded.onnx",
-            folder / "int8.onnx",
-            Reader(),
-            quant_format=quantization.QuantFormat.QDQ,
-            per_channel=True,
-            activation_type=quantization.QuantType.QUInt8,
-            weight_type=quantization.QuantType.QInt8,
-        )
+        quantize_with_onnxruntime(folder, map(workload.feeds, workload.calibration), tuned=True)
 
     return _onnxruntime(workload, threads, workload.converted("onnxruntime", convert, calibrated=True) / "int8.onnx")
 

@@ -33,10 +33,10 @@ def build(path: Path, options: list[str]) -> dict[str, Any]:
             (folder / path.stem).write_bytes(lzma.decompress(path.read_bytes()))
             path = folder / path.stem
         command = [sys.executable, "-m", "netkiln", "build", str(path), "-o", str(folder / "out"), "--json", *options]
-        before = _children_seconds()
+        before = children_seconds()
         environment = os.environ | {"NETKILN_CACHE": str(folder / "cache")}
         done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-    row: dict[str, Any] = {"passed": False, "seconds": _children_seconds() - before}
+    row: dict[str, Any] = {"passed": False, "seconds": children_seconds() - before}
     report = json.loads(done.stdout or "{}")
     if not report.get("verification"):
         return row | {"failure": " ".join(done.stderr.split())[-300:] or report.get("not_run") or "no report"}
@@ -47,7 +47,7 @@ def build(path: Path, options: list[str]) -> dict[str, Any]:
     )
 
 
-def _children_seconds() -> float:
+def children_seconds() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
 

@@ -4,19 +4,14 @@ python -m benchmarks.quantizing PHOTOS [MODEL]
 """
 
 import argparse
-import resource
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 from benchmarks.memory import ALLOWED_GROWTH, peak_megabytes
+from benchmarks.models import children_seconds
 from netkiln.data.images import find_images
-
-
-def _cpu_seconds() -> float:
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return used.ru_utime + used.ru_stime
 
 
 def main() -> None:
@@ -31,9 +26,9 @@ def main() -> None:
             for index in range(count):
                 photo = photos[index * len(photos) // count]
                 Path(name, f"{index:05}{photo.suffix}").symlink_to(photo.resolve())
-            start, cpu = time.perf_counter(), _cpu_seconds()
+            start, cpu = time.perf_counter(), children_seconds()
             peaks.append(peak_megabytes("quantize", options.model, "-o", Path(name, "int8.onnx"), "--images", name))
-        seconds = f"{time.perf_counter() - start:.0f} s, {_cpu_seconds() - cpu:.0f} s of CPU"
+        seconds = f"{time.perf_counter() - start:.0f} s, {children_seconds() - cpu:.0f} s of CPU"
         print(f"{count:,} photos: {seconds}, {peaks[-1]:.0f} MB", flush=True)
     sys.exit(max(peaks) > peaks[0] * (1 + ALLOWED_GROWTH))
 

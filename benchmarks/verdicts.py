@@ -28,11 +28,7 @@ def main() -> int:
     photos = find_images(networks.shared_path("data/imagenet/images"))
     print("| Network | Bits | Passed | Cannot tell | Failed | Scores, dB |\n|---|---|---|---|---|---|")
     for name, bits, is_sound in _SUBJECTS:
-        case = next(case for case in CASES if case.network.name == name)
-        model = networks.load(case.network)
-        model = model.with_card(
-            model.card.replace(preprocessing=model.card.preprocessing.replace(**case.preprocessing))
-        )
+        model = next(case for case in CASES if case.network.name == name).load()
         verdicts, ratios = Counter[bool | None](), []
         for seed in range(options.draws):
             drawn = np.random.default_rng(seed).choice(len(photos), options.photos, replace=False)
