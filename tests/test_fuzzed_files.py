@@ -20,6 +20,7 @@ from pathlib import Path
 import pytest
 
 from netkiln import NetkilnError, limits
+from netkiln.files import write_files
 
 from support.fuzz_seeds import PARSERS
 from support.mutation import mutated_bytes, mutated_text
@@ -56,12 +57,6 @@ def capped():
         resource.setrlimit(resource.RLIMIT_AS, before)
 
 
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-
-
 def damaged(seed, seeds, generator):
     name = generator.choice(seed.targets)
     suffix, content = Path(name).suffix, seed.files[name]
@@ -81,7 +76,7 @@ def test_damaged_files_are_read_or_refused(parser, tmp_path, monkeypatch):
     # Paths in files are also looked for in the working folder and in those above the file.
     folders = [tmp_path / str(index) / "a" / "b" / "c" / "d" for index in range(len(seeds))]
     for seed, folder in zip(seeds, folders, strict=True):
-        write(folder, seed.fixed | seed.files)
+        write_files(folder, seed.fixed | seed.files)
         monkeypatch.chdir(folder)
         seed.read(folder)
 
@@ -90,7 +85,7 @@ def test_damaged_files_are_read_or_refused(parser, tmp_path, monkeypatch):
         if SECONDS and time.process_time() - start > SECONDS:
             break
         seed, folder = seeds[case % len(seeds)], folders[case % len(seeds)]
-        write(folder, changed := damaged(seed, seeds, random.Random(f"{SEED} {case}")))
+        write_files(folder, changed := damaged(seed, seeds, random.Random(f"{SEED} {case}")))
         try:
             with capped() if sys.platform == "linux" else nullcontext():
                 seed.read(folder)
@@ -105,7 +100,7 @@ def test_damaged_files_are_read_or_refused(parser, tmp_path, monkeypatch):
             if kind not in faults:
                 faults[kind] = f"{kind}: {str(fault)[:150]!r} from {shutil.copytree(folder, tmp_path / f'case{case}')}"
                 print(faults[kind], flush=True)
-        write(folder, {name: seed.files[name] for name in changed})
+        write_files(folder, {name: seed.files[name] for name in changed})
     print(f"{parser}: {time.process_time() - start:.0f} s, {outcomes.total():,} cases, {dict(outcomes)}")
     assert not faults, "\n".join(faults.values())
     assert outcomes["read"] and outcomes["refused"]
@@ -148,7 +143,7 @@ LONG = "x" * 300
 def test_kinds_of_damage_that_are_easily_missed(parser, old, new, outcome, tmp_path):
     old, new = old.encode(), new.encode()
     seed = next(seed for seed in PARSERS[parser]() if any(old in content for content in seed.files.values()))
-    write(tmp_path, seed.fixed | {name: content.replace(old, new) for name, content in seed.files.items()})
+    write_files(tmp_path, seed.fixed | {name: content.replace(old, new) for name, content in seed.files.items()})
     try:
         said = "\n".join(map(str, getattr(seed.read(tmp_path), "findings", ["read"])))
     except NetkilnError as error:

@@ -10,7 +10,7 @@ import netkiln
 from netkiln import formats
 from netkiln.errors import OutputError, UsageError
 
-from support import toys
+from support import contents, toys
 from support.detectors import small_detector
 from support.onnx_text import onnx_model, weights
 
@@ -31,10 +31,6 @@ def export(name, seed=0):
     Path(name).parent.mkdir(exist_ok=True)
     onnx.save(onnx_model((1, 3, 4, 4), "y = Conv (x, w)", w=weights(2, 3, 1, 1, seed=seed)), name)
     return name
-
-
-def contents(folder="."):
-    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def assert_refused(cli, *command):

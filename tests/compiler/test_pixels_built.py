@@ -1,7 +1,5 @@
 """The pixel entry in folders that `netkiln build` wrote, used as a C or C++ programmer would."""
 
-import subprocess
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -11,6 +9,7 @@ from netkiln.model import Card, Preprocessing
 from netkiln.ops.builder import GraphBuilder
 
 from support import require, shared
+from support.compiling import run
 from support.heads import photo
 from support.pixel_entry import SANITIZED
 
@@ -33,13 +32,7 @@ int main() {
 def build(cli, folder, *arguments, flags="-O2"):
     outcome = cli("build", *arguments, "-o", folder)
     assert outcome.code == 0, outcome.err
-    run(folder, "make", "demo", f"CFLAGS={flags} -Wall -Wextra -Werror")
-
-
-def run(folder, *command):
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    run("make", "demo", f"CFLAGS={flags} -Wall -Wextra -Werror", cwd=folder)
 
 
 def test_an_argmax_segmenter_serves_the_demo_and_a_cpp_program(cli, tmp_path):
@@ -51,13 +44,13 @@ def test_an_argmax_segmenter_serves_the_demo_and_a_cpp_program(cli, tmp_path):
     folder, rgb = tmp_path / "c", photo(50, 31)
     build(cli, folder, tmp_path / "mask.onnx", "--name", "mask", "--threads", 2, flags="-O0")
     Image.fromarray(rgb).save(folder / "photo.ppm")
-    run(folder, "./demo", "photo.ppm")
+    run("./demo", "photo.ppm", cwd=folder)
     np.testing.assert_array_equal(Image.open(folder / "mask.pgm"), ReferenceEngine(model).predict(rgb).mask)
 
     require("c++")
     (folder / "main.cpp").write_text(PROGRAM)
-    run(folder, "c++", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "main.cpp", "libmask.a", "-o", "main")
-    assert run(folder, "./main") == "blue green red "
+    run("c++", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "main.cpp", "libmask.a", "-o", "main", cwd=folder)
+    assert run("./main", cwd=folder).stdout == "blue green red "
 
 
 @pytest.mark.parametrize("flags", ["-O2", " ".join(["-O1", *SANITIZED])], ids=["optimised", "sanitized"])
@@ -66,7 +59,7 @@ def test_a_c_program_alone_finds_the_skier(cli, tmp_path, monkeypatch, flags):
     folder = tmp_path / "c"
     build(cli, folder, shared("models", "darknet", "yolo-fastest-1.1", "yolo-fastest-1.1.cfg"), flags=flags)
     Image.open(shared("data", "coco", "images", "val2017", "000000000785.jpg")).save(folder / "skier.ppm")
-    person, skis = (line.split() for line in run(folder, "./demo", "skier.ppm").splitlines())
+    person, skis = (line.split() for line in run("./demo", "skier.ppm", cwd=folder).stdout.splitlines())
     # OpenCV's figures. It resizes differently from Darknet, which moves them a little.
     assert (person[0], float(person[1])) == ("person", pytest.approx(0.997, abs=0.002))
     assert list(map(float, person[2:])) == pytest.approx([303, 33, 483, 382], abs=2)

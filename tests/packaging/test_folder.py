@@ -16,7 +16,7 @@ from netkiln.errors import OutputError
 from netkiln.formats import ReadOptions
 from netkiln.packaging.folder import emit_folder
 
-from support import require, toys
+from support import contents, require, toys
 from support.compiling import fixed_addresses, make_test, run
 from support.onnx_text import onnx_model, run_onnx, saved, weights
 from support.small_networks import mobile_model, photos, tiny
@@ -49,10 +49,6 @@ add_executable(main main.cpp)
 target_compile_options(main PRIVATE -Wall -Wextra -Werror)
 target_link_libraries(main first second_pool)
 """
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_two_models_link_into_one_cpp_program_through_cmake(tmp_path):

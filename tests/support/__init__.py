@@ -29,6 +29,10 @@ def shared(*parts):
     return path
 
 
+def contents(folder="."):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def assert_close(actual, expected, tolerance=1e-4):
     """Equal in shape, and to within `tolerance` of the largest finite expected value."""
     assert np.shape(actual) == np.shape(expected)

@@ -4,7 +4,6 @@ import os
 import subprocess
 
 import numpy as np
-from PIL import Image
 
 import netkiln
 from netkiln.checking.agreement import AgreementTally, measure_agreement
@@ -14,12 +13,12 @@ from netkiln.tasks.preprocess import preprocess
 from netkiln.tasks.samples import Sample
 
 from support.pixel_entry import SANITIZED, compile_c, write_entry
+from support.toys import save
 
 
 def saved_photos(folder, photos):
-    folder.mkdir(parents=True, exist_ok=True)
     for index, rgb in enumerate(photos):
-        Image.fromarray(rgb).save(folder / f"{index:03}.png")
+        save(folder / f"{index:03}.png", rgb)
     return folder
 
 
@@ -46,7 +45,7 @@ def demo_lines(folder, model, outputs, rgb):
     """From the demo round a network that gives `outputs`, under the sanitizers."""
     write_entry(folder, model, outputs)
     compile_c(folder, *SANITIZED, *sorted(folder.glob("*.c")), "-o", "demo", "-lm")
-    Image.fromarray(rgb).save(folder / "photo.ppm")
+    save(folder / "photo.ppm", rgb)
     # The leak checker needs ptrace, which containers often forbid.
     environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}
     ran = subprocess.run(["./demo", "photo.ppm"], cwd=folder, env=environment, capture_output=True, check=True)

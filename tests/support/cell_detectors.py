@@ -4,9 +4,9 @@ import numpy as np
 
 from netkiln.model import Card, Decoding
 from netkiln.model.graph import integers, shape_of
-from netkiln.passes.seed import seed_missing
 from netkiln.zoo.layers import LayerBuilder
 
+from support.lessons import with_weights
 from support.toys import UNIT
 
 STRIDES, BINS = (8, 16), 4
@@ -93,6 +93,4 @@ def cell_detector(family, labels, **decoding):
     outputs, own = FAMILIES[family](net, maps, len(labels))
     fields = {"classes": len(labels), "strides": STRIDES} | own | decoding
     card = Card(task="detect", labels=labels, preprocessing=UNIT, decoding=Decoding(**fields))
-    model = seed_missing(net.finish(outputs, card))
-    model.graph.metadata_props.clear()
-    return model
+    return with_weights(net.finish(outputs, card))

@@ -17,6 +17,10 @@ from netkiln.ops.builder import GraphBuilder
 from support import caffe, n2d2
 
 
+def _encoded(files):
+    return {name: text.encode() if isinstance(text, str) else text for name, text in files.items()}
+
+
 @dataclass
 class Seed:
     """Files by their paths. `read` takes their folder, and `targets` are the files to damage: all, if none is named."""
@@ -27,7 +31,7 @@ class Seed:
     fixed: dict = field(default_factory=dict)
 
     def __post_init__(self):
-        self.files = {name: text.encode() if isinstance(text, str) else text for name, text in self.files.items()}
+        self.files, self.fixed = _encoded(self.files), _encoded(self.fixed)
         self.targets = self.targets or tuple(self.files)
 
 

@@ -43,7 +43,7 @@ def _body(net, *, batch_norm=True, dropout=0.0):
     return net.op("Dropout", x, dropout, name="drop") if dropout else x
 
 
-def _with_weights(model):
+def with_weights(model):
     """As if trained: it bears no mark of being seeded."""
     model = seed_missing(model)
     model.graph.metadata_props.clear()
@@ -55,14 +55,14 @@ def segmenter(classes=3, labels=(), tail=None, **body):
     net = LayerBuilder("painter")
     logits = net.conv(_body(net, **body), "head", classes, 1, bias=True)
     card = Card(task="segment", labels=labels, preprocessing=UNIT)
-    return _with_weights(net.finish([tail(net, logits) if tail else logits], card))
+    return with_weights(net.finish([tail(net, logits) if tail else logits], card))
 
 
 def classifier(classes=3, labels=(), tail=None, **body):
     net = LayerBuilder("sorter")
     logits = net.classifier(_body(net, **body), "head", classes)
     card = Card(task="classify", labels=labels, preprocessing=UNIT)
-    return _with_weights(net.finish([tail(net, logits) if tail else logits], card))
+    return with_weights(net.finish([tail(net, logits) if tail else logits], card))
 
 
 def root_of_negative():
@@ -111,4 +111,4 @@ def wide_segmenter(labels=tuple(PRIMARIES), size=(16, 12)):
     for name, channels, kernel in (("first", 64, 1), ("second", 96, 3), ("third", 64, 1)):
         x = net.op("Relu", net.conv(x, name, channels, kernel, bias=True), name=f"{name}.relu")
     card = Card(task="segment", labels=labels, preprocessing=UNIT)
-    return _with_weights(net.finish([net.conv(x, "head", len(labels), 1, bias=True)], card))
+    return with_weights(net.finish([net.conv(x, "head", len(labels), 1, bias=True)], card))

@@ -14,15 +14,12 @@ from netkiln.tasks.samples import prepare_image
 from netkiln.zoo.weights import imagenet_labels
 
 from support import assert_close, shared
-
-
-def tensors_of(model):
-    return {name: value.const_value.numpy() for name, value in model.graph.initializers.items()}
+from support.lessons import weights_of
 
 
 @pytest.fixture(scope="module")
 def tensors():
-    return tensors_of(zoo.create("unet-2-bn", ReadOptions(seed=5), pretrained=False))
+    return weights_of(zoo.create("unet-2-bn", ReadOptions(seed=5), pretrained=False))
 
 
 @pytest.fixture
@@ -46,7 +43,7 @@ def test_a_local_file_loads_as_training_saved_it(tensors, create, dtype):
     saved = {f"module.{name}": array.astype(dtype) for name, array in tensors.items()}
     model = create(saved | {"module.batch_normalization.num_batches_tracked": np.array(7)})
     assert not model.missing
-    for name, array in tensors_of(model).items():
+    for name, array in weights_of(model).items():
         assert array.dtype == np.float32
         np.testing.assert_array_equal(array, saved[f"module.{name}"].astype(np.float32))
 

@@ -1,6 +1,5 @@
 import gzip
 import re
-import subprocess
 
 import numpy as np
 import pytest
@@ -8,6 +7,7 @@ import pytest
 import netkiln
 
 from support import shared
+from support.compiling import run
 from support.n2d2 import (
     COLORS,
     SMALL_NETWORK,
@@ -40,12 +40,6 @@ def small(folder):
     return write_ini(folder, DATABASE, SMALL_NETWORK, name="MobileNet_v1_batchnorm.ini").name
 
 
-def make_test(folder):
-    done = subprocess.run(["make", "-s", "test"], cwd=folder, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def assert_both_messages(outcome):
     assert outcome.code == 2
     assert "untrained, because -w /dev/null loads nothing" in outcome.err
@@ -66,7 +60,7 @@ def test_the_reported_line_says_both_things_and_learning_cures_the_first(small, 
     exported = cli(*EXPORTING.split())
     assert exported.code == 0, exported.err
     assert "--precision int8" in exported.err and "--calibration kl" in exported.err
-    assert "10 of 10 right" in make_test(folder / "export_C_int8")
+    assert "10 of 10 right" in run("make", "-s", "test", cwd=folder / "export_C_int8").stdout
 
     assert cli("n2d2", small, "-export", "ONNX", "-nbbits", -32).code == 0
     engine = netkiln.compile(netkiln.load(next(folder.glob("export_ONNX_float32/*.onnx"))), engine="reference")
@@ -190,7 +184,7 @@ def test_mnist_trains_to_97_percent_and_keeps_it_as_int8_c(folder, monkeypatch, 
     path = shared("formats", "n2d2", "mnist24_16c4s2_24c5s2_150_10.ini")
     outcome = cli("n2d2", path, "-seed", 1, "-learn", 80_000, "-export", "C", "-db-export", 2000)
     rate = float(re.search(r"Final recognition rate: ([\d.]+)%", outcome.out)[1])
-    right = int(re.search(r"(\d+) of 2000 right", make_test(folder / "export_C_int8"))[1])
+    right = int(re.search(r"(\d+) of 2000 right", run("make", "-s", "test", cwd=folder / "export_C_int8").stdout)[1])
     assert rate >= 97 and right / 20 >= rate - 0.5
 
 

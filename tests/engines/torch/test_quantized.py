@@ -11,11 +11,8 @@ from netkiln.passes.integer import to_integer
 
 from support import qdq
 from support.detectors import block_photos, small_detector
+from support.lessons import weights_of
 from support.onnx_text import operators
-
-
-def constants(model):
-    return {name: value.const_value.numpy() for name, value in model.graph.initializers.items()}
 
 
 @pytest.mark.filterwarnings("ignore::netkiln.NetkilnWarning")
@@ -34,7 +31,7 @@ def test_training_moves_the_integers_alone_and_the_integer_engine_agrees(name):
     assert losses[-1] < losses[0] / 2
 
     trained = network.to_model()
-    before, after = constants(model), constants(trained)
+    before, after = weights_of(model), weights_of(trained)
     changed = [array for key, array in after.items() if not np.array_equal(array, before[key])]
     assert {array.dtype.name for array in changed} <= {"int8", "int32"}
     assert all(array.min() >= -8 and array.max() <= 7 for array in changed if array.dtype == np.int8)
@@ -53,6 +50,6 @@ def test_training_an_int8_detector_gives_an_int8_detector(tmp_path):
     netkiln.train(model, data, tmp_path / "int8", steps=5, threads=1)
     trained = netkiln.load(tmp_path / "int8" / "last.onnx")
     assert (trained.card, operators(trained)) == (model.card, operators(model))
-    assert any(not np.array_equal(array, constants(model)[name]) for name, array in constants(trained).items())
+    assert any(not np.array_equal(array, weights_of(model)[name]) for name, array in weights_of(trained).items())
     with pytest.raises(netkiln.NetkilnError, match=r"small\.cfg"):
         darknet.write(trained, tmp_path / "out" / "small.cfg")

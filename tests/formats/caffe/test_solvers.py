@@ -20,6 +20,7 @@ from netkiln.training.schedule import Time, rate_factor
 
 from support import assert_close, shared
 from support.caffe import caffemodel, conv, layer, noise, run
+from support.lessons import weights_of
 
 FILLED = 'kernel_size: 3 pad: 1 weight_filler { type: "msra" } bias_filler { value: 0.5 }'
 LOSS = "loss_param { ignore_label: 2 weight_by_label_freqs: true class_weighting: 0.5 class_weighting: 3 }"
@@ -69,10 +70,6 @@ def setup_of(solver, weights=None, size=None, **request):
     return read_training(TrainingRequest(solver, ReadOptions(weights, size), **request))
 
 
-def constants(model):
-    return {name: value.const_value.numpy() for name, value in model.graph.initializers.items()}
-
-
 def caffes_sgd(folder, start):
     """Three iterations, as Caffe's solver and layers define them."""
     multipliers = {"conv.weight": (0.5, 1), "conv.bias": (2, 0)}
@@ -110,7 +107,7 @@ def test_a_run_takes_caffes_steps_and_leaves_caffes_files(folder):
     result = netkiln.train(solver, out=out, threads=1, precision="fp32")
     assert sorted(path.name for path in out.glob("tiny*")) == ["tiny_iter_2.caffemodel", "tiny_iter_3.caffemodel"]
     saved = [blob for saved in read_caffemodel(out / "tiny_iter_3.caffemodel") for blob in saved.blobs]
-    for actual, expected in zip(saved, caffes_sgd(folder, constants(setup_of(solver).model)), strict=True):
+    for actual, expected in zip(saved, caffes_sgd(folder, weights_of(setup_of(solver).model)), strict=True):
         assert_close(actual.reshape(expected.shape), expected, 1e-3)
 
     assert "INFERENCE" in (out / "inference.prototxt").read_text()
@@ -171,9 +168,9 @@ def test_fillers_give_the_first_weights(folder, filler, mean, deviation):
     model = setup_of(
         files(folder, NET.replace('type: "msra"', filler).replace("num_output: 4", "num_output: 400"))
     ).model
-    kernel = constants(model)["conv.weight"]
+    kernel = weights_of(model)["conv.weight"]
     assert (kernel.mean(), kernel.std()) == pytest.approx((mean, deviation), abs=0.04 * deviation)
-    assert (constants(model)["conv.bias"][0], model.missing) == (0.5, {})
+    assert (weights_of(model)["conv.bias"][0], model.missing) == (0.5, {})
 
 
 def test_fine_tuning_loads_by_name_and_says_what_it_skipped(folder):
@@ -181,7 +178,7 @@ def test_fine_tuning_loads_by_name_and_says_what_it_skipped(folder):
     (folder / "old.caffemodel").write_bytes(caffemodel(saved, v1=True))
     assert setup_of(files(folder)).notices == ()  # A solver starts from no file that merely lies there.
     setup = setup_of(files(folder), folder / "old.caffemodel")
-    np.testing.assert_array_equal(constants(setup.model)["conv.weight"], saved["conv"][0])
+    np.testing.assert_array_equal(weights_of(setup.model)["conv.weight"], saved["conv"][0])
     assert [notice.partition(": ")[2] for notice in setup.notices[1:]] == [
         "head. Their shapes differ.",
         "bn. It lacks them.",
@@ -237,7 +234,7 @@ def test_the_full_segnet_takes_steps_from_a_vgg_shaped_caffemodel(tmp_path):
     )
     assert (result.steps, result.skipped_steps) == (2, 0)
     assert any(notice.startswith("Loaded 13 layers") for notice in result.plan.notices)
-    kernel = constants(netkiln.load(tmp_path / "run" / "last.onnx"))["conv3_1.weight"]
+    kernel = weights_of(netkiln.load(tmp_path / "run" / "last.onnx"))["conv3_1.weight"]
     assert 0 < np.abs(kernel - saved["conv3_1"][0]).max() < 0.1 * np.abs(kernel).max()
 
 

@@ -13,6 +13,7 @@ from netkiln.formats.training import TrainingRequest
 from netkiln.training.schedule import Time, rate_factor
 
 from support import assert_close
+from support.lessons import weights_of
 from support.n2d2 import COLORS, SMALL_NETWORK, sections, write_color_classes, write_ini
 
 DATABASE = sections(database="Type=DIR_Database | DataPath=photos | Learn=0.5 | Validation=0.25 | RandomPartitioning=0")
@@ -28,10 +29,6 @@ def write(tmp_path):
 
 def setup_of(path):
     return read_training(TrainingRequest(path, ReadOptions()))
-
-
-def weights_of(model):
-    return {name: value.const_value.numpy() for name, value in model.graph.initializers.items()}
 
 
 def test_a_run_takes_n2d2s_steps(write, tmp_path):
