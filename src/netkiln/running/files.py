@@ -2,12 +2,10 @@
 
 import dataclasses
 import hashlib
-import io
 import itertools
 import json
 import os
 import re
-import zipfile
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from datetime import datetime
@@ -15,27 +13,23 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
-from PIL import Image, PngImagePlugin
 
 from netkiln.data.arrays import ARRAY_SUFFIXES
 from netkiln.data.images import IMAGE_SUFFIXES
 from netkiln.data.masks import Color
 from netkiln.data.sources import Frame, MediaSource
-from netkiln.data.video import VIDEO_SUFFIXES, VideoWriter, is_our_video
+from netkiln.data.video import VIDEO_SUFFIXES, VideoWriter
 from netkiln.errors import OutputError, UsageError, warn
-from netkiln.files import FileNames, ends_with, read_bytes
+from netkiln.files import FileNames
 from netkiln.jobs import Job, StampList, objection, replacing
 from netkiln.keywords import Keyword
 from netkiln.model.graph import Array
-from netkiln.running.pipeline import Result
+from netkiln.running.encoding import encode, encode_picture, is_ours
+from netkiln.running.pipeline import Result, picture_of
 from netkiln.tasks.base import Task
-from netkiln.tasks.draw import draw
 
 _JSON_LINES = "results.jsonl"
 _STAMPS = ".netkiln-results"
-# A comment in each picture's header, by which a later run knows that it is no input.
-_MARK = "written by netkiln run"
-_HEADER_BYTES = 256
 _RESULT_NAME = re.compile(r"\.(overlay|mask|depth|result|uncertainty|outputs)[./]")
 # What there is for each frame, in a folder; or for a photo, in a file.
 _PER_FRAME = {
@@ -46,49 +40,6 @@ _PER_FRAME = {
     "npz": ("outputs", "npz"),
 }
 _INPUTS_NAMED = 3
-
-
-def is_ours(path: Path) -> bool:
-    if path.suffix.lower() == ".mp4":
-        return is_our_video(path)
-    if path.suffix.lower() == ".npy":
-        return ends_with(path, _MARK.encode())
-    if path.suffix.lower() == ".npz":
-        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-            return archive.comment == _MARK.encode()
-    return _MARK.encode() in read_bytes(path, OutputError, _HEADER_BYTES)
-
-
-def encode_picture(path: Path, pixels: Array) -> None:
-    # Given a real file, Pillow's JPEG encoder takes a write that a full disk cut short for a whole one.
-    buffer = io.BytesIO()
-    if path.suffix.lower() == ".png":
-        text = PngImagePlugin.PngInfo()
-        text.add_text("Comment", _MARK)
-        Image.fromarray(pixels).save(buffer, "PNG", pnginfo=text, compress_level=1)
-    else:
-        Image.fromarray(pixels).save(buffer, "JPEG", comment=_MARK, quality=90, subsampling=0)
-    path.write_bytes(buffer.getvalue())
-
-
-def _encode(path: Path, content: Array | dict[str, Array]) -> None:
-    if isinstance(content, dict):
-        _encode_arrays(path, content)
-    elif path.suffix == ".npy":
-        with path.open("wb") as file:
-            np.save(file, content, allow_pickle=False)
-            file.write(_MARK.encode())  # Readers stop at the array's end.
-    else:
-        encode_picture(path, content)
-
-
-def _encode_arrays(path: Path, arrays: dict[str, Array]) -> None:
-    # `numpy.savez` would take an output named "file" for its own argument.
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.comment = _MARK.encode()
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
 
 
 def is_result(path: Path, output: Path | None) -> bool:
@@ -201,10 +152,8 @@ class ResultFiles:
         contents, shown = self._contents(result), self._task.picture
         if self._task.draws and result.rgb is not None and (source.kind != "arrays" or shown not in contents):
             files[shown] = self._picture_path(source, is_video=frame.index is not None)
-            if (picture := contents.pop(shown, None)) is None:
-                picture = result.rgb
-                if self._colors is not None:
-                    picture = draw(picture, result.prediction, self._task.labels, self._colors)
+            contents.pop(shown, None)
+            picture = picture_of(result, self._task, self._colors)
             if frame.index is None:
                 with self._writing(files[shown], job) as partial:
                     encode_picture(partial, picture)
@@ -215,7 +164,7 @@ class ResultFiles:
             place = "" if frame.index is None else f"/{frame.index:06d}"
             files[kind] = self._named.get(kind) or Path(f"{self._stems[source]}.{name}{place}.{suffix}")
             with self._writing(files[kind], job) as partial:
-                _encode(partial, content)
+                encode(partial, content)
         if source not in self._stale:
             self._stale[source] = set(self._earlier(source))
         self._stale[source] -= set(files.values())

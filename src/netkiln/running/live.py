@@ -8,14 +8,13 @@ from functools import partial
 from PIL import Image
 
 from netkiln.model import Model
-from netkiln.model.graph import Array
 from netkiln.report.page import render_template
 from netkiln.report.text import spelled_out
-from netkiln.running.pipeline import Result, following
+from netkiln.running.pipeline import Result, following, picture_of
 from netkiln.running.server import Route, Server
 from netkiln.tasks import task_of
 from netkiln.tasks.base import Task
-from netkiln.tasks.draw import draw, palette
+from netkiln.tasks.draw import palette
 
 # Of answers, which a program wants all of. Each holds its frame.
 BACKLOG = 64
@@ -35,21 +34,13 @@ def live_routes(model: Model, *, annotate: bool) -> dict[str, Route]:
 def video_route(model: Model, *, annotate: bool) -> Route:
     """Each viewer's own thread draws, so nothing is drawn while nobody watches."""
     task = task_of(model)
-    colors = palette(len(task.labels), model.card.colors)
-
-    def picture_of(result: Result) -> Array | None:
-        if result.prediction is None or result.rgb is None or not task.draws:
-            return result.rgb
-        made: Array | None = result.summary.files.get(task.picture)
-        if made is not None:
-            return made
-        return draw(result.rgb, result.prediction, task.labels, colors) if annotate else result.rgb
+    colors = palette(len(task.labels), model.card.colors) if annotate else None
 
     def parts(results: Iterator[Result]) -> Iterator[bytes]:
         yield _BOUNDARY
-        for picture in map(picture_of, results):
-            if picture is not None:
-                Image.fromarray(picture).save(jpeg := io.BytesIO(), "JPEG", quality=85)
+        for result in results:
+            if result.rgb is not None:
+                Image.fromarray(picture_of(result, task, colors)).save(jpeg := io.BytesIO(), "JPEG", quality=85)
                 head = f"Content-Type: image/jpeg\r\nContent-Length: {jpeg.tell()}\r\n\r\n".encode()
                 # A browser shows a part once the next has begun.
                 yield head + jpeg.getvalue() + b"\r\n" + _BOUNDARY

@@ -12,6 +12,7 @@ from typing import Any
 import cv2
 
 from netkiln.data.levels import is_rgb_bytes, pixels_for
+from netkiln.data.masks import Color
 from netkiln.data.photo import Photo
 from netkiln.data.pipeline import ahead, newest
 from netkiln.data.sources import Frame, MediaSource, failing, frames_of
@@ -21,8 +22,9 @@ from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.tasks import decode, task_of
-from netkiln.tasks.base import Answer, Limits, ManyPasses, Readout
+from netkiln.tasks.base import Answer, Limits, ManyPasses, Readout, Task
 from netkiln.tasks.conventions import image_size_of, preprocessing_of
+from netkiln.tasks.draw import draw
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.preprocess import to_input
 from netkiln.tasks.results import Prediction
@@ -106,6 +108,17 @@ class Result:
         if self.uncertainty is not None:
             record["mean_uncertainty"] = float(self.uncertainty.mean())
         return record | {kind: str(path) for kind, path in self.files.items()}
+
+
+def picture_of(result: Result, task: Task, colors: Sequence[Color] | None) -> Array:
+    """For a result with a photo: the picture that the task made, or else the photo, drawn on if there are `colors`."""
+    assert result.rgb is not None
+    if result.prediction is None or not task.draws:
+        return result.rgb
+    made: Array | None = result.summary.files.get(task.picture)
+    if made is not None:
+        return made
+    return result.rgb if colors is None else draw(result.rgb, result.prediction, task.labels, colors)
 
 
 # A frame, its photo if it has one, and what runs the network on it.

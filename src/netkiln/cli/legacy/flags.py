@@ -12,7 +12,7 @@ from typer import Exit
 
 from netkiln.cli.legacy.tools import equivalents_in, example_of
 from netkiln.cli.spelling import AT_HAND
-from netkiln.errors import UsageError
+from netkiln.errors import DataError, UsageError, warn
 from netkiln.report.text import printable
 from netkiln.urls import without_passwords
 
@@ -89,6 +89,13 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 def note(message: str) -> None:
     print(f"note: {printable(without_passwords(message))}", file=sys.stderr)
+
+
+def leave_out(fault: object, given: Arguments) -> None:
+    """Raises without --skip-bad: the old tools' lines cannot say that a score is of fewer images than the list has."""
+    if "--skip-bad" not in given:
+        raise DataError(str(fault), "Mend it, or add --skip-bad to score the other images.")
+    warn(f"{fault}; the image is left out")
 
 
 def choose_verb(tool: str, words: Sequence[str], verbs: Mapping[str, Callable[[list[str]], None]]) -> None:

@@ -22,7 +22,7 @@ from netkiln.jobs import Job, replacing
 from netkiln.model import Model
 from netkiln.model.graph import Array, name_of
 from netkiln.report.terminal import say, waiting
-from netkiln.running.files import encode_picture
+from netkiln.running.encoding import encode_picture
 from netkiln.running.pipeline import Result, following
 from netkiln.running.views import print_results, stopping_like_ctrl_c
 from netkiln.tasks import require_task, task_of

@@ -14,7 +14,7 @@ from netkiln.errors import DataError, UsageError
 from netkiln.formats.darknet import Section, file_named, read_cfg, read_data
 from netkiln.formats.darknet.reader import already_reported
 from netkiln.report.terminal import waiting
-from netkiln.running.files import is_ours
+from netkiln.running.encoding import is_ours
 from netkiln.task_names import TaskName
 from netkiln.tasks import require_task
 

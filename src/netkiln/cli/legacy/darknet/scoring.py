@@ -11,12 +11,12 @@ from netkiln.auditing.anchors import fit_anchors
 from netkiln.auditing.boxes import boxes_in
 from netkiln.cli.legacy.command import Command
 from netkiln.cli.legacy.darknet.project import MOST_BOXES, Project
-from netkiln.cli.legacy.flags import Arguments, note
-from netkiln.data.datasets import Finding, Truth, open_dataset
+from netkiln.cli.legacy.flags import Arguments, leave_out, note
+from netkiln.data.datasets import Truth, open_dataset
 from netkiln.data.images import find_images, read_photo
 from netkiln.data.objects import Extras
 from netkiln.engines.base import Engine
-from netkiln.errors import DataError, UnsupportedError, warn
+from netkiln.errors import DataError, UnsupportedError
 from netkiln.files import FileNames, safe_stem
 from netkiln.jobs import Job, replacing, require_replaceable
 from netkiln.loading.sources import named_origin
@@ -51,7 +51,7 @@ def _answers(project: Project, task: TaskName, **limits: Any) -> tuple[Engine, I
         for sample in dataset.samples:
             photo, truth = sample.read_photo()
             if photo is None or any(finding.fatal for finding in truth.findings):
-                _leave_out(next(finding for finding in truth.findings if finding.fatal), project.given)
+                leave_out(next(finding for finding in truth.findings if finding.fatal), project.given)
             else:
                 scored += 1
                 yield engine.predict(photo, **limits), truth
@@ -70,13 +70,6 @@ def _detections(project: Project, score: float, iou: float) -> tuple[Engine, Ite
         return np.reshape([(box.score, box.index) for box in boxes], (-1, 2)), overlaps_of(found, wanted), truth
 
     return engine, (compared(prediction.boxes, truth) for prediction, truth in answers)
-
-
-def _leave_out(fault: Finding, given: Arguments) -> None:
-    """Darknet's lines have no place to say that a score is of fewer images than the list has."""
-    if "--skip-bad" not in given:
-        raise DataError(str(fault), "Mend it, or add --skip-bad to score the other images.")
-    warn(f"{fault}; the image is left out")
 
 
 def mean_ap(given: Arguments) -> None:
@@ -183,8 +176,6 @@ def accuracy(given: Arguments) -> None:
         for count, answer in enumerate(answers, start=1):
             progress("Scoring", count, None)
             scorer.add(*answer)
-    if not count:
-        raise DataError(f"{project.data.origin} lists no image that can be scored")
     print(f"{count - 1}: top 1: {scorer.extra_metric('top1'):f}, top {top}: {scorer.extra_metric(f'top{top}'):f}")
 
 

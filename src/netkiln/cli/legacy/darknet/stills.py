@@ -22,7 +22,7 @@ from netkiln.jobs import Job, replacing, require_replaceable
 from netkiln.loading.sources import named_origin
 from netkiln.model.graph import Array
 from netkiln.report.text import printable
-from netkiln.running.files import encode_picture
+from netkiln.running.encoding import encode_picture
 from netkiln.tasks import task_of
 from netkiln.tasks.draw import draw, palette
 from netkiln.tasks.results import Box

@@ -34,7 +34,7 @@ from netkiln.formats.darknet.reader import already_reported, network_of
 from netkiln.formats.darknet.training import recipe_of
 from netkiln.formats.darknet.weights import WeightsFile, other_class_count, read_weights
 from netkiln.report.text import printable
-from netkiln.running.files import encode_picture
+from netkiln.running.encoding import encode_picture
 from netkiln.tasks.detect.overlap import MATCH_IOU
 from netkiln.training.results import Plan, Point, Status, Training
 from netkiln.training.run_names import default_folder, earlier_folders

@@ -9,7 +9,7 @@ from typer import Exit
 from netkiln.api.compile import compile
 from netkiln.api.run import run
 from netkiln.cli.legacy.command import Command
-from netkiln.cli.legacy.flags import Arguments, note
+from netkiln.cli.legacy.flags import Arguments, leave_out, note
 from netkiln.data.datasets import Sample
 from netkiln.data.datasets.names import CAMVID
 from netkiln.data.images import read_image
@@ -27,7 +27,7 @@ from netkiln.model.graph import Array
 from netkiln.passes.sampling import with_dropout_masks
 from netkiln.report.terminal import waiting
 from netkiln.report.text import printable
-from netkiln.running.files import encode_picture
+from netkiln.running.encoding import encode_picture
 from netkiln.running.pipeline import following
 from netkiln.running.server import Address
 from netkiln.running.views import print_results, stopping_like_ctrl_c
@@ -108,9 +108,7 @@ def _score(given: Arguments, phase: Phase, samples: int | None) -> None:
     for sample in listed:
         photo, truth = sample.read_photo()
         if fault := next((finding for finding in truth.findings if finding.fatal), None):
-            if "--skip-bad" not in given:
-                raise DataError(str(fault), "Mend it, or add --skip-bad to score the other images.")
-            warn(f"{fault}; the image is left out")
+            leave_out(fault, given)
             continue
         assert photo is not None
         pixels = pixels_for(photo, preprocessing_of(model))
