@@ -5,7 +5,7 @@ import pytest
 
 import netkiln
 from netkiln import zoo
-from netkiln.cli.build import parse_bytes
+from netkiln.cli.options import parse_bytes
 from netkiln.compiler.select import direct
 
 from support import toys

@@ -1,6 +1,5 @@
 """`netkiln build`."""
 
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -17,10 +16,10 @@ from netkiln.cli.options import (
     PrecisionOptions,
     Split,
     Threads,
+    parse_bytes,
     parse_size,
     parse_sizes,
 )
-from netkiln.errors import UsageError
 from netkiln.packaging import PACKAGES
 
 if TYPE_CHECKING:
@@ -63,18 +62,6 @@ class CodeOptions:
     @property
     def keywords(self) -> dict[str, Any]:
         return {**vars(self), "ram": parse_bytes("--ram", self.ram), "flash": parse_bytes("--flash", self.flash)}
-
-
-def parse_bytes(flag: str, text: str | None) -> int | None:
-    """K, M and G are powers of 1,024, as in a linker script."""
-    if text is None:
-        return None
-    match = re.fullmatch(
-        r"(\d{1,15}(?:\.\d+)?) *(?:([kmg])i?)?b?", text.strip().lower().replace(",", "").replace("_", "")
-    )
-    if not match:
-        raise UsageError(f"{flag} {text} is not a number of bytes", "Examples are 49152, 48K and 1.5M.")
-    return int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))
 
 
 def _load_at_sizes(source: ModelOptions, images: Path | None) -> tuple["Model", "list[SizeSource] | None"]:

@@ -147,6 +147,18 @@ def parse_sizes(text: str | None) -> list[str]:
     return parts
 
 
+def parse_bytes(flag: str, text: str | None) -> int | None:
+    """K, M and G are powers of 1,024, as in a linker script."""
+    if text is None:
+        return None
+    match = re.fullmatch(
+        r"(\d{1,15}(?:\.\d+)?) *(?:([kmg])i?)?b?", text.strip().lower().replace(",", "").replace("_", "")
+    )
+    if not match:
+        raise UsageError(f"{flag} {text} is not a number of bytes", "Examples are 49152, 48K and 1.5M.")
+    return int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))
+
+
 def split_names(given: list[str] | None) -> list[str]:
     return [name.strip() for text in given or () for name in text.split(",") if name.strip()]
 

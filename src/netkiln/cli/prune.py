@@ -3,8 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from netkiln.cli.build import parse_bytes
-from netkiln.cli.options import Data, Json, ModelOptions, Precision, Target
+from netkiln.cli.options import Data, Json, ModelOptions, Precision, Target, parse_bytes
 from netkiln.cli.train import RecipeOptions, RunOptions, as_a_run
 
 
