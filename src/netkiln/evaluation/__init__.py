@@ -1,21 +1,21 @@
-"""Scores a model on labelled data, and finds its preprocessing by scoring the usual ones."""
+"""Scores a model on labelled data."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from netkiln.data.datasets import HELD_OUT, Dataset, Sample, open_dataset
+from netkiln.data.datasets import HELD_OUT, Dataset, open_dataset
 from netkiln.data.datasets.splits import held_out, select, spread
 from netkiln.data.objects import Extras
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, UsageError, warn
-from netkiln.evaluation.scoring import Evaluation, PreprocessingTrial, ScoringSetup, score_samples
+from netkiln.evaluation.scoring import Evaluation, ScoringSetup, score_samples
+from netkiln.evaluation.search import best_preprocessing
 from netkiln.files import StrPath
 from netkiln.formats.evidence import settle
 from netkiln.keywords import Keyword
-from netkiln.model import Model, Preprocessing
+from netkiln.model import Model
 from netkiln.progress import Progress
 from netkiln.tasks import (
     extras_wanted,
@@ -28,26 +28,9 @@ from netkiln.tasks import (
     task_type,
     warn_of_unused_limits,
 )
-from netkiln.tasks.conventions import PRESETS, as_flags, preprocessing_of
+from netkiln.tasks.conventions import as_flags, preprocessing_of
 from netkiln.tasks.matching import match_classes
 from netkiln.text import some
-
-_FIGURES = {name: (fields["mean"], fields["std"]) for name, (fields, _) in PRESETS.items()}
-_TORCH_MEAN, _TORCH_STD = _FIGURES["imagenet"]
-_CAFFE_MEAN, _ = _FIGURES["caffe"]
-_SCALES = _FIGURES["unit"], _FIGURES["signed"], _FIGURES["raw"]
-# (channels, mean, std), the commonest first, which also settles ties.
-_COLOR = (
-    *((order, mean, std) for mean, std in _SCALES for order in ("rgb", "bgr")),
-    ("rgb", _TORCH_MEAN, _TORCH_STD),
-    ("bgr", _TORCH_MEAN[::-1], _TORCH_STD[::-1]),
-    ("bgr", _CAFFE_MEAN, (1,)),
-    ("rgb", _CAFFE_MEAN[::-1], (1,)),
-    ("bgr", _CAFFE_MEAN, (58.8,)),  # Caffe's MobileNet and DenseNet: scale 0.017
-)
-# The last is PyTorch's MNIST example.
-_GREY = tuple(("gray", mean, std) for mean, std in (*_SCALES, ((33.3,), (78.6,))))
-_FINALISTS = 3
 
 
 def set_up_scoring(
@@ -114,7 +97,9 @@ def _with_shared_extras(dataset: Dataset, model: Model) -> Dataset:
 def evaluation_by(setup: ScoringSetup, limit: int | None = None, *, find_preprocessing: bool = False) -> Evaluation:
     subject, dataset = setup.model, setup.dataset
     samples = spread(dataset.samples, limit)
-    preprocessing, trials = _search(setup, samples) if find_preprocessing else (preprocessing_of(subject), ())
+    preprocessing, trials = (
+        best_preprocessing(setup, samples) if find_preprocessing else (preprocessing_of(subject), ())
+    )
     (tally,) = score_samples(setup, samples, [preprocessing], "Scoring")
     scores = tally.scorer.scores()
 
@@ -143,51 +128,3 @@ def evaluation_by(setup: ScoringSetup, limit: int | None = None, *, find_preproc
         trials=trials,
         data_classes=dataset.classes,
     )
-
-
-def _search(setup: ScoringSetup, samples: Sequence[Sample]) -> tuple[Preprocessing, tuple[PreprocessingTrial, ...]]:
-    """The best preprocessing, and each one's last trial, best first. Rounds drop the poor ones early."""
-    scorer = scorer_of(setup.task)
-    few, many = (spread(samples, count) for count in scorer.rounds)
-    trials: dict[Preprocessing, PreprocessingTrial] = {}
-
-    def play(choices: list[Preprocessing], images: Sequence[Sample]) -> list[Preprocessing]:
-        untried = [choice for choice in choices if choice not in trials or trials[choice].samples < len(images)]
-        if untried:
-            stage = f"Trying {len(untried)} conventions"
-            tallies = score_samples(setup, images, [_as_flags_give(setup.model, choice) for choice in untried], stage)
-            for choice, tally in zip(untried, tallies, strict=True):
-                score = tally.scorer.scores().metrics[scorer.headline]
-                score = score if not math.isnan(score) else 0.0 if scorer.direction > 0 else math.inf
-                trials[choice] = PreprocessingTrial(as_flags(choice), len(images), score)
-        return sorted(trials, key=lambda choice: (-trials[choice].samples, -scorer.direction * trials[choice].score))
-
-    # Flags change these four fields and leave the rest of a Card's preprocessing alone, so the search does too.
-    base = setup.model.card.preprocessing or Preprocessing()
-    is_grey = next(iter(setup.model.input_shapes.values()))[1] == 1
-    first_resize, second_resize = scorer.resizes
-    conventions = [
-        base.replace(channels=channels, mean=mean, std=std, resize=first_resize)
-        for channels, mean, std in (_GREY if is_grey else _COLOR)
-    ]
-    finalists = play([choice for choice in conventions if _is_decodable(setup.model, choice)], few)[:_FINALISTS]
-    best = play(finalists, many)[0]
-    ranking = play([best.replace(resize=second_resize)], many)
-    return _as_flags_give(setup.model, ranking[0]), tuple(trials[choice] for choice in ranking)
-
-
-def _is_decodable(model: Model, choice: Preprocessing) -> bool:
-    """An image is read back by the inverse of its preprocessing, which the last layers may rule out."""
-    try:
-        task_of(model.with_card(model.card.replace(preprocessing=choice)))
-    except UsageError:
-        return False
-    return True
-
-
-def _as_flags_give(model: Model, choice: Preprocessing) -> Preprocessing:
-    """With the padding that a recognised family of detectors gets."""
-    flags = {f"preprocessing.{name}": getattr(choice, name) for name in ("channels", "mean", "std", "resize")}
-    # Every convention is in 0-255 units, also for deeper photos.
-    flags["preprocessing.white_level"] = choice.white_level or "auto"
-    return preprocessing_of(settle(model, [("flags", flags)]))
