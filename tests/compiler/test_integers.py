@@ -8,8 +8,8 @@ from hypothesis import given, settings, strategies
 
 import netkiln
 from netkiln.compiler import make_plan
-from netkiln.compiler.convolution import Rescaling
 from netkiln.compiler.lower.integers import fit_line
+from netkiln.compiler.rescaling import Rescaling
 from netkiln.compiler.targets import TARGETS
 from netkiln.compiler.tensor import SMALL_INT8
 

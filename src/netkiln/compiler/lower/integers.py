@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from netkiln.compiler import calls, structs
 from netkiln.compiler.calls import loops_over, walking
-from netkiln.compiler.convolution import Epilogue, Rescaling
+from netkiln.compiler.convolution import Epilogue
 from netkiln.compiler.lower.context import Context, constant_input
 from netkiln.compiler.lower.convolutions import gather_epilogue, lower_convolution, lower_matmul
 from netkiln.compiler.lower.elementwise import leading_order
@@ -16,6 +16,7 @@ from netkiln.compiler.lower.movement import axis_by_axis
 from netkiln.compiler.lower.pooling import lower_average
 from netkiln.compiler.lower.reductions import result_with_kept_axes
 from netkiln.compiler.plan import Call, Operands
+from netkiln.compiler.rescaling import Rescaling
 from netkiln.compiler.tensor import Tensor, constant, with_item
 from netkiln.model.graph import Array, attribute, constant_of, shape_of
 from netkiln.model.integer import TERM_BITS
