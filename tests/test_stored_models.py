@@ -7,11 +7,11 @@ import onnx
 import pytest
 
 import netkiln
-from netkiln.compiler import lower_model, make_plan
+from netkiln.compiler import Goal, lower_model, make_plan
 from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.select import candidates
 from netkiln.compiler.targets import find_target
-from netkiln.compiler.tuning import read_tuning
+from netkiln.compiler.tuning import with_tuning
 from netkiln.errors import ModelError, UsageError
 from netkiln.model.anchored import YoloHead, trained_heads
 
@@ -93,7 +93,7 @@ def test_a_stored_tflite_model_takes_the_other_dialect_and_one_without_that_reco
 
 def test_a_stored_tuning_file_still_names_a_kernel_for_each_convolution():
     target = find_target("portable")
-    choices = read_tuning(STORED / "tuning.json", target)
+    choices = with_tuning(Goal(), STORED / "tuning.json", target).choices
     work = lower_model(netkiln.load(STORED / "fp32.onnx")).work
     convolutions = {item.task.signature: item.task for item in work if isinstance(item.task, Convolution)}
     assert choices and choices.keys() <= convolutions.keys()

@@ -10,9 +10,9 @@ import netkiln
 from netkiln.building.faster import faster_precisions
 from netkiln.checking.sides import precision_of
 from netkiln.checking.verify import verify
-from netkiln.compiler import make_plan
+from netkiln.compiler import Goal, make_plan
 from netkiln.compiler.targets import TARGETS
-from netkiln.compiler.tuning import read_tuning, tuning_bytes
+from netkiln.compiler.tuning import tuning_bytes, with_tuning
 from netkiln.errors import NetkilnWarning, OutputError, UnsupportedError, UsageError
 from netkiln.model import Card
 from netkiln.model.bfloat16 import unrounded
@@ -162,4 +162,4 @@ def test_a_build_names_the_precisions_that_its_target_runs_faster():
 
 def test_a_tuning_file_for_avx512_vnni_serves_avx512_bf16(tmp_path):
     (path := tmp_path / "tuning.json").write_bytes(tuning_bytes({"layer": "tile 6x4"}, TARGETS["avx512-vnni"]))
-    assert read_tuning(path, TARGETS["avx512-bf16"]) == {"layer": "tile 6x4"}
+    assert with_tuning(Goal(), path, TARGETS["avx512-bf16"]).choices == {"layer": "tile 6x4"}

@@ -22,10 +22,6 @@ def tuning_bytes(choices: Mapping[str, str], target: Target) -> bytes:
     ).encode()
 
 
-def read_tuning(path: Path, target: Target) -> dict[str, str]:
-    return dict(with_tuning(Goal(), path, target).choices)
-
-
 def with_tuning(goal: Goal, path: Path, target: Target) -> Goal:
     """A family takes the file of any of its members."""
     try:
