@@ -76,9 +76,13 @@ class Call:
     def in_entry(self, entry: EntryName | None) -> "Call":
         return self.stand_ins.get(entry, self.stand_ins.get("integer", self)) if entry else self
 
+    def unchained(self) -> list["Call"]:
+        """A chain's links, or else this call alone."""
+        return [link.call for link in self.chain.links] if self.chain else [self]
+
     def parts(self) -> Iterator["Call"]:
         """The calls of kernels that this one stands for, in any entry."""
-        for call in (link.call for link in self.chain.links) if self.chain else (self,):
+        for call in self.unchained():
             yield from (call, *call.stand_ins.values())
 
 

@@ -32,7 +32,7 @@ class StepTables:
         self.types, self.function_kinds = (
             sorted(name for kind, name in self._names if kind is wanted) for wanted in (np.dtype, structs.Function)
         )
-        calls = [call for step in plan.steps for call in _links(step.call)]
+        calls = [call for step in plan.steps for call in step.call.unchained()]
         calls = [call.in_entry(entry) for call in calls for entry in self.steps]
         drivers = sorted({(c.arithmetic, c.layer.name) for c in calls if isinstance(c.layer, structs.Driver)})
         self.drivers = {used: [name for other, name in drivers if other == used] for used, _ in drivers}
@@ -118,10 +118,6 @@ class StepTables:
 
         count = max(position for position, tensor in enumerate(call.operands) if tensor) + 1
         return "{" + ", ".join(map(place, call.operands[:count])) + "}"
-
-
-def _links(call: Call) -> list[Call]:
-    return [link.call for link in call.chain.links] if call.chain else [call]
 
 
 def _title(layers: tuple[str, ...]) -> str:
