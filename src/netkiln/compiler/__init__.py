@@ -9,8 +9,7 @@ from netkiln.compiler.convolution import Convolution
 from netkiln.compiler.lower import lower_graph
 from netkiln.compiler.lower.attention_pattern import join_attention
 from netkiln.compiler.lower.context import Context
-from netkiln.compiler.lower.norms import join_rms_norms
-from netkiln.compiler.lower.patterns import join_activations
+from netkiln.compiler.lower.patterns import join_activations, join_rms_norms
 from netkiln.compiler.lower.roundings import take_roundings
 from netkiln.compiler.plan import Entry, EntryName, Plan, Port, Step
 from netkiln.compiler.schedule.memory import place_activations, place_weights
@@ -153,8 +152,7 @@ def _entries(context: Context, steps: Sequence[Step]) -> dict[EntryName, Entry]:
     An output that float layers give, such as decoded boxes, stays as it is. Other entries need every input to have
     a form for them, and take the integer entry's outputs where those have none.
     """
-    links = [link.call for step in steps if step.call.chain for link in step.call.chain.links]
-    calls = [call for call in (*links, *(step.call for step in steps)) if not call.chain and not call.stand_ins]
+    calls = [call for step in steps for call in step.call.unchained() if not call.stand_ins]
     touched = {tensor.buffer for call in calls for tensor in call.operands if tensor}
     changed = context.other_ports.keys()
     floats = {port.tensor.buffer for port in context.inputs if port.tensor.dtype.kind == "f"}

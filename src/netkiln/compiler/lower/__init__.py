@@ -12,6 +12,7 @@ from netkiln.compiler.lower import (
     indexing,
     integers,
     movement,
+    norms,
     pooling,
     recurrent,
     reductions,
@@ -21,7 +22,6 @@ from netkiln.compiler.lower.attention import attention, integer_attention
 from netkiln.compiler.lower.attention_pattern import ATTENTION
 from netkiln.compiler.lower.context import Context, require_storable
 from netkiln.compiler.lower.elementwise import FUNCTIONS
-from netkiln.compiler.lower.norms import layer_norm
 from netkiln.compiler.tensor import temporary
 from netkiln.model.card import Preprocessing
 from netkiln.model.graph import dtype_of, shape_of
@@ -53,14 +53,14 @@ OPERATORS: dict[str, Lowering] = {
     **dict.fromkeys(reductions.REDUCTIONS, reductions.reduction),
     **dict.fromkeys(("ArgMax", "ArgMin"), reductions.argmax),
     **dict.fromkeys(CONVOLUTIONS, convolutions.conv),
-    **dict.fromkeys(("GroupNormalization", "InstanceNormalization"), reductions.group_norm),
-    **dict.fromkeys(SOFTMAXES, reductions.softmax),
+    **dict.fromkeys(("GroupNormalization", "InstanceNormalization"), norms.group_norm),
+    **dict.fromkeys(SOFTMAXES, norms.softmax),
     "AveragePool": pooling.average_pool,
-    "BatchNormalization": reductions.batch_norm,
+    "BatchNormalization": norms.batch_norm,
     "Gemm": convolutions.gemm,
-    "LayerNormalization": layer_norm,
-    "LpNormalization": reductions.lp_norm,
-    "LRN": reductions.lrn,
+    "LayerNormalization": norms.layer_norm,
+    "LpNormalization": norms.lp_norm,
+    "LRN": norms.lrn,
     "MatMul": convolutions.matmul,
     "MaxPool": pooling.max_pool,
     "MaxUnpool": pooling.max_unpool,

@@ -12,7 +12,7 @@ from netkiln.compiler import calls
 from netkiln.compiler.convolution import POINTWISE, Convolution, Epilogue
 from netkiln.compiler.lower.context import Context, constant_input, images, planar_window, require_floats
 from netkiln.compiler.lower.elementwise import function_of
-from netkiln.compiler.lower.reductions import batch_norm_affine
+from netkiln.compiler.lower.norms import batch_norm_affine
 from netkiln.compiler.structs import Function
 from netkiln.compiler.tensor import Tensor, channels_last, constant, row_major, temporary, with_item
 from netkiln.model.graph import Array, attribute, constant_of, input_of, shape_of, sole_consumer

@@ -16,6 +16,7 @@ from netkiln.compiler.structs import IDENTITY, Function
 from netkiln.compiler.tensor import Tensor, channels_last, constant, temporary, with_item
 from netkiln.model.graph import attribute, dtype_of, input_of, shape_of
 from netkiln.model.windows import Window
+from netkiln.passes.editor import is_used
 
 
 def pool(out: Tensor, source: Tensor, window: Window, *operands: Tensor | None, **fields: Any) -> Call:
@@ -64,7 +65,7 @@ def max_pool(context: Context, node: ir.Node) -> None:
     window = planar_window(node)
     source = context.with_adjacent_channels(context.tensor(node.inputs[0]))
     out = context.result(node.outputs[0], channels_last(source.rank))
-    wanted = [value for value in node.outputs[1:] if value.uses() or value.is_graph_output()]
+    wanted = [value for value in node.outputs[1:] if is_used(value)]
     # Every index fits 32 bits; an output of the network is widened on its way out.
     indices = context.result(wanted[0], channels_last(source.rank), dtype=np.int32) if wanted else None
     result, image = images(out), images(source)
