@@ -37,6 +37,8 @@ _TURNS = {2: (0, True), 3: (2, False), 4: (2, True), 5: (3, True), 6: (3, False)
 
 # It would print its own lines for faults that become our errors.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
+# Large images are what `run --tile` is for; Pillow still refuses those of twice this warning's size.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def read_photo(path: StrPath) -> Photo:
@@ -57,7 +59,7 @@ def read_image(path: StrPath) -> Array:
 def image_size(path: Path) -> tuple[int, int]:
     """(width, height) of the upright image. Only a TIFF with deep or extra channels is decoded for it."""
     with _named_faults(path, str(path)):
-        if banded := read_banded_tiff(path, str(path)):
+        if banded := _read_banded_tiff(path, str(path)):
             return banded.size
     with opened(path) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
@@ -101,10 +103,10 @@ def _read(source: Path | io.BytesIO, name: str) -> Photo:
         if isinstance(source, Path) and not source.is_file():
             # A pipe can be read only once.
             source = io.BytesIO(read_bytes(source, DataError))
-        if banded := read_banded_tiff(source, name):
+        if banded := _read_banded_tiff(source, name):
             return banded
     with opened(source, name) as image:
-        if deep := read_deep(image, source, name):
+        if deep := _read_deep(image, source, name):
             return deep
         bits = image.getexif().get(ExifTags.Base.BitsPerSample) if image.format == "TIFF" else None
         ImageOps.exif_transpose(image, in_place=True)
@@ -157,11 +159,7 @@ def listed_image(line: str, source: Path) -> tuple[Path, str]:
     return locate_or_keep(match[0], source), line[match.end() :].strip(" \t,;")
 
 
-# Large images are what `run --tile` is for; Pillow still refuses those of twice this warning's size.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
-
-def read_deep(image: Image.Image, source: Path | io.BytesIO, name: str) -> Photo | None:
+def _read_deep(image: Image.Image, source: Path | io.BytesIO, name: str) -> Photo | None:
     """An opened PNG or PNM of more than 8 bits. None for any other image."""
     if image.format not in ("PNG", "PPM") or not (tiles := getattr(image, "tile", None)):
         return None
@@ -176,7 +174,7 @@ def read_deep(image: Image.Image, source: Path | io.BytesIO, name: str) -> Photo
     return Photo(pixels, name, white=largest if 255 < largest < 65535 else None)
 
 
-def read_banded_tiff(source: Path | io.BytesIO, name: str) -> Photo | None:
+def _read_banded_tiff(source: Path | io.BytesIO, name: str) -> Photo | None:
     """A TIFF of several channels that are deep, or are not RGB and alpha. None for any other file."""
     start = read_bytes(source, DataError, 4) if isinstance(source, Path) else source.getvalue()[:4]
     if start not in _TIFF_STARTS:

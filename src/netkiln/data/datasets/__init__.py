@@ -1,8 +1,8 @@
-"""Labelled data sets, recognised from their path. To add a layout, write a reader and give it a row in the table."""
+"""Labelled data sets, recognised from their path. To add a layout, write a reader and give it a row in `_readers`."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 
 from netkiln.data.datasets import (
@@ -46,32 +46,9 @@ __all__ = [
     "require_labels",
 ]
 
-_Reader = Callable[[Path], Dataset | None]
-_Readers = tuple[tuple[_Reader, tuple[TaskName, ...]], ...]
+# A reader, which returns None for a path that is not in its layout, and the tasks that it can give.
+_Reader = tuple[Callable[[Path], Dataset | None], tuple[TaskName, ...]]
 
-# Each reader, with the tasks that it can give, returns None for a path that is not in its layout.
-# Layouts that a file spells out come before those that are told from folders alone.
-_READERS: _Readers = (
-    (yolo.read_darknet, ("detect", "classify")),
-    (yolo.read_ultralytics, ("detect",)),
-    (bonnet.read, ("segment",)),
-    (n2d2.read, ("classify",)),
-    (coco.read, ("detect",)),
-    (idx.read, ("classify",)),
-    (cifar.read, ("classify",)),
-    (gtsrb.read, ("classify",)),
-    (caffe_lmdb.read, ("classify", "segment")),
-    (cityscapes.read, ("segment",)),
-    (voc.read_boxes, ("detect",)),
-    (voc.read_masks, ("segment",)),
-    (lists.read_masks, ("segment",)),
-    (lists.read_labels, ("classify",)),
-    (yolo.read_plain, ("detect",)),
-    (mask_folders.read, ("segment",)),
-    (text_lists.read, ("text",)),
-)
-# Classes may be named as the sides of pairs are, such as blurry and sharp, so these are not tried for another task.
-_PAIR_READERS: _Readers = ((image_pairs.read_depths, ("depth",)), (image_pairs.read_images, ("image",)))
 _PART_NAMES = ("images", "img", "jpegimages", "leftimg8bit", "annotations", "labels")
 LABELS = {
     "classify": "a class per image",
@@ -89,6 +66,41 @@ _PAIRING = {
 }
 
 
+def _readers(split: str | None, wanted: Extras | None, *, above_labels: bool) -> list[_Reader]:
+    """Layouts that a file spells out come before those that are told from folders alone."""
+    read_coco = partial(coco.read, split=split, wanted=wanted)
+    readers: list[_Reader] = [
+        (partial(yolo.read_darknet, wanted=wanted), ("detect", "classify")),
+        (partial(yolo.read_ultralytics, wanted=wanted), ("detect",)),
+        (bonnet.read, ("segment",)),
+        (n2d2.read, ("classify",)),
+        (read_coco, ("detect",)),
+        (idx.read, ("classify",)),
+        (cifar.read, ("classify",)),
+        (gtsrb.read, ("classify",)),
+        (caffe_lmdb.read, ("classify", "segment")),
+        (cityscapes.read, ("segment",)),
+        (voc.read_boxes, ("detect",)),
+        (voc.read_masks, ("segment",)),
+        (lists.read_masks, ("segment",)),
+        (lists.read_labels, ("classify",)),
+        (partial(yolo.read_plain, wanted=wanted), ("detect",)),
+        (mask_folders.read, ("segment",)),
+        (text_lists.read, ("text",)),
+    ]
+    # A folder named labels that was asked for holds the labels, whatever lies beside it.
+    return [row for row in readers if not (above_labels and row[0] in (read_coco, voc.read_boxes))]
+
+
+def _pair_readers() -> list[_Reader]:
+    """Not tried for another task, since classes may be named as the sides of pairs are, such as blurry and sharp."""
+    files_in = cache(image_pairs.candidates_in)  # Both look at every file, so they share one walk.
+    return [
+        (partial(image_pairs.read_depths, files_in=files_in), ("depth",)),
+        (partial(image_pairs.read_images, files_in=files_in), ("image",)),
+    ]
+
+
 def open_dataset(
     path: StrPath, split: str | None = None, task: TaskName | None = None, wanted: Extras | None = None
 ) -> Dataset:
@@ -102,8 +114,8 @@ def open_dataset(
     if not path.exists():
         raise DataError(f"{path} does not exist")
     # Nearly any tree of images reads as class folders, so even another task's layout comes before them.
-    dataset = _recognise(path, _READERS + _PAIR_READERS, task, split, wanted)
-    dataset = dataset or (_recognise(path, _READERS, None, split, wanted) if task else None) or class_folders.read(path)
+    dataset = _recognise(path, task, split, wanted, _pair_readers())
+    dataset = dataset or (_recognise(path, None, split, wanted) if task else None) or class_folders.read(path)
     if dataset is None:
         if path.is_file() and not path.stat().st_size:
             raise DataError(f"{path} is empty")
@@ -126,7 +138,7 @@ def open_dataset(
 def has_labels(path: Path, task: TaskName) -> bool:
     """Whether a layout at `path` gives sound labels for this task. Folders of classes are not looked for."""
     try:
-        dataset = _recognise(path, _READERS, task, None, Extras())
+        dataset = _recognise(path, task, None, Extras())
     except DataError:
         return False
     return dataset is not None and dataset.task == task and bool(dataset.samples)
@@ -141,28 +153,16 @@ def require_labels(dataset: Dataset, task: TaskName) -> None:
 
 
 def _recognise(
-    path: Path, readers: _Readers, task: TaskName | None, split: str | None, wanted: Extras | None
+    path: Path, task: TaskName | None, split: str | None, wanted: Extras | None, more: Sequence[_Reader] = ()
 ) -> Dataset | None:
     for root in _roots(path):
         # Where the path is one split's folder inside the data set, that split is all that is needed.
         needed = path.name if is_split(path.name) and root != path and path not in root.parents else split
-        for read, tasks in readers:
-            if path.name.lower() == "labels" and root != path and read in (coco.read, voc.read_boxes):
-                continue  # The folder that was asked for holds the labels, whatever lies beside it.
-            if task not in (None, *tasks):
-                continue
-            dataset = _told(read, needed, wanted)(root)
-            if dataset and (dataset := _part_under(dataset, root, path)):
+        above_labels = path.name.lower() == "labels" and root != path
+        for read, tasks in (*_readers(needed, wanted, above_labels=above_labels), *more):
+            if task in (None, *tasks) and (dataset := read(root)) and (dataset := _part_under(dataset, root, path)):
                 return dataset
     return None
-
-
-def _told(read: _Reader, split: str | None, wanted: Extras | None) -> _Reader:
-    """The reader, with whatever more it can use."""
-    if read is coco.read:
-        return partial(coco.read, split=split, wanted=wanted)
-    readers = yolo.read_darknet, yolo.read_ultralytics, yolo.read_plain
-    return next((partial(reader, wanted=wanted) for reader in readers if reader is read), read)
 
 
 def _roots(path: Path) -> Iterator[Path]:

@@ -26,26 +26,34 @@ _SCALE = re.compile(r"(?<![a-wyz])x([1-9])$|^x([1-9])(?!\d)", re.IGNORECASE)
 _LEVELS_UP = 2
 _SUFFIXES = IMAGE_SUFFIXES | {".npy"}
 
-
-def read_images(path: Path) -> Dataset | None:
-    return _read(path, "image", "pairs of images", _IMAGE, _true_image)
+_FilesIn = Callable[[Path], list[Path]]
 
 
-def read_depths(path: Path) -> Dataset | None:
+def candidates_in(folder: Path) -> list[Path]:
+    """All that may be one side of a pair."""
+    return list(walk(folder, _SUFFIXES))
+
+
+def read_images(path: Path, files_in: _FilesIn) -> Dataset | None:
+    return _read(path, files_in, "image", "pairs of images", _IMAGE, _true_image)
+
+
+def read_depths(path: Path, files_in: _FilesIn) -> Dataset | None:
     """In a folder such as gt/, only floats or 16 bits in one channel are depth."""
-    read = partial(_read, path, "depth", "photos with depth maps", read_truth=_true_depth)
+    read = partial(_read, path, files_in, "depth", "photos with depth maps", read_truth=_true_depth)
     return read(_DEPTH) or read(_TRUE, is_target=_holds_depth)
 
 
 def _read(
     path: Path,
+    files_in: _FilesIn,
     task: TaskName,
     layout: str,
     words: re.Pattern[str],
     read_truth: Callable[[Path, Size], Truth],
     is_target: Callable[[Path], bool] = bool,
 ) -> Dataset | None:
-    for root, inputs, targets in _sides(path, words):
+    for root, inputs, targets in _sides(path, files_in, words):
         stem = _matching_stem(inputs, targets, words)
         if stem and is_target(targets[0]):
             _require_one_kind(root, inputs)
@@ -65,11 +73,11 @@ def _matching_stem(inputs: list[Path], targets: list[Path], words: re.Pattern[st
     return None
 
 
-def _sides(path: Path, words: re.Pattern[str]) -> Iterator[tuple[Path, list[Path], list[Path]]]:
+def _sides(path: Path, files_in: _FilesIn, words: re.Pattern[str]) -> Iterator[tuple[Path, list[Path], list[Path]]]:
     """Each way to divide files into inputs and targets, with the folder that holds both."""
     if not path.is_dir():
         return
-    files = list(walk(path, _SUFFIXES))
+    files = files_in(path)
     sides = {folder: _side(folder.relative_to(path).parts, words) for folder in {file.parent for file in files}}
     for targeted in ([sides[file.parent] for file in files], [_side((file.stem,), words) or False for file in files]):
         inputs = [file for file, side in zip(files, targeted, strict=True) if side is False and file.suffix != ".npy"]
@@ -80,7 +88,7 @@ def _sides(path: Path, words: re.Pattern[str]) -> Iterator[tuple[Path, list[Path
         if _side(path.relative_to(root).parts, words) is False:
             beside = (folder for folder in subfolders(root).values() if _side((folder.name,), words))
             splits = {split_of(file, root) for file in files}
-            found = (file for folder in beside for file in walk(folder, _SUFFIXES))
+            found = (file for folder in beside for file in files_in(folder))
             yield root, files, [file for file in found if split_of(file, root) in splits]
 
 

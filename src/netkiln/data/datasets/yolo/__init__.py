@@ -116,7 +116,7 @@ def _dataset(
     classes = _without_gaps(classes)
     form = row_format(path, fields or {}, [label for _, label, _ in entries if label], wanted)
     samples = (
-        Sample(image, split, partial(read_truth, label, len(classes), form) if label else partial(no_labels, image))
+        Sample(image, split, partial(read_truth, label, len(classes), form) if label else partial(_no_labels, image))
         for image, label, split in entries
     )
     # Each box that a model finds there would count as false.
@@ -205,5 +205,5 @@ def _classified(image: Path, split: str, classes: Classes) -> Sample:
     return Sample(image, split, partial(faulty, Finding(image, "class", "has no class's name in its path")))
 
 
-def no_labels(image: Path, size: Size) -> Truth:
+def _no_labels(image: Path, size: Size) -> Truth:
     return Truth(findings=(Finding(image, "missing", "has no label file, so it counts as empty", fatal=False),))
