@@ -69,6 +69,13 @@ class Comparer(ABC):
     @abstractmethod
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared: ...
 
+    def answers(
+        self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None
+    ) -> tuple[Any, Any]:
+        """The subject's Prediction and the reference's, at the task's usual limits."""
+        ours, theirs = (self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
+        return ours, theirs
+
     def judge(self, same: float, total: int) -> tuple[float, bool | None]:
         """The share that passes, and whether `same` of `total` does."""
         return judge_count(round(same), total, self.expected[self.precision])

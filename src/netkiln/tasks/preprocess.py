@@ -9,8 +9,6 @@ from netkiln.model import Preprocessing
 from netkiln.model.graph import Array
 from netkiln.tasks.placement import Axis, Placement, place
 
-__all__ = ["Placement", "preprocess", "to_input"]
-
 # Bands of rows this small stay in the cache, which makes interpolation several times faster.
 _BAND_VALUES = 1 << 15
 

@@ -119,6 +119,18 @@ class Scorer(ABC):
         return Confusion(tuple(names[index] for index in used), self.counts[np.ix_(used, used)])
 
 
+class MeanScorer(Scorer):
+    """For metrics that are each a mean over the images."""
+
+    def __init__(self, names: tuple[str, ...], to_data: Array) -> None:
+        super().__init__(names, to_data)
+        # `add` appends an image's values, in the order of `titles`.
+        self.rows: list[tuple[float, ...]] = []
+
+    def scores(self) -> Scores:
+        return Scores({name: mean([row[place] for row in self.rows]) for place, name in enumerate(self.titles)})
+
+
 def as_truth(answer: Prediction) -> Truth:
     """A class, a mask or plain boxes, as labels that another network's answer can be scored against."""
     mask = answer.mask

@@ -78,7 +78,7 @@ class SameClass(Comparer):
     expected: ClassVar = {"fp32": 0.9999, "fp16": 0.99, "int8": 0.85}
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
-        ours, theirs = (self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
+        ours, theirs = self.answers(actual, expected, placement)
         scores, wanted = actual[0].reshape(-1), expected[0].reshape(-1)
         logits = not np.array_equal(theirs.probabilities[-len(wanted) :], wanted)
         same = ours.classes[0].index == theirs.classes[0].index

@@ -16,7 +16,7 @@ from netkiln.tasks.class_scores import length
 from netkiln.tasks.maps import shown_part
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Prediction
-from netkiln.tasks.scoring import Scorer, Scores, mean
+from netkiln.tasks.scoring import MeanScorer
 
 # Eigen's delta 1 is the share of pixels within this factor of the truth.
 _DELTA = 1.25
@@ -24,7 +24,7 @@ _DELTA = 1.25
 _FLAT = 0.01
 
 
-class DepthScorer(Scorer):
+class DepthScorer(MeanScorer):
     headline, image_score, direction = "abs_rel", "the mean relative error", -1
     titles: ClassVar = {"abs_rel": "AbsRel", "rmse": "RMSE", "delta1": "Delta 1"}
     scorable = "has a true depth where the network saw the photo"
@@ -39,7 +39,6 @@ class DepthScorer(Scorer):
                 "Depth Anything), `kind: metric` for true distances, or `kind: relative` for those at any scale.",
             )
         self._kind, self._truth_scale = meaning.kind, meaning.truth_scale
-        self._rows: list[tuple[float, float, float]] = []
         self._last: Array | None = None
 
     def add(self, prediction: Prediction, truth: Truth) -> float | None:
@@ -53,15 +52,12 @@ class DepthScorer(Scorer):
         given = self._last[counts]
         error = float(np.mean(np.abs(given - true) / true))
         within = float(np.mean((given < true * _DELTA) & (true < given * _DELTA)))
-        self._rows.append((error, math.sqrt(np.mean(np.square(given - true))), within))
+        self.rows.append((error, math.sqrt(np.mean(np.square(given - true))), within))
         return error
 
     def as_scored(self, prediction: Prediction) -> Prediction:
         """Of the prediction that was added last."""
         return Prediction("depth", depth=self._last)
-
-    def scores(self) -> Scores:
-        return Scores({name: mean([row[place] for row in self._rows]) for place, name in enumerate(self.titles)})
 
     @staticmethod
     def as_answer(truth: Truth, names: Sequence[str]) -> Prediction | None:
@@ -103,7 +99,7 @@ class SameDepth(MeanComparer):
     expected: ClassVar = {"fp32": 0.999, "fp16": 0.98, "int8": 0.95}
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
-        ours, theirs = (self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
+        ours, theirs = self.answers(actual, expected, placement)
         given, wanted = (
             shown_part(self.task.maps.read(side[0]), placement).astype(np.float64) for side in (actual, expected)
         )

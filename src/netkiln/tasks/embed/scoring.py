@@ -65,7 +65,7 @@ class SameEmbedding(MeanComparer):
         self._pairs: list[tuple[Array, Array]] = []
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
-        answers = tuple(self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
+        answers = self.answers(actual, expected, placement)
         ours, theirs = (answer.embedding for answer in answers)
         self._pairs.append((_direction(ours), _direction(theirs)))
         cosine = float(np.dot(*self._pairs[-1])) if theirs.any() or ours.any() else 1.0

@@ -15,7 +15,7 @@ from netkiln.tasks.image.whole import Tiles
 from netkiln.tasks.maps import shown_part
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Prediction
-from netkiln.tasks.scoring import Scorer, Scores, mean
+from netkiln.tasks.scoring import MeanScorer
 
 # Equal images have no noise, and count as this.
 _MOST_DB = 100.0
@@ -31,7 +31,7 @@ def psnr(difference: Array) -> float:
     return min(20 * math.log10(255 / noise), _MOST_DB) if noise else _MOST_DB
 
 
-class ImageScorer(Scorer):
+class ImageScorer(MeanScorer):
     headline, image_score = "psnr", "the PSNR in dB"
     titles: ClassVar = {"psnr": "PSNR, dB", "psnr_y": "PSNR of luma, dB", "mae": "Mean error"}
     resizes, rounds = ("stretch", "letterbox"), (2, 8)
@@ -39,7 +39,6 @@ class ImageScorer(Scorer):
     def __init__(self, model: str, tiles: Tiles | None) -> None:
         super().__init__((), np.zeros(0, int))
         self._model, self._tiles = model, tiles
-        self._rows: list[tuple[float, float, float]] = []
 
     def add(self, prediction: Prediction, truth: Truth) -> float | None:
         assert prediction.image is not None and truth.image is not None
@@ -56,11 +55,8 @@ class ImageScorer(Scorer):
         difference = np.subtract(made[:height, :width], true[:height, :width], dtype=np.float32)
         border = scale if 1 < scale < min(height, width) / 2 else 0
         luma = difference[border : height - border, border : width - border] @ _LUMA
-        self._rows.append((psnr(difference), psnr(luma), float(np.abs(difference).mean(dtype=np.float64))))
-        return self._rows[-1][0]
-
-    def scores(self) -> Scores:
-        return Scores({name: mean([row[place] for row in self._rows]) for place, name in enumerate(self.titles)})
+        self.rows.append((psnr(difference), psnr(luma), float(np.abs(difference).mean(dtype=np.float64))))
+        return self.rows[-1][0]
 
     @staticmethod
     def as_answer(truth: Truth, names: Sequence[str]) -> Prediction | None:
@@ -77,7 +73,7 @@ class SameImages(Comparer):
         self._noises: list[float] = []
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
-        ours, theirs = (self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
+        ours, theirs = self.answers(actual, expected, placement)
         maps = (shown_part(self.task.maps.read(side[0]), placement) for side in (actual, expected))
         made, wanted = map(self._levels.apply, maps)
         decibels = psnr(made - wanted)

@@ -13,13 +13,13 @@ from netkiln.tasks.draw import SEEN
 from netkiln.tasks.keypoints import object_area, oks
 from netkiln.tasks.placement import Placement
 from netkiln.tasks.results import Prediction
-from netkiln.tasks.scoring import Scorer, Scores, mean
+from netkiln.tasks.scoring import MeanScorer
 
 # A subject counts as at least this share of the input's side, or a few points close together would allow no error.
 _SMALLEST_SUBJECT = 0.25
 
 
-class PoseScorer(Scorer):
+class PoseScorer(MeanScorer):
     """Scores the photos that have one labelled subject, since the network answers for one."""
 
     headline, image_score = "oks", "keypoint similarity"
@@ -27,10 +27,6 @@ class PoseScorer(Scorer):
     resizes, rounds = ("stretch", "letterbox"), (32, 200)
     scorable = "has exactly one object, with its keypoints"
     sigmas: tuple[float, ...] = ()
-
-    def __init__(self, names: tuple[str, ...], to_data: Array) -> None:
-        super().__init__(names, to_data)
-        self.found: list[float] = []
 
     @classmethod
     def for_data(cls, dataset: Dataset, to_data: Array) -> Self:
@@ -43,12 +39,9 @@ class PoseScorer(Scorer):
         if len(truth.boxes) != 1 or (true := truth.boxes[0].keypoints) is None or not true[:, 2].any():
             return None
         area = object_area(truth.boxes[0].xyxy, truth.boxes[0].area)
-        self.found.append(float(oks(prediction.keypoints, true, area, self.sigmas)))
-        return self.found[-1]
-
-    def scores(self) -> Scores:
-        found = np.array(self.found)
-        return Scores({"oks": mean(found), "oks50": mean(found > 0.5), "oks75": mean(found > 0.75)})
+        likeness = float(oks(prediction.keypoints, true, area, self.sigmas))
+        self.rows.append((likeness, likeness > 0.5, likeness > 0.75))
+        return likeness
 
     @staticmethod
     def as_answer(truth: Truth, names: Sequence[str]) -> Prediction | None:
@@ -63,9 +56,9 @@ class SamePose(MeanComparer):
     expected: ClassVar = {"fp32": 0.999, "fp16": 0.98, "int8": 0.85}
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
-        answers = tuple(self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
+        answers = self.answers(actual, expected, placement)
         # In the input's pixels, so that a large photo counts as much as a small one.
-        ours, theirs = (self.task.decode(side, None, self.task.limits).keypoints for side in (actual, expected))
+        ours, theirs = (answer.keypoints for answer in self.answers(actual, expected, None))
         seen = theirs[:, 2] >= SEEN
         if not seen.any():
             return Compared(answers, 0, 0, 0, 0, float(np.abs(ours[:, 2] - theirs[:, 2]).mean()))

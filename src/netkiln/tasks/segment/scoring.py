@@ -79,7 +79,7 @@ class SamePixels(MeanComparer):
         self._foreground = 0.0
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
-        ours, theirs = (self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
+        ours, theirs = self.answers(actual, expected, placement)
         seen = theirs.mask != np.iinfo(theirs.mask.dtype).max
         classes = theirs.mask[seen]
         self._foreground += float(1 - np.bincount(classes).max() / classes.size)

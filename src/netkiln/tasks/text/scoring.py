@@ -49,7 +49,7 @@ class SameText(Comparer):
     expected: ClassVar = {"fp32": 0.9999, "fp16": 0.99, "int8": 0.95}
 
     def compare(self, actual: Sequence[Array], expected: Sequence[Array], placement: Placement | None) -> Compared:
-        ours, theirs = (self.task.decode(side, placement, self.task.limits) for side in (actual, expected))
+        ours, theirs = self.answers(actual, expected, placement)
         tables = [self.task.table(side) for side in (actual, expected)]
         distance = class_distance(tables[0].T, tables[1].T, logits=self.task.logits)
         first, second = map(softmax, tables) if self.task.logits else tables
