@@ -131,3 +131,10 @@ def test_an_activation_moves_before_views(outputs, order):
     body = "c = Conv(x, w); r = Reshape(c, rows); t = Transpose<perm=[0,2,1]>(r); y = Gelu(t)"
     model, _ = economized(onnx_model((1, 4, 3, 5), body, outputs=outputs, w=weights(6, 4, 1, 1), rows=[1, 6, 15]))
     assert operators(model) == [("Conv", "Reshape", "Transpose", "Gelu")[index] for index in order]
+
+
+@pytest.mark.parametrize(("slopes", "last"), [(6, "PRelu"), (1, "Transpose")])
+def test_slopes_stay_with_their_channels_where_the_width_equals_their_count(slopes, last):
+    body = "c = Conv(x, w); t = Transpose<perm=[0,2,3,1]>(c); y = PRelu(t, slope)"
+    model, _ = economized(onnx_model((1, 4, 3, 6), body, w=weights(6, 4, 1, 1), slope=weights(slopes)))
+    assert operators(model)[-1] == last
