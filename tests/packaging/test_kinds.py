@@ -37,7 +37,12 @@ def test_what_a_kind_cannot_do_is_refused_before_any_work(options, words, tmp_pa
     assert not stages and not (tmp_path / "out").exists()
 
 
-def test_bit_for_bit_is_said_only_if_it_holds_for_every_size(tmp_path):
-    lines = [f"PASSED: net differs by {error:.1e} of the largest" for error in (0, 2e-7)]
+def test_the_size_with_the_largest_error_speaks_for_all(tmp_path):
+    lines = [f"PASSED: net differs by {error:.1e} of the largest" for error in (0, 3e-8, 2e-7)]
     check = PackageCheck.of_selftest("it", (sys.executable, "-c", f"print(*{lines}, sep=chr(10))"), tmp_path)
-    assert check == PackageCheck(True, "it differs by 2.0e-07 of the largest")
+    assert check == PackageCheck(True, "it differs by 2.0e-07 of the largest", 2e-7)
+
+
+def test_a_failure_outranks_a_size_that_was_not_run():
+    failed = PackageCheck(False, "it differs", 1e-3)
+    assert PackageCheck.worst([PackageCheck(True, "close", 1e-2), PackageCheck(None, "not run"), failed]) is failed

@@ -1,10 +1,11 @@
 """What every kind of package provides, and what it is given."""
 
+import math
 import os
 import re
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,6 @@ from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.graph import Array
 from netkiln.task_names import TaskName
-
-_EXACT = " by 0.0e+00 "
 
 
 @dataclass(frozen=True)
@@ -94,6 +93,13 @@ class PackageCheck:
     passed: bool | None
     # A clause that says what was run and how close it came, or why nothing was run.
     finding: str
+    # The largest difference, as a share of an output's largest value. Infinite where none was measured.
+    error: float = field(default=math.inf, repr=False, metadata={"json": False})
+
+    @staticmethod
+    def worst(checks: Sequence["PackageCheck"]) -> "PackageCheck":
+        """The one that speaks for all sizes."""
+        return max(checks, key=lambda check: (check.passed is False, check.passed is None, check.error))
 
     @classmethod
     def of(cls, subject: str, contents: Contents, outputs: Sequence[Sequence[Array]]) -> "PackageCheck":
@@ -101,7 +107,7 @@ class PackageCheck:
         errors = [(size.error_of(found), size.tolerance) for size, found in zip(contents.sizes, outputs, strict=True)]
         error, limit = max(errors, key=lambda pair: (pair[0] > pair[1], pair[0]))
         closeness = f"to {error:.1e} of the largest (limit {limit:.0e})" if error else "bit for bit"
-        return cls(error <= limit, f"{subject} gives the stored outputs {'only ' * (error > limit)}{closeness}")
+        return cls(error <= limit, f"{subject} gives the stored outputs {'only ' * (error > limit)}{closeness}", error)
 
     @classmethod
     def of_selftest(
@@ -113,12 +119,13 @@ class PackageCheck:
             done = subprocess.run(command, capture_output=True, check=False, **options)
         except OSError as cause:
             return cls(None, f"the test of {subject} cannot be started: {cause.strerror}")
-        verdicts = re.findall(r"(?m)^(PASSED|FAILED): \w+ (.*)", done.stdout)
-        # A failure speaks for all sizes, and "bit for bit" only if it holds for each.
-        word, finding = min(verdicts, key=lambda verdict: (verdict[0], _EXACT in verdict[1]), default=("", ""))
-        if word == ("FAILED" if done.returncode else "PASSED"):
-            finding = "gives its stored outputs bit for bit" if _EXACT in finding else finding
-            return cls(not done.returncode, f"{subject} {finding}")
+        checks = []
+        for word, finding in re.findall(r"(?m)^(PASSED|FAILED): \w+ (.*)", done.stdout):
+            error = float(figure[1]) if (figure := re.search(r" by (\d\.\de[-+]\d+) ", finding)) else math.inf
+            clause = finding if error else "gives its stored outputs bit for bit"
+            checks.append(cls(word == "PASSED", f"{subject} {clause}", error))
+        if checks and (worst := cls.worst(checks)).passed == (done.returncode == 0):
+            return worst
         return cls(False, f"{subject} stopped with {done.returncode}: {''.join(done.stderr.splitlines()[-1:])}")
 
 

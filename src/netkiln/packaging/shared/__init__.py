@@ -76,7 +76,7 @@ def _check(contents: Contents, folder: Path) -> PackageCheck:
             except ToolchainError as error:
                 return PackageCheck(False, f"a program cannot link the shared library: {' '.join(error.details[:1])}")
             checks += [PackageCheck.of_selftest(subject, (*runner, program), folder / "source")]
-    return min(checks, key=lambda check: (bool(check.passed), check.finding.endswith("bit for bit")))
+    return PackageCheck.worst(checks)
 
 
 KIND = Kind(
