@@ -29,9 +29,10 @@ from netkiln.model.graph import (
 )
 from netkiln.model.windows import window_of
 from netkiln.ops import PRODUCTS, QUANTIZATION
+from netkiln.ops.shapes import is_padded_same
 from netkiln.ops.weights import outputs_first, per_input, per_output
 from netkiln.passes.editor import Editor, values_of
-from netkiln.passes.integer.products import linear_step, per_channel
+from netkiln.passes.integer.epilogues import linear_step, per_channel
 from netkiln.text import counted
 
 
@@ -168,7 +169,7 @@ def _takes_shift(node: ir.Node) -> bool:
     if node.op_type != "Conv":
         return node.op_type != "ConvTranspose" and _can_hold_bias(node)
     window = window_of(node)
-    may_pad = attribute(node, "auto_pad", "NOTSET").startswith("SAME") and max(window.kernel) > 1
+    may_pad = is_padded_same(node) and max(window.kernel) > 1
     return not may_pad and not any(window.pads_begin + window.pads_end)
 
 

@@ -20,8 +20,8 @@ from netkiln.ops import ARITHMETIC
 from netkiln.ops.channels import Coupling, DisjointSets, compact
 from netkiln.ops.weights import channel_axis
 from netkiln.passes.integer.attention import COLUMN_AXES, find_attention
+from netkiln.passes.integer.epilogues import strip_clips
 from netkiln.passes.integer.movers import moved_inputs
-from netkiln.passes.integer.products import strip_clips
 from netkiln.tasks import task_type
 
 # More than this is a flattened map, whose elements are too rarely seen to have ranges of their own.

@@ -19,7 +19,7 @@ from netkiln.model.graph import Array, attribute, constant_of, name_of, shape_of
 from netkiln.ops.weights import from_rows, outputs_first
 from netkiln.passes.editor import Editor, remove_dead, values_of
 from netkiln.passes.integer.attention import PROBABILITIES
-from netkiln.passes.integer.products import clip_bounds
+from netkiln.passes.integer.epilogues import clip_bounds
 from netkiln.passes.integer.true_units import GAIN, Meaning, record_meaning
 
 # These work on stored values as they are. The others need true ones.

@@ -23,8 +23,8 @@ from netkiln.model.card import Quantization
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, shape_of, sole_consumer
 from netkiln.ops import ADDITIONS, flops
 from netkiln.ops.weights import channel_axis, from_rows, input_channels, to_rows
+from netkiln.passes.integer.epilogues import clip_bounds
 from netkiln.passes.integer.grids import Grid, reachable_above
-from netkiln.passes.integer.products import clip_bounds
 from netkiln.progress import Progress
 from netkiln.tasks.samples import Sample
 

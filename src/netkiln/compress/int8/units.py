@@ -33,9 +33,9 @@ from netkiln.passes.economy import economize
 from netkiln.passes.editor import Editor, is_used, remove_dead
 from netkiln.passes.integer.arithmetic import has_integer_form
 from netkiln.passes.integer.attention import find_attention, is_private
+from netkiln.passes.integer.epilogues import clip_bounds, slope_of
 from netkiln.passes.integer.grids import along
 from netkiln.passes.integer.movers import fill_of, moved_inputs
-from netkiln.passes.integer.products import clip_bounds, slope_of
 from netkiln.passes.integer.tables import fits_table, softmax_fits
 from netkiln.tasks.origins import comes_from
 

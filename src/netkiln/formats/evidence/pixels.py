@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from netkiln.model.graph import Array, dtype_of, sole_consumer
 from netkiln.ops import ARITHMETIC, CARRIERS, KEEP_MEANING, QUANTIZATION, where
-from netkiln.passes.integer.products import linear_step
+from netkiln.passes.integer.epilogues import linear_step
 
 _PASSED_THROUGH = KEEP_MEANING - QUANTIZATION - {"Concat"} | {"Clip"}
 # Where a graph's own (x - mean) / std lies in these ranges, it is meant for pixels up to 255, or up to 1.

@@ -11,8 +11,8 @@ from netkiln.model.integer import SIGNED, Rounding, rounding_of
 from netkiln.model.resize import RESIZE_BITS, resize_taps
 from netkiln.ops import ARITHMETIC, operator_of, where
 from netkiln.passes.integer import tflite
+from netkiln.passes.integer.epilogues import strip_clips
 from netkiln.passes.integer.grids import Grid, Stored, activation, fixed_point, multiplier_bits, require_fits, stored
-from netkiln.passes.integer.products import strip_clips
 from netkiln.passes.integer.rewriter import Rewriter
 
 # The integer operator, its operands and its attributes.

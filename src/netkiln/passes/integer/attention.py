@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from netkiln.model.graph import Array, attribute, constant_of, dtype_of, shape_of, sole_consumer
 from netkiln.ops import ARITHMETIC, where
+from netkiln.passes.integer.epilogues import linear_step
 from netkiln.passes.integer.grids import Grid, activation, along, stored
-from netkiln.passes.integer.products import linear_step
 from netkiln.passes.integer.rewriter import Rewriter
 
 PROBABILITIES = Grid(np.array(np.float32(1 / 65535), np.float64), np.array(0), np.dtype(np.uint16))

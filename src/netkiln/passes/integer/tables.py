@@ -15,8 +15,8 @@ from netkiln.model.integer import Rounding, rounding_of
 from netkiln.ops import TABULATED
 from netkiln.ops.evaluate import evaluate
 from netkiln.passes.integer import tflite
+from netkiln.passes.integer.epilogues import clip_bounds, linear_step, strip_clips
 from netkiln.passes.integer.grids import INT32_MAX, Grid, activation, real_constant, stored
-from netkiln.passes.integer.products import clip_bounds, linear_step, strip_clips
 from netkiln.passes.integer.rewriter import Rewriter
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])

@@ -12,7 +12,7 @@ from netkiln.model import Model
 from netkiln.model.card import ImageOutput
 from netkiln.model.graph import Array, computed_inputs, constant_of, dtype_of, shape_of
 from netkiln.ops import ARITHMETIC
-from netkiln.passes.integer.products import linear_step
+from netkiln.passes.integer.epilogues import linear_step
 from netkiln.tasks.class_scores import sigmoid
 from netkiln.tasks.origins import origins
 
