@@ -138,17 +138,13 @@ class AgreementTally:
         answers = self._answers if self._total else None
         if answers:
             distance, part = Distance.of(self._errors, self._spreads), None
-            value = self._same / self._total
             threshold, are_same = answers.judge(self._same, self._total)
             if self._is_seeded:
                 threshold, are_same = 0.0, True  # Its answers are all near-ties, and mean nothing.
         else:
             distance, part = self._raw.worst()
-            value, threshold, are_same = (
-                _in_decibels(distance.value if self._finite else math.inf),
-                self._least_db,
-                True,
-            )
+            threshold, are_same = self._least_db, True
+        scores_db = _in_decibels(distance.value if self._finite else math.inf)
         limit = math.pow(10, -self._least_db / 20)
         further = answers.further() if answers and not self._is_seeded else ()
         passed = all_hold(self._finite, are_same, distance.is_within(limit), *(measure.passed for measure in further))
@@ -156,10 +152,10 @@ class AgreementTally:
         needed = math.ceil(distance.images_needed(limit) * len(self._seen) / max(distance.images, 1))
         return Agreement(
             measure=answers.measure if answers else "snr_db",
-            value=value,
+            value=self._same / self._total if answers else scores_db,
             threshold=threshold,
             further=further,
-            scores_db=_in_decibels(distance.value if self._finite else math.inf),
+            scores_db=scores_db,
             scores_threshold=self._least_db,
             passed=passed,
             samples=self._samples,

@@ -10,6 +10,7 @@ from netkiln.model.graph import attribute, constant_of, input_of, shape_of
 from netkiln.model.resize import resize_taps
 from netkiln.model.windows import window_of
 from netkiln.ops import CONVOLUTIONS, OPERATORS
+from netkiln.ops.axes import permutation
 
 _SLIDING = {"Conv", "MaxPool", "AveragePool", "LpPool"}
 # With other modes, a Resize's taps depend on the size of its input.
@@ -61,8 +62,7 @@ def _through(node: ir.Node, reach: Reach, before: tuple[int, ...], constants: li
     if len(after) != len(before):
         return None
     if record.kind == "transpose":
-        order = list(attribute(node, "perm", range(len(before))[::-1]))
-        return replace(reach, axes=tuple(order.index(axis) for axis in reach.axes))
+        return replace(reach, axes=tuple(map(permutation(node).index, reach.axes)))
     growth = [after[axis] - before[axis] for axis in reach.axes]
     if not set(record.axes(node)) & set(reach.axes):
         # A constant that differs from place to place, such as a position embedding, holds at one size alone.

@@ -13,7 +13,7 @@ from netkiln.ops import VIEWS, infer_shapes, operator_of
 from netkiln.ops.axes import padded
 from netkiln.ops.channels import Coupling, line_along, varying_axes
 from netkiln.ops.shapes import ShapeError
-from netkiln.passes.editor import Editor, remove_dead, replace_constant
+from netkiln.passes.editor import Editor, remove_dead, replace_constant, resize_to
 from netkiln.passes.idioms.assignments import ASSIGNED
 
 # From the roots of the channels along an axis, the positions that the axis is to hold.
@@ -121,9 +121,7 @@ def _expand(editor: Editor, node: ir.Node, change: _Change) -> None:
 
 
 def _resize(editor: Editor, node: ir.Node, change: _Change) -> None:
-    if (sizes := constant_of(input_of(node, 3))) is not None:
-        axes = np.array(attribute(node, "axes") or range(len(sizes))) % len(shape_of(node.inputs[0]))
-        editor.set_input(node, 3, "sizes", np.where(axes == change.axis, change.length, sizes))
+    resize_to(editor, node, change.axis, change.length)
 
 
 def _unpool(editor: Editor, node: ir.Node, change: _Change) -> None:

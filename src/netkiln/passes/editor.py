@@ -6,7 +6,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.model.graph import Array, add_constant, name_of, set_attributes, unique_name
+from netkiln.model.graph import (
+    Array,
+    add_constant,
+    attribute,
+    constant_of,
+    input_of,
+    name_of,
+    set_attributes,
+    shape_of,
+    unique_name,
+)
 from netkiln.ops import infer_shapes
 
 
@@ -89,6 +99,14 @@ def rewire(node: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **att
     set_inputs(node, inputs)
 
 
+def resize_to(editor: Editor, resize: ir.Node, axis: int, length: int) -> None:
+    """Where a Resize states its output's sizes, changes that of one axis."""
+    if (sizes := constant_of(input_of(resize, 3))) is not None and sizes.size:
+        rank = len(shape_of(resize.outputs[0]))
+        axes = np.array(attribute(resize, "axes") or range(rank)) % rank
+        editor.set_input(resize, 3, "sizes", np.where(axes == axis, length, sizes))
+
+
 def make_identity(node: ir.Node, source: ir.Value) -> None:
     rewire(node, "Identity", [source])
     node.resize_outputs(1)
@@ -118,9 +136,9 @@ def discard(graph: ir.Graph, node: ir.Node) -> None:
 def with_nested(node: ir.Node) -> Iterator[ir.Node]:
     """The node, then those in its branches or body."""
     yield node
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield from attribute.as_graph().all_nodes()
+    for entry in node.attributes.values():
+        if entry.type == ir.AttributeType.GRAPH:
+            yield from entry.as_graph().all_nodes()
 
 
 def replace_constant(graph: ir.Graph, node: ir.Node, index: int, array: Array) -> None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from netkiln.model.graph import absorb, computed_inputs, constant_of, input_of, shape_of
 from netkiln.model.resize import resize_taps
-from netkiln.passes.editor import Editor, is_used
+from netkiln.passes.editor import Editor, is_used, set_inputs
 
 
 def remove_identities(graph: ir.Graph) -> None:
@@ -25,9 +25,7 @@ def remove_identities(graph: ir.Graph) -> None:
 
 def _drop_empty_parts(concat: ir.Node) -> None:
     parts = [part for part in concat.inputs if part and 0 not in (part.shape or ())] or concat.inputs[:1]
-    concat.resize_inputs(len(parts))
-    for index, part in enumerate(parts):
-        concat.replace_input_with(index, part)
+    set_inputs(concat, parts)
 
 
 def is_live_dropout(node: ir.Node) -> bool:

@@ -10,11 +10,12 @@ import onnx_ir as ir
 from netkiln.model.graph import absorb, attribute, constant_of, input_of, set_attributes
 from netkiln.model.windows import window_of
 from netkiln.ops.axes import padded, spatial
+from netkiln.ops.shapes import is_padded_same
 
 
 def fold_padding(graph: ir.Graph) -> None:
     for node in graph:
-        if node.op_type.removeprefix("Integer") != "Conv" or attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
+        if node.op_type.removeprefix("Integer") != "Conv" or is_padded_same(node):
             continue
         zero = attribute(node, "x_zero", 0)
         while (source := node.inputs[0]) and (pad := source.producer()) and (added := _spatial_zeros(pad, zero)):

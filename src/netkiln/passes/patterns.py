@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from netkiln.model.graph import absorb, constant_of
+from netkiln.passes.editor import rewire
 
 # A name stands for any value, and for the same one wherever it occurs. `...` is any value, a number a constant, a list
 # any of its patterns, and (operator, *operands) a node. Add and Mul match their operands in either order.
@@ -71,11 +72,7 @@ def join(nodes: tuple[ir.Node, ...], operator: str, *inputs: ir.Value | None) ->
     """Makes the last node this operator, and removes the others. It has no attributes yet."""
     *inner, last = nodes
     assert last.graph is not None
-    last.op_type = operator
-    last.attributes.clear()
-    last.resize_inputs(len(inputs))
-    for index, value in enumerate(inputs):
-        last.replace_input_with(index, value)
+    rewire(last, operator, inputs)
     for node in inner:
         absorb(last, node)
     last.graph.remove(inner, safe=True)

@@ -2,7 +2,6 @@
 
 import ctypes
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from netkiln import compiler
 from netkiln.compiler.cc import find_compiler
 from netkiln.compiler.targets import Target
 from netkiln.compiler.tensor import ALIGNMENT
+from netkiln.compiler.toolchain import temporary_folder
 from netkiln.errors import ToolchainError
 from netkiln.model.graph import Array
 
@@ -79,7 +79,7 @@ def _load(target: Target) -> ctypes.CDLL:
     source, isa = Path(__file__).with_suffix(".c"), Path(compiler.__file__).with_name("c") / "isa"
     # The chains must fit the registers beside two operands, and NK_UNROLL stops at 16.
     defines = f'-DNK_VECTOR_HEADER="{target.vectors}/vector.h"', f"-DNK_CHAINS={12 if target.registers < 32 else 16}"
-    with tempfile.TemporaryDirectory(prefix="netkiln-", ignore_cleanup_errors=True) as folder:
+    with temporary_folder() as folder:
         shared = Path(folder, "peaks.so")
         flags = "-std=c11", "-O2", "-fPIC", "-shared", *target.flags, *defines, f"-I{isa}"
         command = *find_compiler(), *flags, str(source), "-o", str(shared)

@@ -92,4 +92,4 @@ def what_to_time(
         raise UsageError(f"{Keyword('seconds', seconds)} is not a length of time")
     inputs = seeded_samples(model, 1, seed) if samples is None else open_samples(samples, model)
     paths = [sample.path for sample in inputs[:: math.ceil(len(inputs) / _MOST_IMAGES)] if sample.path]
-    return seed_missing(model, seed) if model.missing else model, inputs, paths
+    return seed_missing(model, seed), inputs, paths

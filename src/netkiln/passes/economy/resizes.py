@@ -10,11 +10,11 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from netkiln.model.graph import Array, absorb, attribute, computed_inputs, constant_of, input_of, shape_of
+from netkiln.model.graph import Array, absorb, attribute, computed_inputs, shape_of
 from netkiln.model.resize import resize_taps
 from netkiln.passes.economy.products import pointwise_weights
 from netkiln.passes.economy.views import private_producer, set_length
-from netkiln.passes.editor import Editor, set_inputs
+from netkiln.passes.editor import Editor, resize_to, set_inputs
 
 # To write an element and read it again takes about as long as this many multiply-adds.
 _PASS = 16
@@ -66,7 +66,8 @@ def _move(
         if resize := resizes.get(part):
             small = editor.add(conv, "Conv", [resize.inputs[0], share, *biases])
             resize.replace_input_with(0, small.outputs[0])
-            _set_channels(editor, resize, filters)
+            set_length(editor, resize, 1, filters)
+            resize_to(editor, resize, 1, filters)
             biases = []
     # The large tensors come last, and one after another, so that a chain can take them all.
     total: ir.Value | None = None
@@ -89,11 +90,3 @@ def _move(
     editor.graph.insert_after(conv, add)
     editor.take_over(result, add.outputs[0])
     set_inputs(add, [result, total])
-
-
-def _set_channels(editor: Editor, resize: ir.Node, channels: int) -> None:
-    set_length(editor, resize, 1, channels)
-    rank, sizes = len(shape_of(resize.outputs[0])), constant_of(input_of(resize, 3))
-    if sizes is not None and sizes.size:
-        axes = np.array(attribute(resize, "axes") or range(rank)) % rank
-        editor.set_input(resize, 3, "sizes", np.where(axes == 1, channels, sizes))
