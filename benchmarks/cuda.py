@@ -11,7 +11,7 @@ from pathlib import Path
 import netkiln
 from benchmarks import networks
 from netkiln.engines.cuda import Gpu
-from netkiln.profiling.cuda import print_cuda_profile
+from netkiln.profiling.cuda.views import print_cuda_profile
 
 
 def main() -> None:

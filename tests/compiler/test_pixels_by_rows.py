@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import netkiln
-from netkiln.building.frames import fault_in_frame
+from netkiln.building.entries import fault_in_frame
 from netkiln.compiler import Goal, make_plan, pixels
 from netkiln.compiler.emit import emit_artifact
 from netkiln.compiler.targets import Target, find_target

@@ -7,13 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-import numpy as np
-
 from netkiln import limits
-from netkiln.building.frames import fault_in_frame
+from netkiln.building.entries import fault_in_batch, fault_in_frame
 from netkiln.building.sizes import label_of
 from netkiln.checking.dumps import dump_names
-from netkiln.checking.rounding import relative_error
 from netkiln.checking.sides import precision_of
 from netkiln.checking.verify import Verification, ranked_scores, vector_without_running, verify
 from netkiln.compiler import Goal
@@ -181,7 +178,7 @@ def _verified(inputs: Sequence[Sample], original: StrPath | None, progress: Prog
     check = verify(code.engine, create_engine(model, "reference"), code.inputs, precision, run_file, progress)
     fault, reference = None, code.reference
     if check.passed and code.engine.batch > 1:
-        fault, reference = _fault_in_batch(code.engine, code.inputs, progress), "that sample's result alone"
+        fault, reference = fault_in_batch(code.engine, code.inputs, progress), "that sample's result alone"
     # In a family, the pixel entry reaches only the variant that the CPU chooses, whose float layers may be another's.
     if (
         check.passed
@@ -196,23 +193,6 @@ def _verified(inputs: Sequence[Sample], original: StrPath | None, progress: Prog
         check = replace(check, error=error, tolerance=0, worst_sample=place, worst_output=output, reference_error=None)
         return replace(code, verification=check, reference=reference)
     return replace(code, verification=check)
-
-
-def _fault_in_batch(
-    engine: NativeEngine, inputs: Sequence[Sample], progress: Progress
-) -> tuple[float, str, str] | None:
-    """The error, place and output of the first result that is not, in every bit, that of its sample alone."""
-    known = [sample.inputs for sample in inputs[: engine.batch]]
-    # Where the samples run out they are moved round, so that no two places hold the same.
-    batch = [
-        [np.roll(array, place // len(known)) for array in known[place % len(known)]] for place in range(engine.batch)
-    ]
-    for place, (sample, results) in enumerate(zip(batch, engine.run_batch(batch), strict=True)):
-        progress("Checking the batch", place, len(batch))
-        for name, found, alone in zip(engine.model.output_shapes, results, engine(*sample), strict=True):
-            if found.tobytes() != alone.tobytes():
-                return relative_error(found, alone) or math.inf, f"place {place} of the batch", name
-    return None
 
 
 def _within_flash(models: Sequence[Model], settings: CodeSettings, goal: Goal) -> list[Compiled]:

@@ -39,7 +39,7 @@ def profile(
     from netkiln.api.profile_cuda import profile_cuda
     from netkiln.jobs import require_replaceable
     from netkiln.loading.sources import named_origin
-    from netkiln.profiling.cuda import cuda_profile_page, print_cuda_profile
+    from netkiln.profiling.cuda.views import cuda_profile_page, print_cuda_profile
     from netkiln.profiling.views import print_profile, profile_page, write_trace
     from netkiln.report.terminal import print_json, progress_bar
 

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from netkiln.profiling.cuda import CudaProfile, CudaTimes, explanation, table
+from netkiln.profiling.cuda import CudaProfile, CudaTimes
+from netkiln.profiling.cuda.views import explanation, table
 
 from support import toys
 from support.detectors import small_detector
