@@ -24,7 +24,7 @@ from benchmarks import networks
 from benchmarks.engines import quantize_with_onnxruntime
 from benchmarks.networks import Network
 from benchmarks.workload import Workload
-from netkiln.data.images import find_images
+from netkiln.data.listing import find_images
 from netkiln.engines.base import Engine
 from netkiln.tasks.samples import Sample, open_samples
 

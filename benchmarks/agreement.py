@@ -11,7 +11,7 @@ import numpy as np
 import netkiln
 from benchmarks import networks
 from netkiln.checking.agreement import decibels
-from netkiln.data.images import find_images
+from netkiln.data.listing import find_images
 from netkiln.engines.native import NativeEngine
 from netkiln.tasks.samples import open_samples
 

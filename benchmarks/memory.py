@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from netkiln.data.images import find_images, read_image
+from netkiln.data.images import read_image
+from netkiln.data.listing import find_images
 from netkiln.data.video import VideoWriter
 
 TIMES = 10

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.memory import ALLOWED_GROWTH, peak_megabytes
 from benchmarks.models import children_seconds
-from netkiln.data.images import find_images
+from netkiln.data.listing import find_images
 
 
 def main() -> None:

@@ -19,7 +19,8 @@ import netkiln
 from benchmarks import networks
 from benchmarks.engines import ENGINES
 from benchmarks.workload import Workload
-from netkiln.data.images import find_images, read_image
+from netkiln.data.images import read_image
+from netkiln.data.listing import find_images
 from netkiln.tasks.conventions import image_size_of
 
 _RUNS = 51

@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks import networks
 from benchmarks.accuracy import CASES
-from netkiln.data.images import find_images
+from netkiln.data.listing import find_images
 from netkiln.quantizing import AccuracyGoal, quantize_and_judge
 
 # The network, its weights' bits, and whether it is sound: on 500 photos they keep about 0.6, 0.93 and 0.98 of top-1.

@@ -15,7 +15,8 @@ import cv2
 import numpy as np
 
 import netkiln
-from netkiln.data.images import find_images, read_image
+from netkiln.data.images import read_image
+from netkiln.data.listing import find_images
 from netkiln.data.video import VideoWriter
 from netkiln.engines.base import Engine
 from netkiln.tasks.samples import prepare_image

@@ -10,7 +10,7 @@ import pytest
 import netkiln
 from netkiln import formats
 from netkiln.data.datasets import open_dataset
-from netkiln.data.images import find_images
+from netkiln.data.listing import find_images
 from netkiln.errors import DataError, NetkilnError
 from netkiln.text import counted
 

@@ -88,6 +88,14 @@ def test_narrow_layers_stay_fp32_and_batch_norm_is_folded_before_rounding():
     assert "BatchNormalization" not in {node.op_type for node in model.graph}
 
 
+@pytest.mark.parametrize(("side", "rounded"), [(56, ["wide"]), (112, ["narrow", "wide"])])
+def test_a_narrow_layer_is_rounded_too_on_a_large_map(side, rounded):
+    body = "a = Conv(x, stem); r = Relu(a); [narrow] b = Conv(r, more); s = Relu(b); [wide] y = Conv(s, w)"
+    arrays = {"stem": weights(16, 3, 1, 1), "more": weights(96, 16, 1, 1), "w": weights(32, 96, 1, 1)}
+    model = netkiln.load(onnx_model((1, 3, side, side), body, **arrays))
+    assert rounding_layers(netkiln.quantize(model, "bf16", verify=False)) == rounded
+
+
 def test_every_image_judges_it_and_without_any_there_is_no_verdict(cli, folder):
     done = cli("quantize", "sound.onnx", "-o", "small.onnx", "--images", "data", "--precision", "bf16", "--json")
     report = json.loads(done.out)

@@ -63,7 +63,7 @@ def test_idx_files_plain_and_gzipped(tmp_path):
     save(tmp_path / "t10k-labels.idx1-ubyte", struct.pack(">2i", 0x801, 2) + bytes([7, 2]))
     dataset = open_dataset(tmp_path, "test")
     assert labels_of(dataset) == ["7", "2"]
-    np.testing.assert_array_equal(dataset.samples[1].read_image(), np.dstack([pixels[1]] * 3))
+    np.testing.assert_array_equal(dataset.samples[1].photo().viewable(), np.dstack([pixels[1]] * 3))
     save(images, content[:-1])
     with pytest.raises(DataError, match="has 27 bytes, and its header needs 28"):
         open_dataset(images)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from netkiln.data.images import find_images, image_size, read_image
+from netkiln.data.images import image_size, read_image
+from netkiln.data.listing import find_images
 from netkiln.errors import DataError
 
 from support.toys import jpeg, noise, plain, save

@@ -4,11 +4,14 @@ import cv2
 import numpy as np
 import pytest
 
+import netkiln
 from netkiln.data.datasets import open_dataset
 from netkiln.data.datasets.caffe_lmdb import first_shape
 from netkiln.errors import DataError
+from netkiln.quantizing.calibration import calibration_samples
 
 from support.caffe import datum, field, write_lmdb
+from support.onnx_text import onnx_model
 from support.toys import noise, save
 
 BGR = noise(0, 6, 6)[:4]
@@ -26,6 +29,14 @@ def test_raw_float_and_encoded_records_give_the_same_photo(tmp_path):
     for sample, wanted in zip(dataset.samples, [("train", 2), ("train", 1), ("val", 0)], strict=True):
         rgb, truth = pickle.loads(pickle.dumps(sample)).read()
         assert np.array_equal(rgb, BGR[..., ::-1]) and (sample.split, truth.label) == wanted
+
+
+def test_calibration_gets_the_stored_floats(tmp_path):
+    planes = np.random.default_rng(0).normal(0, 400, (3, 4, 6)).astype(np.float32)
+    write_lmdb(tmp_path / "train", [datum(planes.astype(float), 1)])
+    model = netkiln.load(onnx_model((1, 3, 4, 6), "y = Relu(x)"), preprocess="raw", channels="bgr", white_level="keep")
+    (sample,) = calibration_samples(model, None, open_dataset(tmp_path / "train"))
+    np.testing.assert_allclose(sample.inputs[0][0], planes)
 
 
 def test_an_encoded_grey_record_has_one_channel_and_can_be_a_mask(tmp_path):

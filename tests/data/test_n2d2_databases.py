@@ -98,7 +98,7 @@ def test_cifar_100_has_its_classes_in_the_order_that_n2d2_meets_them(tmp_path, k
     dataset = open_dataset(write_ini(tmp_path, sections(database=f"Type=CIFAR100_Database | Validation=0.2{keys}")))
     assert dataset.classes.names == names and census(dataset)[f"{names[1]} test"] == 1
     assert Counter(sample.split for sample in dataset.samples) == {"train": 8, "val": 2, "test": 1}
-    assert np.array_equal(dataset.samples[3].read_image(), rgb)
+    assert np.array_equal(dataset.samples[3].photo().viewable(), rgb)
     assert census(open_dataset(root)) == {"z train": 5, "x train": 5, "x test": 1}
     save(root / "test.bin", bytes(3073))
     with pytest.raises(DataError, match=r"test\.bin has 3,073 bytes"):
@@ -129,7 +129,7 @@ def test_gtsrb_holds_back_a_share_of_each_class_and_may_crop_to_the_signs(tmp_pa
         f"{n} {split}": k for n in range(3) for split, k in (("train", 4), ("val", 1), ("test", 5))
     }
     cropped = open_dataset(write_ini(tmp_path, sections(database="Type=GTSRB_DIR_Database | ExtractROIs=1")))
-    assert np.array_equal(cropped.samples[0].read_image(), dataset.samples[0].read_image()[2:13, 1:15])
+    assert np.array_equal(cropped.samples[0].photo().viewable(), dataset.samples[0].photo().viewable()[2:13, 1:15])
     (tmp_path / "GTSRB/GT-final_test.csv").unlink()
     with pytest.raises(DataError, match=r"lacks its test split: .*GT-final_test\.csv"):
         open_dataset(tmp_path / "GTSRB", "test")

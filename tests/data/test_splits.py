@@ -9,7 +9,7 @@ import pytest
 from netkiln.data.datasets import coco, open_dataset
 from netkiln.data.datasets.pairing import pair
 from netkiln.data.datasets.splits import held_out, select
-from netkiln.data.images import find_images
+from netkiln.data.listing import find_images
 from netkiln.errors import DataError
 
 from support.toys import noise, save, stripes, voc_xml

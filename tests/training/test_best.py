@@ -33,6 +33,14 @@ def test_ap_picks_the_best_and_ap50_is_shown_beside_it(cli, detector, run):
     assert all(words in page for words in ("Finished: AP 0.600, AP50 0.890", "AP by step", "AP50 by step"))
 
 
+@pytest.mark.parametrize(("flags", "seed"), [((), 7), (("--seed", 0), 0)])
+def test_the_seed_flag_overrides_a_recipes_even_with_zero(cli, detector, run, tmp_path, flags, seed):
+    (cfg, data), recipe = detector, tmp_path / "seven.yaml"
+    recipe.write_text("seed: 7\nsteps: 1\n")
+    assert cli("train", cfg, "--data", data, "-o", run, "--recipe", recipe, "--threads", 1, *flags).code == 0
+    assert netkiln.Recipe.read(run / "recipe.yaml").seed == seed
+
+
 def test_a_recipes_metric_picks_instead_and_stays(detector, run):
     result = netkiln.train(*detector, run, steps=2, metric="ap50", threads=1)
     assert (result.best_step, result.metrics["ap50"]) == (1, 0.9)

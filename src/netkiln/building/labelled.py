@@ -36,7 +36,7 @@ def labelled_samples(model: Model, dataset: Dataset | None, split: str | None, c
     samples = []
     for sample in spread(dataset.samples, count):
         photo, truth = sample.read_photo()
-        if photo is None or any(finding.fatal for finding in truth.findings):
+        if photo is None or truth.fault:
             warn(f"{truth.findings[0]}\n  It is left out of the test vectors.")
         elif (stored := scorer_of(task.name).as_test_vector(truth, to_data)) is not None:
             # The pixel entry reads bytes.

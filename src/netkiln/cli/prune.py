@@ -3,12 +3,12 @@ from typing import Annotated
 
 from typer import Option
 
-from netkiln.cli.options import Data, Json, ModelOptions, Precision, Target, parse_bytes
-from netkiln.cli.train import RecipeOptions, RunOptions, as_a_run
+from netkiln.cli.options import Data, Json, Precision, Target, parse_bytes
+from netkiln.cli.train import RecipeOptions, RunOptions, TrainedOptions, as_a_run
 
 
 def prune(
-    source: ModelOptions,
+    source: TrainedOptions,
     settings: RecipeOptions,
     run: RunOptions,
     data: Data = None,
@@ -56,7 +56,7 @@ def prune(
             load_options=options,
             watch=display.watch,
             progress=display.progress,
-            seed=seed or None,
+            seed=seed,
             **vars(run),
             **changes,
         )

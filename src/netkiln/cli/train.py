@@ -13,7 +13,16 @@ _INTERRUPTED = 130
 
 
 @dataclass(frozen=True)
-class StartOptions(ModelOptions):
+class TrainedOptions(ModelOptions):
+    """The seed is the whole run's."""
+
+    seed: Annotated[
+        int | None, Option(min=0, help="The seed of all random choices. Default: the recipe's, else 0.")
+    ] = None  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class StartOptions(TrainedOptions):
     """MODEL may be left out."""
 
     model: Annotated[
@@ -177,7 +186,7 @@ def train(
             load_options=options,
             watch=display.watch,
             progress=display.progress,
-            seed=seed or None,
+            seed=seed,
             **vars(run),
             **settings.changes(),
         )

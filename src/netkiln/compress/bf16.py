@@ -10,7 +10,7 @@ from netkiln.errors import UnsupportedError
 from netkiln.model import Model
 from netkiln.model.bfloat16 import BFLOAT16, is_bfloat_cast, unrounded
 from netkiln.model.graph import attribute, constant_of, layer_names, name_of, shape_of
-from netkiln.ops import CONVOLUTIONS, PRODUCTS
+from netkiln.ops import CONVOLUTIONS, PRODUCTS, flops
 from netkiln.ops.weights import filters_of, real_values
 from netkiln.passes import simplify
 from netkiln.passes.economy import economize
@@ -22,6 +22,8 @@ _FEWEST_CHANNELS = 8
 # So does one with fewer filters, or fewer terms in a sum, which average little error away and take little time. In
 # MobileNetV3-small and EfficientNet-B0, they gave two thirds of the noise. If all are so, the widest are rounded.
 _LEAST_WIDTH = 32
+# On a large map, even such a layer takes too long to leave it: MobileNet v2 spends a quarter of its time in four.
+_MOST_FLOPS_IN_FP32 = 20e6
 
 
 def to_bf16(model: Model, keep_float: Sequence[str] = ()) -> Model:
@@ -66,7 +68,8 @@ def _products_to_round(model: Model, keep_float: Sequence[str]) -> list[ir.Node]
     attending = {name for names in kernels if names.isdisjoint(keep_float) for name in names}
     widths = {node: _width(node) for node in model.graph if node.op_type in PRODUCTS}
     least = min(_LEAST_WIDTH, max([1, *widths.values()]))
-    chosen = (node for node, width in widths.items() if width >= least or node.name in attending)
+    costly = {node for node, width in widths.items() if width >= _FEWEST_CHANNELS and flops(node) > _MOST_FLOPS_IN_FP32}
+    chosen = (node for node, width in widths.items() if width >= least or node in costly or node.name in attending)
     return [node for node in chosen if set(keep_float).isdisjoint(layer_names(node))]
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from netkiln.data.arrays import ARRAY_SUFFIXES, is_array_file
-from netkiln.data.images import IMAGE_SUFFIXES, decode_photo, find_images, read_photo
+from netkiln.data.images import decode_photo, read_photo
+from netkiln.data.listing import IMAGE_SUFFIXES, find_images
 from netkiln.data.mjpeg import split_jpegs
 from netkiln.data.paths import natural_order, walk
 from netkiln.data.photo import Photo

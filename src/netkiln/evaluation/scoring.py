@@ -154,6 +154,6 @@ def _prepared(
 ) -> Iterator[tuple[Sample, Truth, Callable[[], Prediction] | None]]:
     for sample in samples:
         image, truth = sample.read_photo()
-        usable = not any(finding.fatal for finding in truth.findings)
+        usable = not truth.fault
         for prepare in preparers:
             yield sample, truth, prepare(image) if usable and image is not None else None

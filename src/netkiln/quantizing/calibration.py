@@ -32,10 +32,7 @@ def calibration_samples(model: Model, samples: SampleSource | None, dataset: Dat
     preprocessing = preprocessing_of(model)
     chosen = spread(select(dataset, "train" if "train" in dataset.splits else "all").samples, _MOST_FROM_DATA)
     return open_samples(
-        [
-            item.path if item.pixels is None else prepare_image(item.read_image(), model, preprocessing)[0]
-            for item in chosen
-        ],
+        [item.path if item.pixels is None else prepare_image(item.photo(), model, preprocessing)[0] for item in chosen],
         model,
     )
 

@@ -15,7 +15,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from netkiln.data.arrays import ARRAY_SUFFIXES
-from netkiln.data.images import IMAGE_SUFFIXES
+from netkiln.data.listing import IMAGE_SUFFIXES
 from netkiln.data.masks import Color
 from netkiln.data.sources import Frame, MediaSource
 from netkiln.data.video import VIDEO_SUFFIXES, VideoWriter

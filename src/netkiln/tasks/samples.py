@@ -15,8 +15,9 @@ from netkiln.data.arrays import ARRAY_SUFFIXES, is_array_file, read_arrays
 from netkiln.data.datasets import caffe_lmdb, idx
 from netkiln.data.datasets.base import UNSPLIT
 from netkiln.data.datasets.splits import select
-from netkiln.data.images import find_images, read_photo
+from netkiln.data.images import read_photo
 from netkiln.data.levels import pixels_for
+from netkiln.data.listing import find_images
 from netkiln.data.photo import Photo, is_photo
 from netkiln.data.seeded import seeded_inputs
 from netkiln.errors import DataError, UsageError

@@ -90,7 +90,7 @@ def examples(model: Model, dataset: Dataset, device: torch.device) -> tuple[Exam
     engine, scorer, found = OnDevice(model, device), scorer_of(dataset.task), []
     for sample in spread(dataset.samples, scorer.examples):
         photo, truth = sample.read_photo()
-        is_sound = not any(finding.fatal for finding in truth.findings)
+        is_sound = not truth.fault
         if photo is not None and is_sound and (true := scorer.as_answer(truth, model.card.labels)):
             found.append(Example(sample.name, photo.viewable(), true, engine.predict(photo)))
     return tuple(found)

@@ -10,7 +10,7 @@ import torch
 
 from netkiln.data.datasets import Classes, Dataset, Finding, Sample, Truth
 from netkiln.data.datasets.base import NO_CLASSES, UNSPLIT, Size
-from netkiln.data.images import find_images, require_some_image
+from netkiln.data.listing import find_images, require_some_image
 from netkiln.data.pipeline import ahead
 from netkiln.errors import DataError
 from netkiln.files import StrPath

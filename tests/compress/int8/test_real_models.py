@@ -7,7 +7,7 @@ import pytest
 
 import netkiln
 from netkiln.compress.int8 import summarise
-from netkiln.data.images import find_images
+from netkiln.data.listing import find_images
 from netkiln.passes.integer import to_integer
 from netkiln.tasks.samples import open_samples
 

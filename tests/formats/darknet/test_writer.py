@@ -94,13 +94,26 @@ def test_placeholders_are_never_written_as_weights(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"std": (1.0,)}, {"mean": (104.0, 117.0, 123.0)}, {"channels": "bgr"}, {"resize": "crop"}]
+    "change",
+    [
+        *({"std": (1.0,)}, {"mean": (104.0, 117.0, 123.0)}, {"channels": "bgr"}),
+        *({"resize": "crop"}, {"resize": "stretch-crop", "crop_fraction": 0.875}),
+        *({"resize": "letterbox", "pad_value": 114}, {"resize": "letterbox", "pad_anchor": "top-left"}),
+    ],
 )
 def test_preprocessing_that_a_cfg_cannot_hold_is_refused(model, tmp_path, change):
     preprocessing = Preprocessing(**model.card.preprocessing.model_dump() | change)
     with pytest.raises(UnsupportedError, match="cannot hold this model's preprocessing"):
         darknet.write(model.with_card(model.card.replace(preprocessing=preprocessing)), tmp_path / "a.cfg")
     assert not list(tmp_path.glob("a.*"))
+
+
+def test_a_classifier_that_crops_closer_than_darknet_is_refused(tmp_path):
+    write_weights(tmp_path / "net.weights", 2 + 2 * 3)
+    model = read(write_cfg(tmp_path, "[avgpool] [connected] output=2 activation=linear [softmax]"))
+    model = model.with_card(model.card.replace(preprocessing=model.card.preprocessing.replace(crop_fraction=0.875)))
+    with pytest.raises(UnsupportedError, match=r"crop_fraction is 0\.875"):
+        darknet.write(model, tmp_path / "a.cfg")
 
 
 def test_a_letterbox_is_written_into_the_cfg(model, tmp_path):

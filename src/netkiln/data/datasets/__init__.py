@@ -24,7 +24,7 @@ from netkiln.data.datasets import (
 )
 from netkiln.data.datasets.base import Classes, Dataset, Finding, Sample, TrueBox, Truth
 from netkiln.data.datasets.splits import HELD_OUT, narrowed, select, with_absences
-from netkiln.data.images import LIST_SUFFIXES, find_images, require_some_image
+from netkiln.data.listing import LIST_SUFFIXES, find_images, require_some_image
 from netkiln.data.objects import Extras
 from netkiln.data.paths import subfolders
 from netkiln.data.split_names import is_split

@@ -70,6 +70,11 @@ class Truth:
     depth: Array | None = None
     text: str | None = None
 
+    @property
+    def fault(self) -> Finding | None:
+        """The first finding that makes the sample unusable."""
+        return next((finding for finding in self.findings if finding.fatal), None)
+
 
 @dataclass(frozen=True, slots=True)
 class Sample:
@@ -95,9 +100,6 @@ class Sample:
         if self.pixels is None:
             return read_photo(self.path)
         return self.pixels() if callable(self.pixels) else Photo.of(self.pixels, self.name)
-
-    def read_image(self) -> Array:
-        return self.photo().viewable()
 
     def read_photo(self) -> tuple[Photo | None, Truth]:
         """The image at its own depth, and its labels. An image that cannot be read is None, with a finding."""

@@ -8,7 +8,8 @@ from netkiln.data.datasets.mask_sets import Pair, mask_dataset
 from netkiln.data.datasets.names import read_fields, yaml_files
 from netkiln.data.datasets.pairing import pair
 from netkiln.data.datasets.splits import split_of
-from netkiln.data.images import image_size, is_image
+from netkiln.data.images import image_size
+from netkiln.data.listing import is_image
 from netkiln.data.masks import IGNORE, MaskCode, read_stored
 from netkiln.data.paths import children, locate, subfolders
 from netkiln.errors import DataError

@@ -7,7 +7,7 @@ from netkiln.data.datasets.base import Classes, Dataset
 from netkiln.data.datasets.mask_sets import mask_dataset
 from netkiln.data.datasets.pairing import pair
 from netkiln.data.datasets.splits import split_of
-from netkiln.data.images import IMAGE_SUFFIXES
+from netkiln.data.listing import IMAGE_SUFFIXES
 from netkiln.data.masks import IGNORE, Color, MaskCode
 from netkiln.data.paths import subfolders, walk
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from netkiln.data.datasets.base import UNSPLIT, Classes, Dataset, Finding, Sample, faulty, given_label
 from netkiln.data.datasets.names import find_classes
-from netkiln.data.images import IMAGE_SUFFIXES, is_image
+from netkiln.data.listing import IMAGE_SUFFIXES, is_image
 from netkiln.data.paths import children, natural_order, walk
 from netkiln.data.split_names import is_split, split_in
 

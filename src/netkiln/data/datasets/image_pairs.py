@@ -10,7 +10,8 @@ from netkiln.data.arrays import read_arrays
 from netkiln.data.datasets.base import NO_CLASSES, Dataset, Finding, Sample, Size, Truth, faulty, unreadable
 from netkiln.data.datasets.pairing import pair
 from netkiln.data.datasets.splits import apply_lists, split_of
-from netkiln.data.images import IMAGE_SUFFIXES, read_photo
+from netkiln.data.images import read_photo
+from netkiln.data.listing import IMAGE_SUFFIXES
 from netkiln.data.paths import subfolders, walk
 from netkiln.errors import DataError
 from netkiln.model.graph import Array

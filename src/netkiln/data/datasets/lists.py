@@ -9,7 +9,7 @@ from netkiln.data.datasets.base import UNSPLIT, Classes, Dataset, Finding, Sampl
 from netkiln.data.datasets.mask_sets import Pair, infer_meaning, mask_dataset
 from netkiln.data.datasets.names import find_classes
 from netkiln.data.datasets.splits import split_lists
-from netkiln.data.images import LIST_SUFFIXES, is_image, listed_image
+from netkiln.data.listing import LIST_SUFFIXES, is_image, listed_image
 from netkiln.data.masks import MaskCode
 from netkiln.data.paths import locate_or_keep, numbered_lines
 from netkiln.data.split_names import split_in

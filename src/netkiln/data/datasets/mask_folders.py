@@ -7,7 +7,8 @@ from netkiln.data.datasets.base import Dataset
 from netkiln.data.datasets.mask_sets import infer_meaning, mask_dataset
 from netkiln.data.datasets.pairing import pair
 from netkiln.data.datasets.splits import apply_lists, split_of
-from netkiln.data.images import IMAGE_SUFFIXES, opened
+from netkiln.data.images import opened
+from netkiln.data.listing import IMAGE_SUFFIXES
 from netkiln.data.paths import walk
 from netkiln.errors import DataError
 

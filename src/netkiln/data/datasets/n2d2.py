@@ -10,8 +10,8 @@ from pathlib import Path
 
 from netkiln.data.datasets import cifar, gtsrb, idx
 from netkiln.data.datasets.base import Classes, Dataset, Sample, given_label
-from netkiln.data.images import IMAGE_SUFFIXES
 from netkiln.data.ini import Ini, Section, read_ini
+from netkiln.data.listing import IMAGE_SUFFIXES
 from netkiln.data.paths import children, numbered_lines, subfolders
 from netkiln.data.split_names import split_in
 from netkiln.errors import DataError

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from netkiln.data.datasets.base import UNSPLIT, Dataset, Finding, Sample
-from netkiln.data.images import is_image, listed_image
+from netkiln.data.listing import is_image, listed_image
 from netkiln.data.paths import HOLDERS, children, numbered_lines, subfolders
 from netkiln.data.split_names import is_split, split_in
 from netkiln.errors import DataError

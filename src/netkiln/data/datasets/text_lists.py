@@ -11,7 +11,7 @@ from pathlib import Path
 from netkiln import limits
 from netkiln.data.datasets import class_folders
 from netkiln.data.datasets.base import NO_CLASSES, UNSPLIT, Dataset, Finding, Sample, Size, Truth
-from netkiln.data.images import IMAGE_NAME, is_image
+from netkiln.data.listing import IMAGE_NAME, is_image
 from netkiln.data.paths import children, locate_or_keep
 from netkiln.data.split_names import split_in
 from netkiln.errors import DataError

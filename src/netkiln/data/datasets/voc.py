@@ -16,7 +16,7 @@ from netkiln.data.datasets.mask_sets import infer_meaning, mask_dataset
 from netkiln.data.datasets.names import VOC, find_classes
 from netkiln.data.datasets.pairing import pair, without_image
 from netkiln.data.datasets.splits import apply_lists, split_of
-from netkiln.data.images import IMAGE_SUFFIXES
+from netkiln.data.listing import IMAGE_SUFFIXES
 from netkiln.data.paths import subfolders, walk
 from netkiln.errors import DataError
 from netkiln.files import read_bytes

@@ -10,7 +10,8 @@ import cv2
 import numpy as np
 
 from netkiln.data.datasets import caffe_lmdb
-from netkiln.data.images import image_size, listed_image
+from netkiln.data.images import image_size
+from netkiln.data.listing import listed_image
 from netkiln.data.paths import is_file, locate, numbered_lines
 from netkiln.errors import DataError, UnsupportedError, UsageError, warn
 from netkiln.formats.caffe.caffemodel import read_binaryproto

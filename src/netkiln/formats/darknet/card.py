@@ -27,7 +27,7 @@ def card_of(network: DarknetNetwork, cfg: Path) -> Card:
 
 def class_count(network: DarknetNetwork) -> int | None:
     if network.heads:
-        return _classes(network.heads[-1].section)
+        return classes_of(network.heads[-1].section)
     return shape_of(network.outputs[0])[1] if _task(network) else None
 
 
@@ -56,7 +56,7 @@ def _task(network: DarknetNetwork) -> TaskName | None:
     return "classify" if last.section.kind == "softmax" and last.section.integer("groups", 1) == 1 else None
 
 
-def _classes(section: Section) -> int:
+def classes_of(section: Section) -> int:
     return section.integer("classes", 1 if section.kind == "detection" else 20, least=1)
 
 
@@ -64,8 +64,8 @@ def _decoding(layers: list[Layer], cfg: Path) -> Decoding | None:
     last = layers[-1].section
     heads = tuple(_head(layer, cfg) for layer in layers)
     for layer in layers:
-        if _classes(layer.section) != _classes(last):
-            raise layer.section.invalid("classes", f"differs from classes={_classes(last)} of {last}")
+        if classes_of(layer.section) != classes_of(last):
+            raise layer.section.invalid("classes", f"differs from classes={classes_of(last)} of {last}")
         # Darknet takes these from the last head alone.
         kind, beta = layer.section.text("nms_kind", "default"), layer.section.number("beta_nms", _DEFAULT_BETA)
     if kind == "cornersnms":
@@ -78,7 +78,7 @@ def _decoding(layers: list[Layer], cfg: Path) -> Decoding | None:
         return None
     return Decoding(
         layout="darknet",
-        classes=_classes(last),
+        classes=classes_of(last),
         heads=heads,
         nms="diou" if kind in ("greedynms", "diounms") else "iou",
         nms_beta=beta if kind == "diounms" else _DEFAULT_BETA,
@@ -87,7 +87,7 @@ def _decoding(layers: list[Layer], cfg: Path) -> Decoding | None:
 
 def _head(layer: Layer, cfg: Path) -> Head:
     section, shape = layer.section, shape_of(layer.output)
-    classes = _classes(section)
+    classes = classes_of(section)
     if section.kind == "detection":
         side, boxes = section.integer("side", 7, least=1), section.integer("num", 1, least=1)
         _check_inputs(section, math.prod(shape), side**2 * (classes + 5 * boxes), "output")
@@ -113,7 +113,7 @@ def _check_inputs(section: Section, actual: int, needed: int, key: str) -> None:
     if actual != needed:
         raise ModelError(
             f"{section} needs {key}={needed} in the layer before it, which gives {actual}",
-            f"That follows from classes={_classes(section)} and the number of boxes per cell. Change both together.",
+            f"That follows from classes={classes_of(section)} and the number of boxes per cell. Change both together.",
         )
 
 
@@ -163,6 +163,6 @@ def _parents(section: Section, cfg: Path) -> tuple[int, ...]:
         if parent is None or parent >= index:
             raise ModelError(f"{path}: class {index} ({line}) must end in -1 or the index of an earlier class")
         parents.append(parent)
-    if len(parents) != _classes(section):
-        raise ModelError(f"{path} has {len(parents)} classes, and {section} has {_classes(section)}")
+    if len(parents) != classes_of(section):
+        raise ModelError(f"{path} has {len(parents)} classes, and {section} has {classes_of(section)}")
     return tuple(parents)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from netkiln.errors import ModelError
 from netkiln.files import read_bytes
-from netkiln.formats.darknet.card import box_count
+from netkiln.formats.darknet.card import box_count, classes_of
 from netkiln.formats.darknet.dialects import DEFAULT, variance_for_graph
 from netkiln.formats.darknet.layer import WIDTH_KEYS, Layer
 from netkiln.formats.darknet.network import DarknetNetwork
@@ -109,7 +109,7 @@ def keys_for(network: DarknetNetwork, classes: int) -> dict[int, dict[str, objec
         rows = classes
         if network.heads:
             keys[end.section.index] = {"classes": classes}
-            more = (classes - end.section.integer("classes", 20)) * box_count(end.section)
+            more = (classes - classes_of(end.section)) * box_count(end.section)
             rows = shape_of(scorer.parameters["bias"])[0] + more
         keys[scorer.section.index] = {WIDTH_KEYS[scorer.section.kind]: rows}
     return keys
@@ -193,7 +193,7 @@ def _reason(file: WeightsFile, network: DarknetNetwork, needed: int) -> str:
 
 def _class_count(network: DarknetNetwork) -> int:
     *_, (end, scorer) = _scorers(network)
-    return end.section.integer("classes", 20) if network.heads else shape_of(scorer.parameters["bias"])[0]
+    return classes_of(end.section) if network.heads else shape_of(scorer.parameters["bias"])[0]
 
 
 def _check_variances(variances: Array, layer: Layer, file: WeightsFile) -> None:

@@ -57,12 +57,15 @@ def _preprocessing_keys(model: Model, network: DarknetNetwork, path: Path) -> di
     wanted, fixed = model.card.preprocessing, preprocessing_of(network)
     if wanted is None or fixed is None:
         return {}
-    may_choose = "crop" not in (wanted.resize, fixed.resize)
+    may_choose = {wanted.resize, fixed.resize} <= {"stretch", "letterbox"}
     differences = {
         "channels": wanted.channels != fixed.channels,
         "mean": set(wanted.mean) != set(fixed.mean),
         "std": set(wanted.std) != set(fixed.std),
         "resize": wanted.resize != fixed.resize and not may_choose,
+        "crop_fraction": wanted.resize == "crop" and wanted.crop_fraction != fixed.crop_fraction,
+        "pad_value": wanted.resize == "letterbox" and wanted.pad_value != fixed.pad_value,
+        "pad_anchor": wanted.resize == "letterbox" and wanted.pad_anchor != fixed.pad_anchor,
     }
     if names := [name for name, differs in differences.items() if differs]:
         raise UnsupportedError(

@@ -57,7 +57,7 @@ class Photos:
             if kept and kept[0] == stamp:
                 return sample, kept[1], kept[2]
             photo, truth = sample.read_photo()
-            fault = next((finding for finding in truth.findings if finding.fatal), None)
+            fault = truth.fault
             if photo is not None and fault is None:
                 self._keep(place, stamp, photo, truth)
                 return sample, photo, truth

@@ -13,7 +13,8 @@ from netkiln.cli.legacy.command import Command
 from netkiln.cli.legacy.darknet.project import MOST_BOXES, Project
 from netkiln.cli.legacy.flags import Arguments, leave_out, note
 from netkiln.data.datasets import Truth, open_dataset
-from netkiln.data.images import find_images, read_photo
+from netkiln.data.images import read_photo
+from netkiln.data.listing import find_images
 from netkiln.data.objects import Extras
 from netkiln.engines.base import Engine
 from netkiln.errors import DataError, UnsupportedError
@@ -50,9 +51,10 @@ def _answers(project: Project, task: TaskName, **limits: Any) -> tuple[Engine, I
         scored = 0
         for sample in dataset.samples:
             photo, truth = sample.read_photo()
-            if photo is None or any(finding.fatal for finding in truth.findings):
-                leave_out(next(finding for finding in truth.findings if finding.fatal), project.given)
+            if truth.fault:
+                leave_out(truth.fault, project.given)
             else:
+                assert photo is not None
                 scored += 1
                 yield engine.predict(photo, **limits), truth
         if not scored:

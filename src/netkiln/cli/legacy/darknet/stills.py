@@ -7,6 +7,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -62,8 +63,9 @@ def _detect(project: Project, named: list[str], score: float) -> None:
             print_boxes(boxes, extended="-ext_output" in given)
             frames.append(frame_json(number, path, boxes, rgb))
             if draws:
+                drawn = replace(prediction, boxes=tuple(boxes))
                 with writing(_PICTURE, force=True) as partial:
-                    encode_picture(partial, draw(rgb, prediction, labels, palette(len(labels))))
+                    encode_picture(partial, draw(rgb, drawn, labels, palette(len(labels))))
             if "-save_labels" in given:
                 _save_labels(path, boxes, rgb, faults, job, force=force)
     except KeyboardInterrupt:

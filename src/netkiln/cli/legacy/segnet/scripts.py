@@ -107,7 +107,7 @@ def _score(given: Arguments, phase: Phase, samples: int | None) -> None:
     pictures, scorer = _Pictures(given, model), MaskScorer(data.classes.names, np.arange(len(data.classes)))
     for sample in listed:
         photo, truth = sample.read_photo()
-        if fault := next((finding for finding in truth.findings if finding.fatal), None):
+        if fault := truth.fault:
             leave_out(fault, given)
             continue
         assert photo is not None

@@ -25,7 +25,7 @@ from netkiln.data.datasets.splits import SCORED, apply_lists, split_of
 from netkiln.data.datasets.yolo.formats import row_format
 from netkiln.data.datasets.yolo.rows import read_truth, rows_in
 from netkiln.data.datasets.yolo.sources import SPLIT_KEYS, images_of, listed, ultralytics_sources
-from netkiln.data.images import IMAGE_SUFFIXES, LIST_SUFFIXES, require_some_image
+from netkiln.data.listing import IMAGE_SUFFIXES, LIST_SUFFIXES, require_some_image
 from netkiln.data.objects import Extras
 from netkiln.data.paths import children, exists, is_folder, locate, numbered_lines, walk
 from netkiln.data.split_names import is_split, split_in

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from netkiln.data.datasets.base import Dataset, Finding
-from netkiln.data.images import IMAGE_SUFFIXES, listed_image
+from netkiln.data.listing import IMAGE_SUFFIXES, listed_image
 from netkiln.data.paths import exists, is_folder, locate, numbered_lines, walk
 from netkiln.data.split_names import split_in
 from netkiln.errors import DataError

@@ -118,7 +118,7 @@ class _Ignoring:
 
     def __call__(self, size: Size) -> Truth:
         truth = self.read(size)
-        if any(finding.fatal for finding in truth.findings):
+        if truth.fault:
             return truth
         assert truth.mask is not None
         return dataclasses.replace(truth, mask=np.where(truth.mask == self.index, IGNORE, truth.mask))
