@@ -229,6 +229,22 @@ def test_samples_give_the_mean_softmaxs_mask_and_the_variance(tmp_path, tile):
     np.testing.assert_allclose(stored, probabilities.var(axis=0).mean(axis=0), atol=1e-5)
 
 
+def test_a_ready_engine_samples_on_its_own_kind_of_engine(tmp_path):
+    runs = []
+
+    class Counting(ReferenceEngine):
+        def _run(self, inputs):
+            runs.append(inputs)
+            return super()._run(inputs)
+
+    builder = GraphBuilder("bayes")
+    image = builder.input("image", (1, 3, 12, 16))
+    scores = builder.op("Dropout", image, 0.5, name="drop", metadata={DROPOUT: "sampled"})
+    engine = Counting(builder.finish([scores], Card(task="segment", preprocessing=UNIT)))
+    list(run(engine, save(tmp_path / "a.png", noise(0)), samples=3))
+    assert len(runs) == 3
+
+
 @pytest.mark.parametrize(
     ("model", "options", "cause"),
     [(color_classifier, {"tile": True}, "is for segmenters"), (color_segmenter, {"samples": 5}, "no dropout")],

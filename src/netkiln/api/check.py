@@ -65,7 +65,7 @@ def check(
     """Compares every layer of a network with its FP32 reference, and names the first that goes wrong.
 
     Args:
-        model: The Model to check, or a ready Engine. An Engine keeps its own precision and target.
+        model: The Model to check, or a ready Engine. An Engine keeps its own kind, precision and target.
         samples: A folder or a list file of photos, their paths, or preprocessed arrays. None takes seeded input, which
             cannot show that a reduced precision is accurate enough.
         reference: The FP32 original to compare with. None takes the model itself.
@@ -116,16 +116,17 @@ def check(
         inputs = open_samples(samples, given.with_card(card))
         inputs = picked(inputs, spread(range(len(inputs)), limit))
 
+    chooses_engine = (engine, target, accumulate) != (None, "host", "fp32")
     if against_dump is not None:
-        if dump is not None or repeat > 1 or (engine, target, accumulate) != (None, "host", "fp32"):
+        if dump is not None or repeat > 1 or chooses_engine:
             unused = ", ".join(str(Keyword(name)) for name in ("engine", "target", "accumulate", "dump", "repeat"))
             raise UsageError(f"{Keyword('against_dump')} runs no subject", f"{unused} have nothing to act on.")
         report = check_dump(Path(against_dump), given, original, inputs, precision, threads, progress)
         say_precision = f" If the device computes in FP16 or INT8, say so with {Keyword('precision')}."
         return noted(report, notes, _DEVICE_ADVICE + say_precision * (report.precision == "fp32"))
 
-    if isinstance(model, Engine) and (precision not in (None, own) or accumulate != "fp32" or target != "host"):
-        raise UsageError("a ready Engine cannot change its precision or its target", "Give the Model instead.")
+    if isinstance(model, Engine) and (precision not in (None, own) or chooses_engine):
+        raise UsageError("a ready Engine cannot change its kind, precision or target", "Give the Model instead.")
     calibration: Sequence[Sample] = ()
     if quantizes:
         if inputs is None or len(inputs) < 2:

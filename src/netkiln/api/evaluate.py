@@ -35,7 +35,7 @@ def evaluate(
     An image with a fault that would corrupt the score is skipped, and the report has a finding about it.
 
     Args:
-        model: The Model to score, or a ready Engine, for which `engine`, `threads` and `cuda_graph` are not needed.
+        model: The Model to score, or a ready Engine, which keeps its own `engine`, `threads` and `cuda_graph`.
         data: The data set's folder, or the file that describes it.
         split: The split to score, or "all". None takes val, or else test, or else all of a data set that has no splits.
         limit: Scores only this many images, evenly spaced. None scores them all.
@@ -68,6 +68,8 @@ def evaluate(
     """
     if limit is not None and limit < 1:
         raise UsageError(f"{Keyword('limit', limit)} must be at least 1")
+    if isinstance(model, Engine) and (engine, threads, cuda_graph) != ("native", 1, None):
+        raise UsageError("a ready Engine cannot change its kind, threads or CUDA graphs", "Give those to `compile`.")
     model = as_run_by(model, engine)
     make_engine = partial(engine_for, model, engine, threads, cuda_graph)
     subject, limits = model_of(model, "evaluate"), (score, iou, max_boxes)

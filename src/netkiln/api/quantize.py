@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from netkiln.data.datasets import Dataset
-from netkiln.errors import QuantizationError, warn
+from netkiln.errors import QuantizationError, UsageError, warn
 from netkiln.files import StrPath
+from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.card import Calibration, Rescale
 from netkiln.progress import Progress, no_progress
@@ -55,7 +56,7 @@ def quantize(
         data: A labelled data set, for `max_drop`, and for the samples if `samples` is None.
         split: The split of `data` that `max_drop` is scored on. None takes val, or else test, or else all of a data
             set that has no splits.
-        engine: The engine that scores `data`, named as in `compile`. An FP16 Model is always scored by "reference".
+        engine: The engine that scores `max_drop`, named as in `compile`. An FP16 Model is always scored by "reference".
         threads: The CPU threads for scoring and for comparing the answers.
         verify: False calibrates on every sample and judges nothing but `max_drop`. It then also takes a Model that
             cannot be compiled.
@@ -73,6 +74,11 @@ def quantize(
         small.save("small.onnx")
         ```
     """
+    if data is not None and max_drop is None and (samples is not None or split or engine != "native"):
+        raise UsageError(
+            f"{Keyword('data')} is scored only for {Keyword('max_drop')}",
+            f"Add {Keyword('max_drop', 0.01)}, or score the result with `netkiln.evaluate`.",
+        )
     report = quantize_and_judge(
         model,
         precision,

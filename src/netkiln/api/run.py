@@ -50,7 +50,7 @@ def run(
     the generator ends or is closed. After an error, the video and JSON Lines are named `NAME.unfinished.*` instead.
 
     Args:
-        model: The Model to run, or a ready Engine, for which `engine`, `threads` and `cuda_graph` are not needed.
+        model: The Model to run, or a ready Engine, which keeps its own `engine`, `threads` and `cuda_graph`.
         inputs: One input or several: images, .npy or .npz files, folders, list files, videos, "camera:N", RTSP or HTTP
             streams, or "-" for MJPEG on standard input.
         output: A folder for the results, or one .jpg, .png, .mp4, .npz or .jsonl file. None writes nothing.
@@ -86,6 +86,8 @@ def run(
             print(result.image, result.error or result.prediction.boxes)
         ```
     """
+    if isinstance(model, Engine) and (engine, threads, cuda_graph) != ("native", 1, None):
+        raise UsageError("a ready Engine cannot change its kind, threads or CUDA graphs", "Give those to `compile`.")
     model = as_run_by(model, engine)
     subject = model_of(model, "run")
     task = task_of(subject) if (score, iou, max_boxes) == (None, None, None) else decoded_task_of(subject)
@@ -106,7 +108,10 @@ def run(
     files = ResultFiles(target, sources, subject.job, task, drawn, force=force) if target else None
     server = None if serve is None else Server(Address.of(serve), live_routes(subject, annotate=annotate))
     progress("Compiling", 0, None)
-    compiled = engine_for(with_dropout_masks(subject) if samples else model, engine, threads, cuda_graph)
+    if samples:
+        masked = with_dropout_masks(subject)
+        model = model.remake(masked) if isinstance(model, Engine) else masked
+    compiled = engine_for(model, engine, threads, cuda_graph)
     predictor = Predictor(compiled, subject, limits, passes, are_asked=tile or bool(samples))
     results = run_sources(sources, predictor, max_frames, keep_frames=keep_frames)
     total = len(sources) if all(source.kind == "image" for source in sources) else None
