@@ -91,3 +91,9 @@ def test_sizes_are_read_as_linker_scripts_write_them():
     assert sizes == [49152, 49152, 49152, 49152, 1572864, 49152]
     with pytest.raises(netkiln.NetkilnError, match="--ram lots"):
         parse_bytes("--ram", "lots")
+
+
+def test_a_decimal_comma_does_not_make_a_limit_ten_times_as_large():
+    assert parse_bytes("--ram", "1,048,576") == parse_bytes("--ram", "1,024K") == 2**20
+    with pytest.raises(netkiln.NetkilnError, match="--ram 1,5M"):
+        parse_bytes("--ram", "1,5M")

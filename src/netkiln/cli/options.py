@@ -151,9 +151,9 @@ def parse_bytes(flag: str, text: str | None) -> int | None:
     """K, M and G are powers of 1,024, as in a linker script."""
     if text is None:
         return None
-    match = re.fullmatch(
-        r"(\d{1,15}(?:\.\d+)?) *(?:([kmg])i?)?b?", text.strip().lower().replace(",", "").replace("_", "")
-    )
+    # A comma separates only thousands: 1,5M must not be read as 15M.
+    plain = re.sub(r"_|,(?=\d{3}(?!\d))", "", text.strip().lower())
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmg])i?)?b?", plain)
     if not match:
         raise UsageError(f"{flag} {text} is not a number of bytes", "Examples are 49152, 48K and 1.5M.")
     return int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))
