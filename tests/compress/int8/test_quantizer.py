@@ -151,6 +151,12 @@ def test_channels_a_million_times_apart_all_keep_their_signal(between):
     assert snr(onnx_model(IMAGE, body, **constants)) > 30
 
 
+def test_each_group_of_a_transposed_convolution_keeps_its_size_where_it_gives_floats():
+    body = "a = Conv(x, w); t = ConvTranspose<group=2, strides=[2,2]>(a, grouped); [last] y = Conv(t, v)"
+    grouped = CONSTANTS["grouped"] * np.float32([1, 1, 1, 4, 4, 4]).reshape(6, 1, 1, 1)
+    assert snr(onnx_model(IMAGE, body, w=CONSTANTS["w"], grouped=grouped, v=CONSTANTS["v"]), keep_float=["last"]) > 27
+
+
 def test_channels_behind_nearly_closed_gates_keep_their_signal():
     closed = np.float32([0, -6, 3, -5, -7, 1])
     body = "a = Conv(x, w); n = GlobalAveragePool(a); e = Conv(n, m, b); s = Sigmoid(e); p = Mul(a, s); y = Conv(p, v)"

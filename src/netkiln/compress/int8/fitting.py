@@ -132,6 +132,9 @@ def _fit_layer(
         output_steps = channel_steps(node, output, encodings[output].grid.scale).reshape(bias.shape)
     else:
         output_steps = np.maximum(np.abs(seen.owed).max(axis=2), np.abs(bias)) / 255 + _TINY
+        if shares_units(node):
+            # Floats have no gain that could make up for units that differ between the groups.
+            output_steps = np.broadcast_to(output_steps.max(axis=0), bias.shape)
 
     means = seen.inputs.mean(axis=2, keepdims=True, dtype=np.float64)
     seen.inputs -= means.astype("f4")
