@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.compress.fp16 import kept_in_fp32, plain_fp16
+from netkiln.compress.fp16 import kept_in_fp32, plain_fp16, repair_fp16
+from netkiln.tasks.samples import open_samples
 
 from support.compiling import make_test
-from support.onnx_text import onnx_model, weights
+from support.onnx_text import onnx_model, run_onnx, weights
 
 SHAPE, CLASSES, BEST = (1, 3, 16, 16), 21, 12
 pytestmark = pytest.mark.filterwarnings("ignore:.*(looks untrained|calibration image)")
@@ -36,6 +37,14 @@ def test_an_index_past_2048_survives_fp16():
     _, indices, rows = netkiln.compile(model, "reference")(*samples(1)[0])
     assert (indices.astype(np.float16) != indices).any() and (rows == indices // CLASSES).all()
     assert {"as_float", "divide"} <= kept_in_fp32(model).keys() and "rank" not in kept_in_fp32(model)
+
+
+def test_a_map_of_classes_is_resized_in_fp16():
+    body = "c = Conv(x, w); i = ArgMax<axis=1>(c); n = Cast<to=6>(i); y = Resize(n, , scales)"
+    proto, ((x,),) = onnx_model(SHAPE, body, w=weights(4, 3, 1, 1), scales=[1.0, 1, 2, 2]), samples(1)
+    model = netkiln.load(proto)
+    half = repair_fp16(model, open_samples([x], model)).model
+    assert np.mean(netkiln.compile(half, "reference")(x)[0] == run_onnx(proto, x)[0]) > 0.97
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])

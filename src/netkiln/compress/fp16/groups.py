@@ -95,7 +95,7 @@ def rule_of(node: ir.Node, ranges: Mapping[str, Range]) -> ScaleRule:
         return ScaleRule(source=0)
     if scale in ("first", "all") and not attribute(node, "extrapolation_value"):
         # A constant among them, such as ReLU6's bound, is scaled too.
-        return ScaleRule(shared=tuple(floats if scale == "all" else floats[:1]))
+        return ScaleRule(shared=tuple(index for index in floats if scale == "all" or index == 0))
     if scale != "product" or (node.op_type == "BatchNormalization" and not _is_scale_and_shift(node)):
         return ScaleRule()
     bias = tuple(floats[2:3])
