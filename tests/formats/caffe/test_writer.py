@@ -72,6 +72,21 @@ def test_a_transposed_inner_product_folds(tmp_path):
     assert_close(run(read(folded), X)[0], run(model, X)[0], 1e-5)
 
 
+@pytest.mark.parametrize(("fold", "names"), [(False, ["w", "w"]), (True, [None, None])])
+def test_blobs_share_a_name_only_while_they_are_equal(tmp_path, fold, names):
+    settings = 'param { name: "w" } convolution_param { num_output: 4 kernel_size: 1 bias_term: false }'
+    text = (
+        layer("Convolution", "a", "data", settings)
+        + layer("Scale", "s", "a")
+        + layer("Convolution", "b", "s", settings)
+    )
+    kernel = noise(4, 4, 1, 1)
+    model = read(save(tmp_path, INPUT + text, {"a": [kernel], "s": [noise(4)], "b": [kernel]}))
+    written, _ = caffe.write(model, tmp_path / "out.prototxt", fold=fold)
+    convolutions = [block for block in parse(written.read_text())["layer"] if block.one("type") == "Convolution"]
+    assert [block.block("param").one("name") for block in convolutions] == names
+
+
 def test_the_current_weights_are_written_even_after_a_trip_through_onnx(tmp_path):
     text = INPUT + conv("a", "data") + normalized("a") + layer("PReLU", "p", "a") + layer("BatchNorm", "bare", "p")
     model = read(trained(tmp_path, text))

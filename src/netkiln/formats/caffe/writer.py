@@ -1,5 +1,6 @@
 """Writing a Model that came from Caffe as a deploy prototxt and a caffemodel, with its current weights and size."""
 
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,7 @@ def write(model: Model, path: Path, *, fold: bool = False, force: bool = False) 
         _settle(layers[spec], blobs[spec], nodes)
     if fold:
         fold_layers(network, blobs)
+    _unshare(blobs)
     for place in prototxt.unknown_fields():
         warn(f"{place} is left out of {path.name}")
 
@@ -152,6 +154,19 @@ def _settle(layer: Layer, blobs: list[Array], nodes: dict[str, ir.Node]) -> None
         doubles = (height, width) == (2 * layer.shape[2], 2 * layer.shape[3])
         sizes = {"scale": 2} if doubles else {"upsample_h": height, "upsample_w": width}
         message.upsample_param.CopyFrom(new("upsample", **sizes))
+
+
+def _unshare(blobs: dict[Spec, list[Array]]) -> None:
+    """Caffe keeps one copy of the blobs that share a name, so those that training or folding set apart lose it."""
+    sharing = defaultdict(list)
+    for spec, arrays in blobs.items():
+        for rates, array in zip(spec.message.param, arrays, strict=False):
+            if rates.name:
+                sharing[rates.name].append((rates, array))
+    for copies in sharing.values():
+        if not all(np.array_equal(array, copies[0][1]) for _, array in copies):
+            for rates, _ in copies:
+                rates.ClearField("name")
 
 
 def _deploy_net(model: Model, name: str, layers: list[Message]) -> Message:
