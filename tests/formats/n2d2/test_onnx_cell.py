@@ -51,6 +51,18 @@ def test_quantizers_in_the_sections_of_a_layer_apply(run):
     assert_close(run({"onnx:Fc_def": keys, "hidden.Target": ""}), wanted)
 
 
+def test_a_graph_that_computes_with_its_size_keeps_that_size(tmp_path):
+    nodes = [
+        helper.make_node("Size", ["x"], ["count"]),
+        helper.make_node("Cast", ["count"], ["divisor"], to=1),
+        helper.make_node("Div", ["x", "divisor"], ["y"]),
+    ]
+    write_onnx(tmp_path, nodes, {"x": X.shape, "y": X.shape})
+    model = netkiln.load(write_ini(tmp_path, sections(**CELLS)))
+    with pytest.raises(ModelError, match="was fixed at 3x2"):
+        netkiln.load(model, size=(6, 4))
+
+
 def test_a_transposed_graph_takes_a_transposed_image_and_weights_folder(tmp_path, cli):
     network = torch.nn.Sequential(torch.nn.Conv2d(1, 2, (2, 3)), torch.nn.Flatten(), torch.nn.Linear(12, 3))
     kernel, bias, dense, offsets = (tensor.detach().numpy() for tensor in network.parameters())

@@ -17,6 +17,7 @@ from netkiln.formats.onnx.parse import parse
 from netkiln.model import Model
 from netkiln.model.graph import MISSING, Array, attribute, constant_of, input_of, name_of, shape_of, sole_consumer
 from netkiln.ops.builder import Operand
+from netkiln.passes.size import FIXED_SIZE
 
 _TYPES = {
     "Conv": "Conv",
@@ -59,6 +60,8 @@ def splice(cell: Cell, wanted: Sequence[str]) -> Spliced:
     model = from_proto(proto, options, str(path), path.stem)
     shapes = list(model.input_shapes.values())
     cell.require(shapes == [shape_of(x)], f"gets {shape_of(x)}, and {path} takes {', '.join(map(str, shapes))}")
+    if FIXED_SIZE in model.graph.metadata_props:
+        cell.builder.graph.metadata_props[FIXED_SIZE] = settings.name
     values, layers = _copied(cell, model, x)
     results = [_turned(cell, values[value]) for value in model.graph.outputs]
     by_tensor = dict(zip(options.outputs, results, strict=False))
