@@ -27,6 +27,15 @@ def test_nothing_is_guessed():
             netkiln.load(classifier(), **flags)
 
 
+def test_a_preset_keeps_each_colour_s_figures_whoever_says_that_blue_comes_first():
+    card = Card(preprocessing=Preprocessing(channels="bgr"))
+    for model, told in ((classifier(), card), (netkiln.load(classifier(), card=card), None)):
+        found = netkiln.load(model, card=told, preprocess="imagenet").card.preprocessing
+        assert found.channels == "bgr"
+        assert found.mean == pytest.approx([255 * 0.406, 255 * 0.456, 255 * 0.485])
+        assert found.std == pytest.approx([255 * 0.225, 255 * 0.224, 255 * 0.229])
+
+
 def test_a_network_of_one_channel_takes_grey():
     assert netkiln.load(classifier(1), std=255).card.preprocessing == Preprocessing(channels="gray", std=(255,))
 

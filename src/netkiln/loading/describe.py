@@ -35,10 +35,12 @@ def describe(
 ) -> Model:
     """The Model with its Card settled. The arguments override `card`, which overrides what the Model says itself."""
     flags = {"task": task, "decoding.layout": layout, "labels": None if labels is None else _read_labels(labels, model)}
-    flags |= _photo_flags(preprocess, preprocessing)
+    card = card if card is None or isinstance(card, Card) else _read_card(Path(card))
+    stated = {} if card is None else card.claims(stated_only=True)
+    flags |= _photo_flags(preprocess, preprocessing, (model.card.claims() | stated).get("preprocessing.channels"))
     told: list[tuple[Origin, Claims]] = [("flags", {name: value for name, value in flags.items() if value is not None})]
     if card is not None:
-        told.append(("card", (card if isinstance(card, Card) else _read_card(Path(card))).claims(stated_only=True)))
+        told.append(("card", stated))
     said = {name: value for _, claims in reversed(told) for name, value in claims.items()}
     if model.size is None and any(name.startswith("preprocessing.") for name in said):
         raise UsageError(f"{model.name} has no image input, so preprocessing does not apply")
@@ -58,11 +60,13 @@ def describe(
     return settled
 
 
-def _photo_flags(preset: str | None, given: dict[str, Any]) -> dict[str, Any]:
+def _photo_flags(preset: str | None, given: dict[str, Any], known_channels: str | None) -> dict[str, Any]:
+    """`known_channels` are those of the Cards, which hold unless the flags or the preset name others."""
     if preset is not None and preset not in PRESETS:
         raise UsageError(f"{Keyword('preprocess', preset)} is not one of {', '.join(PRESETS)}")
     fields = dict(PRESETS[preset][0]) if preset else {}
-    if len(fields.get("mean", ())) == 3 and given["channels"] not in (None, "gray", fields.get("channels", "rgb")):
+    channels = given["channels"] or fields.get("channels", known_channels)
+    if len(fields.get("mean", ())) == 3 and channels not in (None, "gray", fields.get("channels", "rgb")):
         # Each colour keeps its own figures.
         fields |= {name: fields[name][::-1] for name in ("mean", "std")}
     if preset == "raw" and given["mean"] is None and given["std"] is None:
