@@ -83,6 +83,21 @@ def test_a_two_class_mask_survives_jpeg(tmp_path):
     assert masks_of(open_dataset(tmp_path)) == [disc.astype(int).tolist()]
 
 
+def test_a_white_class_in_a_palette_of_colours_is_not_ignored(tmp_path):
+    colors = [(0, 0, 0), (255, 255, 255), (200, 0, 0)]
+    save(tmp_path / "images" / "b.jpg", PHOTO)
+    save(tmp_path / "masks" / "b.png", with_palette(stripes(0, 1), colors))
+    assert masks_of(one_pair(tmp_path, with_palette(MASK, colors))) == [MASK.tolist(), stripes(0, 1).tolist()]
+
+
+def test_255_beside_the_class_1_is_ignored_though_one_mask_lacks_that_class(tmp_path):
+    for name, values in zip("abcd", [(0, 1, 255), (0, 0, 255), (0, 1, 1), (1, 0, 0)], strict=True):
+        save(tmp_path / "images" / f"{name}.jpg", PHOTO)
+        save(tmp_path / "masks" / f"{name}.png", stripes(*values))
+    rows = [mask[0][::4] for mask in masks_of(open_dataset(tmp_path))]
+    assert rows == [[0, 1, -1], [0, 0, -1], [0, 1, 1], [1, 0, 0]]
+
+
 def test_255_beside_other_classes_and_a_void_class_are_ignored(tmp_path):
     dataset = one_pair(tmp_path, stripes(0, 1, 2, 255), classes_txt="void\nroad\ncar")
     assert (dataset.classes.names, dataset.classes.ids) == (("road", "car"), (1, 2))

@@ -34,6 +34,8 @@ class Shade:
 class StoredMask:
     keys: Array
     shades: tuple[Shade, ...]
+    # Whether it has a palette with more than greys, even if no pixel uses those.
+    has_color_palette: bool
 
     @property
     def greys(self) -> list[int] | None:
@@ -56,9 +58,9 @@ class MaskCode:
 def read_stored(path: Path) -> StoredMask:
     with opened(path) as image:
         ImageOps.exif_transpose(image, in_place=True)
+        palette = np.zeros(768, np.uint8)
         if image.mode == "P":
             keys = np.asarray(image)
-            palette = np.zeros(768, np.uint8)
             listed = image.getpalette() or []
             palette[: len(listed)] = listed
             shades = [Shade(key, count, tuple(palette[3 * key :][:3].tolist()), key) for key, count in _counts(keys)]
@@ -73,7 +75,7 @@ def read_stored(path: Path) -> StoredMask:
         else:
             keys = _grey_values(np.asarray(image.convert("L") if image.mode in ("1", "LA") else image), path)
             shades = [Shade(key, count, (key, key, key), key) for key, count in _counts(keys)]
-    return StoredMask(keys, tuple(shades))
+    return StoredMask(keys, tuple(shades), bool(np.ptp(palette.reshape(-1, 3), axis=1).any()))
 
 
 def read_mask(path: Path, code: MaskCode) -> tuple[Array, list[Shade]]:
@@ -95,7 +97,8 @@ def classes_of(stored: StoredMask, code: MaskCode) -> list[int | None]:
     if code.by_color or any(shade.value is None for shade in stored.shades):
         return [code.colors.get(shade.color) for shade in stored.shades]
     # A PNG optimiser turns a grey mask into a palette of greys, in an order that means nothing.
-    greys = stored.greys
+    # But among colours, white is a class like any other, and not the 255 that is ignored.
+    greys = None if stored.has_color_palette and code.values.get(255) == IGNORE else stored.greys
     if greys and all(grey in code.values for grey in greys):
         return [code.values[grey] for grey in greys]
     return [None if shade.value is None else code.values.get(shade.value) for shade in stored.shades]

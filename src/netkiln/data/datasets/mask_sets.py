@@ -32,6 +32,7 @@ class _Survey:
     black_and_white: int = 0  # masks of 0 and 255 alone
     soft: int = 0  # masks of 0 and 255, with the greys between that JPEG or resizing leaves
     zero_and_one: int = 0
+    with_void: int = 0  # masks with both 1 and 255, where 255 cannot be the class 1
 
 
 def mask_dataset(
@@ -101,6 +102,7 @@ def _survey(masks: Iterable[Path]) -> _Survey:
         survey.values |= greys if max(greys - {_VOID_VALUE}, default=0) < 64 else values
         between = sum(shade.pixels for shade in stored.shades if 16 < shade.color[0] < 240)
         survey.zero_and_one += greys <= {0, 1}
+        survey.with_void += greys - {0} == {1, _VOID_VALUE}
         survey.black_and_white += greys <= {0, 255} and 255 in greys
         survey.soft += len(greys) > 24 and max(greys) >= 240 and between < 0.1 * stored.keys.size and 1 in greys
     return survey
@@ -114,7 +116,10 @@ def _two_class_code(survey: _Survey) -> MaskCode | None:
     if survey.soft and 2 * (survey.soft + survey.black_and_white + survey.zero_and_one) > survey.masks:
         return MaskCode({value: int(value >= 128) for value in range(256)})
     # A few masks with other values do not change the verdict; they become findings.
-    if survey.black_and_white and survey.black_and_white + survey.zero_and_one >= 0.75 * survey.masks:
+    if (
+        survey.black_and_white > survey.with_void
+        and survey.black_and_white + survey.zero_and_one >= 0.75 * survey.masks
+    ):
         return MaskCode({0: 0, 1: 1, 255: 1})
     return None
 
