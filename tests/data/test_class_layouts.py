@@ -33,6 +33,14 @@ def test_a_list_of_names_gives_folders_their_ids(tmp_path):
     assert open_dataset(tmp_path).samples[0].read()[1].label == 2
 
 
+def test_case_tells_classes_apart_only_in_folders_side_by_side(tmp_path):
+    pets = photos(tmp_path / "pets", "train/cat/1.jpg", "train/dog/1.jpg", "val/Cat/1.jpg")
+    assert labels_of(open_dataset(pets)) == ["cat", "dog", "cat"]
+    if (pets / "val" / "cat").exists():
+        pytest.skip("this file system ignores case")
+    assert labels_of(open_dataset(photos(tmp_path / "letters", "A/1.jpg", "B/1.jpg", "a/1.jpg"))) == ["A", "B", "a"]
+
+
 def test_numbered_folders_keep_their_numbers(tmp_path):
     assert open_dataset(photos(tmp_path, "10/a.jpg", "02/a.jpg")).classes.ids == (2, 10)
 

@@ -1,6 +1,7 @@
 """A folder per class, directly or under train/, val/ and test/."""
 
 import unicodedata
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -30,12 +31,14 @@ def read(path: Path) -> Dataset | None:
     parts = parts or [(own_split or UNSPLIT, root)]
     folders = [(split, folder) for split, part in parts for folder in _folders(part)]
     above = [path.absolute().parent] if own_split or path.name.lower() in _WRAPPERS else []
-    own = _from_names({folder.name for _, folder in folders})
+    # Case counts only where folders side by side differ by nothing else, as the letters A and a do.
+    key = _key if len({(folder.parent, _key(folder.name)) for _, folder in folders}) == len(folders) else _cased_key
+    own = _from_names({folder.name for _, folder in folders}, key)
     classes = find_classes(path, root, *above, used=partial(set, own.ids) if own.ids else None) or own
-    indices = _indices(classes)
+    indices = _indices(classes, key)
     samples = []
     for split, folder in folders:
-        index = indices.get(_key(folder.name))
+        index = indices.get(key(folder.name))
         for image in walk(folder, IMAGE_SUFFIXES):
             if index is None:
                 finding = Finding(image, "class", f"is in {folder.name}, which {classes.source} does not list")
@@ -54,18 +57,22 @@ def _folders(folder: Path) -> list[Path]:
 
 
 def _key(name: str) -> str:
+    return _cased_key(name).casefold()
+
+
+def _cased_key(name: str) -> str:
     # macOS stores the accents of a folder's name as characters of their own.
-    return str(int(name)) if name.isdecimal() else unicodedata.normalize("NFC", name).casefold().replace("_", " ")
+    return str(int(name)) if name.isdecimal() else unicodedata.normalize("NFC", name).replace("_", " ")
 
 
-def _from_names(names: set[str]) -> Classes:
-    ordered = tuple({_key(name): name for name in sorted(names, key=natural_order)}.values())
+def _from_names(names: set[str], key: Callable[[str], str]) -> Classes:
+    ordered = tuple({key(name): name for name in sorted(names, key=natural_order)}.values())
     if all(name.isdecimal() for name in ordered):
         return Classes(ordered, tuple(map(int, ordered)), named=False)
     return Classes(ordered, None)
 
 
-def _indices(classes: Classes) -> dict[str, int]:
+def _indices(classes: Classes, key: Callable[[str], str]) -> dict[str, int]:
     """What a class's folder may be called: its id, the first word of its name (a WordNet id), or best, its name."""
     indices = {str(number): index for index, number in enumerate(classes.ids or ())}
     for spellings in (
@@ -75,6 +82,6 @@ def _indices(classes: Classes) -> dict[str, int]:
     ):
         found: dict[str, list[int]] = {}
         for index, spelling in enumerate(spellings):
-            found.setdefault(_key(spelling), []).append(index)
-        indices |= {key: owners[0] for key, owners in found.items() if len(owners) == 1}
+            found.setdefault(key(spelling), []).append(index)
+        indices |= {name: owners[0] for name, owners in found.items() if len(owners) == 1}
     return indices
