@@ -129,6 +129,13 @@ def test_text_lists_keep_their_punctuation(name, content, tmp_path):
     assert [sample.read()[1].text for sample in dataset.samples] == ['"007", #1', "12"] and not dataset.findings
 
 
+def test_an_unquoted_comma_in_a_table_keeps_the_space_after_it(tmp_path):
+    saved_photos(tmp_path, [photo(8, 8)] * 2)
+    (tmp_path / "labels.csv").write_text("filename,words\n000.png,Paris, France\n001.png, 1,000\n")
+    texts = [sample.read()[1].text for sample in open_dataset(tmp_path, task="text").samples]
+    assert texts == ["Paris, France", "1,000"]
+
+
 def test_the_audit_names_a_line_with_no_text_and_a_missing_image(tmp_path):
     saved_photos(tmp_path, [photo(8, 8, seed) for seed in range(3)])
     (tmp_path / "gt.txt").write_text("000.png\tone\n001.png\n002.png\ttwo\nlost.png\tthree\n")

@@ -73,14 +73,18 @@ def _lines(text: str) -> Iterator[_Row]:
 
 def _table(text: str, file: Path) -> Iterator[_Row]:
     """The text is in the column that is headed so, or else follows the image. EasyOCR leaves its commas unquoted."""
-    delimiter = max(",;\t", key=lambda mark: sum(mark in line for line in text.split("\n")))
+    lines = text.split("\n")
+    delimiter = max(",;\t", key=lambda mark: sum(mark in line for line in lines))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     column: slice | None = None
     try:
         for cells in (row for row in reader if any(row)):
             place = next((index for index, cell in enumerate(cells) if is_image(Path(trimmed(cell)))), None)
             if place is not None:
-                words = delimiter.join(cells[column or slice(place + 1, None)])
+                # The reader drops the space after each comma, which inside the text is a character.
+                line = lines[reader.line_num - 1]
+                parts = cells if '"' in line else line.split(delimiter)
+                words = delimiter.join(parts[column or slice(place + 1, None)])
                 yield reader.line_num, trimmed(cells[place]), trimmed(words)
                 continue
             yield reader.line_num, "", ""
