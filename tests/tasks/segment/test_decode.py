@@ -40,6 +40,15 @@ def test_a_class_that_is_ruled_out_does_not_spoil_the_resizing():
     np.testing.assert_array_equal(predict(ruled_out, task="segment").mask, predict(MAPS, task="segment").mask + 1)
 
 
+def test_a_class_that_is_ruled_out_does_not_spoil_tiles():
+    def tiled(maps):
+        model = fixed_model([maps], Card(task="segment", preprocessing=Preprocessing()))
+        return ReferenceEngine(model).predict(photo(192, 128), tile=True).mask
+
+    ruled_out = np.concatenate([np.full_like(MAPS[:, :1], -np.inf), MAPS], axis=1)
+    np.testing.assert_array_equal(tiled(ruled_out), tiled(MAPS) + 1)
+
+
 @pytest.mark.parametrize(
     ("last", "score", "cut"), [((), None, 0), ((), 0.75, np.log(3)), ([("Sigmoid", {})], None, 0.5)]
 )

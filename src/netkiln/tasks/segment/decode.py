@@ -142,4 +142,4 @@ class Passes:
         require_finite(self.model, next(iter(self.model.output_shapes)), maps)
         if self.layout.indices:
             maps = maps == np.arange(self.layout.classes).reshape(-1, 1, 1)
-        return np.ascontiguousarray(maps, np.float32)
+        return np.asarray(np.maximum(maps, _RULED_OUT, dtype=np.float32, order="C"))
