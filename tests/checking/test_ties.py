@@ -29,6 +29,13 @@ def test_only_a_near_tie_is_taken_over(index, is_tie):
     assert np.array_equal(settled, (engine if is_tie else reference)(x)[0])
 
 
+@pytest.mark.parametrize(("index", "is_tie"), [(1, True), (10, False)])
+def test_step_by_step_a_wrong_index_fails_though_the_next_step_never_sees_it(index, is_tie):
+    model, x = unpooling(), with_a_near_tie(arrays(1)[0])
+    engine = Faulty(model, "i", first_index_set_to(index))
+    assert verify(engine, ReferenceEngine(model), [Sample("x", [x])], "fp16").passed == is_tie
+
+
 def test_an_equal_value_outside_the_window_or_the_tensor_is_no_tie():
     node, flat = choosers_of(unpooling())["i"], np.ones((1, 3, 12, 10), np.float32)
     picked = np.array([1, 11, 2, 20, 120, -1, 10_000])

@@ -188,12 +188,12 @@ def _at_outputs(
 def _step_by_step(engine: Engine, reference: Engine, inputs: list[Array], tolerance: float) -> _Compared:
     """Each step starts from the reference's tensors, so that drift hides no fault and looks like none."""
     expected = dict(reference.trace(*inputs))
-    errors, rankings = {}, rankings_of(reference.model)
+    errors, choosers = {}, choosers_of(reference.model)
     for name, array in engine.trace(*inputs, replace=expected):
         if name in expected and array.dtype.kind == "f":
             errors[name] = relative_error(array, expected[name])
-        elif name in rankings and (source := expected.get(name_of(rankings[name].inputs[0]))) is not None:
-            tied = near_ties(rankings[name], source, array, expected[name], tolerance)
+        elif name in choosers and (source := expected.get(name_of(choosers[name].inputs[0]))) is not None:
+            tied = near_ties(choosers[name], source, array, expected[name], tolerance)
             errors[name] = 0 if ((array == expected[name]) | tied).all() else math.inf
     outputs = engine(*inputs)
     named = zip(engine.model.output_shapes, outputs, strict=False)
