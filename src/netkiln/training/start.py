@@ -52,7 +52,11 @@ def without_seeded(model: Model) -> Model:
 
 def take_weights(model: Model, donor: Model, origin: str) -> tuple[Model, list[str]]:
     """A copy with the donor's weights wherever a layer has the same name and shapes, and what was passed over."""
+    # Imported here because `train` needs this module before it knows that torch is installed.
+    from netkiln.engines.torch.weights import separate_constants
+
     model = model.copy()
+    separate_constants(model.graph)
     offered = {name_of(node): node for node in weighted_layers(donor) if donor.missing.get(name_of(node)) != "weights"}
     loaded, misfits, absent = 0, [], []
     for node in weighted_layers(model):

@@ -13,6 +13,7 @@ from netkiln.training.start import initialised, take_weights
 
 from support import assert_close, shared
 from support.lessons import classifier, segmenter, weights_of
+from support.onnx_text import batch_norm, onnx_model, run_onnx, weights
 
 X = np.random.default_rng(0).random((1, 3, 12, 16), np.float32)
 
@@ -119,6 +120,14 @@ def test_weights_are_taken_by_name_and_the_rest_is_named():
     assert notices == ["Loaded 2 layers from old.onnx.", "Not loaded from old.onnx: head. Their shapes differ."]
     with pytest.raises(ModelError, match="no layer with the name and shape"):
         take_weights(segmenter(4, batch_norm=False), classifier(), "old.onnx")
+
+
+def test_constants_that_an_exporter_merged_each_take_their_own_weights():
+    body = "[conv] a = Conv(x, w); [norm] y = BatchNormalization(a, {})"
+    fresh = onnx_model(X.shape, body.format("g, b, b, g"), w=weights(4, 3, 1, 1), g=np.ones(4), b=np.zeros(4))
+    trained = onnx_model(X.shape, body.format("g, b, m, v"), w=weights(4, 3, 1, 1, seed=1), **batch_norm(4))
+    taken, _ = take_weights(netkiln.load(fresh), netkiln.load(trained), "old.onnx")
+    assert_close(netkiln.compile(taken, "reference")(X)[0], run_onnx(trained, X)[0])
 
 
 @pytest.mark.slow
