@@ -61,26 +61,9 @@ def test_a_ready_engine_is_not_checked_in_place_of_another_target():
         netkiln.check(netkiln.compile(netkiln.load("net.onnx"), "reference"), target="neon")
 
 
-@pytest.mark.parametrize(
-    ("function", "option"),
-    [
-        ("check", {"engine": "torch"}),
-        ("run", {"engine": "torch"}),
-        ("run", {"threads": 2}),
-        ("evaluate", {"engine": "torch"}),
-        ("evaluate", {"cuda_graph": False}),
-    ],
-)
-def test_a_ready_engine_does_not_run_in_place_of_another(function, option):
-    engine = netkiln.compile(netkiln.load("net.onnx"), "reference")
+def test_a_ready_engine_is_not_checked_in_place_of_another_kind():
     with pytest.raises(UsageError, match="a ready Engine"):
-        getattr(netkiln, function)(engine, "masks" if function == "evaluate" else "masks/images", **option)
-
-
-@pytest.mark.parametrize("option", [{"samples": "masks/images"}, {"split": "all"}, {"engine": "reference"}])
-def test_quantize_does_not_seem_to_score_data_that_it_leaves_unscored(option):
-    with pytest.raises(UsageError, match="scored only for `max_drop`"):
-        netkiln.quantize(netkiln.load("net.onnx"), "int8", data="masks", **option)
+        netkiln.check(netkiln.compile(netkiln.load("net.onnx"), "reference"), "masks/images", engine="torch")
 
 
 def test_a_limit_takes_from_all_over_the_folder(cli):

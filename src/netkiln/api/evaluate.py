@@ -68,8 +68,6 @@ def evaluate(
     """
     if limit is not None and limit < 1:
         raise UsageError(f"{Keyword('limit', limit)} must be at least 1")
-    if isinstance(model, Engine) and (engine, threads, cuda_graph) != ("native", 1, None):
-        raise UsageError("a ready Engine cannot change its kind, threads or CUDA graphs", "Give those to `compile`.")
     model = as_run_by(model, engine)
     make_engine = partial(engine_for, model, engine, threads, cuda_graph)
     subject, limits = model_of(model, "evaluate"), (score, iou, max_boxes)

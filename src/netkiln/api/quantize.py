@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from netkiln.data.datasets import Dataset
-from netkiln.errors import QuantizationError, UsageError, warn
+from netkiln.errors import QuantizationError, warn
 from netkiln.files import StrPath
-from netkiln.keywords import Keyword
 from netkiln.model import Model
 from netkiln.model.card import Calibration, Rescale
 from netkiln.progress import Progress, no_progress
@@ -74,11 +73,6 @@ def quantize(
         small.save("small.onnx")
         ```
     """
-    if data is not None and max_drop is None and (samples is not None or split or engine != "native"):
-        raise UsageError(
-            f"{Keyword('data')} is scored only for {Keyword('max_drop')}",
-            f"Add {Keyword('max_drop', 0.01)}, or score the result with `netkiln.evaluate`.",
-        )
     report = quantize_and_judge(
         model,
         precision,

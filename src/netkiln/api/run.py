@@ -86,8 +86,6 @@ def run(
             print(result.image, result.error or result.prediction.boxes)
         ```
     """
-    if isinstance(model, Engine) and (engine, threads, cuda_graph) != ("native", 1, None):
-        raise UsageError("a ready Engine cannot change its kind, threads or CUDA graphs", "Give those to `compile`.")
     model = as_run_by(model, engine)
     subject = model_of(model, "run")
     task = task_of(subject) if (score, iou, max_boxes) == (None, None, None) else decoded_task_of(subject)
