@@ -10,7 +10,7 @@ from netkiln.errors import ModelError, UnsupportedError
 
 from support.compiling import make_test, write_program
 from support.indexing import Cases, arithmetic, assert_exact, every_operator, gathers, scatters
-from support.onnx_text import onnx_model, weights
+from support.onnx_text import onnx_model, run_onnx, weights
 
 
 @pytest.mark.slow
@@ -31,6 +31,17 @@ def test_no_index_and_no_integer_upsets_the_sanitizers(tmp_path):
     folder = write_program(tmp_path, model, [*inputs, *expected.values()], "portable", tolerance=0)
     flags = "-O0 -Wall -Wextra -pedantic -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
     make_test(folder, "CC=gcc", f"CFLAGS={flags}")
+
+
+def test_the_indices_of_a_max_pool_can_be_gathered_and_ranked():
+    body = (
+        "m, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x); f = Reshape(i, flat); "
+        "y = GatherElements<axis=2>(f, k); t, u = TopK(f, two)"
+    )
+    proto = onnx_model("float[1,2,4,4] x, int64[1,2,2] k", body, outputs="m, y, t, u", flat=[1, 2, 4], two=[2])
+    inputs = weights(1, 2, 4, 4), np.array([[[3, 1], [0, 2]]], np.int64)
+    for actual, wanted in zip(netkiln.compile(netkiln.load(proto))(*inputs), run_onnx(proto, *inputs), strict=True):
+        np.testing.assert_array_equal(actual, wanted)
 
 
 def test_the_torch_engine_gives_the_same():

@@ -12,6 +12,7 @@ from netkiln.compiler.lower.integers import fit_line
 from netkiln.compiler.rescaling import Rescaling
 from netkiln.compiler.targets import TARGETS
 from netkiln.compiler.tensor import SMALL_INT8
+from netkiln.model.integer import ROUNDING
 
 from support import assert_close, odd_layers, qdq, require
 from support.compiling import (
@@ -51,6 +52,24 @@ def test_the_mixture_takes_every_route_of_rounding_twice():
         ("long_product", False, True),
     ]
     assert any(getattr(layer, "second", None) for layer in layers)
+
+
+def test_tflite_takes_halves_away_from_zero_after_a_float_layer():
+    body = "a = Add(x, z); q = QuantizeLinear(a, step, zero); y = DequantizeLinear(q, step, zero)"
+    model = netkiln.load(onnx_model("float[1,4] x, float[1,4] z", body, step=np.float32(2), zero=np.uint8(128)))
+    next(node for node in model.graph if node.op_type == "QuantizeLinear").metadata_props[ROUNDING] = "tflite"
+    (y,) = netkiln.compile(model)(np.float32([[-6, -2, 0, 4]]), np.ones((1, 4), np.float32))
+    assert y.tolist() == [[-6, -2, 2, 6]]
+
+
+def test_a_product_finishes_in_floats_in_a_model_that_stores_none():
+    body = (
+        "i = DequantizeLinear(x, one, zero); r = DequantizeLinear(w, one, signed); p = MatMul(i, r); "
+        "a = Abs(p); q = QuantizeLinear(a, one, zero); y = Transpose(q)"
+    )
+    constants = {"w": np.int8([[1, -30], [2, -4]]), "one": np.float32(1), "zero": np.uint8(0), "signed": np.int8(0)}
+    (y,) = netkiln.compile(netkiln.load(onnx_model("uint8[1,2] x", body, **constants)))(np.uint8([[1, 2]]))
+    assert y.tolist() == [[5], [38]]
 
 
 @pytest.mark.slow

@@ -82,6 +82,9 @@ class StepTables:
     def _literal(self, value: Any) -> str:
         if isinstance(value, structs.Function):
             self._names.add((structs.Function, self._literal(value.kind)))
+        if isinstance(value, structs.Rescaling) and value.product == "float_product":
+            # Its epilogue is in floats, even in a model that has no such tensor.
+            self._names.add((np.dtype, TYPES[np.dtype(np.float32)]))
         if isinstance(value, np.dtype):
             self._names.add((np.dtype, TYPES[value]))
             return TYPES[value]

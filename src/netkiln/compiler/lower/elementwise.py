@@ -13,6 +13,7 @@ from netkiln.compiler.lower.context import Context, compares_bytes, constant_inp
 from netkiln.compiler.structs import IDENTITY, Function, Operation
 from netkiln.compiler.tensor import Order, Tensor, channels_last, row_major, temporary
 from netkiln.model.graph import attribute, constant_of, dtype_of, shape_of, sole_consumer
+from netkiln.model.integer import rounding_of
 from netkiln.passes.integer.grids import grid_of
 
 
@@ -57,11 +58,11 @@ FUNCTIONS: dict[str, Callable[[ir.Node], Function]] = {
 
 
 def _quantizing(node: ir.Node) -> Function | None:
-    """The step before then writes bytes."""
+    """The step before then writes bytes. It takes halves to even, which TFLite's rounding does not."""
     grid, types = grid_of(node), (dtype_of(node.inputs[0]).name, dtype_of(node.outputs[0]).name)
     if grid is None or not grid.is_scalar or types != ("float32", "uint8") or node.outputs[0].is_graph_output():
         return None
-    return Function("quantize", float(grid.scale), float(grid.zero))
+    return None if rounding_of(node) else Function("quantize", float(grid.scale), float(grid.zero))
 
 
 def function_of(node: ir.Node | None) -> Function | None:

@@ -13,11 +13,17 @@ from netkiln.compiler.lower.context import Context, constant_input
 from netkiln.compiler.plan import Call
 from netkiln.compiler.structs import Coordinates, Loop, Operation
 from netkiln.compiler.tensor import Tensor, row_major, temporary, with_item
-from netkiln.model.graph import attribute, constant_of, shape_of
+from netkiln.model.graph import attribute, constant_of, dtype_of, shape_of
 
 _REDUCTIONS: dict[str, Operation] = {"none": "first", "add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
 # As nk_coordinates and nk_entry have them.
 _MOST_COORDINATES, _ENTRY_BYTES = 8, 16
+
+
+def _data(context: Context, node: ir.Node) -> Tensor:
+    """The first input in its own type, which is the output's. MaxPool keeps its indices in 32 bits."""
+    data, dtype = context.tensor(node.inputs[0]), dtype_of(node.inputs[0])
+    return data if data.dtype == dtype else context.dense_copy(data, data.order, dtype)
 
 
 def _addressed(node: ir.Node, data: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, Coordinates]:
@@ -47,7 +53,7 @@ def gather(context: Context, node: ir.Node) -> None:
     if node.op_type == "Gather" and constant_of(node.inputs[1]) is not None:
         movement.gather(context, node)
         return
-    data, indices, coordinates = _addressed(node, *map(context.tensor, node.inputs))
+    data, indices, coordinates = _addressed(node, _data(context, node), context.tensor(node.inputs[1]))
     out = context.result(node.outputs[0], row_major(data.rank), strict=False)
     loops = calls.loops_over(out.shape, [out.strides, data.strides, indices.strides])
     context.emit(Call(structs.Gather(out.dtype, data.dtype, loops, coordinates), (out, data, indices), out.size * 2))
@@ -69,7 +75,7 @@ def _deliver(context: Context, value: ir.Value, total: Tensor, dtype: np.dtype) 
 
 
 def scatter(context: Context, node: ir.Node) -> None:
-    data, indices, updates = map(context.tensor, node.inputs)
+    data, (indices, updates) = _data(context, node), map(context.tensor, node.inputs[1:])
     out = _accumulator(context, node.outputs[0], data)
     places, indices, coordinates = _addressed(node, out, indices)
     operation = _REDUCTIONS[attribute(node, "reduction", "none")]
@@ -78,7 +84,7 @@ def scatter(context: Context, node: ir.Node) -> None:
 
 
 def cumulative_sum(context: Context, node: ir.Node) -> None:
-    source = context.tensor(node.inputs[0])
+    source = _data(context, node)
     axis, out = constant_input(node, 1, "axis").item() % source.rank, _accumulator(context, node.outputs[0], source)
     size, sums, shift = source.shape[axis], out, attribute(node, "exclusive", 0)
     if attribute(node, "reverse"):
@@ -92,7 +98,7 @@ def cumulative_sum(context: Context, node: ir.Node) -> None:
 
 
 def top_k(context: Context, node: ir.Node) -> None:
-    source, shape = context.tensor(node.inputs[0]), shape_of(node.outputs[0])
+    source, shape = _data(context, node), shape_of(node.outputs[0])
     axis = attribute(node, "axis", -1) % source.rank
     values, indices = (
         context.result(value, row_major(source.rank), strict=False) if value.name else temporary(shape, dtype)
