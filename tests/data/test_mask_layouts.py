@@ -126,6 +126,14 @@ def test_index_masks_stay_indices_beside_a_table_of_colours(tmp_path):
     assert masks_of(dataset) == [MASK.tolist()]
 
 
+def test_a_tables_ids_say_what_index_masks_hold(tmp_path):
+    table = "id,name,r,g,b\n3,car,9,9,9\n1,sky,200,0,50\n2,road,0,70,0"
+    dataset = one_pair(tmp_path, stripes(3, 1, 2), class_dict_csv=table)
+    assert dataset.classes.names == ("car", "sky", "road") and masks_of(dataset) == [stripes(0, 1, 2).tolist()]
+    with pytest.raises(DataError, match="line 4 has the id '1'"):
+        one_pair(tmp_path, stripes(3, 1, 2), class_dict_csv=table.replace("2,road", "1,road"))
+
+
 def test_grey_levels_need_a_table_too(tmp_path):
     with pytest.raises(DataError, match=r"greys \[0, 128, 255\]"):
         one_pair(tmp_path, stripes(0, 128, 255))

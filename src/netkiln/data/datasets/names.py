@@ -85,8 +85,13 @@ def read_classes(file: Path, count: int | None = None, used: Callable[[], Collec
 
 
 def read_colored_classes(file: Path) -> Classes:
-    """A name with its red, green and blue on each line: in either order, or as a heading of r, g and b says."""
+    """A name with its red, green and blue on each line: in either order, or as a heading of r, g and b says.
+
+    A column headed `id` gives the numbers that masks of indices hold. Otherwise they count the lines from 0.
+    """
     names: list[str] = []
+    heading: list[str] = []
+    ids: list[int] = []
     colors: list[Color] = []
     columns: list[int] = []
     for number, line in numbered_lines(file):
@@ -97,17 +102,22 @@ def read_colored_classes(file: Path) -> Classes:
         except csv.Error as cause:
             raise DataError(f"{file} line {number} cannot be read: {cause}", _COLOR_ADVICE) from cause
         if not names and not any(field[:1].isdigit() for field in fields):
-            columns = _color_columns([field.lower() for field in fields]) or columns
+            if found := _color_columns(titles := [field.lower() for field in fields]):
+                heading, columns = titles, found
         elif any(fields):
             name, color = _name_and_color(fields, columns)
             if not name or len(color) != 3 or not all(map(_CHANNEL.fullmatch, color)):
                 raise DataError(f"{file} line {number} is not a class and its colour", _COLOR_ADVICE)
             red, green, blue = (int(channel.partition(".")[0]) for channel in color)
+            number_given = dict(zip(heading, fields, strict=False)).get("id", str(len(names)))
+            if not re.fullmatch(r"-?[0-9]{1,9}", number_given) or int(number_given) in ids:
+                raise DataError(f"{file} line {number} has the id {number_given!r}", "Give each class its own number.")
+            ids.append(int(number_given))
             names.append(name)
             colors.append((red, green, blue))
     if not names:
         raise DataError(f"{file} gives no class a colour", _COLOR_ADVICE)
-    return Classes(tuple(names), tuple(range(len(names))), file, colors=tuple(colors))
+    return Classes(tuple(names), tuple(ids), file, colors=tuple(colors))
 
 
 def _fields(line: str) -> list[str]:

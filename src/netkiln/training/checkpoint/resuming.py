@@ -72,6 +72,9 @@ def require_same_run(checkpoint: Checkpoint, path: Path, now: Inputs, network: T
         if saved is None or tuple(saved.shape) != shape:
             found = "is not there" if saved is None else f"has shape {tuple(saved.shape)}, not {shape}"
             raise UsageError(f"{path} is of another network: {weight.name} {found}", REPEAT)
+    stored = {name.removeprefix("weights/") for name in checkpoint.tensors if name.startswith("weights/")}
+    if surplus := sorted(stored - {weight.name for weight in network.weights}):
+        raise UsageError(f"{path} is of another network, which also has {some(surplus)}", REPEAT)
     if checkpoint.labels != (labels := network.model.card.labels):
         raise UsageError(f"{path} was trained on other classes: {some(checkpoint.labels)}, not {some(labels)}", REPEAT)
     # netkiln's own rates and decay are made for the kind that the run began with.
