@@ -27,6 +27,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.speed --networks today main --threads 1 2
 	$(BIN)/python -m benchmarks.speed --networks today main --precision int8
 	$(BIN)/python -m benchmarks.speed --networks small
+	$(BIN)/python -m benchmarks.speed --networks today --precision bf16
 
 # How the generated C differs from that of BASE.
 BASE ?= HEAD

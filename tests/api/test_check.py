@@ -25,7 +25,8 @@ from support.rescaled import tensors, with_constant
 
 
 def check(model, samples=None, **options):
-    return netkiln.check(model, arrays(2) if samples is None else samples, **{"engine": "reference", **options})
+    engine = {"engine": "reference"} if isinstance(model, netkiln.Model) else {}
+    return netkiln.check(model, arrays(2) if samples is None else samples, **engine | options)
 
 
 def one_weight_set_to(value):
