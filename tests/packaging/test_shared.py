@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import netkiln
+from netkiln.compiler import toolchain
 from netkiln.packaging import shared
 
 from support import require, toys
@@ -153,6 +154,14 @@ def test_each_platforms_library_exports_the_interface_alone(platform, library, p
     report = build(netkiln.load(tiny()), tmp_path, platform=platform, c_arrays=True)
     assert report.passed is passed and bool(report.not_run) == (passed is None)
     assert exports(tmp_path / library) == interface("variant")
+
+
+def test_building_for_macos_leaves_the_working_folder_alone(tmp_path, monkeypatch):
+    toolchain._version.cache_clear()
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.o").write_text("mine")
+    build(netkiln.load(tiny()), tmp_path / "net", platform="macos-arm64", target="neon-dot")
+    assert (tmp_path / "a.o").read_text() == "mine"
 
 
 def test_a_name_that_starts_as_a_keyword_does_loses_no_export(tmp_path):

@@ -180,7 +180,9 @@ def _key(compiler: tuple[str, ...], command: tuple[str, ...], files: Files, sour
 
 @cache
 def _version(compiler: tuple[str, ...]) -> str:
-    return cc.run((*compiler, "--version"), None)
+    # For macOS, even this makes zig write an a.o.
+    with temporary_folder() as folder:
+        return cc.run((*compiler, "--version"), Path(folder))
 
 
 @cache
