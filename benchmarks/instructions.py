@@ -40,7 +40,7 @@ class Cost:
 
 def build_counter(folder: Path) -> Path:
     source, plugin = Path(__file__).with_name("count_blocks.c"), folder / "count_blocks.so"
-    cc.run((*cc.find_compiler(), "-O2", "-shared", "-fPIC", str(source), "-o", str(plugin)), None)
+    cc.run((*cc.find_compiler(), "-O2", "-shared", "-fPIC", str(source), "-o", plugin.name), folder)
     return plugin
 
 

@@ -6,12 +6,14 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 
-from netkiln.errors import ToolchainError
+from netkiln.errors import OutputError, ToolchainError
 
 EXTRA = 'install the [cc] extra: pip install ".[cc]" in netkiln\'s folder.'
+TMPDIR_ADVICE = "Set TMPDIR to a disk with room."
 ZIG = (sys.executable, "-m", "ziglang", "cc")
 IS_WINDOWS = os.name == "nt"
 
@@ -54,7 +56,18 @@ def accepts(compiler: tuple[str, ...], flags: tuple[str, ...]) -> bool:
     return True
 
 
+def temporary_folder() -> "tempfile.TemporaryDirectory[str]":
+    try:
+        return tempfile.TemporaryDirectory(prefix="netkiln-", ignore_cleanup_errors=True)
+    except OSError as cause:
+        raise OutputError(f"no folder to compile in can be made: {cause.strerror}", TMPDIR_ADVICE) from cause
+
+
 def run(command: tuple[str, ...], folder: Path | None) -> str:
+    """With no folder, it runs in a temporary one: for macOS, even `zig cc --version` writes an a.o."""
+    if folder is None:
+        with temporary_folder() as name:
+            return run(command, Path(name))
     try:
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
     except OSError as cause:

@@ -4,7 +4,6 @@ import hashlib
 import importlib.util
 import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -22,7 +21,6 @@ from netkiln.compiler.targets import Target, find_target, host_machine
 from netkiln.errors import OutputError, ToolchainError
 from netkiln.files import Files, write_files
 
-_TMPDIR = "Set TMPDIR to a disk with room."
 # Without the C library's debugging records, which are a megabyte, and with one size of stack whatever the linker.
 WASM_LINKING = "-s", "-Wl,-z,stack-size=1048576"
 
@@ -70,13 +68,6 @@ def _compiler_for(target: Target) -> tuple[str, ...]:
     raise ToolchainError(f"no C compiler for {target.name} was found", f"{other}, or {cc.EXTRA}")
 
 
-def temporary_folder() -> "tempfile.TemporaryDirectory[str]":
-    try:
-        return tempfile.TemporaryDirectory(prefix="netkiln-", ignore_cleanup_errors=True)
-    except OSError as cause:
-        raise OutputError(f"no folder to compile in can be made: {cause.strerror}", _TMPDIR) from cause
-
-
 def compile_library(
     artifact: Artifact, folder: Path, more: Files | None = None, compiler: tuple[str, ...] = ()
 ) -> dict[str, Path]:
@@ -102,7 +93,7 @@ def compile_library(
         with ThreadPoolExecutor(2) as pool:
             return dict(zip(sources, pool.map(compile_one, sources), strict=True))
     except OSError as cause:
-        raise OutputError(f"{folder} cannot be written: {cause.strerror}", _TMPDIR) from cause
+        raise OutputError(f"{folder} cannot be written: {cause.strerror}", cc.TMPDIR_ADVICE) from cause
 
 
 def link(artifact: Artifact, objects: Sequence[Path], output: Path, *options: str) -> Path:
@@ -118,7 +109,7 @@ def measure_code(artifact: Artifact) -> int | None:
         artifact, files={k: v for k, v in artifact.files.items() if f"{artifact.name}_weights" not in k}
     )
     try:
-        with temporary_folder() as folder:
+        with cc.temporary_folder() as folder:
             return code_bytes(artifact, compile_library(without_weights, Path(folder)))
     except ToolchainError:
         return None
@@ -180,9 +171,7 @@ def _key(compiler: tuple[str, ...], command: tuple[str, ...], files: Files, sour
 
 @cache
 def _version(compiler: tuple[str, ...]) -> str:
-    # For macOS, even this makes zig write an a.o.
-    with temporary_folder() as folder:
-        return cc.run((*compiler, "--version"), Path(folder))
+    return cc.run((*compiler, "--version"), None)
 
 
 @cache

@@ -14,10 +14,11 @@ from typing import IO
 
 import numpy as np
 
+from netkiln.compiler.cc import temporary_folder
 from netkiln.compiler.emit import Artifact, remote_files
 from netkiln.compiler.plan import EntryName
 from netkiln.compiler.targets import Target
-from netkiln.compiler.toolchain import WASM_LINKING, code_bytes, compile_library, compiler_for, link, temporary_folder
+from netkiln.compiler.toolchain import WASM_LINKING, code_bytes, compile_library, compiler_for, link
 from netkiln.engines.loaded import stopwatch_files
 from netkiln.errors import NetkilnError, NotRunError, ToolchainError
 from netkiln.model.graph import Array

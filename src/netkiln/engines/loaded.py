@@ -8,9 +8,9 @@ from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
-from netkiln.compiler.cc import IS_WINDOWS
+from netkiln.compiler.cc import IS_WINDOWS, temporary_folder
 from netkiln.compiler.emit import POOL_WORDS, Artifact, variant_prefix
-from netkiln.compiler.toolchain import code_bytes, compile_library, link, temporary_folder
+from netkiln.compiler.toolchain import code_bytes, compile_library, link
 from netkiln.errors import NetkilnError, ToolchainError
 from netkiln.files import Files
 from netkiln.model.graph import Array

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from netkiln.compiler import cc
 from netkiln.compiler.emit import Artifact
-from netkiln.compiler.toolchain import compile_library, compiler_of, temporary_folder
+from netkiln.compiler.toolchain import compile_library, compiler_of
 from netkiln.errors import ToolchainError
 from netkiln.files import Files
 from netkiln.packaging.kind import Contents
@@ -54,7 +54,7 @@ def link_library(contents: Contents, sources: Files | None = None, functions: Se
         shown = f'#pragma GCC visibility push(default)\n#include "{artifact.name}_pool.h"\n#pragma GCC visibility pop\n'
         more["nk_exports.h"] = shown.encode()
         options = [oldest, f"-Wl,-install_name,@rpath/{library}", "-Wl,-S"]
-    with temporary_folder() as name:
+    with cc.temporary_folder() as name:
         objects = compile_library(artifact, folder := Path(name), more | (sources or {}), compiler)
         linked = *(path.name for path in objects.values()), *runtime
         cc.run((*linker, "-O2", "-shared", *linked, *options, "-o", library), folder)

@@ -12,10 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from netkiln import compiler
-from netkiln.compiler.cc import find_compiler
+from netkiln.compiler.cc import find_compiler, temporary_folder
 from netkiln.compiler.targets import Target
 from netkiln.compiler.tensor import ALIGNMENT
-from netkiln.compiler.toolchain import temporary_folder
 from netkiln.errors import ToolchainError
 from netkiln.model.graph import Array
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from netkiln.compiler.c import render
-from netkiln.compiler.toolchain import WASM_LINKING, compile_library, compiler_for, link, temporary_folder
+from netkiln.compiler.cc import temporary_folder
+from netkiln.compiler.toolchain import WASM_LINKING, compile_library, compiler_for, link
 from netkiln.engines.emulated import why_not_run
 from netkiln.errors import UsageError
 from netkiln.files import Files

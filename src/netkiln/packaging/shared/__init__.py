@@ -6,7 +6,6 @@ from pathlib import Path
 
 from netkiln.compiler import cc
 from netkiln.compiler.c import render
-from netkiln.compiler.toolchain import temporary_folder
 from netkiln.errors import ToolchainError
 from netkiln.files import Files
 from netkiln.packaging.binary import export_lists, headers_of, interface_of, link_library
@@ -62,7 +61,7 @@ def _check(contents: Contents, folder: Path) -> PackageCheck:
     subject, library = "the shared library" + ", under emulation," * bool(runner), folder / _library_path(order)
     flags = *contents.artifact.flags, "-O1", f"-I{folder / 'include'}", f"-I{folder / 'source'}"
     checks = []
-    with temporary_folder() as name:
+    with cc.temporary_folder() as name:
         # Beside the program, where each system finds it whatever the folder's path holds.
         linked = [shutil.copy(library, name), "-lm"]
         if platform.system == "windows":

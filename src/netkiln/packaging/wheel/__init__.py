@@ -8,7 +8,7 @@ from importlib.resources import files as resources
 from pathlib import Path
 
 from netkiln.compiler.c import render
-from netkiln.compiler.toolchain import temporary_folder
+from netkiln.compiler.cc import temporary_folder
 from netkiln.errors import UsageError
 from netkiln.files import Files
 from netkiln.folders import earlier_files
