@@ -1,7 +1,9 @@
 import os
 import shutil
 import signal
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -38,6 +40,12 @@ def stand_in_gpus(monkeypatch):
     taken = []
     monkeypatch.setattr("netkiln.engines.cuda.Gpu", lambda index=None: taken.append(StandInGpu(index)) or taken[-1])
     return taken
+
+
+@pytest.fixture
+def activated(monkeypatch):
+    """A shell finds this environment's `python` and `netkiln`, as a user's does."""
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
 
 @pytest.fixture

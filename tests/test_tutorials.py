@@ -1,9 +1,7 @@
 """Follows each tutorial as a reader would, and finds in the output the lines that it shows, whatever their figures."""
 
-import os
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import cv2
@@ -26,10 +24,8 @@ def without_figures(text):
 
 
 @pytest.fixture
-def follow(tmp_path, cli, monkeypatch):
+def follow(tmp_path, cli, monkeypatch, activated):
     monkeypatch.chdir(tmp_path)
-    # A reader's `python` is the one that netkiln is installed in.
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
     def follow(name, adapt=str, *, compare=True):
         """All that the commands printed."""
