@@ -50,7 +50,7 @@ def test_a_sound_model_passes_on_images_kept_back(cli, folder, precision):
 def test_settings_go_into_the_card(cli, folder):
     flags = "--rescale", "shift", "--weight-bits", 5, "--calibration", "mse", "--keep-float", "first,lift"
     done = cli("quantize", "sound.onnx", "-o", "small.onnx", "--images", "data", *flags)
-    assert done.out.startswith("PASSED") and "lift (Conv): kept" in done.out
+    assert done.out.startswith("PASSED") and "Conv, kept: first, lift" in done.out
     settings = netkiln.load("small.onnx").card.quantization
     assert (settings.rescale, settings.weight_bits, settings.calibration) == ("shift", 5, "mse")
     assert (settings.images, settings.kept_float) == (24, ("first", "lift"))

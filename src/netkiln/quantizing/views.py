@@ -53,8 +53,11 @@ def _print_summary(summary: Summary) -> None:
     say(f"  weights   {summary.weight_bits} bits, {summary.rescale} rescaling")
     say(f"  ranges    {methods}; {summary.equalised} with a range for each channel")
     say(f"  in float  {counted(len(summary.float_layers), 'layer')}")
+    kinds: dict[str, list[str]] = {}
     for layer in summary.float_layers:
-        say(f"    {layer.name} ({layer.operator}){': kept' * layer.kept}")
+        kinds.setdefault(f"{layer.operator}{', kept' * layer.kept}", []).append(layer.name)
+    for kind, names in kinds.items():
+        say(f"    {kind}: {some(names)}")
 
 
 def _print_repair(repair: Repair) -> None:
