@@ -27,6 +27,12 @@ def test_class_folders_under_splits_share_their_classes(tmp_path):
     assert open_dataset(tmp_path).classes.ids is None
 
 
+def test_a_splits_folder_of_images_is_no_class(tmp_path):
+    photos(tmp_path, "train/cat/images/a.jpg", "train/dog/images/a.jpg", "val/images/dog/a.jpg", "test/images/a.jpg")
+    dataset = open_dataset(tmp_path)
+    assert (dataset.classes.names, labels_of(dataset)) == (("cat", "dog"), ["cat", "dog", "dog"])
+
+
 def test_a_list_of_names_gives_folders_their_ids(tmp_path):
     photos(tmp_path, "images/n00000003/a.jpg")
     save(tmp_path / "synset_words.txt", "n00000001 tench\nn00000002 hen\nn00000003 jay, bird\n")

@@ -67,6 +67,9 @@ def test_every_way_to_save_a_mask_gives_the_same_classes(tmp_path, stored, names
         np.dstack([stripes(0, 255)] * 3),
         with_palette(stripes(1, 0), [(255, 255, 255), (0, 0, 0)]),
         in_colors(stripes(0, 1), (0, 0, 0), (255, 0, 255)),
+        in_colors(stripes(0, 1), (0, 0, 0, 0), (0, 0, 0, 255)),
+        in_colors(stripes(0, 1), (255, 0, 0, 0), (255, 0, 0, 255)),
+        in_colors(stripes(0, 1), (255, 0), (255, 255)),
     ],
 )
 def test_every_way_to_save_a_two_class_mask_gives_0_and_1(tmp_path, stored, names):

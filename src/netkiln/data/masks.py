@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from netkiln.data.images import opened
 from netkiln.errors import DataError
@@ -59,6 +59,8 @@ def read_stored(path: Path) -> StoredMask:
     with opened(path) as image:
         ImageOps.exif_transpose(image, in_place=True)
         palette = np.zeros(768, np.uint8)
+        if _is_drawn_in_alpha(image):
+            image = image.getchannel("A")
         if image.mode == "P":
             keys = np.asarray(image)
             listed = image.getpalette() or []
@@ -102,6 +104,14 @@ def classes_of(stored: StoredMask, code: MaskCode) -> list[int | None]:
     if greys and all(grey in code.values for grey in greys):
         return [code.values[grey] for grey in greys]
     return [None if shade.value is None else code.values.get(shade.value) for shade in stored.shades]
+
+
+def _is_drawn_in_alpha(image: Image.Image) -> bool:
+    """Whether it has one colour throughout, and is clear in places."""
+    if image.mode not in ("RGBA", "LA"):
+        return False
+    *colors, alpha = np.array(image.getextrema())
+    return bool(alpha[0] == 0 and not np.ptp(colors, axis=1).any())
 
 
 def _color_shade(count: int, color: Color) -> Shade:

@@ -13,7 +13,7 @@ from netkiln.keywords import Keyword
 from netkiln.model import Card, Model
 from netkiln.model.graph import ANCHORED, name_of
 from netkiln.passes.editor import Editor, is_used, remove_dead, values_of, with_nested
-from netkiln.text import counted
+from netkiln.text import counted, some
 
 _NAMES_SHOWN = 12
 
@@ -37,7 +37,9 @@ def cut(model: Model, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -
 
 
 def card_of_part(card: Card, *, same_inputs: bool, same_task: bool) -> Card:
-    return (card if same_task else Card()).replace(preprocessing=card.preprocessing if same_inputs else None)
+    # The layers that remain must rescale as they did in the whole.
+    kept = card if same_task else Card(quantization=card.quantization)
+    return kept.replace(preprocessing=card.preprocessing if same_inputs else None)
 
 
 def cut_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
@@ -104,8 +106,7 @@ def refuse_unsupported(graph: ir.Graph, reasons: Mapping[ir.Node, str], origin: 
         groups[f"{node.domain}.{node.op_type}".lstrip("."), reason].append(name_of(node))
     lines = []
     for (operator, reason), names in groups.items():
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        lines.append(f"{operator} ({', '.join(names[:_NAMES_SHOWN])}{more}): {reason}")
+        lines.append(f"{operator} ({some(names, _NAMES_SHOWN)}): {reason}")
     if ends := _last_supported(graph, reasons):
         lines.append(f"To keep the part before them, add: {Keyword('outputs', ends)}")
     else:

@@ -274,6 +274,18 @@ def test_shift_modes_leave_multipliers_of_few_bits(rescale, bits_set):
     assert decibels(*outputs_of(network("residual"), model)) > 27
 
 
+def test_a_part_that_is_cut_out_rescales_as_the_whole_does(tmp_path):
+    constants = {"w": weights(6, 4, 3, 3), "v": weights(2, 6, 1, 1)}
+    proto = onnx_model(IMAGE, "a = Conv(x, w); r = Relu(a); y = Conv(r, v)", **constants)
+    (whole := quantized(proto, rescale="shift")).save(tmp_path / "whole.onnx")
+    end = [node for node in whole.graph if node.op_type == "Conv"][-1].inputs[0].name
+    for source in (whole, tmp_path / "whole.onnx"):
+        part = netkiln.load(source, outputs=[end])
+        (first,) = products(part)
+        np.testing.assert_array_equal(attribute(first, "multipliers"), attribute(products(whole)[0], "multipliers"))
+        assert summarise(part).rescale == "shift"
+
+
 @pytest.mark.parametrize("bits", [4, 5, 7])
 def test_narrow_weights_use_their_bits_and_no_more(bits):
     model = quantized(network("residual"), weight_bits=bits)

@@ -10,7 +10,7 @@ from netkiln.compiler.targets import find_target
 from netkiln.errors import ModelError, UnsupportedError
 from netkiln.passes.integer import is_quantized, to_integer
 
-from support import assert_close
+from support import assert_close, shared
 from support.tensorflow import assert_computes, layers, pixels, small_unet
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::netkiln.errors.NetkilnWarning")]
@@ -78,6 +78,25 @@ def test_integer_weights_with_float_activations_become_a_float_model(tf, tmp_pat
     model = netkiln.load(save(tf, tmp_path / "net.tflite", network, "dynamic"))
     assert not is_quantized(model)
     assert_computes(model, X, network(X), tolerance=0.02)
+
+
+def test_plain_bytes_are_not_normalized_as_the_metadata_says(tf, tmp_path):
+    from tensorflow.lite.python import schema_py_generated as schema
+
+    # Its metadata has a mean and a std of 127.5.
+    other = shared("models", "tflite", "mobilenet-v1-0.5-160-uint8", "mobilenet_v1_0.5_160_quant.tflite")
+    published = schema.ModelT.InitFromPackedBuf(other.read_bytes())
+    (entry,) = (entry for entry in published.metadata if entry.name == b"TFLITE_METADATA")
+
+    def describe(graph, last):
+        graph.model.buffers.append(published.buffers[entry.buffer])
+        graph.model.metadata.append(schema.MetadataT(entry.name, len(graph.model.buffers) - 1))
+
+    kinds = tf.keras.layers
+    stack = [tf.keras.Input((16, 12, 3), dtype="uint8"), kinds.Rescaling(1 / 127.5, -1), kinds.Conv2D(4, 3)]
+    path = edited(save(tf, tmp_path / "net.tflite", tf.keras.Sequential(stack)), describe)
+    preprocessing = netkiln.load(path).card.preprocessing
+    assert (preprocessing.mean, preprocessing.std) == ((0,), (1,))
 
 
 def test_a_free_size_is_set(tf, tmp_path):

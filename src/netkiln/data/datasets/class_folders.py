@@ -17,14 +17,10 @@ _WRAPPERS = ("images", "data")
 def read(path: Path) -> Dataset | None:
     if not path.is_dir():
         return None
-    root = path
-    inside = _folders(path)
-    if len(inside) == 1 and inside[0].name.lower() in _WRAPPERS:
-        root = inside[0]
+    root = _unwrapped(path)
+    named = [(split_in(part.name) or UNSPLIT, _unwrapped(part)) for part in _folders(root) if is_split(part.name)]
     # "train" is also a class of vehicle, so a split is a folder that holds folders.
-    parts = [
-        (split_in(part.name) or UNSPLIT, part) for part in _folders(root) if is_split(part.name) and _folders(part)
-    ]
+    parts = [(split, part) for split, part in named if _folders(part)]
     if not parts and all(is_split(folder.name) or folder.name.lower() in _WRAPPERS for folder in _folders(root)):
         return None
     own_split = split_in(root.name) if is_split(root.name) else None
@@ -54,6 +50,12 @@ def read(path: Path) -> Dataset | None:
 
 def _folders(folder: Path) -> list[Path]:
     return [entry for entry in children(folder) if entry.is_dir()]
+
+
+def _unwrapped(folder: Path) -> Path:
+    """A lone folder with a name such as `images` is no class, but holds the classes or unlabelled photos."""
+    inside = _folders(folder)
+    return inside[0] if len(inside) == 1 and inside[0].name.lower() in _WRAPPERS else folder
 
 
 def _key(name: str) -> str:

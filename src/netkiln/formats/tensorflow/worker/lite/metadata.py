@@ -55,9 +55,7 @@ def _class_counts(graph: LiteGraph) -> list[int]:
 def _of_byte_input(source: Any) -> Preprocessing | None:
     """A uint8 image holds the pixels as they are. So does an int8 one, less 128, if its range is a usual one."""
     is_image = len(source.shape) == 4 and source.shape[3] in (1, 3)
-    if not is_image or source.type not in (schema.TensorType.UINT8, schema.TensorType.INT8):
-        return None
-    if source.quantization is None or source.quantization.scale is None or not source.quantization.scale[0] > 0:
+    if not is_image or source.type not in (schema.TensorType.UINT8, schema.TensorType.INT8) or not _has_scale(source):
         return None
     is_signed = source.type == schema.TensorType.INT8
     mean = int(source.quantization.zeroPoint[0]) + 128 * is_signed
@@ -69,6 +67,9 @@ def _of_byte_input(source: Any) -> Preprocessing | None:
 
 def _preprocessing(tensor: Any, graph: LiteGraph) -> Preprocessing | None:
     source = graph.tensors[graph.inputs[0]]
+    # Plain bytes cannot hold normalized pixels. TFLite's Task library leaves the mean and std out for them too.
+    if source.type == schema.TensorType.UINT8 and not _has_scale(source):
+        return None
     for unit in _tables(tensor, _PROCESS_UNITS):
         if _byte(unit, 0) == _NORMALIZATION and len(source.shape) == 4 and source.shape[3] in (1, 3):
             options = Table(unit.Bytes, unit.Indirect(_field(unit, 1)))
@@ -76,6 +77,11 @@ def _preprocessing(tensor: Any, graph: LiteGraph) -> Preprocessing | None:
             # The metadata knows two colour spaces, RGB and grey.
             return Preprocessing(channels="rgb" if source.shape[3] == 3 else "gray", mean=mean, std=std)
     return None
+
+
+def _has_scale(tensor: Any) -> bool:
+    grid = tensor.quantization
+    return grid is not None and grid.scale is not None and bool(grid.scale[0] > 0)
 
 
 def _offset(table: Any, field: int) -> int:
