@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import netkiln
-from netkiln.errors import ModelError, UnsupportedError, UsageError
+from netkiln.errors import ModelError, NetkilnWarning, UnsupportedError, UsageError
 from netkiln.formats.onnx.original import run_original
 from netkiln.model import Card, Model, Source
 from netkiln.model.graph import MISSING
@@ -34,6 +34,12 @@ def test_a_size_that_was_folded_in_is_never_changed_silently(tmp_path):
     loaded(onnx_model(FREE, UP_TO_INPUT), size=(8, 6)).save(tmp_path / "a.onnx")
     with pytest.raises(ModelError, match="fixed at 8x6"):
         netkiln.load(tmp_path / "a.onnx", size=(16, 12))
+
+
+def test_a_dialect_that_changes_nothing_gets_a_warning(tmp_path):
+    onnx.save(onnx_model(IMAGE, "y = Conv(x, w)", w=KERNEL), tmp_path / "a.onnx")
+    with pytest.warns(NetkilnWarning, match="tflite_micro.* does not apply to .*a.onnx"):
+        netkiln.load(tmp_path / "a.onnx", dialect="tflite_micro")
 
 
 def test_a_fixed_file_is_resized_before_its_shapes_are_folded():

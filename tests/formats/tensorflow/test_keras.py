@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.errors import ModelError, UnsupportedError
+from netkiln.errors import ModelError, NetkilnWarning, UnsupportedError
 from netkiln.tasks.preprocess import preprocess
 
 from support.tensorflow import assert_computes, layers, pixels, small_unet
@@ -44,6 +44,12 @@ def test_a_model_that_rescales_its_pixels_is_not_divided_again(tf, tmp_path):
     photo = np.random.default_rng(0).integers(0, 256, (16, 12, 3), np.uint8)
     tensor, _ = preprocess(photo, model.card.preprocessing, model.size)
     assert_computes(model, np.moveaxis(tensor, 1, 3), network(photo[None].astype(np.float32)))
+
+
+def test_a_dialect_that_changes_nothing_gets_a_warning(tf, tmp_path):
+    small_unet(tf).save(tmp_path / "net.keras")
+    with pytest.warns(NetkilnWarning, match="tflite-micro.* does not apply to .*net.keras"):
+        netkiln.load(tmp_path / "net.keras", dialect="tflite-micro")
 
 
 def test_json_with_weights_beside_it(tf, tmp_path):

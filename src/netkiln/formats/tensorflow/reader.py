@@ -66,6 +66,8 @@ def _read(path: Path, options: ReadOptions) -> Model:
     remove_dead(graph)
     if request.kind == "tflite":
         _set_rounding(graph, options.dialect or "tflite")
+    elif options.dialect:
+        warn(f"{Keyword('dialect', options.dialect)} does not apply to {path}, and is ignored")
     restore_names(graph, list(conversion.inputs), list(conversion.outputs))
     # tf2onnx's own shape arithmetic only copies the batch and the channels.
     graph.metadata_props.pop(FIXED_SIZE, None)
