@@ -156,6 +156,8 @@ def test_metric_depth_is_scored_where_it_was_measured(tmp_path, given, true, dty
     result = scored(DEPTH * factors, depth_set(tmp_path, [stored], given, true), kind="metric", truth_scale=scale)
     rmse = np.sqrt(np.mean((DEPTH * (factors - 1))[3:] ** 2))
     assert result.metrics == pytest.approx({"abs_rel": 0.3, "rmse": rmse, "delta1": 0.5}, abs=1e-3)
+    # The page draws it beside the stored depth.
+    assert result.worst[0].answer.depth == pytest.approx(DEPTH * factors * (scale or 1), 1e-3)
 
 
 @pytest.mark.parametrize(("kind", "output"), [("inverse", 7 / DEPTH + 2), ("relative", DEPTH / 3 - 1)])

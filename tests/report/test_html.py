@@ -123,6 +123,10 @@ def test_the_layer_that_overflows_leads_and_stands_above_the_limit(seen):
     assert [bar["x"] for bar in shapes(page, "Error by layer", "rect bad")] == [past["x"]]
 
 
+def test_errors_are_not_charted_where_there_are_none(seen):
+    assert list(seen["check seeded"]["charts"]) == ["Range by layer"]
+
+
 def test_values_beyond_the_int8_range_are_drawn_beyond_its_line(seen):
     # Calibration saw pixels up to 0.5, and the photos reach 1.
     _, upper = shapes(seen["check int8"], "The values of first", "line limit second")

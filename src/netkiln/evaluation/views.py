@@ -76,8 +76,9 @@ def print_class_scores(classes: Sequence[ClassResult], task: TaskName) -> None:
 
 
 def print_metrics(metrics: Mapping[str, float], headline: str) -> None:
+    width = max([16, *(len(NAMES.get(key, key)) for key in metrics)])
     for key, value in metrics.items():
-        say(f"  {NAMES.get(key, key):<16} {fraction(value):>6}", "bold" if key == headline else None)
+        say(f"  {NAMES.get(key, key):<{width}} {fraction(value):>6}", "bold" if key == headline else None)
 
 
 def trial_table(result: Evaluation) -> tuple[list[str], list[list[str]]]:

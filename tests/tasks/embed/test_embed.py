@@ -81,3 +81,10 @@ def test_it_is_scored_by_the_class_of_the_nearest_image(tmp_path):
     saved_photos(tmp_path / "alone", PHOTOS[2:3])
     result = netkiln.evaluate(embedder(task="embed"), tmp_path, engine="reference")
     assert (result.task, result.metrics["recall1"]) == ("embed", pytest.approx(6 / 7))
+
+
+def test_classes_of_one_image_each_give_no_score_and_say_why(tmp_path):
+    saved_photos(tmp_path / "a", PHOTOS[:1])
+    saved_photos(tmp_path / "b", PHOTOS[1:2])
+    with pytest.warns(netkiln.NetkilnWarning, match="no class has two images"):
+        assert np.isnan(netkiln.evaluate(embedder(task="embed"), tmp_path, engine="reference").metrics["recall1"])

@@ -69,7 +69,7 @@ def check_page(report: CheckReport, model: Model) -> Page:
             Section("Range by layer", [_range_chart(report)], "The largest magnitude in each tensor, on a log scale."),
             Section(
                 "Error by layer",
-                [_error_chart(report)],
+                [_error_chart(report)] if any(map(_has_error, layers)) else [],
                 "As a fraction of the layer's largest value. Its own error is the one that it makes from the "
                 "reference's input.",
             ),
@@ -121,6 +121,11 @@ def _error_kind(layer: LayerCheck) -> tuple[str, Tone]:
     if not math.isfinite(layer.own.relative_error):
         return "its true input overflows already", "plain"
     return "own error", "main"
+
+
+def _has_error(layer: LayerCheck) -> bool:
+    """A log scale has no place for a chart of zeros."""
+    return bool(layer.own.relative_error or layer.accumulated.relative_error)
 
 
 def _error_chart(report: CheckReport) -> Chart:

@@ -47,7 +47,8 @@ def print_check(report: CheckReport, *, ncsdk: bool = False) -> None:
     say()
     first = next((layer for layer in report.layers if layer.status == "failed"), None)
     _print_ncsdk([layer for layer in report.layers if ncsdk or layer is first or layer is report.layers[-1]])
-    if len(report.layers) > _ROWS_IN_SIGHT:
+    # NCSDK's limits are not ours, so its "fail" must not be the last word on a model that passed.
+    if len(report.layers) > _ROWS_IN_SIGHT or (report.passed and not report.layers[-1].accumulated.ncsdk_passed):
         say()
         _print_verdict(report)
 

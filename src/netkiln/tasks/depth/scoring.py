@@ -56,8 +56,9 @@ class DepthScorer(MeanScorer):
         return error
 
     def as_scored(self, prediction: Prediction) -> Prediction:
-        """Of the prediction that was added last."""
-        return Prediction("depth", depth=self._last)
+        """Of the prediction that was added last, in the unit that the true depth is stored and drawn in."""
+        assert self._last is not None
+        return Prediction("depth", depth=self._last * np.float32(self._truth_scale or 1))
 
     @staticmethod
     def as_answer(truth: Truth, names: Sequence[str]) -> Prediction | None:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from netkiln.data.datasets import Truth
+from netkiln.errors import warn
 from netkiln.model.graph import Array
 from netkiln.tasks.agreement import Compared, MeanComparer, Measure, judge_count
 from netkiln.tasks.class_scores import length
@@ -46,6 +47,8 @@ class NeighbourScorer(Scorer):
             is_alike = classes[rows, None] == classes
             best = np.where(is_alike, cosines, -np.inf).max(axis=1, keepdims=True)
             ranks += ((cosines >= best) & ~is_alike).sum(axis=1)[np.isfinite(best[:, 0])].tolist()
+        if not ranks:
+            warn("there is no score: no class has two images, so no image has a neighbour of its class to find")
         return Scores({f"recall{count}": mean(np.array(ranks) < count) for count in (1, 5)})
 
     @staticmethod
