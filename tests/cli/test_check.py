@@ -30,6 +30,14 @@ def test_the_verdict_leads_and_its_command_cures(cli, folder):
     assert cured.code == 0 and cured.out.startswith("PASSED")
 
 
+def test_a_model_that_passes_outside_ncsdks_limits_ends_with_its_verdict(cli, folder):
+    for seed in range(3, 60):
+        save(folder / "my photos" / f"{seed}.png", noise(seed, 10, 12))
+    outcome = cli("check", "sound.onnx", "--precision", "int8", "--images", "my photos", *FLAGS)
+    assert outcome.code == 0 and " fail" in outcome.out
+    assert "PASSED" in outcome.out.rpartition(" fail")[2]
+
+
 def test_json_names_the_first_failure(cli, folder):
     with_constant(chain(), "last", 1, lambda array: array * 2).save("changed.onnx")
     outcome = cli("check", "changed.onnx", "--against", "sound.onnx", "--json", *FLAGS)
