@@ -14,6 +14,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs, PartialState
 from accelerate.state import AcceleratorState
 
+from netkiln.engines.cuda.gpu import require_gpu
 from netkiln.errors import UnsupportedError, UsageError
 from netkiln.keywords import Keyword
 from netkiln.model import Model
@@ -49,21 +50,14 @@ def choose_device(asked: str) -> torch.device:
         raise UsageError(f"{named} is one GPU, and torchrun's processes each take their own", "Leave it out.")
     if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
+    refusal, advice = f"{named} cannot be used", "Leave it out to train on the CPU."
     if asked == "mps":
         if not torch.backends.mps.is_available():
-            raise _missing(named, "finds no Apple GPU")
+            raise UnsupportedError(f"{refusal}: PyTorch {torch.__version__} finds no Apple GPU", advice)
         return torch.device("mps")
-    if not torch.cuda.is_available():
-        raise _missing(named, "finds no NVIDIA GPU with a driver" if torch.version.cuda else "is built without CUDA")
-    if match[1] and int(match[1]) >= (count := torch.cuda.device_count()):
-        raise UsageError(f"there is no GPU {int(match[1])}", f"This machine has {count}, numbered from 0.")
-    return torch.device("cuda", int(match[1]) if match[1] else None)
-
-
-def _missing(named: Keyword, reason: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{named} cannot be used: PyTorch {torch.__version__} {reason}", "Leave it out to train on the CPU."
-    )
+    index = int(match[1]) if match[1] else None
+    require_gpu(index, refusal, advice)
+    return torch.device("cuda", index)
 
 
 def choose_precision(asked: str, model: Model, device: torch.device) -> str:

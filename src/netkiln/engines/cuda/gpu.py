@@ -22,19 +22,21 @@ Function = Callable[..., Sequence[Tensor]]
 _QUEUEING = threading.RLock()
 
 
+def require_gpu(index: int | None, refusal: str, advice: str) -> None:
+    """Raises unless there is an NVIDIA GPU, and one of this number if it is given."""
+    if not torch.cuda.is_available():
+        reason = "finds no NVIDIA GPU with a working driver" if torch.version.cuda else "is built without CUDA"
+        raise UnsupportedError(f"{refusal}: PyTorch {torch.__version__} {reason}", advice)
+    if index is not None and not 0 <= index < (count := torch.cuda.device_count()):
+        raise UsageError(f"there is no GPU {index}", f"This machine has {count}, numbered from 0.")
+
+
 class Gpu:
     """One engine's use of one GPU. Its streams are its own, so it neither waits for other work nor holds it up."""
 
     def __init__(self, index: int | None = None) -> None:
-        if not torch.cuda.is_available():
-            reason = "finds no NVIDIA GPU with a working driver" if torch.version.cuda else "is built without CUDA"
-            raise UnsupportedError(
-                f"the cuda engine cannot run: PyTorch {torch.__version__} {reason}",
-                f"It needs an NVIDIA GPU and a CUDA build of PyTorch. On a CPU, use {Keyword('engine', 'native')}.",
-            )
-        count = torch.cuda.device_count()
-        if index is not None and not 0 <= index < count:
-            raise UsageError(f"there is no GPU {index}", f"This machine has {count}, numbered from 0.")
+        advice = f"It needs an NVIDIA GPU and a CUDA build of PyTorch. On a CPU, use {Keyword('engine', 'native')}."
+        require_gpu(index, "the cuda engine cannot run", advice)
         self.device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
         self.name: str = torch.cuda.get_device_name(self.device)
         self._compute, self._upload = torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
