@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import threading
+import traceback
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -205,23 +206,19 @@ def test_threads_call_it_at_once_and_a_fork_goes_on(painter):
 
 
 def test_a_call_releases_the_gil(painter):
-    """With switching off, another thread runs only where this one lets go."""
-    turns, stop, interval = [0], threading.Event(), sys.getswitchinterval()
-    photo = np.zeros((2000, 2000, 3), np.uint8)
+    """With switching off, another thread can find this one only on a line where it lets go."""
+    seen, stop, interval = threading.Event(), threading.Event(), sys.getswitchinterval()
+    photo, caller = np.zeros((2000, 2000, 3), np.uint8), threading.get_ident()
 
-    def count():
+    def watch():
         while not stop.wait(1e-4):
-            turns[0] += 1
+            if "entries.answer(" in traceback.extract_stack(sys._current_frames()[caller], 1)[0].line:
+                seen.set()
 
-    def turns_in_a_call():
-        before = turns[0]
-        painter.predict(photo)
-        return turns[0] - before
-
-    (other := threading.Thread(target=count)).start()
     sys.setswitchinterval(100)
+    (other := threading.Thread(target=watch)).start()
     try:
-        assert any(turns_in_a_call() > 1 for _ in range(50))
+        assert any(painter.predict(photo) and seen.is_set() for _ in range(20_000))
     finally:
         sys.setswitchinterval(interval)
         stop.set()
