@@ -186,6 +186,10 @@ class Task(ABC):
     def decode(self, outputs: Sequence[Array], placement: Placement | None, limits: Limits) -> Prediction:
         """One photo's answer, in its own pixels; without a `placement`, in the input's."""
 
+    def logits_among(self, outputs: Sequence[Array]) -> list[Array]:
+        """Views of the numbers that `decode` turns into scores by a sigmoid. INT8 leaves them room for any score."""
+        return []
+
     def decode_in_graph(self, tail: "TailBuilder", limits: Limits) -> "tuple[list[ir.Value], dict[str, Any]]":
         """The outputs that hold the answer, and the fields of the Card that change with them."""
         raise UnsupportedError(f"{tail.name} is {self.noun}, whose decoding netkiln does not put into the graph")

@@ -5,6 +5,7 @@ round to zero in 8. A table needs no steps where its function has stopped changi
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,18 +13,23 @@ import onnx_ir as ir
 
 from netkiln.compress.int8.channels import Channels, ComputedTensor, Family, find_channels
 from netkiln.compress.int8.floats import find_units
-from netkiln.compress.int8.units import Bounds, Unit, inner_values
+from netkiln.compress.int8.units import Bounds, Unit, gate_of, inner_values
+from netkiln.errors import NetkilnError
 from netkiln.model import Model
-from netkiln.model.graph import Array, shape_of
+from netkiln.model.graph import Array, computed_inputs, shape_of, sole_consumer
 from netkiln.ops import SELECTING
 from netkiln.passes.editor import Editor
 from netkiln.passes.integer.grids import real_constant
 from netkiln.passes.integer.tables import apply
+from netkiln.tasks import task_of
+from netkiln.tasks.origins import holds_probabilities
 
 _POINTS = 1025
 _FAR = 32.0
 # What counts as no change, as a share of the function's range: a small part of an 8-bit step.
 _TOLERANCE = 2.0**-13
+# The logit of 0.998. Beyond it, a score changes by less than rounding moves one in the middle.
+SURE_LOGIT = 6.25
 
 
 @dataclass(frozen=True)
@@ -32,20 +38,44 @@ class Ends:
     unclipped: set[ir.Value]
     # Bounds that hold whatever calibration showed: a network that saw no face must still be able to report one.
     known: dict[ir.Value, Bounds]
+    # For each channel, whether a sigmoid makes it a score. It then needs room for sure answers on both sides.
+    are_logits: Array
     wide: list[Family]
 
 
-def find_ends(units: Sequence[Unit], channels: Channels) -> Ends:
-    final = _final_families(units, channels)
-    given_out = {value for family in final for value in family.values} - inner_values(units)
+def find_ends(model: Model, units: Sequence[Unit], channels: Channels) -> Ends:
+    final, last = _final_families(units, channels), channels.numbers.keys() - inner_values(units)
+    answers = {value for value in last if _is_score(value)}.union(*(family.values for family in final)) & last
     known: dict[ir.Value, Bounds] = {}
-    for unit in (unit for unit in units if given_out.issuperset(unit.outputs)):
-        if unit.kind == "softmax":
+    for unit in (unit for unit in units if answers.issuperset(unit.outputs)):
+        if unit.kind == "softmax" or (gate_of(unit) and all(map(_is_score, unit.inputs))):
             known[unit.outputs[0]] = 0.0, 1.0
         elif unit.kind == "table" and is_sole_reader(unit):
             known |= whole_ranges(unit)
     wide = [family for family in final if all(map(_may_be_wide, family.sources))]
-    return Ends(channels.numbers.keys() - inner_values(units), known, wide)
+    return Ends(last, known, _logit_channels(model, channels, last), wide)
+
+
+def _is_score(value: ir.Value) -> bool:
+    """A probability, unless it is a gate on features. Objectness times a class's probability is a score."""
+    factors = (factor for reader in value.consumers() if reader.op_type == "Mul" for factor in computed_inputs(reader))
+    return all(map(holds_probabilities, (value, *factors)))
+
+
+def _logit_channels(model: Model, channels: Channels, last: set[ir.Value]) -> Array:
+    """The sigmoid may be the task's or the graph's. Ties lead back from it through resizing, pooling and sums."""
+    found = np.zeros(len(channels.ties), bool)
+    marks = [np.zeros(shape_of(value), bool) for value in model.graph.outputs]
+    with suppress(NetkilnError):
+        for view in task_of(model).logits_among(marks):
+            view[...] = True
+    for value, marked in zip(model.graph.outputs, marks, strict=True):
+        if value in last:
+            found[np.broadcast_to(channels.numbers[value], marked.shape)[marked]] = True
+    for value in last:
+        if (reader := sole_consumer(value)) and reader.op_type == "Sigmoid" and _is_score(reader.outputs[0]):
+            found[channels.numbers[value]] = True
+    return np.isin(channels.ties, channels.ties[found])
 
 
 def _may_be_wide(source: ComputedTensor) -> bool:

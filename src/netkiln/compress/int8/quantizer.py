@@ -110,7 +110,7 @@ class Quantizer:
         elif tables:
             channels = find_channels(model, units, tables)
             ranges = self._ranges(units, channels)
-        encodings = ranges.encodings(find_ends(units, channels), free_gates(units))
+        encodings = ranges.encodings(find_ends(model, units, channels), free_gates(units))
         resized = [encodings_at(other, model, units, encodings) for other in self._others]
         fitted = fit_weights(graph.inputs, runners, encodings, samples, settings, self._progress)
 

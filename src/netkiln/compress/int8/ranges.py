@@ -11,7 +11,7 @@ import onnx_ir as ir
 from netkiln.compress.int8.channels import Channels, Family, clipping_of
 from netkiln.compress.int8.clipping import METHODS, STEPS, squared_errors
 from netkiln.compress.int8.equalisation import Equaliser, steps_for
-from netkiln.compress.int8.known_ranges import Ends
+from netkiln.compress.int8.known_ranges import SURE_LOGIT, Ends
 from netkiln.compress.int8.statistics import Statistics
 from netkiln.compress.int8.units import Bounds, Unit
 from netkiln.model import Model
@@ -165,6 +165,9 @@ class Ranges:
         needed = [self._stored(value, ends.known[value]) for value in family.values if value in ends.known]
         if all(source.value in ends.known for source in family.sources):
             return "function", _covering(needed)
+        if (logits := ends.are_logits[family.numbers]).any():
+            sure = SURE_LOGIT / float(gains[-1, logits].min())
+            needed.append((-sure, sure))
         if family in ends.wide:
             return "headroom", _covering([(2 * extremes[0], 2 * extremes[1]), *needed])
         method, bounds = search.best(gains, self._method)

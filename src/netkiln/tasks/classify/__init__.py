@@ -94,6 +94,9 @@ class Classify(Task):
         classes = tuple(ClassScore(self.labels[index], index, float(probabilities[index])) for index in best)
         return Prediction("classify", classes=classes, probabilities=probabilities)
 
+    def logits_among(self, outputs: Sequence[Array]) -> list[Array]:
+        return [outputs[0]] if self.scores == 1 and self.logits else []
+
     def decode_in_graph(self, tail: TailBuilder, limits: Limits) -> tuple[list[ir.Value], dict[str, Any]]:
         scores = tail("Reshape", tail.floats(0), integers(1, -1))
         if self.logits is None:

@@ -108,6 +108,11 @@ class Detect(Task):
         placement = placement or unmoved(self.layout.input_size)
         return Prediction("detect", boxes=decode_boxes(self.layout, outputs, placement, limits))
 
+    def logits_among(self, outputs: Sequence[Array]) -> list[Array]:
+        classes = (grid.classes for grid in self.layout.grids if grid.class_rule == "sigmoid")
+        objectness = (grid.objectness for grid in self.layout.grids if grid.objectness and grid.logits)
+        return [fields.read(outputs) for fields in (*classes, *objectness)]
+
     def decode_in_graph(self, tail: TailBuilder, limits: Limits) -> tuple[list[ir.Value], dict[str, Any]]:
         if self.is_decoded:
             raise UsageError(f"{tail.name} already decodes its boxes", "Convert it as it is.")

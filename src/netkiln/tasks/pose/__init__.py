@@ -50,6 +50,9 @@ class Pose(Task):
     def decode(self, outputs: Sequence[Array], placement: Placement | None, limits: Limits) -> Prediction:
         return Prediction("pose", keypoints=self.layout.decode(outputs, placement or unmoved(self.layout.input_size)))
 
+    def logits_among(self, outputs: Sequence[Array]) -> list[Array]:
+        return self.layout.scores_among(outputs) if self.layout.logits else []
+
     def summarize(self, answer: Prediction) -> Readout:
         assert answer.keypoints is not None
         rows = answer.keypoints.tolist()

@@ -46,6 +46,12 @@ class PointLayout:
             found[:, 2] = sigmoid(found[:, 2])
         return found
 
+    def scores_among(self, outputs: Sequence[Array]) -> list[Array]:
+        if self.kind != "coordinates":
+            return list(outputs)
+        columns = zip(self.fields, outputs[0].reshape(self.points, -1).T, strict=True)
+        return [column for name, column in columns if name == "score"]
+
     def _places(self, outputs: list[Array]) -> list[tuple[float, float, float]]:
         if self.kind == "coordinates":
             rows = [dict(zip(self.fields, row, strict=True)) for row in outputs[0].reshape(self.points, -1)]

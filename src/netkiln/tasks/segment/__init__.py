@@ -100,6 +100,9 @@ class Segment(Task):
     def decode(self, outputs: Sequence[Array], placement: Placement | None, limits: Limits) -> Prediction:
         return self.layout.decode(outputs[0], placement, limits.score)
 
+    def logits_among(self, outputs: Sequence[Array]) -> list[Array]:
+        return [outputs[0]] if self.layout.maps == 1 and self.layout.logits and not self.layout.indices else []
+
     def decode_in_graph(self, tail: TailBuilder, limits: Limits) -> tuple[list[ir.Value], dict[str, Any]]:
         layout, extent = self.layout, (self.layout.height, self.layout.width)
         if layout.maps > 1:
