@@ -76,7 +76,7 @@ def test_a_tflite_model_to_a_microcontroller(follow, tmp_path):
 
 
 def test_photos_to_a_detector_in_the_browser(follow, tmp_path):
-    """A second of training on ten photos finds nothing, so only the page's own work is checked."""
+    """The detector learns ten small drawings and is shown a photo, so only the page's own work is checked."""
     require("node")
     write_files_for("detection", tmp_path)
     follow("browser.md", shortened, compare=False)

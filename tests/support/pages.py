@@ -6,6 +6,8 @@ import shlex
 import subprocess
 import sys
 
+DETECTOR_STEPS = 60
+
 
 def commands(block):
     return [shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines() if line.strip()]
@@ -18,7 +20,9 @@ def shortened(text):
     text = re.sub(r"prune run\b(?!.*--target)", "prune run --target cortex-m4", text).replace(
         "prune run", "prune wide.onnx"
     )
-    text = re.sub(r"--minutes \d+", "--minutes 0.02", re.sub(r"--steps \d+", "--steps 2", text))
+    # Steps, unlike minutes, give the same weights on a slow machine. A detector must find its cells to pass in INT8.
+    steps = DETECTOR_STEPS if "train --data cells/" in text else 2
+    text = re.sub(r"--(minutes|steps) \d+", f"--steps {steps}", text)
     return re.sub(r"minutes=\d+", "steps=2", text)
 
 

@@ -66,8 +66,11 @@ def _darknet(folder):
 def _detection(folder):
     cell_detector("yolox", ("cat", "dog")).save(folder / "yolox_nano.onnx")
     for number in range(10):
-        toys.save(folder / "cells" / "JPEGImages" / f"{number}.jpg", toys.noise(number, 64, 64))
+        photo = 96 + toys.noise(number, 64, 64) // 4
         boxes = [(name, 2 + 20 * i, number, 12 + 20 * i + number // 2, 30 + i) for i, name in enumerate(LABELS)]
+        for name, left, top, right, bottom in boxes:
+            photo[top:bottom, left:right] = toys.PRIMARIES[name]
+        toys.save(folder / "cells" / "JPEGImages" / f"{number}.jpg", photo)
         toys.save(folder / "cells" / "Annotations" / f"{number}.xml", toys.voc_xml(*boxes, size=(64, 64)))
 
 
