@@ -27,6 +27,8 @@ _FASTEST = 3.0
 _LARGE_NETWORK, _STEM_SHARE = 5_000_000, 0.02
 # Quantized weights are learned in units of 100 steps of their grid, so one moves by up to 0.01 of a step at a time.
 _QUANTIZED_RATE = 1e-4
+# At that rate, a 4-bit YOLOX-nano loses up to 0.1 of AP during the run, and only just wins it back.
+_QUANTIZED_ANCHOR_FREE_RATE = 2e-5
 _FOR_BOXES = Augmentation(
     flip=0.5, zoom=(0.8, 1.25), mosaic=0.5, calm=0.2, least_shown=0.3, hue=0.02, saturation=1.3, exposure=1.2
 )
@@ -92,8 +94,9 @@ def for_anchor_free(facts: RecipeFacts, heads: Sequence[str]) -> Recipe:
     last = {name_of(value.producer()) for value in trunk.graph.outputs}
     paced = dataclasses.replace(facts, trained=tuple(name for name in facts.trained if name not in last))
     recipe = common(paced, batch=32 if facts.on_gpu else 6, rate=4e-3, pace=0.025 if len(facts.new) > 2 else 0.01)
+    rate = _QUANTIZED_ANCHOR_FREE_RATE if is_quantized(facts.model) else recipe.optimizer.rate
     return recipe.replace(
-        optimizer=recipe.optimizer.replace(clip=10),
+        optimizer=recipe.optimizer.replace(rate=rate, clip=10),
         augment=_FOR_BOXES.replace(crop=window_without_margins(trunk, facts.data)),
         freeze=_stem(facts),
         average=0 if is_quantized(facts.model) else 0.99,

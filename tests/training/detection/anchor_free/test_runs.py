@@ -36,7 +36,7 @@ def test_each_family_learns_other_classes_and_then_adapts_to_4_bit_weights(block
     assert netkiln.evaluate(best, blocks, engine="reference").metrics["ap50"] > 0.9
 
     small = netkiln.quantize(best, "int8", blocks / "images" / "train", weight_bits=4, verify=False)
-    result = netkiln.train(small, blocks, tmp_path / "b", steps=60, **settings)
+    result = netkiln.train(small, blocks, tmp_path / "b", steps=60, optimizer={"rate": 1e-4}, **settings)
     tuned = netkiln.load(result.best)
     assert result.history[-1].loss < 0.95 * result.history[0].loss
     assert tuned.card.quantization.weight_bits == 4
