@@ -66,6 +66,43 @@ def test_of_several_scales_one_is_chosen_by_its_folder(tmp_path):
     assert ([sample.path.name for sample in dataset.samples], dataset.findings) == (["0x4.png", "1x4.png"], ())
 
 
+@pytest.mark.parametrize(
+    ("given", "inputs", "true"),
+    [
+        ("rgb", "{}.png", "depth/{}.png"),
+        ("rgb/val", "{}.png", "depth/val/{}.png"),
+        ("x4/LR", "{}.png", "HR/{}.png"),
+        ("noisy", "street/{}.png", "clean/street/{}.png"),
+        ("LR/X2", "clip/{}.png", "HR/clip/{}.png"),
+    ],
+)
+def test_a_folder_of_inputs_finds_its_targets_beside_it(tmp_path, given, inputs, true):
+    dataset = open_dataset(pairs(tmp_path, f"{given}/{inputs}", true) / given)
+    assert (dataset.task, len(dataset.samples)) == ("depth" if "depth" in true else "image", 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "other"),
+    [
+        ("pets/photos", "depth-study"),
+        ("low-cost-camera/photos", "clean-room"),
+        ("photos", "photos_clean"),
+        ("photos/train", "photos_clean/train"),
+    ],
+)
+def test_class_folders_take_no_labels_from_their_neighbours(tmp_path, given, other):
+    for name in ("cat", "dog"):
+        pairs(tmp_path, f"{given}/{name}/{{}}.png", f"{other}/{name}/{{}}.png")
+    assert open_dataset(tmp_path / given).classes.names == ("cat", "dog")
+
+
+@pytest.mark.parametrize("given", ["photos", "noisy"])
+def test_unlabelled_photos_take_no_labels_from_another_project(tmp_path, given):
+    pairs(tmp_path, f"pets/{given}/{{}}.png", "clean-room/{}.png")
+    with pytest.raises(DataError, match="not a labelled data set"):
+        open_dataset(tmp_path / "pets" / given)
+
+
 def test_classes_named_like_sides_stay_classes_for_a_classifier(tmp_path):
     assert open_dataset(pairs(tmp_path, "blurry/{}.png", "sharp/{}.png"), task="classify").classes.names == (
         "blurry",

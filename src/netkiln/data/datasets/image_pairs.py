@@ -13,6 +13,7 @@ from netkiln.data.datasets.splits import apply_lists, split_of
 from netkiln.data.images import read_photo
 from netkiln.data.listing import IMAGE_SUFFIXES
 from netkiln.data.paths import subfolders, walk
+from netkiln.data.split_names import is_split
 from netkiln.errors import DataError
 from netkiln.model.graph import Array
 from netkiln.task_names import TaskName
@@ -86,11 +87,22 @@ def _sides(path: Path, files_in: _FilesIn, words: re.Pattern[str]) -> Iterator[t
     # The path may be one of several folders of inputs, such as DIV2K_valid_LR_bicubic/X2.
     path, files = path.absolute(), [file.absolute() for file in files]
     for root in path.parents[:_LEVELS_UP]:
-        if _side(path.relative_to(root).parts, words) is False:
+        if _is_half_of_a_set(path, root, files, words):
             beside = (folder for folder in subfolders(root).values() if _side((folder.name,), words))
             splits = {split_of(file, root) for file in files}
             found = (file for folder in beside for file in files_in(folder))
             yield root, files, [file for file in found if split_of(file, root) in splits]
+
+
+def _is_half_of_a_set(path: Path, root: Path, files: list[Path], words: re.Pattern[str]) -> bool:
+    """Whether `path` holds inputs whose targets may lie in `root`, which might otherwise hold unrelated projects."""
+    names = path.relative_to(root).parts
+    told = [name for name in names if _side((name,), words) is False]
+    if _side(names, words) is not False or not (names[0] in told or _SCALE.search(names[0])):
+        return False
+    # Under a plain name such as photos/, subfolders are classes.
+    inner = (name for folder in {file.parent for file in files} for name in folder.relative_to(path).parts)
+    return any(map(_INPUT.fullmatch, _words(told[-1]))) or all(map(is_split, inner))
 
 
 def _side(names: tuple[str, ...], words: re.Pattern[str]) -> bool | None:
