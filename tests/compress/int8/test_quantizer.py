@@ -233,6 +233,19 @@ def test_an_output_that_mixes_boxes_with_scores_keeps_both(tail, in_float):
     np.testing.assert_allclose(actual[:, :, 4:], expected[:, :, 4:], rtol=0.15, atol=1e-4)
 
 
+def test_scores_that_calibration_never_showed_are_not_cut_short():
+    filters, bias = np.float32([[4] * 4, [0] * 4]).reshape(2, 4, 1, 1), [-8.0, 0.0]
+    proto = onnx_model(IMAGE, "l = Conv(x, w, b); y = Sigmoid(l)", w=filters, b=bias)
+    model = netkiln.quantize(
+        netkiln.load(proto),
+        "int8",
+        [*(x * 0.2 for x in inputs(16)), np.eye(4, 99, dtype="f4").reshape(IMAGE)],
+        verify=False,
+    )
+    (scores,) = IntegerEngine(model)(np.ones(IMAGE, np.float32))
+    assert scores[0, 0].min() > 0.99
+
+
 def test_one_convolution_that_gives_both_boxes_and_scores():
     proto = onnx_model(
         IMAGE, "y = Conv(x, w)", w=CONSTANTS["w"] * np.float32([500] * 4 + [0.5] * 2).reshape(6, 1, 1, 1)

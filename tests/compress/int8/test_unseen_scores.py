@@ -6,6 +6,7 @@ import pytest
 import netkiln
 from netkiln.engines.integer import IntegerEngine
 from netkiln.model import Card, Decoding
+from netkiln.model.card import PoseCoding
 from netkiln.tasks import task_of
 
 from support.onnx_text import onnx_model
@@ -22,6 +23,7 @@ CONSTANTS = {
     "edges": np.full((4, 3, 1, 1), 0.1, np.float32),
     "yolo": np.float32([[0.1] * 3] * 4 + [[10, 0, 0]] * 2).reshape(6, 3, 1, 1),
     "starts": [0.0] * 4 + [-4.0] * 2,
+    "rows": [1, 2, 3],
     "twice": [1.0, 1.0, 2.0, 2.0],
 }
 LOGITS, SPLIT = "Conv(x, red, low)", "Split<axis=1, num_outputs=6>"
@@ -83,3 +85,9 @@ def test_a_classifier_with_one_logit(options):
 def test_heatmaps_of_logits(options):
     answer = answer_to_white(f"y = {LOGITS}", Card(task="pose", scores="logits"), **options)
     assert answer.keypoints[0, 2] == pytest.approx(SURE, abs=0.01)
+
+
+def test_coordinates_with_a_logit_each(options):
+    card = Card(task="pose", scores="logits", pose=PoseCoding(fields=("x", "y", "score"), units="fractions"))
+    body = "l = Conv(x, yolo, starts); p = GlobalAveragePool(l); y = Reshape(p, rows)"
+    assert answer_to_white(body, card, **options).keypoints[1, 2] == pytest.approx(SURE, abs=0.01)

@@ -45,7 +45,8 @@ class Ends:
 
 def find_ends(model: Model, units: Sequence[Unit], channels: Channels) -> Ends:
     final, last = _final_families(units, channels), channels.numbers.keys() - inner_values(units)
-    answers = {value for value in last if _is_score(value)}.union(*(family.values for family in final)) & last
+    given_out = {value for family in final for value in family.values}
+    answers = {value for value in last if value in given_out or _is_score(value)}
     known: dict[ir.Value, Bounds] = {}
     for unit in (unit for unit in units if answers.issuperset(unit.outputs)):
         if unit.kind == "softmax" or (gate_of(unit) and all(map(_is_score, unit.inputs))):
